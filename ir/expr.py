@@ -1,0 +1,215 @@
+"""Scalar expressions: what a pattern or a stage computes for one element.
+
+Expressions are interned: building the same one twice gives the same object. So they compare and hash by identity in
+constant time, and common subexpressions are shared without a pass that looks for them. Give constructors their
+fields by position.
+
+Every expression has `args`, its operands; `dtype`, the type it is computed in; and `free`, the indices it varies with.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from .ops import OPS, result_type
+from .types import Axis, DType, Tensor
+
+_INTERNED: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
+
+
+class _Interning(type):
+    if not TYPE_CHECKING:
+
+        def __call__(cls, *fields):
+            # Python's equality confuses 0.0 with -0.0 and 1 with True, and keeps NaNs apart; their reprs do not.
+            key = (cls, *(repr(part) if isinstance(part, int | float) else part for part in fields))
+            node = _INTERNED.get(key)
+            return node if node is not None else _INTERNED.setdefault(key, super().__call__(*fields))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Node(metaclass=_Interning):
+    dtype: DType = field(init=False)
+    free: tuple[Index, ...] = field(init=False)
+
+    def _derive(self, dtype: DType, free: Iterable[Index]) -> None:
+        object.__setattr__(self, "dtype", dtype)
+        object.__setattr__(self, "free", tuple(dict.fromkeys(free)))
+
+
+class _Leaf(_Node):
+    args: tuple[Expr, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Const(_Leaf):
+    """A `bool`, an `int` in the range of i32, or a `float`, which keeps float64 precision until a kernel holds it."""
+
+    value: bool | int | float
+
+    def __post_init__(self) -> None:
+        self._derive({bool: DType.BOOL, int: DType.I32, float: DType.F32}[type(self.value)], ())
+
+
+@dataclass(frozen=True, eq=False)
+class Index(_Leaf):
+    """A position along an axis. The number tells apart the indices of one axis that are in scope together."""
+
+    axis: Axis
+    number: int
+
+    def __post_init__(self) -> None:
+        self._derive(DType.I32, (self,))
+
+    def __str__(self) -> str:
+        return self.axis.name + "'" * self.number
+
+
+@dataclass(frozen=True, eq=False)
+class Ref(_Leaf):
+    """An element of an on-chip tile. A tile is always read at the indices it was written at."""
+
+    name: str
+    stored: DType
+    indices: tuple[Index, ...]
+
+    def __post_init__(self) -> None:
+        self._derive(self.stored.computed, self.indices)
+
+
+@dataclass(frozen=True, eq=False)
+class TileEnd(_Leaf):
+    """The first or the last position of an index's current tile: what loop bounds are made of."""
+
+    index: Index
+    last: bool
+
+    def __post_init__(self) -> None:
+        self._derive(DType.I32, ())
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Read(_Node):
+    """An operand: a tensor and an index map, one expression per axis. Out of range, the value is undefined."""
+
+    tensor: Tensor
+    args: tuple[Expr, ...]
+
+    def __post_init__(self) -> None:
+        if [arg.dtype for arg in self.args] != [DType.I32] * len(self.tensor.axes):
+            raise TypeError(f"'{self.tensor.name}' takes {len(self.tensor.axes)} i32 positions")
+        self._derive(self.tensor.dtype.computed, free_in(self.args))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Apply(_Node):
+    """One of the scalar operations in `ops.OPS`."""
+
+    op: str
+    args: tuple[Expr, ...]
+
+    def __post_init__(self) -> None:
+        # The widest operand sets the order of the indices, so that broadcasting into it transposes nothing.
+        widest_first = sorted(self.args, key=lambda arg: -len(arg.free))
+        self._derive(result_type(self.op, tuple(arg.dtype for arg in self.args)), free_in(widest_first))
+
+
+@dataclass(frozen=True)
+class Combiner:
+    """An associative, commutative way to merge two tuples. `merged` is written in `side(0, …)` and `side(1, …)`."""
+
+    name: str
+    identity: tuple[Const, ...]
+    merged: tuple[Expr, ...]
+
+    @property
+    def is_builtin(self) -> bool:
+        return self.name in BUILTIN_COMBINERS
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reduce(_Node):
+    """One part of the tuple that `combiner` makes of `args`, over all positions of the indices that it binds."""
+
+    combiner: Combiner
+    over: tuple[Index, ...]
+    args: tuple[Expr, ...]
+    part: int
+
+    def __post_init__(self) -> None:
+        wanted = [identity.dtype for identity in self.combiner.identity]
+        if [arg.dtype for arg in self.args] != wanted or not 0 <= self.part < len(wanted):
+            raise TypeError(f"'{self.combiner.name}' reduces ({', '.join(map(str, wanted))})")
+        self._derive(wanted[self.part], (index for index in free_in(self.args) if index not in self.over))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Dot(_Node):
+    """A sum of products, for the matrix engine. Both operands may be rounded to `precision` first."""
+
+    precision: DType
+    over: tuple[Index, ...]
+    args: tuple[Expr, ...]
+
+    def __post_init__(self) -> None:
+        if self.precision is DType.BOOL or [arg.dtype for arg in self.args] != [self.precision.computed] * 2:
+            raise TypeError(f"a {self.precision} dot takes two numbers of type {self.precision.computed}")
+        self._derive(self.precision.computed, (index for index in free_in(self.args) if index not in self.over))
+
+
+Expr: TypeAlias = Const | Index | Ref | TileEnd | Read | Apply | Reduce | Dot
+Reduction: TypeAlias = Reduce | Dot
+
+BUILTIN_COMBINERS = ("add", "mul", "max", "min")
+
+
+def free_in(exprs: Iterable[Expr]) -> tuple[Index, ...]:
+    return tuple(dict.fromkeys(index for expr in exprs for index in expr.free))
+
+
+def indices_of(axes: Iterable[Axis]) -> tuple[Index, ...]:
+    """The usual index of each of some distinct axes."""
+    return tuple(Index(axis, 0) for axis in axes)
+
+
+def constant(value: bool | int | float, dtype: DType) -> Const:
+    """`value` in the type that `dtype` is computed in."""
+    return Const(float(value) if dtype.is_float else int(value) if dtype is DType.I32 else bool(value))
+
+
+def apply(op: str, *args: Expr) -> Expr:
+    """`Apply`, folded in float64 or wrapping i32 when every operand is a constant."""
+    node = Apply(op, args)
+    constants = [arg for arg in args if isinstance(arg, Const)]
+    if len(constants) < len(args):
+        return node
+    with np.errstate(all="ignore"):
+        values = [np.asarray(arg.value, np.int32 if arg.dtype is DType.I32 else None) for arg in constants]
+        return constant(OPS[op].meaning(*values).item(), node.dtype)
+
+
+def side(which: int, part: int, dtype: DType) -> Ref:
+    """A parameter of a `Combiner`: one part of its left (0) or right (1) tuple."""
+    return Ref(f"{'ab'[which]}{part}", dtype, ())
+
+
+def builtin_combiner(op: str, dtype: DType) -> Combiner:
+    """`add`, `mul`, `max` or `min`, on f32 or i32."""
+    lowest, highest = (-math.inf, math.inf) if dtype.is_float else (-(2**31), 2**31 - 1)
+    identity = {"add": 0, "mul": 1, "max": lowest, "min": highest}[op]
+    return Combiner(op, (constant(identity, dtype),), (Apply(op, (side(0, 0, dtype), side(1, 0, dtype))),))
+
+
+def reduce(op: str, over: tuple[Index, ...], arg: Expr) -> Reduce:
+    """A `Reduce` by one of the built-in combiners."""
+    return Reduce(builtin_combiner(op, arg.dtype), over, (arg,), 0)
+
+
+def combiner_of(reduction: Reduction) -> Combiner:
+    return reduction.combiner if isinstance(reduction, Reduce) else builtin_combiner("add", reduction.dtype)

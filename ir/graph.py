@@ -1,0 +1,47 @@
+"""The graph: pure definitions of whole tensors, grouped into the nests that will each become a kernel."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from .errors import Span
+from .expr import Expr, Index
+from .types import Tensor
+from .walk import reads_in
+
+
+@dataclass(frozen=True, eq=False)
+class Definition:
+    """`tensor[indices] = body`, at every position. One that is not `stored` exists only inside its nest."""
+
+    tensor: Tensor
+    indices: tuple[Index, ...]
+    body: Expr
+    span: Span | None = None
+    stored: bool = True
+
+    @property
+    def reads(self) -> tuple[Tensor, ...]:
+        return tuple(dict.fromkeys(read.tensor for read in reads_in([self.body])))
+
+
+@dataclass(frozen=True, eq=False)
+class Nest:
+    """Definitions that one kernel computes, producers first. The front end makes one nest for each pattern."""
+
+    name: str
+    definitions: tuple[Definition, ...]
+
+    @property
+    def span(self) -> Span | None:
+        return self.definitions[-1].span
+
+    @property
+    def reads(self) -> tuple[Tensor, ...]:
+        own = {definition.tensor for definition in self.definitions}
+        read = (tensor for definition in self.definitions for tensor in definition.reads)
+        return tuple(tensor for tensor in dict.fromkeys(read) if tensor not in own)
+
+    @property
+    def writes(self) -> tuple[Tensor, ...]:
+        return tuple(definition.tensor for definition in self.definitions if definition.stored)

@@ -1,0 +1,15 @@
+"""What the user asked of the passes and the back end."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Options:
+    target: str | None = None  # None: the device at hand
+    fuse: bool = True
+    pipeline: bool = True
+    tile: Mapping[str, int] = field(default_factory=dict)  # by axis name; the other axes are chosen
+    buffers: int | None = None  # slots of a buffer between two workers; None: chosen

@@ -1,0 +1,121 @@
+"""A whole program, at any point of the pipeline: its steps are nests until `tile` has run, and kernels after it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from .errors import Remark, Span
+from .graph import Definition, Nest
+from .schedule import Kernel
+from .types import Axis, Tensor
+
+
+@dataclass(frozen=True)
+class Carry:
+    """`tensor` starts as `initial`, becomes `next` after each trip, and keeps its last value after the loop."""
+
+    tensor: Tensor
+    initial: Tensor
+    next: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """A region that runs again and again. Only its carried tensors outlive it.
+
+    With an axis to go `over`, the i32 scalar `control` counts along it. Without one, `control` is a carried bool
+    scalar, and the loop goes on while it is true.
+    """
+
+    control: Tensor
+    over: Axis | None
+    carried: tuple[Carry, ...]
+    body: tuple[Step, ...]
+    span: Span | None = None
+
+    @property
+    def reads(self) -> tuple[Tensor, ...]:
+        own = {self.control, *self.writes, *(tensor for step in self.body for tensor in step.writes)}
+        read = [tensor for step in self.body for tensor in step.reads] + [carry.next for carry in self.carried]
+        initial = [carry.initial for carry in self.carried]
+        return tuple(dict.fromkeys(initial + [tensor for tensor in read if tensor not in own]))
+
+    @property
+    def writes(self) -> tuple[Tensor, ...]:
+        return tuple(carry.tensor for carry in self.carried)
+
+
+@dataclass(frozen=True, eq=False)
+class Release:
+    """Gives back the memory of temporaries that nothing reads again."""
+
+    tensors: tuple[Tensor, ...]
+    span: Span | None = None
+
+    @property
+    def reads(self) -> tuple[Tensor, ...]:
+        return self.tensors
+
+    @property
+    def writes(self) -> tuple[Tensor, ...]:
+        return ()
+
+
+Step: TypeAlias = Nest | Kernel | Loop | Release
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    name: str
+    axes: tuple[Axis, ...]
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]  # distinct, and each written by a nest or kernel outside any loop
+    body: tuple[Step, ...]
+    samples: tuple[Definition, ...] = ()  # default values of inputs; their bodies read no tensor
+    after: str = "parse"  # the last pass that has run
+    target: str | None = None  # the name of the target, once a pass has looked at it
+    remarks: tuple[Remark, ...] = ()
+    span: Span | None = None
+
+    @property
+    def nests(self) -> list[Nest]:
+        return [step for step in all_steps(self.body) if isinstance(step, Nest)]
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [step for step in all_steps(self.body) if isinstance(step, Kernel)]
+
+    def with_body(self, body: Iterable[Step], remarks: Iterable[Remark] = ()) -> Program:
+        return dataclasses.replace(self, body=tuple(body), remarks=tuple(dict.fromkeys((*self.remarks, *remarks))))
+
+
+def all_steps(body: Iterable[Step]) -> Iterator[Step]:
+    """Every step in order, those inside loops too."""
+    for step in body:
+        yield step
+        if isinstance(step, Loop):
+            yield from all_steps(step.body)
+
+
+def map_steps(body: Iterable[Step], change: Callable[[Step], Step]) -> tuple[Step, ...]:
+    """The same regions, with `change` applied to every step that is not a loop."""
+    return tuple(
+        dataclasses.replace(step, body=map_steps(step.body, change)) if isinstance(step, Loop) else change(step)
+        for step in body
+    )
+
+
+def map_regions(
+    body: Iterable[Step], results: Iterable[Tensor], change: Callable[[list[Step], set[Tensor]], Iterable[Step]]
+) -> tuple[Step, ...]:
+    """Applies `change` to each region's steps and the tensors that must outlive them, inner regions first."""
+    steps = [
+        dataclasses.replace(step, body=map_regions(step.body, (carry.next for carry in step.carried), change))
+        if isinstance(step, Loop)
+        else step
+        for step in body
+    ]
+    return tuple(change(steps, set(results)))

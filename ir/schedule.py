@@ -1,0 +1,203 @@
+"""The schedule: kernels as trees of controllers, whose leaves are stages that meet in buffers.
+
+Inside a kernel, an index that an enclosing controller binds stands for the positions of its current tile, and any
+other index for its whole axis. A statement acts on all those positions at once, and a reduction covers just those.
+What a ragged tile holds past the end of its axis is undefined: reductions skip it and stores drop it. So a schedule
+means the same at any tile size.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from .errors import Span
+from .expr import Const, Expr, Index, Ref
+from .types import Tensor
+from .walk import reads_in, refs_in
+
+
+class Engine(enum.Enum):
+    COPY = "copy"
+    MATRIX = "matrix"
+    VECTOR = "vector"
+
+
+class Control(enum.Enum):
+    PARALLEL = "parallel"  # iterations are independent, and may run on different units
+    SEQUENTIAL = "sequential"  # one iteration, and one stage, at a time
+    METAPIPE = "metapipe"  # in order, but a stage may run ahead of its consumers as far as it has free slots
+
+
+@dataclass(frozen=True)
+class Assign:
+    """Fills a buffer, once in each iteration. In a copy stage, `value` is a `Read`: a load."""
+
+    target: Ref
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Update:
+    """Sets what a carried state holds from the next iteration on."""
+
+    target: Ref
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Store:
+    tensor: Tensor
+    indices: tuple[Index, ...]
+    value: Expr
+
+
+Statement: TypeAlias = Assign | Update | Store
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """Work for one engine, done by one worker. `labels` gives the source's names for values inside it."""
+
+    name: str
+    engine: Engine
+    worker: str
+    statements: tuple[Statement, ...]
+    labels: Mapping[Expr, str] = field(default_factory=dict)
+    span: Span | None = None
+
+    @property
+    def values(self) -> list[Expr]:
+        return [statement.value for statement in self.statements]
+
+    @property
+    def consumes(self) -> list[Ref]:
+        return refs_in(self.values)
+
+    @property
+    def produces(self) -> list[Ref]:
+        return [statement.target for statement in self.statements if not isinstance(statement, Store)]
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Room for `slots` tiles in one of the target's memory spaces. A state has an `initial` value as well."""
+
+    ref: Ref
+    space: str
+    slots: int = 1
+    initial: Const | None = None
+    span: Span | None = None
+
+
+@dataclass(frozen=True)
+class Interval:
+    """The positions from `start` up to, but not including, `stop`: scalar expressions of the enclosing tiles."""
+
+    start: Expr
+    stop: Expr
+
+
+@dataclass(frozen=True)
+class Range:
+    """An index, cut into tiles.
+
+    Only the tiles that overlap `visited` run. In those that lie wholly within `interior`, every `edge` condition on
+    this index is true and need not be computed. Without them, all tiles run and no condition is known.
+    """
+
+    index: Index
+    tile: int
+    visited: Interval | None = None
+    interior: Interval | None = None
+
+    @property
+    def extent(self) -> int:
+        return min(self.tile, self.index.axis.size)
+
+    @property
+    def trips(self) -> int:
+        return -(-self.index.axis.size // self.tile)
+
+    @property
+    def is_ragged(self) -> bool:
+        return self.trips > 1 and self.index.axis.size % self.tile != 0
+
+
+@dataclass(frozen=True, eq=False)
+class Controller:
+    """Runs its body for each tile of its ranges, the last range fastest; with no range, once.
+
+    Its `buffers` live for one iteration. Its `states` are carried from one iteration to the next, and whatever
+    follows the controller reads their final values.
+    """
+
+    control: Control
+    ranges: tuple[Range, ...]
+    states: tuple[Buffer, ...]
+    buffers: tuple[Buffer, ...]
+    body: tuple[Stage | Controller, ...]
+    span: Span | None = None
+
+    def walk(self, outer: tuple[Controller, ...] = ()) -> Iterator[tuple[Stage | Controller, tuple[Controller, ...]]]:
+        """This controller and all below it, in order, each with the controllers around it."""
+        yield self, outer
+        for child in self.body:
+            if isinstance(child, Stage):
+                yield child, (*outer, self)
+            else:
+                yield from child.walk((*outer, self))
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [node for node, _ in self.walk() if isinstance(node, Stage)]
+
+    @property
+    def bounds(self) -> list[Expr]:
+        intervals = [interval for each in self.ranges for interval in (each.visited, each.interior) if interval]
+        return [end for interval in intervals for end in (interval.start, interval.stop)]
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """One launch. `spans` are the patterns that went into it."""
+
+    name: str
+    nests: tuple[Controller, ...]
+    spans: tuple[Span, ...] = ()
+
+    def walk(self) -> Iterator[tuple[Stage | Controller, tuple[Controller, ...]]]:
+        for nest in self.nests:
+            yield from nest.walk()
+
+    @property
+    def span(self) -> Span | None:
+        return self.spans[-1] if self.spans else None
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [stage for nest in self.nests for stage in nest.stages]
+
+    @property
+    def controllers(self) -> list[Controller]:
+        return [node for node, _ in self.walk() if isinstance(node, Controller)]
+
+    @property
+    def buffers(self) -> dict[Ref, Buffer]:
+        return {buffer.ref: buffer for each in self.controllers for buffer in (*each.states, *each.buffers)}
+
+    @property
+    def reads(self) -> tuple[Tensor, ...]:
+        return tuple(dict.fromkeys(read.tensor for stage in self.stages for read in reads_in(stage.values)))
+
+    @property
+    def writes(self) -> tuple[Tensor, ...]:
+        statements = (statement for stage in self.stages for statement in stage.statements)
+        return tuple(statement.tensor for statement in statements if isinstance(statement, Store))
+
+
+def extents_under(controllers: tuple[Controller, ...]) -> dict[Index, int]:
+    """How many positions a tile has along each index that these controllers bind."""
+    return {each.index: each.extent for controller in controllers for each in controller.ranges}

@@ -1,0 +1,96 @@
+"""Element types, axes and off-chip tensors."""
+
+from __future__ import annotations
+
+import enum
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+LARGEST_SIZE = 2**31 - 1
+
+
+class DType(enum.Enum):
+    """A storage format. Arithmetic happens only in `F32`, `I32` and `BOOL`."""
+
+    F32 = "f32"
+    BF16 = "bf16"
+    F16 = "f16"
+    I32 = "i32"
+    BOOL = "bool"
+
+    def __str__(self) -> str:
+        return self.value
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        return _NUMPY[self]
+
+    @property
+    def size_bytes(self) -> int:
+        return self.numpy.itemsize
+
+    @property
+    def is_float(self) -> bool:
+        return self not in (DType.I32, DType.BOOL)
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.is_float and self is not DType.F32
+
+    @property
+    def computed(self) -> DType:
+        """The type that a value of this format has once it is read."""
+        return DType.F32 if self.is_float else self
+
+
+_NUMPY: dict[DType, np.dtype[Any]] = {
+    DType.F32: np.dtype(np.float32),
+    DType.BF16: np.dtype(ml_dtypes.bfloat16),
+    DType.F16: np.dtype(np.float16),
+    DType.I32: np.dtype(np.int32),
+    DType.BOOL: np.dtype(np.bool_),
+}
+
+
+@dataclass(frozen=True)
+class Axis:
+    """The type of an index: a name and a static size."""
+
+    name: str
+    size: int
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A named, immutable value, laid out row-major when it is stored."""
+
+    name: str
+    dtype: DType
+    axes: tuple[Axis, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(axis.size for axis in self.axes)
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.size_bytes
+
+
+class Names:
+    """Hands out distinct names that stay close to the wanted ones: `total`, `total_2`, `total_3`."""
+
+    def __init__(self, taken: tuple[str, ...] = ()) -> None:
+        self._uses = dict.fromkeys(taken, 1)
+
+    def fresh(self, wanted: str) -> str:
+        name = wanted
+        while name in self._uses:
+            self._uses[wanted] += 1
+            name = f"{wanted}_{self._uses[wanted]}"
+        self._uses[name] = 1
+        return name
