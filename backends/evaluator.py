@@ -1,0 +1,181 @@
+"""Turns scalar expressions into operations on whole tiles, for any array library.
+
+A tile is an array with one dimension for each index that its expression varies with, so operands line up by index.
+An index whose tile has a single position takes no dimension.
+"""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, assert_never
+
+from ..ir.expr import Apply, Combiner, Const, Dot, Expr, Index, Read, Reduce, Ref, TileEnd, constant, free_in, side
+from ..ir.types import DType
+from ..ir.walk import postorder
+
+Array = Any  # NumPy's, JAX's or a tracer
+
+
+@dataclass(frozen=True)
+class Tile:
+    dims: tuple[Index, ...]
+    array: Array
+
+
+@dataclass(frozen=True)
+class Window:
+    """Where an index's current tile lies. Only the positions from `valid_start` up to `valid_stop` count."""
+
+    start: Array
+    extent: int
+    valid_start: Array | None = None
+    valid_stop: Array | None = None
+
+
+class Evaluator(abc.ABC):
+    """Evaluates expressions at one point of a loop nest. An index without a window covers its whole axis."""
+
+    def __init__(self, windows: Mapping[Index, Window], refs: Mapping[Ref, Tile]) -> None:
+        self.windows = windows
+        self.refs = refs
+        self._combined: dict[tuple[Combiner, tuple[Index, ...], tuple[Expr, ...]], list[Tile]] = {}
+
+    def evaluate(self, exprs: Sequence[Expr]) -> list[Tile]:
+        order = list(postorder(exprs))
+        last_reader = {arg: node for node in order for arg in node.args}
+        tiles: dict[Expr, Tile] = {}
+        for node in order:
+            tiles[node] = self.node(node, [tiles[arg] for arg in node.args])
+            for arg in set(node.args):
+                if last_reader[arg] is node and arg not in exprs:
+                    del tiles[arg]  # the reference's tiles are whole tensors in float64
+        return [tiles[expr] for expr in exprs]
+
+    def node(self, node: Expr, args: list[Tile]) -> Tile:
+        match node:
+            case Const():
+                return Tile((), self.constant(node))
+            case Index():
+                return Tile(self.dims([node]), self.positions(node))
+            case TileEnd():
+                window = self.window(node.index)
+                return Tile((), self.integer(window.start + (window.extent - 1 if node.last else 0)))
+            case Ref():
+                return self.widen(self.refs[node])
+            case Read():
+                return self.widen(self.read(node, args))
+            case Apply():
+                return self.apply(node.op, args, self.dims(node.free))
+            case Reduce():
+                key = (node.combiner, node.over, node.args)
+                if key not in self._combined:
+                    self._combined[key] = self._reduce(node, args)
+                return self._combined[key][node.part]
+            case Dot():
+                zero = constant(0, node.dtype)
+                left, right = (self._covering(arg, node.over, zero) for arg in args)
+                return self.dot(node.precision, left, right, self.dims(node.over))
+            case _:
+                assert_never(node)
+
+    def window(self, index: Index) -> Window:
+        return self.windows.get(index) or Window(0, index.axis.size)
+
+    def dims(self, indices: Iterable[Index]) -> tuple[Index, ...]:
+        """The dimensions of a tile that varies with these indices."""
+        return tuple(index for index in dict.fromkeys(indices) if self.window(index).extent != 1)
+
+    def shape(self, dims: Iterable[Index]) -> tuple[int, ...]:
+        return tuple(self.window(index).extent for index in dims)
+
+    def apply(self, op: str, args: Sequence[Tile], dims: tuple[Index, ...] | None = None) -> Tile:
+        if dims is None:
+            dims = self.dims(index for arg in sorted(args, key=lambda arg: -len(arg.dims)) for index in arg.dims)
+        return Tile(dims, self.elementwise(op, [self.align(arg, dims) for arg in args]))
+
+    def merge(self, combiner: Combiner, left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
+        """Applies a combiner to two tuples of arrays that all have one shape."""
+        values: dict[Expr, Array] = {}
+        for which, arrays in enumerate((left, right)):
+            for part, array in enumerate(arrays):
+                values[side(which, part, combiner.identity[part].dtype)] = array
+        for node in postorder(combiner.merged, skip=values.__contains__):
+            assert isinstance(node, Const | Apply)
+            args = [values[arg] for arg in node.args]
+            values[node] = self.constant(node) if isinstance(node, Const) else self.elementwise(node.op, args)
+        return [values[expr] for expr in combiner.merged]
+
+    def _reduce(self, node: Reduce, args: list[Tile]) -> list[Tile]:
+        identities = node.combiner.identity
+        args = [self._covering(arg, node.over, identity) for arg, identity in zip(args, identities, strict=True)]
+        dims = self.dims([*free_in(node.args), *node.over]) if len(args) > 1 else args[0].dims
+        kept = tuple(index for index in dims if index not in node.over)
+        arrays = [self.spread(arg, dims) for arg in args]
+        if kept != dims:
+            axes = tuple(place for place, index in enumerate(dims) if index in node.over)
+            arrays = self.reduce(node.combiner, arrays, axes)
+        return [Tile(kept, array) for array in arrays]
+
+    def _covering(self, tile: Tile, over: tuple[Index, ...], identity: Const) -> Tile:
+        """The tile with a dimension for every reduced index, and the identity wherever a position does not count."""
+        dims = self.dims([*tile.dims, *over])
+        tile = Tile(dims, self.spread(tile, dims))
+        for index in over:
+            window = self.window(index)
+            for op, bound in (("ge", window.valid_start), ("lt", window.valid_stop)):
+                if bound is not None:
+                    counts = self.apply(op, [self.node(index, []), Tile((), self.integer(bound))])
+                    tile = self.apply("where", [counts, tile, self.node(identity, [])], dims)
+        return tile
+
+    @abc.abstractmethod
+    def constant(self, node: Const) -> Array: ...
+
+    @abc.abstractmethod
+    def integer(self, value: Array) -> Array:
+        """An i32 scalar, from a Python integer or another such scalar."""
+
+    @abc.abstractmethod
+    def positions(self, index: Index) -> Array: ...
+
+    @abc.abstractmethod
+    def read(self, node: Read, positions: list[Tile]) -> Tile: ...
+
+    @abc.abstractmethod
+    def widen(self, tile: Tile) -> Tile:
+        """From a storage format to the type that it is computed in."""
+
+    @abc.abstractmethod
+    def align(self, tile: Tile, dims: tuple[Index, ...]) -> Array:
+        """The tile's array in a form that `elementwise` can combine with an array of these dimensions."""
+
+    @abc.abstractmethod
+    def spread(self, tile: Tile, dims: tuple[Index, ...]) -> Array:
+        """The tile's array with exactly these dimensions."""
+
+    @abc.abstractmethod
+    def elementwise(self, op: str, arrays: Sequence[Array]) -> Array: ...
+
+    @abc.abstractmethod
+    def reduce(self, combiner: Combiner, arrays: Sequence[Array], axes: tuple[int, ...]) -> list[Array]: ...
+
+    @abc.abstractmethod
+    def dot(self, precision: DType, left: Tile, right: Tile, over: tuple[Index, ...]) -> Tile: ...
+
+
+def aligned(tile: Tile, dims: tuple[Index, ...]) -> Array:
+    """`align` for libraries that broadcast as NumPy does: the dimensions in order, with length 1 for missing ones."""
+    if tile.dims == dims or not tile.dims:
+        return tile.array
+    array = tile.array.transpose([tile.dims.index(index) for index in dims if index in tile.dims])
+    return array[tuple(slice(None) if index in tile.dims else None for index in dims)]
+
+
+def split_dot(left: Tile, right: Tile, over: tuple[Index, ...]) -> tuple[tuple[Index, ...], ...]:
+    """A product's batch dimensions, the ones that only its left operand has, and those only its right has."""
+    batch = tuple(index for index in left.dims if index in right.dims and index not in over)
+    rows = tuple(index for index in left.dims if index not in right.dims)
+    columns = tuple(index for index in right.dims if index not in left.dims)
+    return batch, rows, columns

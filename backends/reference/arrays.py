@@ -1,0 +1,103 @@
+"""Tiles as NumPy arrays."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ...ir.expr import Combiner, Const, Index, Read, Ref
+from ...ir.ops import OPS
+from ...ir.types import DType, Tensor
+from ..evaluator import Array, Evaluator, Tile, Window, aligned, split_dot
+
+
+class NumpyEvaluator(Evaluator):
+    """Computes floats in `float_type`. Call it under `np.errstate(all="ignore")`: infinities and NaN are values."""
+
+    def __init__(
+        self,
+        tensors: Mapping[Tensor, Array],
+        float_type: type[np.floating],
+        windows: Mapping[Index, Window] | None = None,
+        refs: Mapping[Ref, Tile] | None = None,
+    ) -> None:
+        super().__init__(windows or {}, refs or {})
+        self._tensors = tensors
+        self._float = float_type
+
+    def constant(self, node: Const) -> Array:
+        return np.asarray(node.value, self._float if node.dtype.is_float else node.dtype.numpy)
+
+    def integer(self, value: Array) -> Array:
+        return np.asarray(value, np.int32)
+
+    def positions(self, index: Index) -> Array:
+        window = self.window(index)
+        positions = np.arange(window.start, window.start + window.extent, dtype=np.int32)
+        return positions.reshape(self.shape(self.dims([index])))
+
+    def read(self, node: Read, positions: list[Tile]) -> Tile:
+        array, dims = self._tensors[node.tensor], self.dims(node.free)
+        if array.size == 0:
+            return Tile(dims, np.zeros(self.shape(dims), array.dtype))
+        if node.args == node.free and not self.windows and tuple(map(self._size, node.free)) == array.shape:
+            return Tile(dims, array.reshape(self.shape(dims)))
+        wanted = [self.align(position, dims) for position in positions]
+        clipped = [np.clip(place, 0, size - 1) for place, size in zip(wanted, array.shape, strict=True)]
+        values = self._computed(np.broadcast_to(array[tuple(clipped)], self.shape(dims)))
+        if node.dtype.is_float:  # what is undefined is NaN, so that nothing can quietly depend on it
+            for place, inside in zip(wanted, clipped, strict=True):
+                values = values if np.array_equal(place, inside) else np.where(place == inside, values, np.nan)
+        return Tile(dims, values)
+
+    def widen(self, tile: Tile) -> Tile:
+        return Tile(tile.dims, self._computed(tile.array))
+
+    def align(self, tile: Tile, dims: tuple[Index, ...]) -> Array:
+        return aligned(tile, dims)
+
+    def spread(self, tile: Tile, dims: tuple[Index, ...]) -> Array:
+        return np.broadcast_to(aligned(tile, dims), self.shape(dims))
+
+    def elementwise(self, op: str, arrays: Sequence[Array]) -> Array:
+        return self._computed(OPS[op].meaning(*arrays))
+
+    def reduce(self, combiner: Combiner, arrays: Sequence[Array], axes: tuple[int, ...]) -> list[Array]:
+        if combiner.is_builtin:
+            ufunc: np.ufunc = OPS[combiner.name].meaning  # type: ignore[assignment]
+            (array,), (identity,) = arrays, combiner.identity
+            return [np.asarray(ufunc.reduce(array, axis=axes, dtype=array.dtype, initial=identity.value))]
+        # A tree: merge the two halves until one position is left, evening them out with the identity.
+        kept = tuple(size for axis, size in enumerate(arrays[0].shape) if axis not in axes)
+        length = math.prod(arrays[0].shape[axis] for axis in axes)
+        rows = [np.moveaxis(array, axes, range(len(axes))).reshape(length, *kept) for array in arrays]
+        padding = [np.broadcast_to(self.constant(identity), (1, *kept)) for identity in combiner.identity]
+        while length != 1:
+            if length % 2 or not length:
+                rows = [np.concatenate(pair) for pair in zip(rows, padding, strict=True)]
+                length += 1
+                continue
+            length //= 2
+            merged = self.merge(combiner, [row[:length] for row in rows], [row[length:] for row in rows])
+            rows = [np.broadcast_to(row, (length, *kept)) for row in merged]
+        return [np.asarray(row[0]) for row in rows]
+
+    def dot(self, precision: DType, left: Tile, right: Tile, over: tuple[Index, ...]) -> Tile:
+        batch, rows, columns = split_dot(left, right, over)
+
+        def matrices(tile: Tile, *groups: tuple[Index, ...]) -> Array:
+            array = self.spread(tile, tuple(index for group in groups for index in group))
+            return array.reshape([math.prod(self.shape(group)) for group in groups])
+
+        product = np.matmul(matrices(left, batch, rows, over), matrices(right, batch, over, columns))
+        dims = (*batch, *rows, *columns)
+        return Tile(dims, product.reshape(self.shape(dims)))
+
+    def _size(self, index: Index) -> int:
+        return self.window(index).extent
+
+    def _computed(self, array: Array) -> Array:
+        array = np.asarray(array)
+        return array if array.dtype.kind in "ib" else array.astype(self._float, copy=False)

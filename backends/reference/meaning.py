@@ -1,0 +1,80 @@
+"""The meaning of a program: its graph, one definition at a time, in float64."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ...ir.expr import Apply, Index, Read
+from ...ir.graph import Definition, Nest
+from ...ir.program import Program, all_steps
+from ...ir.schedule import Kernel
+from ...ir.types import Tensor
+from ...ir.walk import postorder
+from ..evaluator import Array
+from ..memory import require_memory
+from .arrays import NumpyEvaluator
+from .regions import run_steps
+
+_FLOAT64_BYTES = 8
+_UNCHECKED_BYTES = 1 << 24  # asking the system costs more than allocating this much
+
+
+def evaluate(program: Program, arrays: Sequence[Array], trips: Counter[str] | None = None) -> tuple[Array, ...]:
+    """The program's results, each rounded to its declared type. Nothing in between is rounded but by a `cast`."""
+    tensors = dict(zip(program.inputs, arrays, strict=True))
+    definitions = [definition for nest in program.nests for definition in nest.definitions]
+    if definitions:
+        _require_room(max(definitions, key=_working_bytes))
+    last_readers = _last_readers(program)
+
+    def launch(nest: Nest | Kernel) -> None:
+        assert isinstance(nest, Nest)
+        for definition in nest.definitions:
+            tensors[definition.tensor] = _compute(definition, tensors)
+            for tensor in definition.reads:
+                if last_readers.get(tensor) is definition:
+                    del tensors[tensor]
+
+    with np.errstate(all="ignore"):
+        run_steps(program.body, tensors, launch, Counter() if trips is None else trips)
+        return tuple(np.array(tensors[output], output.dtype.numpy, order="C") for output in program.outputs)
+
+
+def sample(definition: Definition) -> Array:
+    """The default value of an input."""
+    with np.errstate(all="ignore"):
+        return np.array(_compute(definition, {}), definition.tensor.dtype.numpy, order="C")
+
+
+def _compute(definition: Definition, tensors: Mapping[Tensor, Array]) -> Array:
+    _require_room(definition)
+    evaluator = NumpyEvaluator(tensors, np.float64)
+    (tile,) = evaluator.evaluate([definition.body])
+    return evaluator.spread(tile, evaluator.dims(definition.indices)).reshape(definition.tensor.shape)
+
+
+def _working_bytes(definition: Definition) -> int:
+    """Room for the largest array that the definition makes, and for one operand or temporary beside it."""
+    made = [node.free for node in postorder([definition.body]) if isinstance(node, Apply | Read)]
+    return 2 * _FLOAT64_BYTES * max(_positions(indices) for indices in (definition.indices, *made))
+
+
+def _positions(indices: tuple[Index, ...]) -> int:
+    return math.prod(index.axis.size for index in indices)
+
+
+def _require_room(definition: Definition) -> None:
+    if (needed := _working_bytes(definition)) > _UNCHECKED_BYTES:
+        require_memory(needed, f"'{definition.tensor.name}' in the float64 reference", definition.span)
+
+
+def _last_readers(program: Program) -> dict[Tensor, Definition]:
+    """For each tensor that no loop and no result needs, the definition after which it can go."""
+    others = [step for step in all_steps(program.body) if not isinstance(step, Nest)]
+    kept = {*program.outputs, *(tensor for step in others for tensor in step.reads)}
+    definitions = [definition for step in program.body if isinstance(step, Nest) for definition in step.definitions]
+    return {tensor: definition for definition in definitions for tensor in definition.reads if tensor not in kept}

@@ -1,0 +1,256 @@
+"""The rules that every program keeps, after every pass and after every edit by hand."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import assert_never
+
+from .errors import Span
+from .expr import Apply, Dot, Expr, Index, Read, Reduce, Ref, TileEnd
+from .graph import Definition, Nest
+from .program import Loop, Program, Release, Step
+from .schedule import Assign, Control, Controller, Engine, Kernel, Stage, Statement, Store, Update
+from .types import DType, Tensor
+from .walk import postorder
+
+
+class Invalid(Exception):
+    """A broken rule. The parser turns this into an `Error`; after one of our passes, it is a fault of that pass."""
+
+    def __init__(self, message: str, span: Span | None) -> None:
+        super().__init__(message)
+        self.span = span
+
+
+def verify(program: Program) -> None:
+    _Verifier().program(program)
+
+
+def _require(holds: object, message: str, span: Span | None) -> None:
+    if not holds:
+        raise Invalid(message, span)
+
+
+def _are_distinct(items: Iterable[object]) -> bool:
+    listed = list(items)
+    return len(set(listed)) == len(listed)
+
+
+class _Verifier:
+    def __init__(self) -> None:
+        self._names: set[str] = set()
+        self._step_names: set[str] = set()
+
+    def program(self, program: Program) -> None:
+        span = program.span
+        _require(not (program.nests and program.kernels), "a program holds nests or kernels, not both", span)
+        _require(program.outputs and _are_distinct(program.outputs), "the outputs must be distinct tensors", span)
+        visible: set[Tensor] = set()
+        self._define(program.inputs, visible, span)
+        for sample in program.samples:
+            _require(sample.tensor in visible, f"'{sample.tensor.name}' has a sample but is no input", sample.span)
+            _definition(sample, set())
+        self._region(program.body, visible, releasable=set())
+        written = {tensor for step in program.body if not isinstance(step, Loop) for tensor in step.writes}
+        for output in program.outputs:
+            _require(output in written & visible, f"no kernel leaves the output '{output.name}' as declared", span)
+
+    def _define(self, tensors: Iterable[Tensor], visible: set[Tensor], span: Span | None) -> None:
+        for tensor in tensors:
+            _require(tensor.name not in self._names, f"'{tensor.name}' is defined twice", span)
+            self._names.add(tensor.name)
+            visible.add(tensor)
+
+    def _region(self, body: Iterable[Step], visible: set[Tensor], releasable: set[Tensor]) -> None:
+        for step in body:
+            if isinstance(step, Nest | Kernel):
+                _require(step.name not in self._step_names, f"two kernels are called '{step.name}'", step.span)
+                self._step_names.add(step.name)
+            match step:
+                case Nest():
+                    self._nest(step, visible)
+                case Kernel():
+                    _KernelVerifier(visible).kernel(step)
+                    self._define(step.writes, visible, step.span)
+                case Loop():
+                    self._loop(step, visible)
+                case Release():
+                    for tensor in step.tensors:
+                        _require(tensor in releasable, f"'{tensor.name}' is not this region's to release", step.span)
+                        releasable.remove(tensor)
+                        visible.remove(tensor)
+                case _:
+                    assert_never(step)
+            releasable.update(step.writes)
+
+    def _nest(self, nest: Nest, visible: set[Tensor]) -> None:
+        _require(nest.writes, f"nest '{nest.name}' stores nothing", nest.span)
+        for definition in nest.definitions:
+            _definition(definition, visible)
+            if definition.stored:
+                self._define([definition.tensor], visible, definition.span)
+            else:  # several nests may each compute the same local value
+                name = definition.tensor.name
+                is_new = definition.tensor not in visible and name not in self._names
+                _require(is_new, f"'{name}' is defined twice", definition.span)
+                visible.add(definition.tensor)
+        visible.difference_update(definition.tensor for definition in nest.definitions if not definition.stored)
+
+    def _loop(self, loop: Loop, visible: set[Tensor]) -> None:
+        span, control = loop.span, loop.control
+        for carry in loop.carried:
+            _require(carry.initial in visible, f"'{carry.initial.name}' is not defined before the loop", span)
+        self._define(loop.writes, visible, span)
+        inside = set(visible)
+        if loop.over:
+            _require(control.dtype is DType.I32 and not control.axes, "a loop's counter is an i32 scalar", span)
+            self._define([control], inside, span)
+        else:
+            is_condition = control in loop.writes and control.dtype is DType.BOOL and not control.axes
+            _require(is_condition, "the condition of a `while` is a carried bool scalar", span)
+        self._region(loop.body, inside, releasable=set())
+        for carry in loop.carried:
+            _require(carry.next in inside, f"'{carry.next.name}' is not defined at the end of the loop", span)
+            types = {(tensor.dtype, tensor.axes) for tensor in (carry.tensor, carry.initial, carry.next)}
+            _require(len(types) == 1, f"the carried '{carry.tensor.name}' changes its type", span)
+
+
+def _definition(definition: Definition, visible: set[Tensor]) -> None:
+    span = definition.span
+    _written(definition.tensor, definition.indices, definition.body, span)
+    for node in postorder([definition.body]):
+        _require(not isinstance(node, Ref | TileEnd) and not _is_edge(node), "only a kernel has tiles", span)
+        _operand(node, visible, span)
+
+
+def _written(tensor: Tensor, indices: tuple[Index, ...], value: Expr, span: Span | None) -> None:
+    has_own_indices = tuple(index.axis for index in indices) == tensor.axes and _are_distinct(indices)
+    _require(has_own_indices, f"'{tensor.name}' must be written at one index for each of its axes", span)
+    _fills(tensor.name, tensor.dtype, indices, value, span)
+
+
+def _fills(name: str, dtype: DType, indices: tuple[Index, ...], value: Expr, span: Span | None) -> None:
+    _require(value.dtype is dtype.computed, f"'{name}' holds {dtype} but is given {value.dtype}", span)
+    for index in value.free:
+        _require(index in indices, f"the value of '{name}' varies with '{index}', which it does not have", span)
+
+
+def _operand(node: Expr, visible: set[Tensor], span: Span | None) -> None:
+    if isinstance(node, Read):
+        _require(node.tensor in visible, f"'{node.tensor.name}' is not available here", span)
+    if isinstance(node, Reduce | Dot):
+        _require(node.over and _are_distinct(node.over), "a reduction goes over distinct indices", span)
+
+
+def _is_edge(node: Expr) -> bool:
+    return isinstance(node, Apply) and node.op == "edge"
+
+
+class _KernelVerifier:
+    def __init__(self, tensors: set[Tensor]) -> None:
+        self._tensors = tensors
+        self._names: set[str] = set()
+
+    def kernel(self, kernel: Kernel) -> None:
+        _require(kernel.writes, f"kernel '{kernel.name}' stores nothing", kernel.span)
+        for nest in kernel.nests:
+            self._controller(nest, (), filled=set())
+
+    def _controller(self, controller: Controller, outer: tuple[Controller, ...], filled: set[Ref]) -> None:
+        span = controller.span
+        around = (*outer, controller)
+        _require(_are_distinct(_bound_by(around)), "an index is bound by two loops; write the inner one as i'", span)
+        _require(all(each.tile >= 1 for each in controller.ranges), "a tile has at least one position", span)
+        if controller.control is Control.PARALLEL:
+            _require(not controller.states, "a parallel controller cannot carry a state", span)
+        if controller.bounds:
+            self._bounds(controller, _bound_by(outer), filled)
+        for buffer in (*controller.states, *controller.buffers):
+            name = buffer.ref.name
+            _require(name not in self._names, f"two buffers are called '{name}'", buffer.span)
+            _require(buffer.slots >= 1, f"'{name}' needs at least one slot", buffer.span)
+            _require(_are_distinct(buffer.ref.indices), f"'{name}' has an index twice", buffer.span)
+            self._names.add(name)
+        for state in controller.states:
+            name = state.ref.name
+            _require(state.initial and state.initial.dtype is state.ref.stored, f"'{name}' starts amiss", state.span)
+            varying = set(state.ref.indices) & set(_bound_by([controller]))
+            _require(not varying, f"the state '{name}' has an index of its own loop", state.span)
+
+        inside = filled | {state.ref for state in controller.states}
+        unwritten = {buffer.ref: buffer for buffer in (*controller.states, *controller.buffers)}
+        for child in controller.body:
+            if isinstance(child, Controller):
+                self._controller(child, around, set(inside))
+                inside.update(state.ref for state in child.states)
+                continue
+            self._stage(child, around, inside)
+            for statement in child.statements:
+                if not isinstance(statement, Store):
+                    name, declared = statement.target.name, unwritten.pop(statement.target, None)
+                    _require(declared, f"'{name}' must be written once, by a stage of its own controller", child.span)
+                    is_state = declared is not None and declared.initial is not None
+                    _require(is_state == isinstance(statement, Update), "`next` is for states, and only them", span)
+            inside.update(child.produces)
+        for ref, buffer in unwritten.items():
+            raise Invalid(f"no stage writes '{ref.name}'", buffer.span)
+
+    def _bounds(self, controller: Controller, outer: list[Index], filled: set[Ref]) -> None:
+        span = controller.span
+        stores = any(isinstance(each, Store) for stage in controller.stages for each in stage.statements)
+        skips = any(each.visited for each in controller.ranges)
+        _require(not (stores and skips), "a loop that stores must visit every tile", span)
+        _require(len(controller.ranges) == 1, "only a controller with one range can have bounds", span)
+        for bound in controller.bounds:
+            _require(bound.dtype is DType.I32 and not bound.free, "a bound is an i32 scalar", span)
+        for node in postorder(controller.bounds):
+            _require(not isinstance(node, Read | Reduce | Dot), "a bound cannot load or reduce", span)
+            _require(not isinstance(node, TileEnd) or node.index in outer, "a bound may use outer tiles only", span)
+            _require(not isinstance(node, Ref) or node in filled, "a bound reads a buffer before it is filled", span)
+
+    def _stage(self, stage: Stage, around: tuple[Controller, ...], filled: set[Ref]) -> None:
+        span = stage.span
+        for ref in stage.consumes:
+            _require(ref in filled, f"stage '{stage.name}' reads '{ref.name}' before it is filled", span)
+        for statement in stage.statements:
+            if isinstance(statement, Store):
+                _written(statement.tensor, statement.indices, statement.value, span)
+                _require(isinstance(statement.value, Ref), "a store copies a buffer", span)
+                lacked = [index for index in _bound_by(around) if index not in statement.indices]
+                repeats = [index for index in lacked if index.axis.size != 1]
+                _require(not repeats, f"'{statement.tensor.name}' is stored in a loop over an axis it lacks", span)
+            else:
+                target = statement.target
+                _fills(target.name, target.stored, target.indices, statement.value, span)
+            _require(stage.engine is _engine_for(statement), f"this needs a {_engine_for(statement).value} stage", span)
+        loads = [statement.value for statement in stage.statements if isinstance(statement, Assign)]
+        for node in postorder(stage.values):
+            _operand(node, self._tensors, span)
+            _require(not isinstance(node, Read) or node in loads, "off-chip data must be copied to a buffer", span)
+            _require(not isinstance(node, TileEnd), "`first` and `last` belong in a loop's bounds", span)
+            if isinstance(node, Dot):
+                are_ready = all(isinstance(arg, Ref) and arg.stored is node.precision for arg in node.args)
+                _require(are_ready, f"the operands of this product must be {node.precision} buffers", span)
+        for ref in stage.consumes:
+            _require(not _is_recut(ref, around), f"'{ref.name}' was filled outside a loop that cuts it", span)
+
+
+def _is_recut(ref: Ref, around: tuple[Controller, ...]) -> bool:
+    """Whether a loop between the buffer's controller and this stage binds one of the buffer's indices."""
+    for controller in reversed(around):
+        inner_states = [state for child in controller.body if isinstance(child, Controller) for state in child.states]
+        if any(buffer.ref is ref for buffer in (*controller.states, *controller.buffers, *inner_states)):
+            return False
+        if any(each.index in ref.indices for each in controller.ranges):
+            return True
+    return False
+
+
+def _bound_by(controllers: Iterable[Controller]) -> list[Index]:
+    return [each.index for controller in controllers for each in controller.ranges]
+
+
+def _engine_for(statement: Statement) -> Engine:
+    if isinstance(statement, Store) or isinstance(statement.value, Read):
+        return Engine.COPY
+    return Engine.MATRIX if any(isinstance(node, Dot) for node in postorder([statement.value])) else Engine.VECTOR
