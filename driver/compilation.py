@@ -1,0 +1,52 @@
+"""Takes a program of known sizes through the passes and a back end."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ..backends import get_backend
+from ..backends.protocol import Executable
+from ..ir.options import Options
+from ..ir.program import Program
+from ..passes import PASS_NAMES, run_passes
+
+
+@dataclass(frozen=True)
+class Compilation:
+    backend: str
+    options: Options
+    stages: Mapping[str, Program]  # the program as it was loaded, and then after each pass
+    executable: Executable
+    seconds: float
+
+    @property
+    def first(self) -> Program:
+        return next(iter(self.stages.values()))
+
+    @property
+    def last(self) -> Program:
+        return list(self.stages.values())[-1]
+
+    def reached(self, pass_name: str) -> bool:
+        """Whether this compilation came to the pass, and so could switch it on or off."""
+        return pass_name in self.stages and is_ahead(pass_name, self.first)
+
+
+def compile_program(program: Program, backend_name: str, options: Options) -> Compilation:
+    backend = get_backend(backend_name)
+    if options.target is None:
+        options = dataclasses.replace(options, target=program.target)
+    target = backend.target(options)
+    start = time.perf_counter()
+    stages = {program.after: program} if target is None else run_passes(program, target, options)
+    executable = backend.compile(list(stages.values())[-1], options)
+    return Compilation(backend_name, options, stages, executable, time.perf_counter() - start)
+
+
+def is_ahead(pass_name: str, program: Program) -> bool:
+    """Whether the pass has yet to run on the program. Saved IR may have been through it already."""
+    order = ("parse", *PASS_NAMES)
+    return order.index(pass_name) > order.index(program.after)

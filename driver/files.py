@@ -1,0 +1,135 @@
+"""Arrays on disk: what `--input` reads and `--output` writes."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import safetensors
+
+from ..backends.memory import require_memory
+from ..ir.errors import Error
+from ..ir.types import DType
+from .arrays import Array
+from .binding import require_parameter
+from .loading import Loaded
+
+
+def read_inputs(loaded: Loaded, flags: Iterable[str]) -> dict[str, Array]:
+    """The arrays of all `--input` flags, by parameter. Each flag is `name=file`, or a file that names its arrays."""
+    inputs: dict[str, Array] = {}
+    origins: dict[str, str] = {}
+    for flag in flags:
+        for name, array in _read_flag(flag).items():
+            require_parameter(loaded, name, origin=f"--input {flag} gives '{name}', but ")
+            if name in inputs:
+                raise Error(f"'{name}' is given twice: by --input {origins[name]} and by --input {flag}")
+            inputs[name], origins[name] = array, flag
+    return inputs
+
+
+def require_writable(path: str) -> None:
+    """Refuses an `--output` that `write_outputs` would fail on, before the run that it would waste."""
+    with _writing(path) as place:
+        if place.is_dir():
+            raise IsADirectoryError(errno.EISDIR, "it is a folder")
+        if not path.endswith(".npz"):
+            raise Error(f"cannot write '{path}': results are saved as .npz", repair="end the name with .npz")
+        if place.exists() and not (place.is_file() and os.access(place, os.W_OK)):
+            raise PermissionError(errno.EACCES, "it is not a file that may be changed")
+        tempfile.TemporaryFile(dir=place.parent).close()
+
+
+def write_outputs(path: str, outputs: Sequence[Array]) -> None:
+    """Saves `out0`, `out1`, ... The file appears whole or not at all."""
+    arrays = {f"out{number}": _portable(np.asarray(output)) for number, output in enumerate(outputs)}
+    # The draft is beside its place because a rename is atomic only within one file system.
+    with _writing(path) as place, tempfile.TemporaryDirectory(dir=place.parent, prefix=".headrace-") as folder:
+        draft = Path(folder, "draft.npz")
+        np.savez(draft, **arrays)
+        if place.exists():
+            shutil.copymode(place, draft)
+        draft.replace(place)
+
+
+@contextlib.contextmanager
+def _writing(path: str) -> Iterator[Path]:
+    try:
+        yield Path(os.path.realpath(path))  # write through a link, not over it
+    except OSError as problem:
+        raise Error(f"cannot write '{path}': {problem.strerror or problem}") from None
+
+
+def _portable(array: Array) -> Array:
+    """Widens the floats that plain NumPy would read back as raw bytes."""
+    return array.astype(np.float32) if array.dtype.type.__module__ == "ml_dtypes" else array
+
+
+def _read_flag(flag: str) -> dict[str, Array]:
+    name, equals, path = flag.partition("=")
+    if not (equals and name.isidentifier()) or os.path.exists(flag):
+        contents = _read_file(flag)
+        if not isinstance(contents, dict):
+            raise Error(f"'{flag}' holds one array, without a name", repair=f"write --input NAME={flag}")
+        if not contents:
+            raise Error(f"'{flag}' holds no arrays")
+        return contents
+    contents = _read_file(os.path.expanduser(path))  # not every shell expands a ~ that follows a =
+    if not isinstance(contents, dict):
+        return {name: contents}
+    if name not in contents and len(contents) != 1:
+        raise Error(f"'{path}' has no array called '{name}'", repair=f"it holds {', '.join(contents) or 'none'}")
+    return {name: contents[name if name in contents else next(iter(contents))]}
+
+
+def _read_file(path: str) -> Array | dict[str, Array]:
+    """The first bytes decide the format, so a misnamed file still loads."""
+    try:
+        with open(path, "rb") as file:
+            head = file.read(9)
+        require_memory(os.path.getsize(path), f"reading '{path}'", None)
+        if head.startswith(np.lib.format.MAGIC_PREFIX):
+            return _with_bf16(np.load(path, allow_pickle=False))
+        if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+            return _read_npz(path)
+        if head[8:] == b"{":  # a header in JSON, after its length
+            return _read_safetensors(path)
+    except Error:
+        raise
+    except OSError as problem:
+        raise Error(f"cannot read '{path}': {problem.strerror or problem}") from None
+    except Exception as problem:  # on damaged bytes, these readers raise a dozen unrelated types
+        if "allow_pickle" in str(problem):
+            raise Error(f"'{path}' holds a pickle, which could run code", repair="save an array of numbers") from None
+        reason = str(problem).partition("\n")[0]
+        raise Error(f"cannot read '{path}', which may be damaged or cut short: {reason}") from None
+    raise Error(f"cannot read '{path}': it is not a .npy, .npz or .safetensors file")
+
+
+def _read_npz(path: str) -> dict[str, Array]:
+    arrays = {}
+    with zipfile.ZipFile(path) as archive:
+        require_memory(sum(member.file_size for member in archive.infolist()), f"unpacking '{path}'", None)
+        for name in archive.namelist():
+            if not name.endswith(".npy"):
+                raise Error(f"cannot read '{path}': '{name}' in it is not a NumPy array")
+            with archive.open(name) as member:
+                arrays[name.removesuffix(".npy")] = _with_bf16(np.lib.format.read_array(member, allow_pickle=False))
+    return arrays
+
+
+def _read_safetensors(path: str) -> dict[str, Array]:
+    with safetensors.safe_open(path, framework="numpy") as file:
+        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118  # it is not iterable
+
+
+def _with_bf16(array: Array) -> Array:
+    """NumPy saves bf16 as pairs of raw bytes. Like `jax.numpy.load`, read those back as bf16."""
+    return array.view(DType.BF16.numpy) if array.dtype == np.dtype("V2") else array

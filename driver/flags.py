@@ -1,0 +1,89 @@
+"""The command line's flags, and how they turn into the options of `jit`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from .terminal import printable
+
+Value = TypeVar("Value")
+
+
+def _flag(name: str, metavar: str | None, text: str) -> Any:
+    return typer.Option(name, metavar=metavar, help=text, show_default=False)
+
+
+Inputs = Annotated[
+    list[str] | None,
+    _flag("--input", "[NAME=]FILE", "An array, as q=q.npy, or a .npz or .safetensors file of them. Repeatable."),
+]
+Seed = Annotated[
+    int, typer.Option("--seed", min=0, metavar="N", help="Seeds the inputs that have neither an array nor a sample.")
+]
+Json = Annotated[bool, _flag("--json", None, "Print JSON instead of text.")]
+Output = Annotated[str | None, _flag("--output", "FILE.npz", "Save the results as out0, out1, ...")]
+Check = Annotated[bool, _flag("--check", None, "Fail unless the results agree with the numpy back end.")]
+After = Annotated[
+    str | None, _flag("--after", "PASS", "The IR after this pass (or parse, or all) instead of after the last.")
+]
+Code = Annotated[bool, _flag("--code", None, "Print what the back end generated instead of the IR.")]
+
+
+@dataclass(frozen=True)
+class Request:
+    """What every command takes: a program, and how to compile it. Each field is a flag."""
+
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A .hr or .hrir file, or the name of a bundled example.")]
+    entry: Annotated[str | None, _flag("--entry", "NAME", "The function to compile; by default the last.")] = None
+    backend: Annotated[str | None, _flag("--backend", "NAME", "xla (the default), or numpy for the reference.")] = None
+    target: Annotated[str | None, _flag("--target", "NAME", "The device to compile for, such as cpu or hopper.")] = None
+    sizes: Annotated[list[str] | None, _flag("--size", "AXIS=N", "The size of an axis. Repeatable.")] = None
+    constants: Annotated[list[str] | None, _flag("--const", "NAME=X", "The value of a constant. Repeatable.")] = None
+    types: Annotated[
+        list[str] | None, _flag("--type", "NAME=TYPE", "The type of a parameter, or of out0, out1, ... Repeatable.")
+    ] = None
+    no_fuse: Annotated[bool, _flag("--no-fuse", None, "Keep one kernel for each pattern.")] = False
+    no_pipeline: Annotated[bool, _flag("--no-pipeline", None, "One slot for each buffer; stages take turns.")] = False
+    tile: Annotated[list[str] | None, _flag("--tile", "AXIS=N", "The tile of loops over an axis. Repeatable.")] = None
+    buffers: Annotated[int | None, _flag("--buffers", "N", "The slots of each buffer between two workers.")] = None
+
+    def options(self) -> dict[str, Any]:
+        """The keyword arguments for `jit` or `compare`."""
+        return {
+            **({} if self.backend is None else {"backend": self.backend}),
+            "target": self.target,
+            "sizes": _assignments(self.sizes, int, "--size", "seq=4096"),
+            "constants": _assignments(self.constants, _number, "--const", "window=256"),
+            "types": _assignments(self.types, str, "--type", "x=bf16"),
+            "fuse": not self.no_fuse,
+            "pipeline": not self.no_pipeline,
+            "tile": _assignments(self.tile, int, "--tile", "kv=64"),
+            "buffers": self.buffers,
+        }
+
+
+def _assignments(texts: list[str] | None, read: Callable[[str], Value], flag: str, example: str) -> dict[str, Value]:
+    values: dict[str, Value] = {}
+    for text in texts or ():
+        name, _, value = (part.strip() for part in text.partition("="))
+        malformed = typer.BadParameter(f"'{printable(text)}' is not of the form {example}", param_hint=flag)
+        if not name or not value:
+            raise malformed
+        if name in values:
+            raise typer.BadParameter(f"'{printable(name)}' is given twice", param_hint=flag)
+        try:
+            values[name] = read(value)
+        except ValueError:
+            raise malformed from None
+    return values
+
+
+def _number(text: str) -> bool | int | float:
+    if text in ("True", "False"):
+        return text == "True"
+    try:
+        return int(text)
+    except ValueError:
+        return float(text)

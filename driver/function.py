@@ -1,0 +1,126 @@
+"""`jit`: a program as a Python function, compiled once for each set of shapes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..backends import get_backend
+from ..backends.protocol import Executable
+from ..dsl import Parameter
+from ..ir.types import DType
+from .arrays import Array, as_array, convert
+from .binding import bind, elaborate
+from .compilation import Compilation, compile_program
+from .inputs import make_missing
+from .loading import Loaded, require_loaded
+from .lowered import Lowered
+from .profiling import profile
+from .report import Report
+from .settings import Settings, read_mapping, read_settings
+
+
+def jit(program: Loaded, backend: str = "xla", **options: Any) -> Function:
+    """Makes a function of a program from `load` or `parse`. Nothing is compiled until sizes are known.
+
+    Args:
+        backend: "xla", or "numpy" for the program's meaning in float64.
+        target: the device to schedule for, such as "cpu" or "hopper". By default, the one at hand.
+        sizes, constants, types: override the file's, as in `{"seq": 4096}`, `{"window": 256}` and `{"x": "bf16"}`.
+        fuse: False keeps one kernel for each pattern.
+        pipeline: False gives each buffer one slot, and runs stages in turn.
+        tile: the tile of every loop over an axis, as in `{"kv": 64}`. By default, the compiler chooses.
+        buffers: the slots of each buffer between two workers. By default, the compiler chooses.
+    """
+    require_loaded(program)
+    return Function(program, read_settings({"backend": backend, **options}))
+
+
+@dataclass(frozen=True)
+class _Specialisation:
+    """All that a call needs once its shapes have been seen, in the order of the parameters."""
+
+    executable: Executable
+    dtypes: tuple[DType, ...]
+    samples: tuple[Array | None, ...]  # for the arguments that such a call leaves out
+
+
+class Function:
+    """Takes arrays by position or name, and returns an array, or a tuple of them for several results."""
+
+    def __init__(self, program: Loaded, settings: Settings) -> None:
+        self.__name__ = program.name  # JAX's transformations name their traces after it
+        self._program = program
+        self._parameters = program.parameters
+        self._settings = settings
+        self._keep_jax = get_backend(settings.backend).takes_jax_arrays
+        self._specialisations: dict[tuple[tuple[int, ...] | None, ...], _Specialisation] = {}
+
+    def __repr__(self) -> str:
+        names = ", ".join(parameter.name for parameter in self._parameters)
+        return f"<function {self.__name__}({names}) on {self._settings.backend}>"
+
+    def __call__(self, /, *positional: Any, **named: Any) -> Any:
+        arrays = self._arrays_in_order(positional, named)
+        shapes = tuple([None if array is None else array.shape for array in arrays])
+        known = self._specialisations.get(shapes)
+        if known is None:
+            known = self._specialisations[shapes] = self._specialise(arrays)
+        slots = zip(arrays, known.samples, known.dtypes, self._parameters, strict=True)
+        outputs = known.executable(
+            [
+                sample if array is None else convert(array, dtype, parameter, self._keep_jax)
+                for array, sample, dtype, parameter in slots
+            ]
+        )
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def lower(
+        self,
+        /,
+        *positional: Any,
+        inputs: Mapping[str, Any] | None = None,
+        sizes: Mapping[str, int] | None = None,
+        **named: Any,
+    ) -> Lowered:
+        """Compiles for the shapes of the arguments, or for `sizes`, and runs nothing."""
+        arguments = bind(self._program, positional, read_mapping("inputs", inputs), named)
+        return Lowered(self._compile(arguments, sizes))
+
+    def profile(
+        self,
+        /,
+        *positional: Any,
+        inputs: Mapping[str, Any] | None = None,
+        sizes: Mapping[str, int] | None = None,
+        check: bool = False,
+        **named: Any,
+    ) -> Report:
+        """Runs and measures. Samples, or else seeded random values, stand in for missing arguments.
+
+        With `check`, the report's `error` is the distance from the `numpy` back end's result.
+        """
+        arguments = bind(self._program, positional, read_mapping("inputs", inputs), named)
+        return profile(self._program, self._compile(arguments, sizes), arguments, seed=0, check=check)
+
+    def _compile(self, arguments: Mapping[Parameter, Any], sizes: Mapping[str, int] | None) -> Compilation:
+        settings = dataclasses.replace(self._settings, sizes={**self._settings.sizes, **read_mapping("sizes", sizes)})
+        return compile_program(elaborate(self._program, settings, arguments), settings.backend, settings.options)
+
+    def _arrays_in_order(self, positional: Sequence[Any], named: Mapping[str, Any]) -> list[Array | None]:
+        if not named and len(positional) == len(self._parameters):  # the usual call, kept short
+            return list(map(as_array, positional, self._parameters))
+        arguments = bind(self._program, positional, named)
+        return [as_array(arguments[each], each) if each in arguments else None for each in self._parameters]
+
+    def _specialise(self, arrays: Sequence[Array | None]) -> _Specialisation:
+        arguments = {each: array for each, array in zip(self._parameters, arrays, strict=True) if array is not None}
+        program = elaborate(self._program, self._settings, arguments)
+        samples = make_missing(self._program, program, arguments, seed=None)
+        return _Specialisation(
+            compile_program(program, self._settings.backend, self._settings.options).executable,
+            tuple(tensor.dtype for tensor in program.inputs),
+            tuple(samples.get(parameter) for parameter in self._parameters),
+        )

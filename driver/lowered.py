@@ -1,0 +1,70 @@
+"""What `lower` returns: a compiled program to look at."""
+
+from __future__ import annotations
+
+import functools
+
+from ..ir.cost import ProgramCost, program_cost
+from ..ir.errors import Error, did_you_mean
+from ..ir.printer import format_program
+from ..passes import PASS_NAMES
+from .compilation import Compilation
+from .report import KernelReport, describe_kernels, list_remarks
+
+
+class Lowered:
+    """A program compiled for one set of sizes. Nothing here runs it, so the counts are upper bounds."""
+
+    def __init__(self, compilation: Compilation) -> None:
+        self._compilation = compilation
+
+    def __repr__(self) -> str:
+        return f"<'{self._compilation.first.name}' lowered for {self._compilation.backend}>"
+
+    def ir(self, after: str | None = None) -> str:
+        """The IR after the last pass, after the one named, or after "all" of them in turn."""
+        stages = self._compilation.stages
+        if after is None:
+            return format_program(self._compilation.last)
+        if after == "all":
+            return "\n".join(f"# ---- after {name} ----\n{format_program(each)}" for name, each in stages.items())
+        choices = f"choose from {', '.join(stages)} or all"
+        if after not in ("parse", *PASS_NAMES):
+            raise Error(f"unknown pass '{after}'", repair=did_you_mean(str(after), stages) or choices)
+        if after not in stages:
+            first, backend = self._compilation.first, self._compilation.backend
+            message = f"there is no IR after '{after}': {backend} got this program after '{first.after}'"
+            raise Error(message + (" and ran no pass" if len(stages) == 1 else ""), first.span, choices)
+        return format_program(stages[after])
+
+    def code(self) -> str:
+        """What the back end generated."""
+        return self._compilation.executable.code()
+
+    @property
+    def remarks(self) -> list[str]:
+        """The decisions worth knowing of, each at its source line."""
+        return list_remarks(self._compilation.executable)
+
+    @property
+    def kernels(self) -> list[KernelReport]:
+        return describe_kernels(self._compilation.executable)
+
+    @property
+    def kernel_calls(self) -> int | None:
+        """Kernels executed, loops counted; None under a `while`."""
+        return self._cost.kernel_calls
+
+    @property
+    def dram_bytes(self) -> int | None:
+        """Off-chip loads and stores; None under a `while`."""
+        return self._cost.dram_bytes
+
+    @property
+    def temporary_bytes(self) -> int:
+        """Off-chip arrays that are neither inputs nor results."""
+        return self._cost.temporary_bytes
+
+    @functools.cached_property
+    def _cost(self) -> ProgramCost:
+        return program_cost(self._compilation.executable.program)

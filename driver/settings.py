@@ -1,0 +1,78 @@
+"""The options of `jit` and `compare`, checked for type and range before anything is compiled."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, cast
+
+from ..ir.errors import Error, did_you_mean
+from ..ir.options import Options
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the user chose. The front end reads the three mappings; the passes and the back end read `options`."""
+
+    backend: str
+    sizes: Mapping[str, int]
+    constants: Mapping[str, Any]
+    types: Mapping[str, Any]
+    options: Options
+
+
+_NAMES = ("backend", "sizes", "constants", "types", *(field.name for field in fields(Options)))
+
+
+def read_settings(given: Mapping[str, Any]) -> Settings:
+    """Checks keyword options. Whether an axis, a constant or a target exists is for those who read them to say."""
+    for name in given:
+        if name not in _NAMES:
+            repair = did_you_mean(name, _NAMES) or f"the options are {', '.join(_NAMES)}"
+            raise Error(f"unknown option '{name}'", repair=repair)
+    target, buffers = given.get("target"), given.get("buffers")
+    tile = read_mapping("tile", given.get("tile"))
+    options = Options(
+        target=None if target is None else _read_name("target", target),
+        fuse=_read_switch("fuse", given.get("fuse", True)),
+        pipeline=_read_switch("pipeline", given.get("pipeline", True)),
+        tile={axis: read_integer(f"the tile of '{axis}'", size, least=1) for axis, size in tile.items()},
+        buffers=None if buffers is None else read_integer("buffers", buffers, least=1),
+    )
+    if options.buffers is not None and not options.pipeline:
+        raise Error("buffers cannot be set with pipeline off: each buffer then has one slot", repair="drop one of them")
+    return Settings(
+        backend=_read_name("backend", given.get("backend", "xla")),
+        sizes=read_mapping("sizes", given.get("sizes")),
+        constants=read_mapping("constants", given.get("constants")),
+        types=read_mapping("types", given.get("types")),
+        options=options,
+    )
+
+
+def read_mapping(option: str, value: object) -> dict[str, Any]:
+    """A copy, so that later changes to the user's dict cannot reach a program that is compiled later."""
+    if value is None:
+        return {}
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise Error(f"{option} must be a dict whose keys are names", repair=f"write {option}={{'name': value}}")
+    return dict(value)
+
+
+def read_integer(what: str, value: object, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or cast(int, value) < least:
+        raise Error(f"{what} must be an integer from {least}, not {value!r}")
+    return int(value)
+
+
+def _read_switch(option: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise Error(f"{option} must be True or False, not {value!r}")
+    return value
+
+
+def _read_name(option: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise Error(f"{option} must be a name, not {value!r}")
+    return value
