@@ -85,7 +85,10 @@ class Ref(_Leaf):
 
 @dataclass(frozen=True, eq=False)
 class TileEnd(_Leaf):
-    """The first or the last position of an index's current tile: what loop bounds are made of."""
+    """The first or the last position of an index's current tile: what loop bounds are made of.
+
+    A ragged tile counts as the full one that ends where the axis does, since a back end may slide it there.
+    """
 
     index: Index
     last: bool
@@ -184,9 +187,14 @@ def constant(value: bool | int | float, dtype: DType) -> Const:
 
 
 def apply(op: str, *args: Expr) -> Expr:
-    """`Apply`, folded in float64 or wrapping i32 when every operand is a constant."""
+    """`Apply`, folded when every operand is a constant (in float64 or wrapping i32) or a condition is one."""
     node = Apply(op, args)
     constants = [arg for arg in args if isinstance(arg, Const)]
+    if op == "where" and isinstance(args[0], Const):
+        return args[1] if args[0].value else args[2]
+    if op in ("and", "or") and node.dtype is DType.BOOL and constants:
+        other = args[1] if args[0] is constants[0] else args[0]
+        return other if constants[0].value == (op == "and") else constants[0]
     if len(constants) < len(args):
         return node
     with np.errstate(all="ignore"):

@@ -8,15 +8,16 @@ means the same at any tile size.
 
 from __future__ import annotations
 
+import dataclasses
 import enum
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from .errors import Span
-from .expr import Const, Expr, Index, Ref
+from .expr import Const, Dot, Expr, Index, Read, Ref
 from .types import Tensor
-from .walk import reads_in, refs_in
+from .walk import postorder, reads_in, refs_in
 
 
 class Engine(enum.Enum):
@@ -55,6 +56,12 @@ class Store:
 
 
 Statement: TypeAlias = Assign | Update | Store
+
+
+def engine_for(statement: Statement) -> Engine:
+    if isinstance(statement, Store) or isinstance(statement.value, Read):
+        return Engine.COPY
+    return Engine.MATRIX if any(isinstance(node, Dot) for node in postorder([statement.value])) else Engine.VECTOR
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,6 +105,10 @@ class Interval:
 
     start: Expr
     stop: Expr
+
+    @property
+    def ends(self) -> tuple[Expr, Expr]:
+        return self.start, self.stop
 
 
 @dataclass(frozen=True)
@@ -157,7 +168,7 @@ class Controller:
     @property
     def bounds(self) -> list[Expr]:
         intervals = [interval for each in self.ranges for interval in (each.visited, each.interior) if interval]
-        return [end for interval in intervals for end in (interval.start, interval.stop)]
+        return [end for interval in intervals for end in interval.ends]
 
 
 @dataclass(frozen=True, eq=False)
@@ -196,6 +207,15 @@ class Kernel:
     def writes(self) -> tuple[Tensor, ...]:
         statements = (statement for stage in self.stages for statement in stage.statements)
         return tuple(statement.tensor for statement in statements if isinstance(statement, Store))
+
+    def rebuilt(self, change: Callable[[Controller], Controller]) -> Kernel:
+        """The kernel with `change` applied to each controller, inner ones first."""
+
+        def rebuild(controller: Controller) -> Controller:
+            body = tuple(child if isinstance(child, Stage) else rebuild(child) for child in controller.body)
+            return change(dataclasses.replace(controller, body=body))
+
+        return dataclasses.replace(self, nests=tuple(map(rebuild, self.nests)))
 
 
 def extents_under(controllers: tuple[Controller, ...]) -> dict[Index, int]:

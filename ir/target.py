@@ -35,6 +35,7 @@ class TileRule:
 
     multiple: int = 1
     most: int = LARGEST_SIZE
+    whole_multiple: int = 1  # takes the place of `multiple` for a tile that covers its axis
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from .errors import Span
 from .expr import Apply, Dot, Expr, Index, Read, Reduce, Ref, TileEnd
 from .graph import Definition, Nest
 from .program import Loop, Program, Release, Step
-from .schedule import Assign, Control, Controller, Engine, Kernel, Stage, Statement, Store, Update
+from .schedule import Assign, Control, Controller, Kernel, Stage, Store, Update, engine_for
 from .types import DType, Tensor
 from .walk import postorder
 
@@ -204,7 +204,7 @@ class _KernelVerifier:
         for bound in controller.bounds:
             _require(bound.dtype is DType.I32 and not bound.free, "a bound is an i32 scalar", span)
         for node in postorder(controller.bounds):
-            _require(not isinstance(node, Read | Reduce | Dot), "a bound cannot load or reduce", span)
+            _require(not isinstance(node, Read | Reduce | Dot | Index), "a bound cannot load or reduce", span)
             _require(not isinstance(node, TileEnd) or node.index in outer, "a bound may use outer tiles only", span)
             _require(not isinstance(node, Ref) or node in filled, "a bound reads a buffer before it is filled", span)
 
@@ -222,7 +222,7 @@ class _KernelVerifier:
             else:
                 target = statement.target
                 _fills(target.name, target.stored, target.indices, statement.value, span)
-            _require(stage.engine is _engine_for(statement), f"this needs a {_engine_for(statement).value} stage", span)
+            _require(stage.engine is engine_for(statement), f"this needs a {engine_for(statement).value} stage", span)
         loads = [statement.value for statement in stage.statements if isinstance(statement, Assign)]
         for node in postorder(stage.values):
             _operand(node, self._tensors, span)
@@ -248,9 +248,3 @@ def _is_recut(ref: Ref, around: tuple[Controller, ...]) -> bool:
 
 def _bound_by(controllers: Iterable[Controller]) -> list[Index]:
     return [each.index for controller in controllers for each in controller.ranges]
-
-
-def _engine_for(statement: Statement) -> Engine:
-    if isinstance(statement, Store) or isinstance(statement.value, Read):
-        return Engine.COPY
-    return Engine.MATRIX if any(isinstance(node, Dot) for node in postorder([statement.value])) else Engine.VECTOR

@@ -1,0 +1,161 @@
+"""Counts what a program does, without running it: kernel calls, off-chip bytes and FLOPs.
+
+Only positions inside an axis count, so a ragged tile costs what it holds. Tiles that a loop skips count for nothing,
+unless the bound is known only at run time: then the count is an upper bound.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .expr import Apply, Const, Dot, Expr, Index, Read, Reduce, TileEnd, free_in
+from .graph import Nest
+from .ops import OPS
+from .program import Loop, Program, Step, all_steps
+from .schedule import Engine, Kernel, Range, Stage, Store
+from .types import DType
+from .walk import postorder, refs_in
+
+
+@dataclass(frozen=True)
+class Work:
+    """An engine's effort for each position of `indices`, in each iteration of `ranges`: bytes or FLOPs."""
+
+    engine: Engine
+    indices: tuple[Index, ...]
+    ranges: tuple[Range, ...]
+
+
+@dataclass(frozen=True)
+class Cost:
+    dram_bytes: int
+    flops: int
+
+
+@dataclass(frozen=True)
+class ProgramCost:
+    kernel_calls: int | None
+    dram_bytes: int | None
+    flops: int | None
+    temporary_bytes: int
+
+
+def arithmetic(values: Iterable[Expr], ranges: tuple[Range, ...] = ()) -> Counter[Work]:
+    """The float operations in some expressions, each shared node once."""
+    work: Counter[Work] = Counter()
+    for node in postorder(values):
+        if isinstance(node, Apply) and node.dtype is DType.F32:
+            work[Work(Engine.VECTOR, node.free, ranges)] += OPS[node.op].flops
+        elif isinstance(node, Reduce | Dot) and node.dtype is DType.F32:
+            engine, flops = (Engine.MATRIX, 2) if isinstance(node, Dot) else (Engine.VECTOR, 1)
+            work[Work(engine, free_in([*node.args, *node.over]), ranges)] += flops
+    return work
+
+
+def stage_work(stage: Stage, ranges: tuple[Range, ...] = ()) -> Counter[Work]:
+    work = arithmetic(stage.values, ranges)
+    for statement in stage.statements:
+        if isinstance(statement, Store):
+            work[Work(Engine.COPY, statement.indices, ranges)] += statement.tensor.dtype.size_bytes
+        elif isinstance(read := statement.value, Read):
+            work[Work(Engine.COPY, read.free, ranges)] += read.tensor.dtype.size_bytes
+    return work
+
+
+def kernel_work(kernel: Kernel) -> Counter[Work]:
+    work: Counter[Work] = Counter()
+    for node, around in kernel.walk():
+        if isinstance(node, Stage):
+            work.update(stage_work(node, tuple(each for controller in around for each in controller.ranges)))
+    return work
+
+
+def kernel_cost(kernel: Kernel) -> Cost:
+    totals: Counter[Engine] = Counter()
+    for work, amount in kernel_work(kernel).items():
+        totals[work.engine] += amount * _repeats(work)
+    return Cost(totals[Engine.COPY], totals[Engine.MATRIX] + totals[Engine.VECTOR])
+
+
+def tiles_of(kernel: Kernel) -> dict[str, int]:
+    """The tile of each axis in the kernel; the whole size where no loop cuts it."""
+    whole = {index.axis.name: index.axis.size for ref in kernel.buffers for index in ref.indices}
+    cut = {each.index.axis.name: each.extent for controller in kernel.controllers for each in controller.ranges}
+    return cut | {name: size for name, size in whole.items() if name not in cut}
+
+
+def program_cost(program: Program, while_trips: Mapping[str, int] | None = None) -> ProgramCost:
+    """`while_trips` gives each `while` loop's trips in all, by the name of its condition."""
+    written = (tensor for step in all_steps(program.body) if not isinstance(step, Loop) for tensor in step.writes)
+    temporary_bytes = sum(tensor.size_bytes for tensor in written if tensor not in program.outputs)
+    calls = dram_bytes = flops = 0
+    pending: list[tuple[Step, int]] = [(step, 1) for step in program.body]
+    while pending:
+        step, times = pending.pop()
+        if isinstance(step, Loop):
+            if step.over:
+                trips = times * step.over.size
+            elif while_trips is None:
+                return ProgramCost(None, None, None, temporary_bytes)
+            else:
+                trips = while_trips.get(step.control.name, 0)
+            pending += [(inner, trips) for inner in step.body]
+        elif isinstance(step, Nest | Kernel):
+            cost = kernel_cost(step) if isinstance(step, Kernel) else _nest_cost(step)
+            calls, dram_bytes, flops = calls + times, dram_bytes + times * cost.dram_bytes, flops + times * cost.flops
+    return ProgramCost(calls, dram_bytes, flops, temporary_bytes)
+
+
+def _nest_cost(nest: Nest) -> Cost:
+    """The least that a nest can cost: every operand read once, and every value computed once."""
+    flops = sum(
+        amount * _repeats(work) for each in nest.definitions for work, amount in arithmetic([each.body]).items()
+    )
+    return Cost(sum(tensor.size_bytes for tensor in (*nest.reads, *nest.writes)), flops)
+
+
+def _repeats(work: Work) -> int:
+    """How many positions the work is done for, over all iterations."""
+    bound = {each.index for each in work.ranges}
+    whole = math.prod(index.axis.size for index in work.indices if index not in bound)
+    skipping = [each for each in work.ranges if each.visited and not refs_in(each.visited.ends)]
+    ends = (end for each in skipping if each.visited for end in each.visited.ends)
+    coupled = {node.index for node in postorder(ends) if isinstance(node, TileEnd)}
+
+    # Where a bound couples two loops, the outer one's tiles are listed along a dimension of their own.
+    total: Any = np.ones((), dtype=object)
+    firsts: dict[Index, tuple[Any, Range]] = {}
+    for each in work.ranges:
+        size = each.index.axis.size
+        start, stop = _visited(each, firsts) if each in skipping else (0, each.trips)
+        if each.index in coupled:
+            number = np.arange(each.trips).reshape(-1, *[1] * len(firsts))
+            firsts[each.index] = np.minimum(number * each.tile, size - each.extent), each
+            start, stop = np.clip(number, start, stop), np.clip(number + 1, start, stop)
+        if each.index in work.indices:
+            start, stop = np.minimum(start * each.tile, size), np.minimum(stop * each.tile, size)
+        total = total * np.asarray(stop - start).astype(object)  # Python's integers do not overflow
+    return whole * int(np.sum(total))
+
+
+def _visited(each: Range, firsts: Mapping[Index, tuple[Any, Range]]) -> tuple[Any, Any]:
+    """The number of the first tile that runs, and of the one after the last."""
+    assert each.visited
+    values: dict[Expr, Any] = {}
+    for node in postorder(each.visited.ends):
+        if isinstance(node, TileEnd):
+            first, outer = firsts[node.index]
+            values[node] = (first + (outer.extent - 1 if node.last else 0)).astype(np.int32)
+        elif isinstance(node, Const):
+            values[node] = np.asarray(node.value, node.dtype.numpy)
+        elif isinstance(node, Apply):
+            with np.errstate(all="ignore"):
+                values[node] = OPS[node.op].meaning(*(values[arg] for arg in node.args))
+    start, stop = (np.clip(values[end], 0, each.index.axis.size).astype(np.int64) for end in each.visited.ends)
+    return start // each.tile, np.where(stop > start, -(-stop // each.tile), start // each.tile)

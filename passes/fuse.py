@@ -1,0 +1,139 @@
+"""Gathers patterns into nests, so that the values between them never leave the chip.
+
+before:  nest e:      e[r, c] = exp(x[r, c])
+         nest total:  total[r] = reduce add(e[r, c] over c)
+after:   nest total:  local e[r, c] = exp(x[r, c])
+                      total[r] = reduce add(e[r, c] over c)
+
+Definitions are placed from the last to the first, so all the readers of a value have their nests by the time that
+its turn comes. Readers of the same data first try to join each other; then the producer tries to join them. Any
+grouping without a cycle is legal. `grouping.py` judges which ones pay, and `tile` finds the loops for each.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterator
+
+import networkx as nx
+
+from ..ir.errors import Refusal, Remark
+from ..ir.graph import Definition, Nest
+from ..ir.options import Options
+from ..ir.program import Program, Step, map_regions, map_steps
+from ..ir.target import Target
+from ..ir.types import Names, Tensor
+from .grouping import Group, is_cheaper_than_its_value
+
+
+def fuse(program: Program, target: Target, options: Options) -> Program:
+    remarks: list[Remark] = []
+    body = map_regions(program.body, program.outputs, lambda steps, kept: _Region(steps, kept, target, remarks).fused())
+    names = Names()
+    is_single = len(body) == 1 and isinstance(body[0], Nest)
+
+    def named(step: Step) -> Step:
+        if not isinstance(step, Nest):
+            return step
+        return dataclasses.replace(step, name=names.fresh(program.name if is_single else step.name))
+
+    return dataclasses.replace(program, target=target.name).with_body(map_steps(body, named), reversed(remarks))
+
+
+class _Region:
+    """The steps between loops' boundaries. A loop is one opaque reader and writer here."""
+
+    def __init__(self, steps: list[Step], results: set[Tensor], target: Target, remarks: list[Remark]) -> None:
+        self._results = results
+        self._target = target
+        self._remarks = remarks
+        self._items = [item for step in steps for item in (step.definitions if isinstance(step, Nest) else [step])]
+        self._patterns = {each: step for step in steps if isinstance(step, Nest) for each in step.definitions}
+        self._readers: defaultdict[Tensor, dict[Group | Step, None]] = defaultdict(dict)  # ordered sets
+        self._flow = nx.DiGraph()  # from each group or loop to those that read what it stores
+
+    def fused(self) -> Iterator[Step]:
+        for item in reversed(self._items):
+            if isinstance(item, Definition):
+                self._place(item)
+                continue
+            self._flow.add_node(item)
+            for tensor in item.writes:
+                self._flow.add_edges_from((item, reader) for reader in self._join_siblings(tensor))
+                del self._readers[tensor]
+            for tensor in item.reads:
+                self._readers[tensor][item] = None
+        for tensor in list(self._readers):  # what is left comes from outside the region
+            self._join_siblings(tensor)
+
+        places = {item: place for place, item in enumerate(self._items)}
+
+        def last_place(node: Group | Step) -> int:
+            return max(places[each] for each in node.members) if isinstance(node, Group) else places[node]
+
+        for node in nx.lexicographical_topological_sort(self._flow, key=last_place):
+            if isinstance(node, Group):
+                members = sorted(node.members, key=places.__getitem__)
+                definitions = tuple(dataclasses.replace(each, stored=each in node.stored) for each in members)
+                node = Nest(self._patterns[members[-1]].name, definitions)
+            yield node
+
+    def _place(self, definition: Definition) -> None:
+        readers = self._join_siblings(definition.tensor)
+        del self._readers[definition.tensor]
+        verdicts = {group: group.refusal(definition) for group in readers if isinstance(group, Group)}
+        willing = [group for group, refusal in verdicts.items() if refusal is None]
+        must_store = definition.tensor in self._results or len(willing) < len(readers)
+
+        if not must_store and (len(willing) <= 1 or is_cheaper_than_its_value(definition)):
+            for group in willing:
+                self._add(group, definition, store=False)
+            return
+
+        home = self._earliest(definition, willing, readers) or Group(self._target)
+        self._add(home, definition, store=True)
+        self._flow.add_node(home)
+        self._flow.add_edges_from((home, reader) for reader in readers if reader is not home)
+        if definition.tensor not in self._results:
+            self._explain(definition, next(filter(None, verdicts.values()), None), readers)
+
+    def _add(self, group: Group, definition: Definition, store: bool) -> None:
+        group.add(definition, store)
+        for tensor in definition.reads:
+            self._readers[tensor][group] = None
+
+    def _earliest(self, definition: Definition, willing: list[Group], readers: list[Group | Step]) -> Group | None:
+        """A reader that can also store the value for the others, because it waits for none of them."""
+        pattern = self._patterns[definition].definitions
+        for group in sorted(willing, key=lambda group: group.members.keys().isdisjoint(pattern)):
+            waits = any(nx.has_path(self._flow, other, group) for other in readers if other is not group)
+            if not waits and group.can_store(definition):
+                return group
+        return None
+
+    def _join_siblings(self, tensor: Tensor) -> list[Group | Step]:
+        """Merges the readers of a tensor as far as they go together, and returns those that remain."""
+        kept: list[Group] = []
+        for group in [reader for reader in self._readers[tensor] if isinstance(reader, Group)]:
+            partner = next((other for other in kept if other.can_merge(group) and self._are_apart(other, group)), None)
+            if partner is None:
+                kept.append(group)
+                continue
+            for read in group.reads:
+                if read in self._readers:
+                    self._readers[read].pop(group, None)
+                    self._readers[read][partner] = None
+            partner.merge(group)
+            nx.contracted_nodes(self._flow, partner, group, copy=False)
+        return list(self._readers[tensor])
+
+    def _are_apart(self, one: Group, other: Group) -> bool:
+        """Whether neither waits for the other, so that merging them makes no cycle."""
+        return not nx.has_path(self._flow, one, other) and not nx.has_path(self._flow, other, one)
+
+    def _explain(self, definition: Definition, refusal: Refusal | None, readers: list[Group | Step]) -> None:
+        if refusal is None and all(isinstance(reader, Group) for reader in readers):
+            refusal = Refusal(f"{len(readers)} kernels read it")
+        if refusal:
+            self._remarks.append(Remark(f"'{definition.tensor.name}' goes off chip: {refusal.reason}", definition.span))

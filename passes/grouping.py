@@ -1,0 +1,228 @@
+"""What it costs to compute a value inside the nest that reads it: the judgement behind `fuse`.
+
+A value that is not stored is computed wherever it is read. That repeats work in two ways: it may be read at several
+index maps, and it may be read under a loop that it does not vary with but cannot be hoisted out of.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from ..ir.cost import arithmetic
+from ..ir.errors import Refusal
+from ..ir.expr import Dot, Expr, Index, Read, Reduce, free_in
+from ..ir.graph import Definition
+from ..ir.schedule import Engine
+from ..ir.target import Target
+from ..ir.types import Tensor
+from ..ir.walk import Substitution, postorder, unused_indices
+
+# Limits that keep a kernel's code, and its worst case under small tiles, in bounds.
+MOST_REDUCTIONS = 24
+DEEPEST_REDUCTION = 3
+MOST_INDEX_MAPS = 16
+
+# A reduction may make its nest serial if the rest of the nest is no more than this many times its own work.
+_SERIAL_WORK = 4
+
+
+@dataclass(frozen=True)
+class _Level:
+    """A loop around a read. `index` is None once the value on the way has stopped varying with it."""
+
+    index: Index | None
+    size: int
+    depth: int  # 0 for an index of a result, 1 for one of the outermost reduction, and so on
+
+    @property
+    def is_reduced(self) -> bool:
+        return self.depth > 0
+
+
+@dataclass(frozen=True)
+class _Use:
+    """One read of a tensor, in terms of the nest's own indices, and the loops around it from the outside in."""
+
+    positions: tuple[Expr, ...]
+    levels: tuple[_Level, ...]
+
+    @property
+    def depth(self) -> int:
+        return max((level.depth for level in self.levels), default=0)
+
+
+class Group:
+    """A nest in the making."""
+
+    def __init__(self, target: Target) -> None:
+        self.members: dict[Definition, None] = {}
+        self.stored: set[Definition] = set()
+        self._target = target
+        self._uses: defaultdict[Tensor, dict[_Use, None]] = defaultdict(dict)
+        self._substitute = Substitution()
+        self._shape: set[Index] = set()  # the indices of the results
+        self._parallel: set[Index] = set()  # those of them that every result and every long reduction has
+        self._reductions = 0
+        self._largest_domain = 0
+
+    @property
+    def reads(self) -> list[Tensor]:
+        return list(self._uses)
+
+    def add(self, definition: Definition, store: bool) -> None:
+        uses = [self._seen_by_producer(use) for use in self._uses.pop(definition.tensor, {})]
+        self._parallel = self._parallel_with(definition, uses)
+        if store:
+            indices = set(definition.indices)
+            self._parallel = self._parallel & indices if self.stored else indices
+            self._shape |= indices
+            self.stored.add(definition)
+            uses.append(_Use(definition.indices, _levels(definition.indices, depth=0)))
+        for use in dict.fromkeys(uses):
+            for tensor, inner in self._uses_inside(definition, use):
+                self._uses[tensor][inner] = None
+        self.members[definition] = None
+        self._reductions += bool(_reduced(definition))
+        self._largest_domain = max(self._largest_domain, _domain(definition))
+
+    def merge(self, other: Group) -> None:
+        self.members.update(other.members)
+        self.stored |= other.stored
+        for tensor, uses in other._uses.items():
+            self._uses[tensor].update(uses)
+        self._shape |= other._shape
+        self._parallel &= other._parallel
+        self._reductions += other._reductions
+        self._largest_domain = max(self._largest_domain, other._largest_domain)
+
+    def can_merge(self, other: Group) -> bool:
+        """Two nests can share their outer loops when the results of one have all the indices of the other's."""
+        return (
+            (self._shape <= other._shape or other._shape <= self._shape)
+            and self._reductions + other._reductions <= MOST_REDUCTIONS
+            and not self._is_starved(other._parallel, other._largest_domain)
+            and not other._is_starved(self._parallel, self._largest_domain)
+        )
+
+    def can_store(self, definition: Definition) -> bool:
+        """Whether the nest computes the whole of a value anyway, in loops that a store can share."""
+        indices = set(definition.indices)
+        is_whole = any(use.positions == definition.indices for use in self._uses[definition.tensor])
+        return is_whole and self._parallel <= indices
+
+    def refusal(self, definition: Definition) -> Refusal | None:
+        """Why the nest should read this value from memory rather than compute it."""
+        uses = [self._seen_by_producer(use) for use in self._uses[definition.tensor]]
+        if len({use.positions for use in uses}) > MOST_INDEX_MAPS:
+            return Refusal(f"it is read in more than {MOST_INDEX_MAPS} different ways")
+        if _reduced(definition):
+            if self._reductions >= MOST_REDUCTIONS:
+                return Refusal(f"its reader's kernel already has {MOST_REDUCTIONS} reductions")
+            if any(use.depth >= DEEPEST_REDUCTION for use in uses):
+                return Refusal(f"reductions would nest more than {DEEPEST_REDUCTION} deep")
+            for used in self._long_reduction_indices(definition, uses):
+                if self._is_starved(used, _domain(definition)):
+                    return Refusal("its reader's kernel would have no axis left to run in parallel")
+        times = self._evaluations(uses) / max(math.prod(definition.tensor.shape), 1)
+        saved = 2 * definition.tensor.size_bytes / self._target.dram_bytes_per_second + self._target.launch_seconds
+        if times > 1 and (times - 1) * self._seconds(definition) > saved:
+            return Refusal(f"computing it {times:.3g} times over would cost more than storing it")
+        return None
+
+    def _is_starved(self, indices: set[Index], domain: int) -> bool:
+        """Whether work over just these indices would take the last parallel axis from a nest that needs one."""
+        if self._parallel & indices or not any(self._is_long(index.axis.size) for index in self._parallel):
+            return False
+        return bool(indices) or (self._target.parallel_units > 1 and self._largest_domain > _SERIAL_WORK * domain)
+
+    def _parallel_with(self, definition: Definition, uses: list[_Use]) -> set[Index]:
+        return self._parallel.intersection(*self._long_reduction_indices(definition, uses))
+
+    def _long_reduction_indices(self, definition: Definition, uses: list[_Use]) -> list[set[Index]]:
+        """A reduction that takes a loop is run once, outside the loops over the result's other indices."""
+        if not any(self._is_long(index.axis.size) for index in _reduced(definition)):
+            return []
+        return [set(free_in(use.positions)) for use in uses if use.depth == 0]
+
+    def _seen_by_producer(self, use: _Use) -> _Use:
+        """Drops the loops that the value can be hoisted out of. A reduction that fits one tile is no loop."""
+        used = free_in(use.positions)
+        loops = (level for level in use.levels if level.index in used and self._is_long(level.size))
+        depth = max((level.depth for level in loops), default=0)
+        levels = [
+            level if level.index in used else _Level(None, level.size, level.depth)
+            for level in use.levels
+            if level.index in used or level.depth < depth
+        ]
+        return _Use(use.positions, tuple(levels))
+
+    def _uses_inside(self, definition: Definition, use: _Use) -> Iterator[tuple[Tensor, _Use]]:
+        mapping: dict[Index, Expr] = dict(zip(definition.indices, use.positions, strict=True))
+        for read, bound in _reads_with_binders(definition.body):
+            fresh = unused_indices(bound, taken=free_in(use.positions))
+            inner = mapping | dict(zip(bound, fresh, strict=True))
+            positions = tuple(self._substitute(arg, inner) for arg in read.args)
+            yield read.tensor, _Use(positions, use.levels + _levels(fresh, use.depth + 1))
+
+    def _evaluations(self, uses: list[_Use]) -> int:
+        """How many elements would be computed. Reads at the same positions in the same sweep share theirs."""
+        counts: dict[tuple[object, ...], int] = {}
+        for use in uses:
+            swept = (level.index for level in use.levels if level.is_reduced and self._is_long(level.size))
+            key = (use.positions, frozenset(filter(None, swept)))
+            repeats = math.prod(-(-level.size // self._target.widest_tile) for level in use.levels if not level.index)
+            elements = math.prod(index.axis.size for index in free_in(use.positions))
+            counts[key] = max(counts.get(key, 0), elements * repeats)
+        return sum(counts.values())
+
+    def _seconds(self, definition: Definition) -> float:
+        """The time to compute the value once, beyond the time to read it."""
+        target = self._target
+        rates = {Engine.MATRIX: target.matrix_flops_per_second, Engine.VECTOR: target.vector_flops_per_second}
+        work = arithmetic([definition.body]).items()
+        computing = sum(flops * _positions(each.indices) / rates[each.engine] for each, flops in work)
+        extra_bytes = sum(tensor.size_bytes for tensor in definition.reads) - definition.tensor.size_bytes
+        return computing + max(extra_bytes, 0) / target.dram_bytes_per_second
+
+    def _is_long(self, size: int) -> bool:
+        return size > self._target.widest_tile
+
+
+def is_cheaper_than_its_value(definition: Definition) -> bool:
+    """Whether it reads less than it would write, as a mask or an outer product does. Each reader then has a copy."""
+    operand_bytes = sum(tensor.size_bytes for tensor in definition.reads)
+    return not _reduced(definition) and operand_bytes < definition.tensor.size_bytes
+
+
+def _levels(indices: Iterable[Index], depth: int) -> tuple[_Level, ...]:
+    return tuple(_Level(index, index.axis.size, depth) for index in indices)
+
+
+def _reduced(definition: Definition) -> list[Index]:
+    return [index for node in postorder([definition.body]) if isinstance(node, Reduce | Dot) for index in node.over]
+
+
+def _positions(indices: Iterable[Index]) -> int:
+    return math.prod(index.axis.size for index in indices)
+
+
+def _domain(definition: Definition) -> int:
+    return _positions({*definition.indices, *_reduced(definition)})
+
+
+def _reads_with_binders(body: Expr) -> Iterator[tuple[Read, tuple[Index, ...]]]:
+    """Each read, and the indices that the reductions around it bind."""
+    pending: list[tuple[Expr, tuple[Index, ...]]] = [(body, ())]
+    seen = set(pending)
+    while pending:
+        node, bound = pending.pop()
+        if isinstance(node, Read):
+            yield node, bound
+        if isinstance(node, Reduce | Dot):
+            bound = tuple(dict.fromkeys((*bound, *node.over)))
+        unseen = [(arg, bound) for arg in dict.fromkeys(node.args) if (arg, bound) not in seen]
+        seen.update(unseen)
+        pending += unseen
