@@ -1,0 +1,139 @@
+"""The graph under construction: one nest for each pattern, in the region that is open."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from ..ir.errors import Span
+from ..ir.expr import Const, Expr, Read, indices_of
+from ..ir.graph import Definition, Nest
+from ..ir.program import Loop, Step
+from ..ir.types import Axis, DType, Names, Tensor
+from .limits import Budget, check_rank
+from .promotion import element_as
+from .values import Number, Operand, any_from_inputs, axes_of, read
+
+
+@dataclass
+class Region:
+    """The body of the program or of a loop. Its nests are still lists, because a result may yet join one."""
+
+    steps: list[list[Definition] | Loop] = field(default_factory=list)
+    producers: dict[str, list[Definition]] = field(default_factory=dict)  # the nest of each pattern's tensor
+
+    def close(self) -> tuple[Step, ...]:
+        return tuple(step if isinstance(step, Loop) else Nest(step[0].tensor.name, tuple(step)) for step in self.steps)
+
+
+class GraphBuilder:
+    def __init__(self, declared_axes: Iterable[str]) -> None:
+        self.names = Names()
+        self.budget = Budget()
+        self.region = Region()
+        self.trip_counts: dict[Expr, int] = {}  # of each `for`, by the read of its counter
+        self.loop_depth = 0
+        self.in_scalar_function = False
+        self._declaration_order = {name: position for position, name in enumerate(declared_axes)}
+
+    def tensor(self, name: str, dtype: DType, axes: tuple[Axis, ...]) -> Tensor:
+        return Tensor(self.names.fresh(name), dtype, axes)
+
+    def pattern(self, name: str, result: Operand, span: Span) -> Number:
+        """Makes `result` a pattern of its own, unless it is a constant or a step of a scalar function."""
+        if isinstance(result.element, Const) and not result.axes:
+            return result if result.dtype.is_float else result.element.value
+        return result if self.in_scalar_function else self.nest([(name, result)], span)[0]
+
+    def nest(self, results: Sequence[tuple[str, Operand]], span: Span) -> list[Operand]:
+        """Adds one nest that stores the named results, and gives the operands that read them back."""
+        self.budget.count_pattern(span)
+        definitions: list[Definition] = []
+        stored = []
+        for name, result in results:
+            check_rank(len(result.axes), span)
+            tensor = self.tensor(name, result.dtype, result.axes)
+            definitions.append(Definition(tensor, indices_of(tensor.axes), result.element, span))
+            self.region.producers[tensor.name] = definitions
+            stored.append(read(tensor, result.from_inputs))
+        self.region.steps.append(definitions)
+        return stored
+
+    def store(self, tensor: Tensor, value: Number, span: Span) -> None:
+        """Defines `tensor` as `value`, converted: in the nest that produces the value if there is one, else a copy."""
+        source = _whole_tensor(value)
+        nest = self.region.producers.get(source.name) if source and len(source.axes) == len(tensor.axes) else None
+        body = element_as(value, tensor.dtype, span)
+        if nest is None:
+            self.region.steps.append([Definition(tensor, indices_of(tensor.axes), body, span)])
+        else:
+            nest.append(Definition(tensor, indices_of(tensor.axes), body, nest[0].span))
+
+    def materialise(self, name: str, value: Number, like: Tensor, span: Span) -> Tensor:
+        """A real tensor that holds `value`, with exactly the type and layout of `like`."""
+        source = _whole_tensor(value)
+        if source and (source.dtype, source.axes) == (like.dtype, like.axes):
+            return source
+        tensor = self.tensor(name, like.dtype, like.axes)
+        self.store(tensor, value, span)
+        return tensor
+
+    def joint_axes(self, operands: Sequence[Number], span: Span) -> tuple[Axis, ...]:
+        """Every axis that any operand has, in an order that transposes as little data as it can."""
+        tensors = [operand for operand in operands if isinstance(operand, Operand) and operand.axes]
+        if all(tensor.axes == tensors[0].axes for tensor in tensors):
+            return tensors[0].axes if tensors else ()
+        widest_first = sorted(tensors, key=lambda tensor: (-len(tensor.axes), -_weight(tensor)))
+        axes = tuple(dict.fromkeys(axis for tensor in widest_first for axis in tensor.axes))
+        check_rank(len(axes), span)
+        if not any_from_inputs(tensors):
+            # A mask such as `index(kv) <= index(seq)` will meet data, which most likely follows the declarations.
+            return tuple(sorted(axes, key=lambda axis: self._declaration_order[axis.name]))
+        heaviest = max(widest_first, key=_weight).axes
+        in_order = iter(heaviest)
+        return tuple(next(in_order) if axis in heaviest else axis for axis in axes)
+
+    @contextlib.contextmanager
+    def inner_region(self) -> Iterator[Region]:
+        outer, self.region = self.region, Region()
+        try:
+            yield self.region
+        finally:
+            self.region = outer
+
+    @contextlib.contextmanager
+    def scratch(self) -> Iterator[Region]:
+        """A region that will not be part of the program, so it uses up no names, patterns or calls."""
+        saved = self.names, self.trip_counts, self.budget.patterns, self.budget.calls
+        self.names, self.trip_counts = Names(), {}
+        try:
+            with self.inner_region() as region:
+                yield region
+        finally:
+            self.names, self.trip_counts, self.budget.patterns, self.budget.calls = saved
+
+    @contextlib.contextmanager
+    def scalar_function(self) -> Iterator[None]:
+        """Within it, operators add to the expression of one pattern instead of each becoming a pattern."""
+        outer, self.in_scalar_function = self.in_scalar_function, True
+        try:
+            yield
+        finally:
+            self.in_scalar_function = outer
+
+
+def _whole_tensor(value: Number) -> Tensor | None:
+    """The tensor that `value` is, unless it is a view or a constant."""
+    if isinstance(value, Operand) and isinstance(value.element, Read):
+        tensor = value.element.tensor
+        if axes_of(value) == tensor.axes and value.element.args == indices_of(tensor.axes):
+            return tensor
+    return None
+
+
+def _weight(operand: Operand) -> int:
+    """How much an operand's layout matters: floats before indices before masks before mere positions."""
+    if not operand.from_inputs:
+        return 0
+    return {DType.BOOL: 1, DType.I32: 2}.get(operand.dtype, 3)

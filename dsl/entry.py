@@ -1,0 +1,126 @@
+"""Elaborating the entry: its inputs, their sample values, its body and its results."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+
+from ..ir.errors import Error, Span
+from ..ir.expr import Expr, Index, indices_of
+from ..ir.graph import Definition, Nest
+from ..ir.program import Program
+from ..ir.types import DType, Names, Tensor
+from ..ir.walk import Substitution, postorder
+from . import syntax
+from .builder import GraphBuilder
+from .calls import Argument
+from .evaluator import Evaluator, no_return
+from .promotion import element_as
+from .scope import Scope
+from .signature import Parameter
+from .tasks import run
+from .toplevel import TopLevel, prelude_scope
+from .values import Constant, Number, axes_of, describe, dtype_of, format_axes, format_type, read
+
+_STEPS_PER_NODE = 10  # substituting into an expression node takes about as long as this many steps of the evaluator
+
+
+def elaborate_entry(
+    declarations: Sequence[syntax.Declaration],
+    entry: syntax.Function,
+    parameters: Sequence[Parameter],
+    results: Sequence[Parameter],
+    sizes: Mapping[str, int],
+    constants: Mapping[str, Constant],
+) -> Program:
+    axis_names = [declaration.name for declaration in declarations if isinstance(declaration, syntax.AxisDeclaration)]
+    graph = GraphBuilder(axis_names)
+    evaluator = Evaluator(graph, prelude_scope())
+    file = TopLevel(evaluator, sizes, constants)
+    run(file.evaluate(declarations))
+
+    def tensor(declared: Parameter) -> Tensor:
+        return Tensor(declared.name, declared.dtype, tuple(file.axes[name] for name in declared.axes))
+
+    inputs, outputs = tuple(map(tensor, parameters)), tuple(map(tensor, results))
+    graph.names = Names(tuple(tensor.name for tensor in (*inputs, *outputs)))
+    scope = Scope(file.scope)
+    reason = ("a sample input cannot use a parameter", "build it from constants, size, index and uniform")
+    sample_scope = Scope(file.scope, absent={tensor.name: reason for tensor in inputs})
+    samples = []
+    for parameter, input_ in zip(entry.parameters, inputs, strict=True):
+        scope.bind(parameter.name, read(input_))
+        if parameter.default:
+            samples.append(_sample(evaluator, input_, parameter.default, sample_scope))
+
+    returned = run(evaluator.execute(entry.body, scope))
+    if returned is None:
+        raise no_return(entry)
+    for output, result in zip(outputs, _split_results(entry, returned, len(outputs)), strict=True):
+        graph.store(output, _checked_result(result, output), result.span)
+    axes = tuple(file.axes[name] for name in axis_names)
+    return Program(entry.name, axes, inputs, outputs, graph.region.close(), tuple(samples), span=entry.span)
+
+
+def _split_results(entry: syntax.Function, returned: Argument, count: int) -> list[Argument]:
+    parts = returned.parts()
+    if len(parts) != count:
+        message = f"'{entry.name}' declares {count} result{'s' * (count != 1)}, but returns {describe(returned.value)}"
+        raise Error(message, returned.span, "declare one type for each result, as in -> (f32[rows], i32)")
+    written = next(statement.value for statement in entry.body if isinstance(statement, syntax.Return))
+    if isinstance(written, syntax.Tuple):
+        return [dataclasses.replace(part, span=item.span) for part, item in zip(parts, written.items, strict=True)]
+    return parts
+
+
+def _checked_result(result: Argument, output: Tensor) -> Number:
+    value = result.number()
+    extra = [axis.name for axis in axes_of(value) if axis not in output.axes]
+    missing = [axis.name for axis in output.axes if axis not in axes_of(value)]
+    if extra or missing:
+        declared = format_type(output.dtype, output.axes)
+        repair = f"reduce over '{extra[0]}'" if extra else f"repeat it with full(..., over={missing[0]})"
+        if extra and missing:
+            repair = f"rename(..., {extra[0]}, {missing[0]}) renames an axis"
+        message = f"the result is declared {declared}, but this is {describe(value)}"
+        raise Error(message, result.span, f"{repair}, or change the declaration")
+    _refuse_float_for_integer(value, output, "result", result.span)
+    return value
+
+
+def _refuse_float_for_integer(value: Number, tensor: Tensor, role: str, span: Span) -> None:
+    if tensor.dtype is DType.I32 and dtype_of(value).is_float:
+        message = f"the {role} is declared i32, but this is a float: {describe(value)}"
+        raise Error(message, span, "truncate it with cast(..., i32), or declare a float")
+
+
+def _sample(evaluator: Evaluator, tensor: Tensor, node: syntax.Expression, scope: Scope) -> Definition:
+    """A parameter's default, as one expression: its patterns are built on the side, and then inlined."""
+    graph, span = evaluator.graph, node.span
+    with graph.scratch() as region:
+        value = Argument(run(evaluator.evaluate(node, scope)), span).number()
+    if extra := [axis for axis in axes_of(value) if axis not in tensor.axes]:
+        message = f"the sample for '{tensor.name}' has the axis '{extra[0].name}', which its type lacks"
+        raise Error(message, span, f"the type's axes are {format_axes(tensor.axes)}")
+    _refuse_float_for_integer(value, tensor, "parameter", span)
+
+    inlined = _Metered(lambda body: graph.budget.count_steps(_STEPS_PER_NODE * len(list(postorder([body]))), span))
+    for step in region.close():
+        if not isinstance(step, Nest):
+            raise Error("a sample input cannot hold a loop", span, "pass this input as an array")
+        inlined.update((part.tensor, (part.indices, part.body)) for part in step.definitions)
+    body = Substitution(inlined)(element_as(value, tensor.dtype, span), {})
+    return Definition(tensor, indices_of(tensor.axes), body, span)
+
+
+class _Metered(dict[Tensor, tuple[tuple[Index, ...], Expr]]):
+    """Definitions that charge for each use: reading each at two different positions doubles the work every time."""
+
+    def __init__(self, charge: Callable[[Expr], None]) -> None:
+        super().__init__()
+        self._charge = charge
+
+    def __getitem__(self, tensor: Tensor) -> tuple[tuple[Index, ...], Expr]:
+        indices, body = super().__getitem__(tensor)
+        self._charge(body)
+        return indices, body

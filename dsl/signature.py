@@ -1,0 +1,94 @@
+"""Which function is the entry, and what its annotations say. None of this depends on sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from ..ir.errors import Error, Source, Span, did_you_mean
+from ..ir.types import DType, Names
+from . import syntax
+from .limits import check_rank
+from .parser import normal_name
+from .scope import NOT_SUPPORTED_YET, not_supported_yet, unknown_axis
+
+_TYPES = {dtype.value: dtype for dtype in DType}
+_OTHER_SPELLINGS = {
+    **dict.fromkeys(("float", "float32", "float64", "f64", "double"), DType.F32),
+    **dict.fromkeys(("int", "int32", "int64", "i64"), DType.I32),
+    "bfloat16": DType.BF16,
+    "float16": DType.F16,
+}
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """An input or a result of the entry, as it is declared."""
+
+    name: str
+    dtype: DType
+    axes: tuple[str, ...]
+    span: Span
+
+
+def find_entry(declarations: Sequence[syntax.Declaration], name: str | None, source: Source) -> syntax.Function:
+    functions = [declaration for declaration in declarations if isinstance(declaration, syntax.Function)]
+    place = functions[-1].span if functions else Span(source, 1, 1)
+    repair = "annotate its parameters and result, as in: def f(x: f32[rows]) -> f32[rows]:"
+    if name is None:
+        entries = [function for function in functions if function.result is not None]
+        if not entries:
+            raise Error("the file has no entry: no 'def' has a result annotation", place, repair)
+        return entries[-1]
+    by_name = {function.name: function for function in functions}
+    entry = by_name.get(normal_name(str(name)))
+    if entry is None:
+        entries = [function for function in by_name.values() if function.result is not None]
+        choices = f"the entries are {', '.join(function.name for function in entries)}" if entries else None
+        raise Error(f"the file has no function '{name}'", place, did_you_mean(str(name), by_name) or choices)
+    if entry.result is None:
+        raise Error(f"'{entry.name}' cannot be the entry: it has no result annotation", entry.span, repair)
+    return entry
+
+
+def parameters_of(entry: syntax.Function, axes: Collection[str]) -> tuple[Parameter, ...]:
+    parameters = []
+    for parameter in entry.parameters:
+        name = parameter.name
+        if parameter.type is None:
+            repair = f"write {name.text}: f32[rows, cols], or {name.text}: f32 for a scalar"
+            raise Error(f"the entry's parameter '{name.text}' needs a type", name.span, repair)
+        parameters.append(_declared(name.text, parameter.type, axes, name.span))
+    return tuple(parameters)
+
+
+def results_of(entry: syntax.Function, axes: Collection[str]) -> tuple[Parameter, ...]:
+    """The results, called `out0`, `out1` and so on, unless a parameter has taken such a name."""
+    assert entry.result is not None
+    names = Names(tuple(parameter.name.text for parameter in entry.parameters))
+    types = entry.result if isinstance(entry.result, tuple) else (entry.result,)
+    return tuple(_declared(names.fresh(f"out{at}"), type_, axes, type_.dtype.span) for at, type_ in enumerate(types))
+
+
+def dtype_named(name: str, span: Span) -> DType:
+    if name in _TYPES:
+        return _TYPES[name]
+    if name in NOT_SUPPORTED_YET:
+        raise not_supported_yet(name, span)
+    if name.lower() == "tuple":
+        raise Error(f"unknown type '{name}'", span, "write several results in brackets: -> (f32[rows], i32)")
+    repair = f"write {_OTHER_SPELLINGS[name]}" if name in _OTHER_SPELLINGS else f"the types are {', '.join(_TYPES)}"
+    raise Error(f"unknown type '{name}'", span, repair)
+
+
+def _declared(name: str, type_: syntax.Type, axes: Collection[str], span: Span) -> Parameter:
+    dtype = dtype_named(type_.dtype.text, type_.dtype.span)
+    check_rank(len(type_.axes), type_.dtype.span)
+    names = tuple(axis.text for axis in type_.axes)
+    for position, axis in enumerate(type_.axes):
+        if axis.text not in axes:
+            raise unknown_axis(axis, list(axes))
+        if axis.text in names[:position]:
+            repair = f"declare a second axis of the same size: axis {axis.text}2 = {axis.text}"
+            raise Error(f"the axis '{axis.text}' appears twice in one type", axis.span, repair)
+    return Parameter(name, dtype, names, span)
