@@ -1,0 +1,32 @@
+"""Finds back ends by name: ours, and those that other packages list under the entry-point group."""
+
+from __future__ import annotations
+
+import functools
+from importlib.metadata import EntryPoint, entry_points
+
+from ..ir.errors import Error, did_you_mean
+from .protocol import Backend
+
+ENTRY_POINT_GROUP = "headrace.backends"
+
+# Named rather than imported, since importing JAX takes a second.
+_BUILT_IN = {"xla": f"{__package__}.xla.backend:Xla", "numpy": f"{__package__}.reference:Reference"}
+
+
+def backend_names() -> tuple[str, ...]:
+    return tuple(dict.fromkeys([*_BUILT_IN, *(entry.name for entry in entry_points(group=ENTRY_POINT_GROUP))]))
+
+
+@functools.cache
+def get_backend(name: str) -> Backend:
+    """An entry point names a callable that takes nothing and returns a `Backend`."""
+    if name in _BUILT_IN:
+        entry = EntryPoint(name, _BUILT_IN[name], ENTRY_POINT_GROUP)
+    elif found := entry_points(group=ENTRY_POINT_GROUP, name=name):
+        entry = found[name]
+    else:
+        names = backend_names()
+        raise Error(f"unknown back end '{name}'", repair=did_you_mean(name, names) or f"use {' or '.join(names)}")
+    backend: Backend = entry.load()()
+    return backend

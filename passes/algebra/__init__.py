@@ -1,0 +1,1 @@
+"""Lets a reduction share one sweep with the reductions whose final values it needs."""

@@ -1,0 +1,192 @@
+"""Splits the summand of a reduction into what can be summed now and what must wait for the end of the sweep.
+
+A value *varies* if it depends on a reduced index, and *moves* if it needs the final value of another reduction in
+the same sweep. A summand that does both cannot be computed as it stands. Each rule below takes one operation apart,
+until the summand is a sum of terms of the form
+
+    late(where(gates, factors * exp(slope * (value - pivot)), 0))
+
+in which nothing inside `late(...)` moves, and `late` is linear and does not vary, so it can be applied to the sum.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Collection, Generator, Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from ...ir.expr import Apply, Const, Expr, Index, apply
+from ...ir.walk import postorder, solve
+
+Function: TypeAlias = Callable[[Expr], Expr]
+
+ZERO, ONE = Const(0.0), Const(1.0)
+
+_MOST_TERMS = 8  # each one costs an accumulator
+_LONGEST_CHAIN = 100  # of operations that are put off, since they are composed as nested calls
+
+
+@dataclass(frozen=True, eq=False)
+class Exponential:
+    """`exp(exponent(value))`, for an exponent that is `slope * value` plus something that moves.
+
+    For any pivot, that is `exp(slope * (value - pivot)) * exp(exponent(pivot))`. The first factor does not move, and
+    with the largest value as the pivot it cannot overflow. The slope is never negative.
+    """
+
+    op: str  # exp or exp2
+    value: Expr
+    slope: Expr
+    exponent: Function
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    factors: tuple[Expr, ...] = ()
+    exponentials: tuple[Exponential, ...] = ()
+    gates: tuple[Expr, ...] = ()
+    late: tuple[Function, ...] = ()  # applied in turn, in the order that the program applied them
+
+    def times(self, other: Term) -> Term:
+        parts = (getattr(self, part.name) + getattr(other, part.name) for part in dataclasses.fields(self))
+        return Term(*parts)
+
+
+class Inseparable(Exception):
+    """No rule takes this node apart."""
+
+    def __init__(self, node: Expr) -> None:
+        super().__init__()
+        self.node = node
+
+
+_Rule: TypeAlias = Generator[Expr, list[Term], list[Term]]  # yields an operand, and is sent that operand's terms
+
+
+class Separator:
+    def __init__(self, summands: Collection[Expr], over: Collection[Index], running: Mapping[Expr, object]) -> None:
+        self._over = frozenset(over)
+        self._moving: set[Expr] = set()
+        for node in postorder(summands):
+            if node in running or not self._moving.isdisjoint(node.args):
+                self._moving.add(node)
+        self._answers: dict[Expr, list[Term]] = {}
+
+    def moves(self, node: Expr) -> bool:
+        return node in self._moving
+
+    def varies(self, node: Expr) -> bool:
+        return not self._over.isdisjoint(node.free)
+
+    def terms(self, summand: Expr) -> list[Term]:
+        return solve(self._separate, summand, self._answers)
+
+    def _separate(self, node: Expr) -> _Rule:
+        if node is ZERO:
+            return []
+        if not self.varies(node):
+            return [_late(lambda total: apply("mul", total, node))]
+        if not self.moves(node):
+            return [Term(factors=(node,))]
+        match node:
+            case Apply("mul", (left, right)):
+                terms = product(node, (yield left), (yield right))
+            case Apply("div", (_, divisor)) if not (self.varies(divisor) and self.moves(divisor)):
+                terms = yield from self._quotient(node)
+            case Apply("neg", (operand,)):
+                terms = _negated((yield operand))
+            case Apply("add" | "sub", operands) if all(self.varies(each) and self.moves(each) for each in operands):
+                # Splitting `x - mean` like this would expand about 0 and cancel badly, so both sides must be mixed.
+                left_terms, right_terms = (yield operands[0]), (yield operands[1])
+                terms = left_terms + (right_terms if node.op == "add" else _negated(right_terms))
+            case Apply("where", (condition, _, _)) if not (self.varies(condition) and self.moves(condition)):
+                terms = yield from self._choice(node)
+            case Apply("exp" | "exp2", (Apply("where", (condition, exponent, Const(value))),)) if value == -math.inf:
+                terms = yield self._masked_exponential(node.op, condition, exponent)
+            case Apply("exp" | "exp2"):
+                terms = [Term(exponentials=(self._exponential(node),))]
+            case Apply("round_f32" | "round_bf16" | "round_f16", (operand,)):
+                terms = yield operand  # the language lets a cast's rounding move across a rescaling
+            case _:
+                raise Inseparable(node)
+        if len(terms) > _MOST_TERMS or any(len(term.late) > _LONGEST_CHAIN for term in terms):
+            raise Inseparable(node)
+        return terms
+
+    def _quotient(self, node: Apply) -> _Rule:
+        """sum(x / d) = sum(x) / d, if d does not vary."""
+        dividend, divisor = node.args
+        if self.varies(divisor):
+            return product(node, (yield dividend), [Term(factors=(apply("div", ONE, divisor),))])
+        return product(node, (yield dividend), [_late(lambda total: apply("div", total, divisor))])
+
+    def _choice(self, node: Apply) -> _Rule:
+        """where(c, x, y) = where(c, x, 0) + where(not c, y, 0), and either can wait if c does not vary."""
+        condition, chosen, otherwise = node.args
+
+        def only_if(holds: Expr) -> list[Term]:
+            if self.varies(holds):
+                return [Term(gates=(holds,))]
+            return [_late(lambda total: apply("where", holds, total, ZERO))]
+
+        terms = product(node, (yield chosen), only_if(condition))
+        return terms + product(node, (yield otherwise), only_if(apply("not", condition)))
+
+    def _masked_exponential(self, op: str, condition: Expr, exponent: Expr) -> Expr:
+        """exp(where(c, x, -inf)) = where(c, exp(x), 0)"""
+        power = apply(op, exponent)
+        masked = apply("where", condition, power, ZERO)
+        self._moving.update([masked, power] if self.moves(exponent) else [masked])
+        return masked
+
+    def _exponential(self, node: Apply) -> Exponential:
+        """Follows the exponent down to the one value in it that varies, through operations that keep it affine."""
+        path: list[tuple[Apply, int]] = []
+        value = node.args[0]
+        scale: Expr = ONE
+        while self.moves(value):
+            places = [place for place, arg in enumerate(value.args) if self.varies(arg)]
+            if not isinstance(value, Apply) or len(places) != 1:
+                raise Inseparable(value)
+            (place,) = places
+            other = value.args[place - 1]
+            match value.op, place:
+                case ("add", _) | ("sub", 0) | ("round_f32", _):
+                    pass
+                case ("sub", 1) | ("neg", _):
+                    scale = apply("neg", scale)
+                case ("mul", _) | ("div", 0) if not self.moves(other):
+                    scale = apply(value.op, scale, other)
+                case _:
+                    raise Inseparable(value)
+            path.append((value, place))
+            value = value.args[place]
+
+        def oriented(x: Expr) -> Expr:
+            return apply("where", apply("lt", scale, ZERO), apply("neg", x), x)
+
+        def exponent(pivot: Expr) -> Expr:
+            # The program's own operations, in its own order: regrouping them would cancel differently.
+            result = oriented(pivot)
+            for parent, place in reversed(path):
+                result = apply(parent.op, *parent.args[:place], result, *parent.args[place + 1 :])
+            return result
+
+        return Exponential(node.op, oriented(value), apply("abs", scale), exponent)
+
+
+def product(node: Expr, left: list[Term], right: list[Term]) -> list[Term]:
+    """(a + b) * c = a * c + b * c. Multiplying out two sums could cancel badly, so that is refused."""
+    if len(left) > 1 and len(right) > 1:
+        raise Inseparable(node)
+    return [one.times(other) for one in left for other in right]
+
+
+def _late(function: Function) -> Term:
+    return Term(late=(function,))
+
+
+def _negated(terms: list[Term]) -> list[Term]:
+    return [term.times(_late(lambda total: apply("neg", total))) for term in terms]

@@ -1,0 +1,199 @@
+"""Builds the loops of a kernel from its formulas, given the axes that are cut into tiles.
+
+The outermost controller is a grid over the indices that all results and all sweeps share. Inside it come the sweeps
+of the reductions, then the loops over each result's other indices. Every value is placed in the outermost loop that
+has what it needs, so nothing is computed again in a loop that it does not vary with.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+from ...ir.errors import Remark
+from ...ir.expr import Apply, Const, Dot, Expr, Index, Read, Reduce, Reduction, Ref, combiner_of, free_in
+from ...ir.graph import Definition
+from ...ir.printer import format_expr
+from ...ir.schedule import Assign, Control, Statement, Store, Update
+from ...ir.types import Axis, DType, Names
+from ...ir.walk import postorder, rebuild_reduction, replace, with_args
+from ..algebra.fold import Fold, moved, parts
+from .formulas import Formulas
+from .sweeps import Planner, SecondSweep
+
+
+@dataclass(eq=False)
+class Block:
+    """A loop whose body is still a list of statements and inner loops, in an order that works."""
+
+    control: Control
+    indices: tuple[Index, ...]
+    outer: Block | None
+    states: dict[Ref, Const] = field(default_factory=dict)
+    body: list[Statement | Block] = field(default_factory=list)
+    computed: dict[Expr, Expr] = field(default_factory=dict)  # from a formula's node to its form in the schedule
+    buffered: dict[tuple[Expr, DType], Ref] = field(default_factory=dict)
+
+    @property
+    def chain(self) -> list[Block]:
+        """The loops around the body, from the outside in."""
+        return [*self.outer.chain, self] if self.outer else [self]
+
+
+class LoopBuilder:
+    def __init__(self, formulas: Formulas, whole: Collection[Axis]) -> None:
+        self._formulas = formulas
+        self._whole = whole
+        self.names = Names(tuple(axis.name for axis in formulas.axes))
+        self.labels: dict[Expr, str] = {}
+        self._planner = Planner(formulas, self._is_cut, self._name_for)
+        self.grid = Block(Control.PARALLEL, self._grid_indices(), None)
+        self._results(self.grid, formulas.results)
+
+    @property
+    def remarks(self) -> list[Remark]:
+        return [self._remark(each) for each in self._planner.second_sweeps]
+
+    def _is_cut(self, index: Index) -> bool:
+        return index.axis not in self._whole
+
+    def _grid_indices(self) -> tuple[Index, ...]:
+        """An index that some sweep lacks stays out of the grid, or that sweep would run again for each of its tiles."""
+        results = self._formulas.results
+        shared = [index for index in results[0].indices if all(index in each.indices for each in results)]
+        shared = list(filter(self._is_cut, shared))
+        scratch_names = Names()
+        trial = Planner(self._formulas, self._is_cut, lambda _, name: scratch_names.fresh(name))
+        folds = trial.plan((each.body for each in results), shared, is_done=lambda _: False)
+        return tuple(index for index in shared if all(index in free_in(fold.finish) for fold in folds))
+
+    def _results(self, block: Block, results: list[Definition]) -> None:
+        self._sweeps(block, [each.body for each in results])
+        looped = [index for each in block.chain for index in each.indices]
+        inner: dict[Index, list[Definition]] = {}
+        for result in results:
+            remaining = [index for index in result.indices if self._is_cut(index) and index not in looped]
+            if remaining:
+                inner.setdefault(remaining[0], []).append(result)
+                continue
+            tile = Ref(self.names.fresh(f"{result.tensor.name}_tile"), result.tensor.dtype, result.indices)
+            block.body += [Assign(tile, self._value(result.body, block)), Store(result.tensor, result.indices, tile)]
+        for index, group in inner.items():
+            loop = Block(Control.SEQUENTIAL, (index,), block)
+            self._results(loop, group)
+            block.body.append(loop)
+
+    def _sweeps(self, block: Block, roots: Iterable[Expr]) -> None:
+        chain = block.chain
+        looped = [index for each in chain for index in each.indices]
+        for fold in self._planner.plan(roots, looped, lambda node: any(node in each.computed for each in chain)):
+            loop = Block(Control.SEQUENTIAL, fold.over, block)
+            self._step(loop, fold)
+            block.body.append(loop)
+            block.computed.update({state: state for state in loop.states})
+            for reduction, finish in fold.finish.items():
+                block.computed[reduction] = self._labelled(self._value(finish, block), reduction)
+
+    def _step(self, loop: Block, fold: Fold) -> None:
+        self._sweeps(loop, (arg for takes in fold.accumulators for arg in takes.args))
+        for takes, accumulator in fold.accumulators.items():
+            loop.states.update(zip(accumulator.states, combiner_of(takes).identity, strict=True))
+            loop.computed.update({state: state for state in accumulator.states})
+            tile = self._reduction(takes, loop)
+            repaired = [self._value(each, loop) for each in accumulator.repaired]
+            if isinstance(takes, Dot):
+                repaired = [self._for_matrix_engine(repaired[0], accumulator.states[0], loop)]
+            for state, value in zip(accumulator.states, accumulator.combined(repaired, parts(tile)), strict=True):
+                loop.body.append(Update(state, value))
+                loop.computed[moved(state)] = value
+                self.labels.setdefault(value, f"new_{state.name}")
+
+    def _for_matrix_engine(self, repaired: Expr, state: Ref, loop: Block) -> Expr:
+        """The matrix engine may scale its own accumulator, but the factor comes to it ready-made."""
+        others = {
+            arg: self._buffered(arg, arg.dtype, loop, f"{state.name}_repair") if arg.args else arg
+            for arg in repaired.args
+        }
+        return replace([repaired], others)[repaired]
+
+    def _value(self, formula: Expr, block: Block) -> Expr:
+        """The form of a formula that a statement in `block` can use: a buffer, if it is computed further out."""
+        home = self._place(formula, block)
+        value = home.computed[formula]
+        return value if home is block or not value.args else self._buffered(value, value.dtype, home)
+
+    def _place(self, formula: Expr, block: Block) -> Block:
+        """Gives each node of a formula to the outermost loop that has its operands, and returns the root's."""
+        chain = block.chain
+
+        def home_of(node: Expr) -> Block | None:
+            return next((each for each in reversed(chain) if node in each.computed), None)
+
+        for node in postorder([formula], skip=lambda node: home_of(node) is not None):
+            if isinstance(node, Index):
+                home = next((each for each in chain if node in each.indices), self.grid)
+            else:
+                home = max(filter(None, map(home_of, node.args)), key=chain.index, default=self.grid)
+            home.computed[node] = self._labelled(self._node(node, home), node)
+        return home_of(formula) or block
+
+    def _node(self, node: Expr, home: Block) -> Expr:
+        match node:
+            case Read():
+                load = Read(node.tensor, tuple(self._position(arg, home) for arg in node.args))
+                tile = Ref(self.names.fresh(f"{node.tensor.name}_tile"), node.tensor.dtype, node.free)
+                home.body.append(Assign(tile, load))
+                return tile
+            case Dot():
+                return self._buffered(self._reduction(node, home), node.dtype, home, self._formulas.label(node))
+            case _:
+                return with_args(node, (self._value(arg, home) for arg in node.args))
+
+    def _reduction(self, node: Reduction, home: Block) -> Reduction:
+        if isinstance(node, Reduce):
+            return rebuild_reduction(node, node.over, (self._value(arg, home) for arg in node.args))
+        return Dot(node.precision, node.over, tuple(self._operand(arg, node.precision, home) for arg in node.args))
+
+    def _operand(self, arg: Expr, precision: DType, block: Block) -> Ref:
+        """A buffer in the matrix engine's format, filled as far out as it can be."""
+        if isinstance(arg, Apply) and arg.op == f"round_{precision}":
+            arg = arg.args[0]  # the buffer rounds
+        home = self._place(arg, block)
+        value = home.computed[arg]
+        if isinstance(value, Ref) and value.stored is precision:
+            return value
+        return self._buffered(value, precision, home, self.labels.get(value, "operand"))
+
+    def _position(self, arg: Expr, block: Block) -> Expr:
+        """The copy engine does integer arithmetic on addresses, and nothing else."""
+        value = self._value(arg, block)
+        is_plain = all(node.dtype is not DType.F32 and not isinstance(node, Reduce) for node in postorder([value]))
+        return value if is_plain else self._buffered(value, DType.I32, block)
+
+    def _buffered(self, value: Expr, dtype: DType, home: Block, name: str | None = None) -> Ref:
+        if (value, dtype) not in home.buffered:
+            tile = Ref(self.names.fresh(name or self.labels.get(value) or _kind(value)), dtype, value.free)
+            home.body.append(Assign(tile, value))
+            home.buffered[value, dtype] = tile
+        return home.buffered[value, dtype]
+
+    def _labelled(self, value: Expr, formula: Expr) -> Expr:
+        if value.args and (label := self._formulas.label(formula)):
+            self.labels.setdefault(value, label)
+        return value
+
+    def _name_for(self, node: Expr, otherwise: str) -> str:
+        return self.names.fresh(self._formulas.label(node) or otherwise)
+
+    def _remark(self, second: SecondSweep) -> Remark:
+        formulas = self._formulas
+        needy, moving = (formulas.label(node) or _kind(node) for node in (second.reduction, second.moving))
+        axes = ", ".join(f"'{index.axis.name}'" for index in second.reduction.over)
+        names = {node: label for node in postorder([second.obstacle]) if (label := formulas.label(node))}
+        obstacle = format_expr(second.obstacle, names)
+        text = f"'{needy}' needs a second sweep over {axes}: {obstacle} cannot be repaired when '{moving}' moves"
+        return Remark(text, formulas.span(second.reduction))
+
+
+def _kind(value: Expr) -> str:
+    return value.op if isinstance(value, Apply) else "product" if isinstance(value, Dot) else "value"

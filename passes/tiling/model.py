@@ -1,0 +1,78 @@
+"""Predicts how long a kernel takes and how much it overflows the chip, as functions of its tile sizes."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from ...ir.capacity import held_together
+from ...ir.cost import kernel_work
+from ...ir.expr import Index
+from ...ir.schedule import Controller, Engine, Kernel
+from ...ir.target import Target
+from ...ir.types import Axis
+
+Tiles = Mapping[Axis, int]
+
+# Engines overlap, but never perfectly. This also lets a gain on an idle engine break a tie.
+_UNHIDDEN_SHARE = 0.25
+
+
+class Model:
+    """Reads the kernel's structure once; the tiles that its ranges have at the time do not matter."""
+
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        self._target = target
+        (grid,) = kernel.nests
+        self._grid = _axes(each.index for each in grid.ranges)
+        self._work = [
+            (work.engine, amount, _axes(work.indices), _axes(each.index for each in work.ranges[len(grid.ranges) :]))
+            for work, amount in kernel_work(kernel).items()
+        ]
+        self._loops = [
+            _axes(each.index for controller in (*around, node)[1:] for each in controller.ranges)
+            for node, around in kernel.walk()
+            if isinstance(node, Controller)
+        ]
+        self._groups: list[tuple[int, Counter[tuple[Axis, ...]]]] = []
+        for space in target.spaces.values():
+            for group in held_together(kernel, space):
+                element_bytes: Counter[tuple[Axis, ...]] = Counter()
+                for buffer in group:
+                    element_bytes[_axes(buffer.ref.indices)] += buffer.slots * buffer.ref.stored.size_bytes
+                if (space.capacity_bytes, element_bytes) not in self._groups[-4:]:
+                    self._groups.append((space.capacity_bytes, element_bytes))
+
+    def overflow_bytes(self, tiles: Tiles) -> int:
+        excess = (
+            sum(size * math.prod(tiles[axis] for axis in axes) for axes, size in element_bytes.items()) - capacity
+            for capacity, element_bytes in self._groups
+        )
+        return max([0, *excess])
+
+    def seconds(self, tiles: Tiles) -> float:
+        """The cells of the grid run in waves, one on each unit, and a unit has its share of every rate."""
+        target = self._target
+        rates = {
+            Engine.COPY: target.dram_bytes_per_second,
+            Engine.MATRIX: target.matrix_flops_per_second,
+            Engine.VECTOR: target.vector_flops_per_second,
+        }
+        busy = dict.fromkeys(rates, 0.0)
+        for engine, amount, axes, loops in self._work:
+            extents = [tiles[axis] for axis in axes]
+            if engine is Engine.COPY and axes and extents[-1] < axes[-1].size:
+                amount = math.ceil(amount * extents.pop() / target.burst_bytes) * target.burst_bytes
+            busy[engine] += amount * math.prod(extents) * _trips(loops, tiles) * target.parallel_units / rates[engine]
+        trips = sum(_trips(loops, tiles) for loops in self._loops)
+        cell = max(busy.values()) + _UNHIDDEN_SHARE * sum(busy.values()) + trips * target.trip_seconds
+        return math.ceil(_trips(self._grid, tiles) / target.parallel_units) * cell
+
+
+def _axes(indices: Iterable[Index]) -> tuple[Axis, ...]:
+    return tuple(index.axis for index in indices)
+
+
+def _trips(axes: tuple[Axis, ...], tiles: Tiles) -> int:
+    return math.prod(-(-axis.size // tiles[axis]) for axis in axes)

@@ -1,0 +1,65 @@
+"""Finds what each axis of a nest is to the engines, so that the target's rules for tiles can be applied."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+
+from ...ir.expr import Dot, Index, Read
+from ...ir.target import Role, Target
+from ...ir.types import Axis
+from .formulas import Formulas
+
+
+def roles_of(formulas: Formulas, target: Target) -> dict[Axis, set[Role]]:
+    roles: defaultdict[Axis, set[Role]] = defaultdict(set)
+    dots = [node for node in formulas.reductions if isinstance(node, Dot)]
+    for index, role in _matrix_roles(formulas, dots) if dots else _vector_roles(formulas, target):
+        roles[index.axis].add(role)
+    return {axis: roles.get(axis, {Role.BATCH}) for axis in formulas.axes}
+
+
+def _matrix_roles(formulas: Formulas, dots: list[Dot]) -> Iterable[tuple[Index, Role]]:
+    """All products share their rows: an index that runs through the whole nest, as the queries do in attention."""
+    result = max(formulas.results, key=lambda each: len(each.indices))
+
+    def is_one_sided(index: Index, dot: Dot) -> bool:
+        return index in dot.free and sum(index in arg.free for arg in dot.args) == 1
+
+    def merit(index: Index) -> tuple[int, bool, int]:
+        reach = sum(index in each.free for each in formulas.reductions)
+        return reach, index is not result.indices[-1], index.axis.size
+
+    candidates = [index for index in _wide(result.indices) if any(is_one_sided(index, dot) for dot in dots)]
+    rows = max(candidates, key=merit, default=None)
+    if rows:
+        yield rows, Role.ROWS
+    for dot in dots:
+        with_rows = next((arg for arg in dot.args if rows in arg.free), dot.args[0])
+        if columns := [index for index in _wide(dot.free) if index not in with_rows.free]:
+            yield _longest(columns), Role.COLUMNS
+        yield _longest(dot.over), Role.DEPTH
+
+
+def _vector_roles(formulas: Formulas, target: Target) -> Iterable[tuple[Index, Role]]:
+    """Lanes run along the contiguous axis of the largest array. If that is too short, a tile takes many rows of it."""
+    accesses = [node.free for node in formulas.nodes if isinstance(node, Read)]
+    accesses += [result.indices for result in formulas.results]
+    largest = _wide(max(accesses, key=lambda indices: math.prod(index.axis.size for index in indices)))
+    if not largest:
+        return
+    *others, contiguous = largest
+    if contiguous.axis.size >= target.rule(Role.LANES).multiple or not others:
+        yield contiguous, Role.LANES
+    else:
+        yield contiguous, Role.COLUMNS
+        yield _longest(others), Role.ROWS
+
+
+def _wide(indices: Iterable[Index]) -> list[Index]:
+    return [index for index in indices if index.axis.size > 1]
+
+
+def _longest(indices: Iterable[Index]) -> Index:
+    return max(reversed(list(indices)), key=lambda index: index.axis.size)
