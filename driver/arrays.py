@@ -85,7 +85,8 @@ def _check_range(integers: np.ndarray[Any, Any], dtype: DType, parameter: Parame
 
 @functools.cache
 def _range_of(dtype: DType) -> tuple[int, int]:
-    limits = ml_dtypes.finfo(dtype.numpy) if dtype.is_float else np.iinfo(dtype.numpy)
+    describe: Any = ml_dtypes.finfo if dtype.is_float else np.iinfo
+    limits = describe(dtype.numpy)
     return int(limits.min), int(limits.max)
 
 

@@ -48,5 +48,4 @@ def compile_program(program: Program, backend_name: str, options: Options) -> Co
 
 def is_ahead(pass_name: str, program: Program) -> bool:
     """Whether the pass has yet to run on the program. Saved IR may have been through it already."""
-    order = ("parse", *PASS_NAMES)
-    return order.index(pass_name) > order.index(program.after)
+    return program.after in ("parse", *PASS_NAMES[: PASS_NAMES.index(pass_name)])
