@@ -80,9 +80,14 @@ _NAMES = _table(
     ("print", "a program only computes: return the value to see it"),
 )
 
-_OVER_A_TENSOR = {
-    **{name: f"write Reduce({name}, x, over=axis)" for name in ("max", "min", "argmax", "argmin")},
+_REDUCTIONS = {name: f"write Reduce({name}, x, over=axis)" for name in ("max", "min", "argmax", "argmin")}
+
+_ATTRIBUTES = {
+    **_NAMES,
+    **_REDUCTIONS,
     **{name: f"write {name}(x, over=axis)" for name in ("sum", "mean", "softmax", "log_softmax", "logsumexp")},
+    **{name: f"write {name} alone" for name in ("inf", "nan", "pi")},
+    "size": _SIZE,
 }
 
 _KEYWORDS = _table(
@@ -117,7 +122,7 @@ def for_keyword(keyword: str) -> str | None:
 
 def for_misused(function: str) -> str | None:
     """For `max(x)` and `argmax(x, over=a)`, which mean a reduction."""
-    return _OVER_A_TENSOR.get(function)
+    return _REDUCTIONS.get(function)
 
 
 def syntax_error(tokens: Sequence[Lexeme], position: int, expected: Collection[str]) -> Error:
@@ -141,9 +146,7 @@ def _python_habit(token: Lexeme, before: Lexeme) -> Error | None:
         return Error(f"'{word}' has no meaning here", token.span, _SYNTAX[word])
     if attribute := re.match(r"\.\s*(\w+)", rest) if word == "." else None:
         name = attribute[1]
-        repair = _OVER_A_TENSOR.get(name) or _NAMES.get(name) or f"call a plain function, as in {name}(x)"
-        if name in ("inf", "nan", "pi", "size"):
-            repair = _SIZE if name == "size" else f"write {name} alone"
+        repair = _ATTRIBUTES.get(name, f"call a plain function, as in {name}(x)")
         span = dataclasses.replace(token.span, width=len(attribute[0]))
         return Error(f"'.{name}' has no meaning here: there are no modules, methods or attributes", span, repair)
     if word == "[" and before.type in ("NAME", "CLOSE"):

@@ -14,7 +14,7 @@ from ..ir.walk import Substitution, postorder
 from . import syntax
 from .builder import GraphBuilder
 from .calls import Argument
-from .evaluator import Evaluator, no_return
+from .evaluator import Evaluator
 from .promotion import element_as
 from .scope import Scope
 from .signature import Parameter
@@ -53,9 +53,7 @@ def elaborate_entry(
         if parameter.default:
             samples.append(_sample(evaluator, input_, parameter.default, sample_scope))
 
-    returned = run(evaluator.execute(entry.body, scope))
-    if returned is None:
-        raise no_return(entry)
+    returned = run(evaluator.enter(entry, scope))
     for output, result in zip(outputs, _split_results(entry, returned, len(outputs)), strict=True):
         graph.store(output, _checked_result(result, output), result.span)
     axes = tuple(file.axes[name] for name in axis_names)

@@ -28,7 +28,15 @@ class Evaluator:
     def __init__(self, graph: GraphBuilder, prelude: Scope) -> None:
         self.graph = graph
         self._prelude = prelude
-        self._active: set[tuple[Value, ...]] = set()
+        self._active: set[tuple[object, ...]] = set()  # the calls under way, to notice recursion
+
+    def enter(self, entry: syntax.Function, scope: Scope) -> Task[Argument]:
+        """Runs the entry's body, in a scope that holds its parameters."""
+        self._active.add((entry, scope.parent))
+        returned: Argument | None = yield self.execute(entry.body, scope)
+        if returned is None:
+            raise _no_return(entry)
+        return returned
 
     def execute(
         self, body: Sequence[syntax.Statement], scope: Scope, target: Expression | None = None
@@ -157,7 +165,8 @@ class Evaluator:
         self.graph.budget.count_call(site)
         self.graph.budget.count_steps(len(function.parameters), site)
         # `twice(lambda a: twice(f, a), x)` enters `twice` again and still ends, so the functions passed count too.
-        activation = (closure, *(given.value for given in arguments if isinstance(given.value, Closure | Builtin)))
+        passed = (given.value for given in arguments if isinstance(given.value, Closure | Builtin))
+        activation = (function, closure.scope, *passed)
         if activation in self._active:
             raise _recursion(closure, span)
         optional = {parameter.name.text for parameter in function.parameters if parameter.default}
@@ -171,7 +180,7 @@ class Evaluator:
         returned: Argument | None = yield self.execute(function.body, scope, target)
         self._active.remove(activation)
         if returned is None:
-            raise no_return(function)
+            raise _no_return(function)
         return returned.value
 
     def _bind_parameters(self, closure: Closure, matched: Mapping[str, Argument], scope: Scope) -> Task[None]:
@@ -206,7 +215,7 @@ def axis_as_size(argument: Argument) -> Argument:
     return dataclasses.replace(argument, value=argument.value.size) if isinstance(argument.value, Axis) else argument
 
 
-def no_return(function: syntax.Function) -> Error:
+def _no_return(function: syntax.Function) -> Error:
     return Error(f"'{function.name}' returns nothing", function.span, "end it with a 'return'")
 
 

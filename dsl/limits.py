@@ -35,12 +35,16 @@ class Budget:
     def count_call(self, span: Span) -> None:
         self.calls += 1
         if self.calls > MAX_CALLS:
-            raise Error(f"the program has over {MAX_CALLS:,} calls after inlining", span, _USE_A_LOOP)
+            raise too_many_calls(span)
 
     def count_steps(self, steps: int, span: Span) -> None:
         self.steps += steps
         if self.steps > MAX_STEPS:
             raise Error(f"the program is too large: inlining it takes over {MAX_STEPS:,} steps", span, _USE_A_LOOP)
+
+
+def too_many_calls(span: Span) -> Error:
+    return Error(f"the program has over {MAX_CALLS:,} calls after inlining", span, _USE_A_LOOP)
 
 
 def too_deep(what: str, span: Span) -> Error:

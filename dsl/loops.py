@@ -20,6 +20,8 @@ from .values import Number, Operand, Value, axes_of, constant_in, describe, dtyp
 if TYPE_CHECKING:
     from .evaluator import Evaluator
 
+_STEPS_PER_TRIAL = 200  # trials multiply when loops nest, so they are charged well above the evaluator's steps
+
 
 @dataclass(frozen=True)
 class _Variable:
@@ -161,6 +163,7 @@ class _LoopBuilder:
             if constant_in(value) is None
         }
         while open_:
+            self._graph.budget.count_steps(_STEPS_PER_TRIAL, self._span)
             values = [read(forms[at]) if at in forms else value for at, value in enumerate(self._initial)]
             with self._graph.scratch():
                 results: list[Number] = yield self._trip(values, self._control())

@@ -16,6 +16,7 @@ from ..ir.errors import Error, Source, Span, did_you_mean
 from ..ir.program import Program
 from ..ir.types import LARGEST_SIZE
 from . import syntax
+from .callgraph import check_call_count
 from .calls import SizeError
 from .constants import checked
 from .entry import elaborate_entry
@@ -102,6 +103,7 @@ def parse(source: Source, entry: str | None = None) -> Module:
     axes = {each.name: each.span for each in declarations if isinstance(each, syntax.AxisDeclaration)}
     function = find_entry(declarations, entry, source)
     parameters, results = parameters_of(function, axes), results_of(function, axes)
+    check_call_count(declarations, function)
     module = Module(function.name, source, function.span, axes, parameters, results, declarations, function)
     with contextlib.suppress(SizeError):  # the sizes that the program is run with may be fine
         module.elaborate()

@@ -115,13 +115,12 @@ Statement: TypeAlias = Assign | Return | For | While | Function
 Declaration: TypeAlias = AxisDeclaration | Assign | Function
 
 
-def names_in(expressions: Iterable[Expression]) -> Iterator[Name]:
-    """The names that some expressions mention, from left to right, those inside lambdas aside."""
+def subexpressions(expressions: Iterable[Expression]) -> Iterator[Expression]:
+    """Every node of some expressions, from left to right, the bodies of lambdas aside."""
     stack = list(expressions)[::-1]
     while stack:
-        match node := stack.pop():
-            case Name():
-                yield node
+        yield (node := stack.pop())
+        match node:
             case Tuple(items=parts) | Operation(operands=parts):
                 stack.extend(reversed(parts))
             case Call():
@@ -129,11 +128,15 @@ def names_in(expressions: Iterable[Expression]) -> Iterator[Name]:
                 stack.append(node.function)
 
 
+def names_in(expressions: Iterable[Expression]) -> list[Name]:
+    return [node for node in subexpressions(expressions) if isinstance(node, Name)]
+
+
 def names_bound(statement: Statement | AxisDeclaration) -> list[Name]:
     """The names that a statement assigns. A `for` keeps its counter to itself."""
     match statement:
         case Assign():
-            return list(names_in(statement.targets))
+            return names_in(statement.targets)
         case Function() | AxisDeclaration():
             return [Name(statement.name, statement.span)]
         case For() | While():

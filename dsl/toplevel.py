@@ -105,7 +105,7 @@ class TopLevel:
 
     def _default_size(self, declaration: syntax.AxisDeclaration) -> Task[int]:
         name, node = declaration.name, declaration.size
-        mentioned = list(syntax.names_in([node]))
+        mentioned = syntax.names_in([node])
         for other in mentioned:
             if self._axis_order.get(other.text, -1) > self._axis_order[name]:
                 message = f"the size of '{name}' uses the axis '{other.text}', which is declared later"

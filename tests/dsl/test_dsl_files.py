@@ -1,0 +1,157 @@
+"""Files as people save them, programs at the limits, and damaged ones."""
+
+import random
+import re
+from pathlib import Path
+
+import pytest
+from headrace.dsl import limits, make_source, parse, read_source
+from headrace.ir.errors import Error
+from headrace.ir.printer import format_program
+from headrace.ir.verify import verify
+from programs_for_dsl import graph, module
+
+ROOT = Path(__file__).parents[2]
+MANUAL = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/language.md").read_text(encoding="utf-8"), re.S | re.M)
+PROGRAMS = MANUAL + [path.read_text(encoding="utf-8") for path in sorted((ROOT / "examples").glob("*.hr"))]
+
+CLEAN = '''"""Température."""
+axis côté = 4,  # a comment
+
+def f(x: f32[côté,],
+  axis: f32) -> f32[côté]:
+    \'\'\'A docstring
+on two lines.\'\'\'
+    for i in côté:
+      # out of line
+        axis += 1_0.5e-1
+    return x * \\
+  axis
+'''
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        ("\ufeff" + CLEAN).encode("utf-16-be"),
+        CLEAN.replace("\n", "\r\n").encode(),
+        CLEAN.replace("\n", "\r").encode(),
+        CLEAN.replace("    ", "\t").encode(),
+        CLEAN.replace(" ", "\u00a0").encode(),
+        CLEAN.replace("é", "e\u0301", 2).encode(),
+        CLEAN.replace("\n", "  \n").encode(),
+        ("  " + CLEAN.replace("\n", "\n  ")).encode(),
+        CLEAN.rstrip().encode(),
+    ],
+    ids=range(11),
+)
+def test_how_a_file_is_saved_changes_nothing(saved, tmp_path):
+    (tmp_path / "é.hr").write_bytes(saved)
+    expected = format_program(parse(make_source("a.hr", CLEAN)).elaborate())
+    assert format_program(parse(read_source(tmp_path / "é.hr")).elaborate()) == expected
+
+
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [
+        (CLEAN.encode("latin-1"), "a.hr:1:8: error: the file is not valid UTF-8"),
+        (CLEAN.encode("utf-16")[:-1], "not valid UTF-16"),
+        ("axis n = 1".encode("utf-16-le"), "UTF-16 with no byte-order mark"),
+        (b"#" * (2**20 + 1), "1 MB"),
+    ],
+    ids=range(4),
+)
+def test_files_that_cannot_be_read(saved, message, tmp_path):
+    (tmp_path / "a.hr").write_bytes(saved)
+    with pytest.raises(Error, match=message):
+        read_source(tmp_path / "a.hr")
+
+
+def test_paths_that_are_no_file(tmp_path):
+    (tmp_path / "attention.hr").touch()
+    for path, message in [(tmp_path, "directory"), (tmp_path / "atention.hr", "did you mean"), ("a\0", "file name")]:
+        with pytest.raises(Error, match=message):
+            read_source(path)
+
+
+def returning(expression):
+    return f"def f(x: f32[n]) -> f32[n]: return {expression}\n"
+
+
+def chain(depth, link):
+    links = (f"def g{level + 1}(x): return {link.replace('g', f'g{level}')}\n" for level in range(depth))
+    return "def g0(x): return x + 1\n" + "".join(links) + returning(f"g{depth}(x)")
+
+
+def test_long_programs_need_no_deep_stack():
+    assert len(graph(returning("+".join("x" * 5000))).nests) == 4999
+    assert len(graph(chain(1500, "g(x)")).nests) == 1
+    assert len(graph(returning("exp(" * 100 + "x" + ")" * 100)).nests) == 100
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (returning("(" * 101 + "x" + ")" * 101), "nesting over 100"),
+        (returning("-" * 101 + "x"), "nesting over 100"),
+        (returning("x" + " ** x" * 101), "nesting over 100"),
+        ("def f() -> f32:\n" + "".join(" " * depth + "for i in n:\n" for depth in range(1, 120)), "nesting over 100"),
+        (returning("x + 10 ** 10 ** 10"), "64 bits"),
+        (returning("x + 2 ** 64"), "64 bits"),
+        (returning("x + " + "9" * 5000), "64 bits"),
+        (chain(40, "g(g(x))"), "100,000 calls"),
+        ("#" * 2**20, "1 MB"),
+    ],
+    ids=range(9),
+)
+def test_limits(text, message):
+    with pytest.raises(Error, match=message) as caught:
+        module(text)
+    assert caught.value.span
+
+
+@pytest.mark.parametrize(
+    ("limit", "text", "message"),
+    [
+        ("MAX_PATTERNS", chain(7, "g(g(x)) * x"), "patterns"),
+        ("MAX_CALLS", "def g(h, x): return g(lambda a: h(a), x)\n" + returning("g(exp, x)"), "calls"),
+        ("MAX_STEPS", returning("x + " + "*".join("1" * 200)), "too large"),
+    ],
+    ids=range(3),
+)
+def test_limits_that_are_counted_while_inlining(limit, text, message, monkeypatch):
+    monkeypatch.setattr(limits, limit, 200)
+    with pytest.raises(Error, match=message):
+        module(text)
+
+
+@pytest.mark.parametrize("text", MANUAL, ids=range(len(MANUAL)))
+def test_the_manual(text):
+    verify(parse(make_source("manual.hr", text)).elaborate())
+
+
+WORDS = re.compile(r"\w+|\s+|.")
+SPARE = "( ) , () 0 -1 0.5 1e999 2**40 True nan = += : . [ ] \n \t \\ ' # lambda for while i32 bool over= add argmax é"
+
+
+def mutated(rng):
+    words = WORDS.findall(rng.choice(PROGRAMS))
+    for _ in range(rng.randint(1, 2)):
+        at = rng.choice([position for position, word in enumerate(words) if word != " "])
+        alike = [word for word in words if word[:1].isalnum() == words[at][:1].isalnum()]
+        words[at] = rng.choice([rng.choice(alike)] * 4 + [rng.choice(SPARE.split(" "))] * 2 + ["", words[at] * 2])
+    return "".join(words)
+
+
+def test_a_damaged_file_gives_a_valid_graph_or_a_located_error():
+    rng = random.Random(0)
+    for _ in range(1000):
+        source = make_source("mutant.hr", mutated(rng))
+        try:
+            program = parse(source).elaborate()
+        except Error as error:
+            assert error.span.source is source and str(error)
+        else:
+            verify(program)
