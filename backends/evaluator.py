@@ -75,7 +75,7 @@ class Evaluator(abc.ABC):
                 return self._combined[key][node.part]
             case Dot():
                 zero = constant(0, node.dtype)
-                left, right = (self._covering(arg, node.over, zero) for arg in args)
+                left, right = (self.covering(arg, node.over, zero) for arg in args)
                 return self.dot(node.precision, left, right, self.dims(node.over))
             case _:
                 assert_never(node)
@@ -109,7 +109,7 @@ class Evaluator(abc.ABC):
 
     def _reduce(self, node: Reduce, args: list[Tile]) -> list[Tile]:
         identities = node.combiner.identity
-        args = [self._covering(arg, node.over, identity) for arg, identity in zip(args, identities, strict=True)]
+        args = [self.covering(arg, node.over, identity) for arg, identity in zip(args, identities, strict=True)]
         dims = self.dims([*free_in(node.args), *node.over]) if len(args) > 1 else args[0].dims
         kept = tuple(index for index in dims if index not in node.over)
         arrays = [self.spread(arg, dims) for arg in args]
@@ -118,7 +118,7 @@ class Evaluator(abc.ABC):
             arrays = self.reduce(node.combiner, arrays, axes)
         return [Tile(kept, array) for array in arrays]
 
-    def _covering(self, tile: Tile, over: tuple[Index, ...], identity: Const) -> Tile:
+    def covering(self, tile: Tile, over: tuple[Index, ...], identity: Const) -> Tile:
         """The tile with a dimension for every reduced index, and the identity wherever a position does not count."""
         dims = self.dims([*tile.dims, *over])
         tile = Tile(dims, self.spread(tile, dims))

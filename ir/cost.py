@@ -17,7 +17,7 @@ import numpy as np
 from .expr import Apply, Const, Dot, Expr, Index, Read, Reduce, TileEnd, free_in
 from .graph import Nest
 from .ops import OPS
-from .program import Loop, Program, Step, all_steps
+from .program import Loop, Program, Release, Step, all_steps
 from .schedule import Engine, Kernel, Range, Stage, Store
 from .types import DType
 from .walk import postorder, refs_in
@@ -110,6 +110,16 @@ def program_cost(program: Program, while_trips: Mapping[str, int] | None = None)
             cost = kernel_cost(step) if isinstance(step, Kernel) else _nest_cost(step)
             calls, dram_bytes, flops = calls + times, dram_bytes + times * cost.dram_bytes, flops + times * cost.flops
     return ProgramCost(calls, dram_bytes, flops, temporary_bytes)
+
+
+def peak_bytes(program: Program) -> int:
+    """The most off-chip memory that results and temporaries take at one time."""
+    held = peak = 0
+    for step in all_steps(program.body):
+        held += sum(tensor.size_bytes for tensor in step.writes)
+        peak = max(peak, held)
+        held -= sum(tensor.size_bytes for tensor in step.tensors) if isinstance(step, Release) else 0
+    return peak
 
 
 def _nest_cost(nest: Nest) -> Cost:

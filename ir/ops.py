@@ -14,6 +14,8 @@ import numpy as np
 
 from .types import DType
 
+LARGEST_FLOAT = float(np.finfo(np.float32).max)
+
 _FLOAT = (DType.F32,)
 _INTEGER = (DType.I32,)
 _NUMBER = (DType.F32, DType.I32)
@@ -105,6 +107,7 @@ OPS: dict[str, Op] = {
     "round_f32": Op(1, _FLOAT, _round_to(DType.F32)),
     "round_bf16": Op(1, _FLOAT, _round_to(DType.BF16)),
     "round_f16": Op(1, _FLOAT, _round_to(DType.F16)),
+    "finite": Op(1, _FLOAT, lambda x: np.clip(x, -LARGEST_FLOAT, LARGEST_FLOAT), flops=2),  # NaN stays NaN
     "mix": Op(1, _INTEGER, _mix),
     "unit": Op(1, _INTEGER, lambda x: (x.astype(np.uint32) >> 8) / 2.0**24, DType.F32),  # the top 24 bits, in [0, 1)
     "edge": Op(1, (DType.BOOL,), lambda x: x),  # a condition that holds throughout its loop's interior

@@ -55,7 +55,7 @@ def interpret(program: Program, arrays: Sequence[Array], target: Target | None =
         counts.kernel_calls += 1
         tensors.update({tensor: _poison(tensor.shape, tensor.dtype) for tensor in kernel.writes})
         for nest in kernel.nests:
-            _Run(tensors, counts).controller(nest, {}, {}, interior=False)
+            _Run(tensors, counts).controller(nest, {}, {})
 
     with np.errstate(all="ignore"):
         run_steps(program.body, tensors, launch, counts.while_trips)
@@ -100,10 +100,10 @@ class _Run:
         self._counts = counts
 
     def controller(
-        self, controller: Controller, windows: Mapping[Index, Window], outer: Mapping[Ref, Tile], interior: bool
+        self, controller: Controller, windows: Mapping[Index, Window], outer: Mapping[Ref, Tile]
     ) -> dict[Ref, Tile]:
         """Runs every iteration, and returns the final states."""
-        here = _TileEvaluator(self._tensors, windows, outer, interior)
+        here = _TileEvaluator(self._tensors, windows, outer, interior=False)
         states = {}
         for state in controller.states:
             assert state.initial
@@ -124,7 +124,7 @@ class _Run:
                 if isinstance(child, Stage):
                     states.update(self._stage(child, evaluator))
                 else:
-                    refs.update(self.controller(child, inner, refs, is_interior))
+                    refs.update(self.controller(child, inner, refs))
             for buffer in controller.buffers:
                 refs[buffer.ref].array[...] = _POISON.get(buffer.ref.stored, np.nan)
         return states

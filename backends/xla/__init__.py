@@ -1,0 +1,1 @@
+"""The `xla` back end: a schedule as one jitted JAX function."""

@@ -9,17 +9,14 @@ Legal when `separate.py` can take the later summand apart. Nothing here knows wh
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-
-import numpy as np
 
 from ...ir.expr import Const, Dot, Expr, Index, Read, Reduce, Reduction, Ref, apply, combiner_of, reduce, side
 from ...ir.types import DType
 from ...ir.walk import postorder, rebuild_reduction, replace
 from .separate import ONE, ZERO, Exponential, Inseparable, Separator, Term
-
-_LARGEST = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +60,7 @@ class Fold:
         self.over = over
         self.accumulators: dict[Reduction, Accumulator] = {}
         self.finish: dict[Expr, Expr] = {}
+        self.labels: dict[Expr, str | Expr] = {}  # a name for a derived value, or the value that it is named after
         self._name_for = name_for
 
     def merge(self, left: Mapping[Expr, Expr], right: Mapping[Expr, Expr]) -> dict[Ref, Expr]:
@@ -118,7 +116,8 @@ class Fold:
                 before, after = _pivot(peak), _pivot(moved(peak))
                 factors.append(_power(power, power.value, after))
                 repairs.append(_power(power, before, after))
-                corrections.append(apply(power.op, power.exponent(before)))
+                corrections.append(apply(power.node.op, power.exponent(before)))
+                self.labels |= {after: "pivot", factors[-1]: power.node, repairs[-1]: "repair", corrections[-1]: "settle"}
             operands.append(apply("where", _all(term.gates), _product(factors), ZERO))
 
         takes = rebuild_reduction(reduction, reduction.over, operands)
@@ -137,7 +136,7 @@ class Fold:
         own = self.accumulators.get(self._along("max", power.value, reduction))
         if own and any(self.finish.get(node) is own.states[0] for node in postorder([power.exponent(ZERO)])):
             return own.states[0]
-        return self._helper("max", apply("where", _all(term.gates), power.value, Const(-np.inf)), reduction, "pivot")
+        return self._helper("max", apply("where", _all(term.gates), power.value, Const(-math.inf)), reduction, "pivot")
 
     def _helper(self, op: str, value: Expr, reduction: Reduction, name: str) -> Ref:
         """The state of a reduction that the program did not ask for."""
@@ -158,11 +157,11 @@ class Fold:
 
 def _pivot(peak: Expr) -> Expr:
     """The peak, kept finite: while all values so far are -inf, subtracting the peak itself would give NaN."""
-    return apply("min", apply("max", peak, Const(-_LARGEST)), Const(_LARGEST))
+    return apply("finite", peak)
 
 
 def _power(power: Exponential, value: Expr, pivot: Expr) -> Expr:
-    return apply(power.op, _product([apply("sub", value, pivot), power.slope]))
+    return apply(power.node.op, _product([apply("sub", value, pivot), power.slope]))
 
 
 def _product(factors: Sequence[Expr]) -> Expr:

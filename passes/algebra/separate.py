@@ -36,7 +36,7 @@ class Exponential:
     with the largest value as the pivot it cannot overflow. The slope is never negative.
     """
 
-    op: str  # exp or exp2
+    node: Apply  # as the program wrote it: exp or exp2
     value: Expr
     slope: Expr
     exponent: Function
@@ -174,7 +174,7 @@ class Separator:
                 result = apply(parent.op, *parent.args[:place], result, *parent.args[place + 1 :])
             return result
 
-        return Exponential(node.op, oriented(value), apply("abs", scale), exponent)
+        return Exponential(node, oriented(value), apply("abs", scale), exponent)
 
 
 def product(node: Expr, left: list[Term], right: list[Term]) -> list[Term]:

@@ -46,6 +46,7 @@ class LoopBuilder:
         self._whole = whole
         self.names = Names(tuple(axis.name for axis in formulas.axes))
         self.labels: dict[Expr, str] = {}
+        self._derived: dict[Expr, str | Expr] = {}
         self._planner = Planner(formulas, self._is_cut, self._name_for)
         self.grid = Block(Control.PARALLEL, self._grid_indices(), None)
         self._results(self.grid, formulas.results)
@@ -88,6 +89,7 @@ class LoopBuilder:
         looped = [index for each in chain for index in each.indices]
         for fold in self._planner.plan(roots, looped, lambda node: any(node in each.computed for each in chain)):
             loop = Block(Control.SEQUENTIAL, fold.over, block)
+            self._derived |= fold.labels
             self._step(loop, fold)
             block.body.append(loop)
             block.computed.update({state: state for state in loop.states})
@@ -102,16 +104,16 @@ class LoopBuilder:
             tile = self._reduction(takes, loop)
             repaired = [self._value(each, loop) for each in accumulator.repaired]
             if isinstance(takes, Dot):
-                repaired = [self._for_matrix_engine(repaired[0], accumulator.states[0], loop)]
+                repaired = [self._for_matrix_engine(repaired[0], loop)]
             for state, value in zip(accumulator.states, accumulator.combined(repaired, parts(tile)), strict=True):
                 loop.body.append(Update(state, value))
                 loop.computed[moved(state)] = value
                 self.labels.setdefault(value, f"new_{state.name}")
 
-    def _for_matrix_engine(self, repaired: Expr, state: Ref, loop: Block) -> Expr:
+    def _for_matrix_engine(self, repaired: Expr, loop: Block) -> Expr:
         """The matrix engine may scale its own accumulator, but the factor comes to it ready-made."""
         others = {
-            arg: self._buffered(arg, arg.dtype, loop, f"{state.name}_repair") if arg.args else arg
+            arg: self._buffered(arg, arg.dtype, loop) if arg.args else arg
             for arg in repaired.args
         }
         return replace([repaired], others)[repaired]
@@ -162,7 +164,7 @@ class LoopBuilder:
         value = home.computed[arg]
         if isinstance(value, Ref) and value.stored is precision:
             return value
-        return self._buffered(value, precision, home, self.labels.get(value, "operand"))
+        return self._buffered(value, precision, home, f"{self.labels.get(value, 'operand')}_{precision}")
 
     def _position(self, arg: Expr, block: Block) -> Expr:
         """The copy engine does integer arithmetic on addresses, and nothing else."""
@@ -178,7 +180,8 @@ class LoopBuilder:
         return home.buffered[value, dtype]
 
     def _labelled(self, value: Expr, formula: Expr) -> Expr:
-        if value.args and (label := self._formulas.label(formula)):
+        derived = self._derived.get(formula, formula)
+        if value.args and (label := derived if isinstance(derived, str) else self._formulas.label(derived)):
             self.labels.setdefault(value, label)
         return value
 

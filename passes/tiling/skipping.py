@@ -143,19 +143,12 @@ def _settle(node: Expr) -> Expr:
             return x
         case Apply("max" | "min", (x, Const() as bound)) if bound in combiner_of(reduce(node.op, (), x)).identity:
             return x
-        case Apply("sub", (x, pivot)) if _is_finite(pivot) and x in (pivot, Const(-math.inf)):
+        case Apply("sub", (x, Apply("finite") as pivot)) if x in (pivot, Const(-math.inf)):
+            # A pivot can still be NaN, but then so is every state that uses it.
             return Const(0.0) if x is pivot else x
         case Reduce(combiner) if node.args == combiner.identity:
             return node.args[node.part]
     return node
-
-
-def _is_finite(node: Expr) -> bool:
-    """Whether it is clamped on both sides. It can still be NaN, but then so is every state that uses it."""
-    match node:
-        case Apply("min", (Apply("max", (_, Const(low))), Const(high))):
-            return math.isfinite(low) and math.isfinite(high)
-    return False
 
 
 def _with_edges(stage: Stage, edges: Mapping[Expr, bool]) -> Stage:

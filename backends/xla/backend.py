@@ -1,0 +1,62 @@
+"""Chooses the target, and an emitter for each kernel."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import jax
+
+from ...ir.errors import Error, Refusal, Remark, did_you_mean
+from ...ir.options import Options
+from ...ir.program import Program, Step, map_steps
+from ...ir.schedule import Kernel
+from ...ir.target import Target
+from . import portable
+from .executable import Compiled, Launch, is_hopper
+from .targets import CPU, HOPPER, TARGETS
+from .widen import widened
+
+_FIRST_JAX_WITH_MOSAIC = (0, 11, 2)
+
+
+class Xla:
+    takes_jax_arrays = True
+
+    def target(self, options: Options) -> Target:
+        if options.target is None:
+            return HOPPER if is_hopper(jax.devices()[0]) else CPU
+        if options.target not in TARGETS:
+            repair = did_you_mean(options.target, TARGETS) or f"use {' or '.join(TARGETS)}"
+            raise Error(f"the back end 'xla' has no target '{options.target}'", repair=repair)
+        return TARGETS[options.target]
+
+    def compile(self, program: Program, options: Options) -> Compiled:
+        on_cpu = jax.default_backend() == "cpu"
+        launches: dict[str, Launch] = {}
+        remarks: list[Remark] = []
+
+        def prepare(step: Step) -> Step:
+            if not isinstance(step, Kernel):
+                return step
+            generated = _generate(step) if program.target == HOPPER.name else None
+            if callable(generated):
+                launches[step.name] = Launch("mosaic_gpu", generated)
+                return step
+            if generated is not None or not on_cpu:
+                reason = generated.reason if generated else f"it was scheduled for '{program.target}'"
+                remarks.append(Remark(f"kernel '{step.name}' falls back to lax loops: {reason}", step.span))
+                step = widened(step, fixed=options.tile)
+            launches[step.name] = Launch("lax", functools.partial(portable.emit, step, on_cpu=on_cpu))
+            return step
+
+        body = map_steps(program.body, prepare)
+        return Compiled(program.with_body(body, remarks), launches)
+
+
+def _generate(kernel: Kernel) -> Callable[..., object] | Refusal:
+    if jax.__version_info__ < _FIRST_JAX_WITH_MOSAIC:
+        return Refusal(f"generating GPU kernels takes JAX 0.11.2 and Python 3.12, and this is JAX {jax.__version__}")
+    from .mosaic import generate  # older versions of JAX lack what it imports
+
+    return generate(kernel)

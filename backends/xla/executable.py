@@ -1,0 +1,150 @@
+"""Strings the kernels together into one jitted function, and runs and measures it."""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ...ir.cost import peak_bytes
+from ...ir.errors import Error
+from ...ir.program import Loop, Program, Release, Step, all_steps
+from ...ir.schedule import Kernel
+from ...ir.types import Tensor
+from ..evaluator import Array
+from ..memory import require_memory
+from ..protocol import Measurement
+
+_MOST_RUNS = 25
+_MEASURING_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Launch:
+    emitter: str
+    trace: Callable[[Mapping[Tensor, Array]], Mapping[Tensor, Array]]  # from the tensors in scope to those it stores
+
+
+def is_hopper(device: Any) -> bool:
+    return str(getattr(device, "compute_capability", "")).startswith("9.")
+
+
+class Compiled:
+    def __init__(self, program: Program, launches: Mapping[str, Launch]) -> None:
+        self.program = program
+        self.emitters = {name: launch.emitter for name, launch in launches.items()}
+        self._launches = launches
+        self._whiles = [step.control.name for step in all_steps(program.body) if isinstance(step, Loop) and not step.over]
+
+        def results(*arrays: Array) -> tuple[Array, ...]:
+            return self._trace(*arrays)[0]
+
+        results.__name__ = program.name
+        self._jitted = jax.jit(results)
+        self._has_run = False
+
+    @property
+    def device(self) -> str:
+        return str(jax.devices()[0].device_kind)
+
+    def code(self) -> str:
+        shapes = [jax.ShapeDtypeStruct(each.shape, each.dtype.numpy) for each in self.program.inputs]
+        return str(self._jitted.trace(*shapes).jaxpr.pretty_print(name_stack=True, use_color=False))
+
+    def __call__(self, arrays: Sequence[Array]) -> tuple[Array, ...]:
+        if self._has_run or any(isinstance(array, jax.core.Tracer) for array in arrays):
+            return self._jitted(*arrays)  # type: ignore[no-any-return]
+        with self._first_run():
+            outputs: tuple[Array, ...] = jax.block_until_ready(self._jitted(*arrays))
+        self._has_run = True
+        return outputs
+
+    def measure(self, arrays: Sequence[Array]) -> Measurement:
+        """`seconds` is the median wall-clock time of warm calls, with the inputs already on the device."""
+        with self._first_run():
+            arrays = jax.block_until_ready(jax.device_put(list(arrays)))
+            start = time.perf_counter()
+            compiled = jax.jit(self._trace).lower(*arrays).compile()
+            compile_seconds = time.perf_counter() - start
+            outputs, trips = jax.block_until_ready(compiled(*arrays))
+            times: list[float] = []
+            while len(times) < _MOST_RUNS and sum(times) < _MEASURING_SECONDS:
+                start = time.perf_counter()
+                jax.block_until_ready(compiled(*arrays))
+                times.append(time.perf_counter() - start)
+            launches = _count_launches(compiled, arrays) if jax.default_backend() == "gpu" else None
+        while_trips = {name: int(count) for name, count in trips.items()}
+        return Measurement(outputs, statistics.median(times), compile_seconds, launches, while_trips=while_trips)
+
+    @contextlib.contextmanager
+    def _first_run(self) -> Iterator[None]:
+        """Checks that the device will do, and explains its failures."""
+        program, device = self.program, jax.devices()[0]
+        stats = device.memory_stats() or {}
+        available = stats["bytes_limit"] - stats["bytes_in_use"] if "bytes_limit" in stats else None
+        require_memory(peak_bytes(program), f"the arrays of '{program.name}'", program.span, available)
+        try:
+            yield
+        except Exception as failure:
+            if "mosaic_gpu" in self.emitters.values() and not is_hopper(device):
+                message = f"this program was compiled for a Hopper GPU, but the device here is '{device.device_kind}'"
+                raise Error(message, program.span, "it can be lowered and shown here, or run on 'numpy'") from failure
+            if "RESOURCE_EXHAUSTED" in str(failure):
+                raise Error(f"the device ran out of memory in '{program.name}'", program.span) from failure
+            raise
+
+    def _trace(self, *arrays: Array) -> tuple[tuple[Array, ...], dict[str, Array]]:
+        """The results, and how many trips each `while` made."""
+        tensors = dict(zip(self.program.inputs, arrays, strict=True))
+        trips = {name: jnp.int32(0) for name in self._whiles}
+        self._steps(self.program.body, tensors, trips)
+        return tuple(tensors[output] for output in self.program.outputs), trips
+
+    def _steps(self, body: Iterable[Step], tensors: dict[Tensor, Array], trips: dict[str, Array]) -> None:
+        for step in body:
+            if isinstance(step, Kernel):
+                with jax.named_scope(step.name):
+                    stored = self._launches[step.name].trace(tensors)
+                # The barrier stops XLA from fusing across the boundaries that we chose.
+                tensors.update(zip(stored, lax.optimization_barrier(list(stored.values())), strict=True))
+            elif isinstance(step, Loop):
+                self._loop(step, tensors, trips)
+            elif isinstance(step, Release):
+                for tensor in step.tensors:
+                    del tensors[tensor]
+
+    def _loop(self, loop: Loop, tensors: dict[Tensor, Array], trips: dict[str, Array]) -> None:
+        def trip(counter: Mapping[Tensor, Array], carried: Any) -> Any:
+            inside, counts = {**tensors, **counter, **dict(zip(loop.writes, carried[0], strict=True))}, dict(carried[1])
+            self._steps(loop.body, inside, counts)
+            if not loop.over:
+                counts[loop.control.name] += 1
+            return [inside[carry.next] for carry in loop.carried], counts
+
+        carried = [tensors[carry.initial] for carry in loop.carried], trips
+        if loop.over:
+            bounds = jnp.int32(0), jnp.int32(loop.over.size)
+            carried = lax.fori_loop(*bounds, lambda position, each: trip({loop.control: position}, each), carried)
+        else:
+            condition = loop.writes.index(loop.control)
+            carried = lax.while_loop(lambda each: each[0][condition], lambda each: trip({}, each), carried)
+        tensors.update(zip(loop.writes, carried[0], strict=True))
+        trips.update(carried[1])
+
+
+def _count_launches(compiled: Any, arrays: Sequence[Array]) -> int | None:
+    """The kernels that CUDA's profiler sees in one call, or None where it cannot be attached."""
+    try:
+        from jax.experimental.mosaic.gpu.profiler import Cupti
+
+        _, timings = Cupti(finalize=False).measure(compiled, aggregate=False)(*arrays)
+    except (ImportError, RuntimeError):
+        return None
+    return len(timings or ())

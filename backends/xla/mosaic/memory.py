@@ -1,0 +1,139 @@
+"""Moves tiles between the arrays, shared memory and registers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from ....ir.expr import Index
+from ....ir.types import DType
+from ...evaluator import Array, Tile
+from .plan import MATRIX_ROWS, Plan, Transfer, Unsupported
+from .registers import Registers
+
+_TILE_ROWS = 8  # shared memory holds a matrix in blocks of this many rows, by one swizzle's width
+_SWIZZLES_BYTES = (128, 64, 32)
+_LONGEST_SIDE = 256  # of a tile for the copy engine
+
+
+def array_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Arrays are passed without their axes of size 1, which the copy engine's five dimensions cannot spare."""
+    return tuple(size for size in shape if size > 1) or (1,)
+
+
+def part_shape(plan: Plan, transfer: Transfer) -> tuple[int, ...]:
+    """The part of a tile that one compute warpgroup sees."""
+    return tuple(plan.extents[index] // (plan.workers if index is plan.rows else 1) for index in transfer.dims)
+
+
+def parts(plan: Plan, transfer: Transfer) -> int:
+    return plan.workers if plan.rows in transfer.dims else 1
+
+
+@dataclass(frozen=True)
+class SharedForm:
+    """How a tile lies in shared memory, and whether the copy engine can move it."""
+
+    swizzle_bytes: int
+    block: tuple[int, int]
+    is_bulk: bool
+
+    @staticmethod
+    def of(plan: Plan, transfer: Transfer) -> SharedForm | None:
+        shape, element_bytes = part_shape(plan, transfer), transfer.tensor.dtype.size_bytes
+        if transfer.tensor.dtype is DType.BOOL or not transfer.is_contiguous or shape[0] % _TILE_ROWS:
+            return None
+        # The tensor cores step through a product's depth in units of the swizzle, whichever side of the tile that is.
+        sides = math.gcd(*shape) if transfer in plan.loads.values() and shape[0] % 16 == 0 else shape[1]
+        fitting = [each for each in _SWIZZLES_BYTES if sides * element_bytes % each == 0]
+        if not fitting:
+            return None
+        sizes = [axis.size for axis, position in zip(transfer.tensor.axes, transfer.positions, strict=True) if position in transfer.dims]
+        columns = math.gcd(sizes[1], transfer.dims[1].axis.size)
+        swizzle = next((each for each in fitting if columns * element_bytes % each == 0), None)
+        is_bulk = (
+            swizzle is not None
+            and sizes[0] % _TILE_ROWS == transfer.dims[0].axis.size % _TILE_ROWS == 0
+            and max(shape) <= _LONGEST_SIDE
+        )
+        swizzle = swizzle if swizzle and is_bulk else fitting[0]
+        return SharedForm(swizzle, (_TILE_ROWS, swizzle // element_bytes), is_bulk)
+
+    def allocation(self, plan: Plan, transfer: Transfer) -> Any:
+        shape = (transfer.slots * parts(plan, transfer), *part_shape(plan, transfer))
+        transforms = (plgpu.TilingTransform(self.block), plgpu.SwizzleTransform(self.swizzle_bytes))
+        return plgpu.SMEM(shape, transfer.tensor.dtype.numpy, transforms=transforms)
+
+
+def window_of(array: Any, transfer: Transfer, here: Registers, multiples: tuple[int, ...] = (1, 1)) -> Any:
+    """The part of an array that a tile covers. Its corner is promised to lie at the given multiples."""
+    places: list[Any] = []
+    promised = dict(zip(transfer.dims, multiples, strict=False))
+    for position, axis in zip(transfer.positions, transfer.tensor.axes, strict=True):
+        if axis.size == 1:
+            continue
+        if isinstance(position, Index) and position in promised:
+            window = here.window(position)
+            is_plain = isinstance(window.start, int) or promised[position] == 1
+            places.append(pl.ds(window.start if is_plain else pl.multiple_of(window.start, promised[position]), window.extent))
+        elif isinstance(position, Index) and position.axis.size <= axis.size:
+            places.append(here.window(position).start)
+        else:  # out of range the value is undefined, but the access must not fault
+            places.append(lax.clamp(jnp.int32(0), here.evaluate([position])[0].array, jnp.int32(axis.size - 1)))
+    return array.at[tuple(places) or (0,)]
+
+
+def load(array: Any, transfer: Transfer, here: Registers) -> Tile:
+    """Straight into registers."""
+    source, dims = _oriented(array, transfer, here)
+    return Tile(dims, plgpu.load(source, layout=here.layout(dims), optimized=False) if dims else source[...])
+
+
+def store(array: Any, transfer: Transfer, here: Registers, tile: Tile) -> None:
+    """Straight from registers."""
+    target, dims = _oriented(array, transfer, here)
+    target[...] = here.laid_out(here.spread(tile, dims), dims)
+
+
+def fill_through_registers(array: Any, transfer: Transfer, here: Registers, memory: Any) -> None:
+    """Loads a tile that the copy engine cannot, and puts zeros where its positions do not count."""
+    _require_pairs(transfer)
+    source = window_of(array, transfer, here)
+    for rows, columns in _chunks(source.shape, transfer):
+        chunk = plgpu.load(source.at[rows, columns], layout=plgpu.Layout.WGMMA, optimized=False)
+        for dimension, (index, cut) in enumerate(zip(transfer.dims, (rows, columns), strict=True)):
+            window = here.window(index)
+            if window.valid_start is not None:
+                offsets = plgpu.broadcasted_iota(jnp.int32, chunk.shape, dimension, layout=plgpu.Layout.WGMMA)
+                chunk = jnp.where(offsets >= window.valid_start - window.start - cut.start, chunk, jnp.zeros_like(chunk))
+        memory[rows, columns] = chunk
+
+
+def _chunks(shape: tuple[int, ...], transfer: Transfer) -> Iterator[tuple[slice, slice]]:
+    """Pieces small enough for the few registers that the loading warpgroup has."""
+    if shape[0] % MATRIX_ROWS:
+        raise Unsupported(f"a tile of '{transfer.tensor.name}' is too ragged for the copy engine, and too short for registers")
+    width = 64 if shape[1] % 64 == 0 else shape[1]
+    for row in range(0, shape[0], MATRIX_ROWS):
+        for column in range(0, shape[1], width):
+            yield slice(row, row + MATRIX_ROWS), slice(column, column + width)
+
+
+def _oriented(array: Any, transfer: Transfer, here: Registers) -> tuple[Any, tuple[Index, ...]]:
+    window, dims = window_of(array, transfer, here), here.dims(transfer.dims)
+    if here.holds_pairs(dims) and transfer.is_contiguous and dims[-1] is transfer.dims[-1]:
+        _require_pairs(transfer)
+    return window if dims == transfer.dims else window.transpose((1, 0)), dims
+
+
+def _require_pairs(transfer: Transfer) -> None:
+    """In the tensor cores' layout a thread moves two neighbours at once, from an address that must be aligned."""
+    if transfer.pitch % 2 or transfer.dims[-1].axis.size % 2:
+        raise Unsupported(f"the rows of '{transfer.tensor.name}' have an odd length")

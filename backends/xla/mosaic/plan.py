@@ -1,0 +1,222 @@
+"""Maps a kernel onto a thread block, or says why it has no place there.
+
+A tile in registers takes one of two forms. If none has more than one dimension, a single warpgroup spreads each over
+its 128 threads. Otherwise every two-dimensional tile must share one index, the *rows*, and takes the tensor cores'
+layout. One or two compute warpgroups then divide the rows between them, and each runs the same stages.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from ....ir.expr import Apply, Dot, Expr, Index, Read, Reduce, Ref, free_in
+from ....ir.schedule import Assign, Control, Controller, Engine, Kernel, Stage, Store, extents_under
+from ....ir.types import DType, Tensor
+from ....ir.walk import postorder, refs_in
+from ..targets import HOPPER
+
+THREADS = 128  # in a warpgroup
+MATRIX_ROWS = 64  # of one tensor-core instruction
+_WIDEST_PRODUCT = 256
+_WIDEST_ACCESS_BYTES = 16
+
+_TOO_INEXACT = {"sin", "cos", "log1p", "pow"}  # with `approx_math`, for any result
+_INEXACT = {"tanh", "log", "log2"}  # with `approx_math`, for an f32 result
+
+
+class Unsupported(Exception):
+    """The reason that a kernel cannot be generated."""
+
+
+@dataclass(frozen=True, eq=False)
+class Transfer:
+    """One load or store: the buffer, and where its tile lies in the array."""
+
+    ref: Ref
+    tensor: Tensor
+    positions: tuple[Expr, ...]
+    dims: tuple[Index, ...]  # the tile's, in the array's order
+    slots: int
+    is_shared: bool
+    is_repeated: bool  # whether it happens more than once in a block
+    is_early: bool  # whether the loading warpgroup does it
+
+    @property
+    def pitch(self) -> int:
+        """The length of the array's contiguous axis."""
+        return next((size for size in reversed(self.tensor.shape) if size > 1), 1)
+
+    @property
+    def is_contiguous(self) -> bool:
+        """Whether the tile's last dimension is the array's, axes of size 1 aside."""
+        spanning = [position for position, axis in zip(self.positions, self.tensor.axes, strict=True) if axis.size > 1]
+        return bool(self.dims) and spanning[-1] is self.dims[-1]
+
+
+class Plan:
+    def __init__(self, kernel: Kernel) -> None:
+        (self.top,) = kernel.nests
+        self.kernel = kernel
+        if any(0 in tensor.shape for tensor in (*kernel.reads, *kernel.writes)):
+            raise Unsupported("it has an empty array")
+        self.extents = _extents(kernel)
+        self.loads = {each.ref: each for each in self._transfers(stores=False)}
+        self.stores = {each.tensor: each for each in self._transfers(stores=True)}
+        self.has_loader = any(load.is_early for load in self.loads.values())
+        self.addressing = self._addressing()
+
+        values = self._in_registers()
+        self.in_registers = set(values)
+        self.rows = self._rows(values)
+        self.workers = 2 if self.rows and self.extents[self.rows] % (2 * MATRIX_ROWS) == 0 else 1
+        for node in values:
+            self._check(node)
+
+        operations = {node.op for node in values if isinstance(node, Apply)}
+        self.is_narrow = all(tensor.dtype.is_narrow for tensor in kernel.writes)
+        self.may_approximate = operations.isdisjoint(_TOO_INEXACT) and (self.is_narrow or operations.isdisjoint(_INEXACT))
+
+    def wide(self, indices: tuple[Index, ...]) -> tuple[Index, ...]:
+        return tuple(index for index in indices if self.extents[index] > 1)
+
+    def uses_tensor_cores(self, dot: Dot) -> bool:
+        """A product whose operands span no more than two dimensions between them is a multiplication and a sum."""
+        return len(self.wide(free_in([*dot.args, *dot.over]))) > 2
+
+    def vector_width(self, index: Index) -> int:
+        """How many neighbours along a one-dimensional tile a thread holds, so that it moves them in one access."""
+        transfers = [each for each in (*self.loads.values(), *self.stores.values()) if index in each.dims]
+        if not all(each.is_contiguous for each in transfers):
+            return 1
+        widest = _WIDEST_ACCESS_BYTES // max((each.tensor.dtype.size_bytes for each in transfers), default=4)
+        return math.gcd(widest, self.extents[index] // THREADS, index.axis.size, *(each.pitch for each in transfers))
+
+    def _transfers(self, stores: bool) -> Iterator[Transfer]:
+        buffers = self.kernel.buffers
+        compute = {stage.worker for stage in self.kernel.stages if stage.engine is not Engine.COPY}
+        if len(compute) > 1:
+            raise Unsupported(f"its vector and matrix stages need one worker, not {len(compute)}")
+        for stage, around in self.kernel.walk():
+            for each in stage.statements if isinstance(stage, Stage) and stage.engine is Engine.COPY else ():
+                if isinstance(each, Store) and stores and isinstance(each.value, Ref):
+                    ref, tensor, positions = each.value, each.tensor, tuple[Expr, ...](each.indices)
+                elif isinstance(each, Assign) and isinstance(each.value, Read) and not stores:
+                    ref, tensor, positions = each.target, each.value.tensor, each.value.args
+                else:
+                    continue
+                dims = self._sliced(tensor, positions)
+                if ref.stored is not tensor.dtype or set(dims) != set(self.wide(ref.indices)):
+                    raise Unsupported(f"the copy between '{ref.name}' and '{tensor.name}' converts or broadcasts")
+                is_shared = buffers[ref].space == HOPPER.staging.name and len(dims) == 2
+                is_apart = isinstance(stage, Stage) and stage.worker not in compute
+                is_early = not stores and is_shared and is_apart and around[-1].control is Control.METAPIPE
+                is_repeated = len(around) > 1 or self.top.control is not Control.PARALLEL
+                yield Transfer(ref, tensor, positions, dims, buffers[ref].slots, is_shared, is_repeated, is_early)
+
+    def _sliced(self, tensor: Tensor, positions: tuple[Expr, ...]) -> tuple[Index, ...]:
+        dims = []
+        for position, axis in zip(positions, tensor.axes, strict=True):
+            if isinstance(position, Index) and position.axis.size <= axis.size and position not in dims:
+                dims += self.wide((position,))
+            elif self.wide(position.free):
+                raise Unsupported(f"a tile of '{tensor.name}' is gathered, not sliced")
+        return tuple(dims)
+
+    def _addressing(self) -> set[Ref]:
+        """The scalars behind addresses and bounds, which the loading warpgroup computes for itself."""
+        assigned = {each.target: each.value for stage in self.kernel.stages for each in stage.statements if isinstance(each, Assign)}
+        bounds = [bound for controller in self.kernel.controllers for bound in controller.bounds]
+        pending = refs_in([*bounds, *(each for load in self.loads.values() if load.is_early for each in load.positions)])
+        needed = set()
+        while pending:
+            needed.add(ref := pending.pop())
+            if ref not in assigned or any(self.wide(node.free) for node in postorder([assigned[ref]])):
+                raise Unsupported(f"an address or a bound needs '{ref.name}', which is not computed from scalars")
+            pending += [each for each in refs_in([assigned[ref]]) if each not in needed]
+        return needed
+
+    def _in_registers(self) -> list[Expr]:
+        """Every value that threads hold: all but the shared tiles that only the tensor cores read."""
+        computed = [value for stage in self.kernel.stages if stage.engine is not Engine.COPY for value in stage.values]
+        nodes = list(postorder(computed))
+        fed = (node for node in nodes if not (isinstance(node, Dot) and self.uses_tensor_cores(node)))
+        read = {*computed, *(arg for node in fed for arg in node.args), *(each.ref for each in self.stores.values())}
+        is_staged = {ref for ref, load in self.loads.items() if load.is_shared and ref not in read}
+        return [node for node in dict.fromkeys([*nodes, *self.kernel.buffers]) if node not in is_staged]
+
+    def _rows(self, values: list[Expr]) -> Index | None:
+        spans = [self.wide(free_in([*node.args, *node.over]) if isinstance(node, Reduce) else node.free) for node in values]
+        if any(len(dims) > 2 for dims in spans):
+            raise Unsupported("it has a tile of more than two dimensions")
+        matrices = [dims for dims in spans if len(dims) == 2]
+        if not matrices:
+            if any(load.is_shared for load in self.loads.values()):
+                raise Unsupported("a tensor-core product needs at least 64 rows")
+            for index in {index for dims in spans for index in dims if self.extents[index] % THREADS}:
+                raise Unsupported(f"its tile along '{index}' has {self.extents[index]} positions, not a multiple of {THREADS}")
+            return None
+
+        common = [index for index in matrices[0] if all(index in dims for dims in matrices)]
+        if not common:
+            raise Unsupported("its two-dimensional tiles have no index in common")
+        reduced = {index for node in values if isinstance(node, Reduce | Dot) for index in node.over}
+        products = [node for node in values if isinstance(node, Dot) and self.uses_tensor_cores(node)]
+        columns = {each.dims[-1] for each in (*self.stores.values(), *self.loads.values()) if len(each.dims) == 2}
+
+        def merit(index: Index) -> tuple[bool, ...]:
+            is_in_computed = all(index in arg.free or arg in self.loads for dot in products for arg in dot.args)
+            is_outer = all(index is not each.dims[-1] for each in self.stores.values() if len(each.dims) == 2)
+            return index not in reduced, is_in_computed, self.extents[index] % MATRIX_ROWS == 0, is_outer, index not in columns
+
+        rows = max(common, key=merit)
+        if self.extents[rows] % MATRIX_ROWS:
+            raise Unsupported(f"its tile along '{rows}' has {self.extents[rows]} rows, not a multiple of {MATRIX_ROWS}")
+        for index in {index for dims in spans for index in dims if self.extents[index] % 8}:
+            raise Unsupported(f"its tile along '{index}' has {self.extents[index]} columns, not a multiple of 8")
+        return rows
+
+    def _check(self, node: Expr) -> None:
+        if isinstance(node, Reduce) and not node.combiner.is_builtin:
+            raise Unsupported(f"'{node.combiner.name}' is not one of add, mul, max and min")
+        if isinstance(node, Dot) and self.uses_tensor_cores(node):
+            self._check_product(node)
+        elif isinstance(node, Reduce | Dot) and self.rows and self.wide(node.over):
+            # Warps combine their parts through one scratch area, which warpgroups cannot share.
+            crosses_warps = self.rows in node.over or not self.wide(node.free)
+            if crosses_warps and (self.workers > 1 or self.has_loader):
+                raise Unsupported(f"it reduces across the rows of a tile, along '{node.over[0]}'")
+
+    def _check_product(self, dot: Dot) -> None:
+        if dot.precision not in (DType.BF16, DType.F16):
+            raise Unsupported(f"the tensor cores do not multiply {dot.precision} at full precision")
+        left, right = sorted(dot.args, key=lambda arg: self.rows not in arg.free)
+        depth = self.wide(dot.over)
+        if len(depth) != 1 or any(len(self.wide(arg.free)) != 2 or depth[0] not in arg.free for arg in dot.args):
+            raise Unsupported("a product is not one matrix by another")
+        if self.rows not in left.free or self.rows in right.free:
+            raise Unsupported("its products do not share their rows")
+        if not (isinstance(right, Ref) and right in self.loads and self.loads[right].is_shared):
+            raise Unsupported("the right operand of a product must be loaded into shared memory, not computed")
+        if self.extents[depth[0]] % 16:
+            raise Unsupported(f"a product sums {self.extents[depth[0]]} positions at a time, not a multiple of 16")
+        if max(self.extents[index] for index in self.wide(right.free) if index not in depth) > _WIDEST_PRODUCT:
+            raise Unsupported(f"a product is more than {_WIDEST_PRODUCT} columns wide")
+
+
+def _extents(kernel: Kernel) -> Mapping[Index, int]:
+    """The tile along each index, which must be the same wherever the index appears."""
+    extents: dict[Index, int] = {}
+    for node, around in kernel.walk():
+        if isinstance(node, Controller):
+            bound, indices = extents_under((*around, node)), [each.index for each in node.ranges]
+            indices += [index for buffer in (*node.states, *node.buffers) for index in buffer.ref.indices]
+        else:
+            bound, values = extents_under(around), list(postorder(node.values))
+            indices = [index for value in values for index in (*value.free, *getattr(value, "over", ()))]
+            indices += [index for each in node.statements if isinstance(each, Store) for index in each.indices]
+        for index in indices:
+            if extents.setdefault(index, extent := bound.get(index, index.axis.size)) != extent:
+                raise Unsupported(f"it cuts '{index}' into tiles of two different sizes")
+    return extents

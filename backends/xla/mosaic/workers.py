@@ -1,0 +1,176 @@
+"""Walks the controllers and stages once for each worker, and traces that worker's share.
+
+All workers run the same loops. The loading warpgroup does only the copies that `metapipeline` gave it, so nothing but
+the buffers' slots holds it back: that is the overlap.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from ....ir.expr import Index, Ref
+from ....ir.schedule import Assign, Control, Controller, Engine, Stage, Store
+from ....ir.types import Tensor
+from ...evaluator import Array, Tile, Window
+from ..trips import Number, Stretch, Trips, repeat
+from . import memory
+from .channels import Inbound, Outbound
+from .plan import Plan
+from .registers import Registers
+
+
+@dataclass(frozen=True)
+class Block:
+    """What the warpgroups of one thread block have in common."""
+
+    plan: Plan
+    cell: Number  # its iteration of the outermost controller
+    arrays: Mapping[Tensor, Any]
+    inbound: Mapping[Ref, Inbound]
+    outbound: Mapping[Tensor, Outbound]
+
+
+class _Carried(NamedTuple):
+    states: list[Array]
+    counts: dict[str, Array]  # the tiles that have gone through each shared buffer, by its name
+
+
+class Worker:
+    """`number` says which compute warpgroup this is, or is None for the loading one."""
+
+    def __init__(self, block: Block, number: Array | int | None) -> None:
+        self._block = block
+        self._plan = block.plan
+        self._number = number
+
+    def run(self) -> None:
+        top = self._plan.top
+        counts = {ref.name: jnp.int32(0) for ref in self._block.inbound}
+        if top.control is Control.PARALLEL:
+            self._body(top, Trips(top, self._view({}, {})).windows(self._block.cell), {}, counts, interior=False)
+        else:
+            self._controller(top, {}, {}, counts)
+        for ref, channel in self._block.inbound.items():
+            self._as_producer(channel, functools.partial(channel.drain, counts[ref.name]))
+        if self._block.outbound and self._number is not None:
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+    def _view(
+        self, windows: Mapping[Index, Window], refs: dict[Ref, Tile], part: Array | int | None = None, interior: bool = False
+    ) -> Registers:
+        """An evaluator for the whole block's tiles, or for one compute warpgroup's `part` of their rows."""
+        rows = self._plan.rows
+        if rows and part is not None and self._plan.workers > 1:
+            whole, extent = windows.get(rows) or Window(0, rows.axis.size), self._plan.extents[rows] // self._plan.workers
+            windows = {**windows, rows: Window(whole.start + part * extent, extent, whole.valid_start)}
+        return Registers(self._plan, windows, refs, interior)
+
+    def _controller(
+        self, controller: Controller, windows: Mapping[Index, Window], refs: dict[Ref, Tile], counts: dict[str, Array]
+    ) -> None:
+        """Adds the controller's final states to `refs`, and advances `counts`."""
+        trips = Trips(controller, self._view(windows, refs))
+        here = self._view(windows, refs, self._number)
+        own = [each for each in controller.states if each.initial and self._number is not None]
+        states = {each.ref: here.held(each.ref, *here.evaluate([each.initial])) for each in own if each.initial}
+        filled = [ref.name for stage in controller.stages for ref in stage.produces if ref in self._block.inbound]
+
+        def iteration(stretch: Stretch, trip: Number, carried: _Carried) -> _Carried:
+            inner = refs | {ref: Tile(states[ref].dims, array) for ref, array in zip(states, carried.states, strict=True)}
+            inner_windows, inner_counts = {**windows, **trips.windows(trip, stretch.is_masked)}, dict(carried.counts)
+            updates = self._body(controller, inner_windows, inner, inner_counts, stretch.is_interior)
+            return _Carried([here.laid_out(updates[ref], states[ref].dims) for ref in states], inner_counts)
+
+        carried = _Carried([state.array for state in states.values()], {name: counts[name] for name in filled})
+        for stretch in trips.stretches(split_ragged=True):
+            carried = repeat(stretch.start, stretch.stop, functools.partial(iteration, stretch), carried)
+        counts.update(carried.counts)
+        refs.update({ref: Tile(states[ref].dims, array) for ref, array in zip(states, carried.states, strict=True)})
+
+    def _body(
+        self,
+        controller: Controller,
+        windows: Mapping[Index, Window],
+        refs: dict[Ref, Tile],
+        counts: dict[str, Array],
+        interior: bool,
+    ) -> dict[Ref, Array]:
+        """One iteration. A shared tile is waited for just before its first reader, and given back after its last."""
+        updates: dict[Ref, Array] = {}
+        channels = {each.ref: self._block.inbound[each.ref] for each in controller.buffers if each.ref in self._block.inbound}
+        readers = {ref: _readers(controller, ref) for ref in channels}
+        for child in controller.body:
+            if isinstance(child, Stage):
+                for ref in (ref for ref in child.produces if ref in channels):
+                    view = functools.partial(self._view, windows, refs)
+                    self._as_producer(channels[ref], functools.partial(channels[ref].fill, counts[ref.name], view))
+            for ref in channels if self._number is not None else ():
+                if child is readers[ref][0]:
+                    refs[ref] = channels[ref].take(counts[ref.name], self._number)
+            if isinstance(child, Controller):
+                self._controller(child, windows, refs, counts)
+            else:
+                with jax.named_scope(child.name):
+                    self._stage(child, self._view(windows, refs, self._number, interior), refs, updates)
+            for ref in channels if self._number is not None else ():
+                if child is readers[ref][-1]:
+                    channels[ref].release(counts[ref.name])
+        counts.update({ref.name: counts[ref.name] + 1 for ref in channels})
+        return updates
+
+    def _stage(self, stage: Stage, here: Registers, refs: dict[Ref, Tile], updates: dict[Ref, Array]) -> None:
+        statements = list(stage.statements)
+        if self._number is None:
+            statements = [each for each in statements if isinstance(each, Assign) and each.target in self._plan.addressing]
+        if stage.engine is not Engine.COPY:
+            for each, value in zip(statements, here.compute([each.value for each in statements]), strict=True):
+                assert not isinstance(each, Store)
+                if isinstance(each, Assign):
+                    refs[each.target] = here.held(each.target, value)
+                else:
+                    updates[each.target] = here.held(each.target, value).array
+            return
+        for each in statements:
+            if isinstance(each, Store):
+                self._store(each, here)
+            elif each.target not in self._block.inbound:
+                load = self._plan.loads[each.target]
+                refs[each.target] = memory.load(self._block.arrays[load.tensor], load, here)
+
+    def _store(self, statement: Store, here: Registers) -> None:
+        assert self._number is not None
+        transfer = self._plan.stores[statement.tensor]
+        tile = here.held(transfer.ref, *here.evaluate([transfer.ref]))
+        if statement.tensor in self._block.outbound:
+            self._block.outbound[statement.tensor].send(tile, here, self._number)
+        else:
+            write = functools.partial(memory.store, self._block.arrays[statement.tensor], transfer, here, tile)
+            write() if self._plan.rows in transfer.dims else self._on_first(write)
+
+    def _as_producer(self, channel: Inbound, action: Any) -> None:
+        """A load that is not the loading warpgroup's is made by the first compute warpgroup, for all of them."""
+        if self._number is None and channel.transfer.is_early:
+            action()
+        elif self._number is not None and not channel.transfer.is_early:
+            self._on_first(action)
+
+    def _on_first(self, action: Any) -> None:
+        pl.when(self._number == 0)(action)
+
+
+def _readers(controller: Controller, ref: Ref) -> list[Stage | Controller]:
+    """The children that read a buffer. One that nobody reads is taken and given back where it is filled."""
+
+    def stages(child: Stage | Controller) -> list[Stage]:
+        return [child] if isinstance(child, Stage) else child.stages
+
+    reading = [child for child in controller.body if any(ref in stage.consumes for stage in stages(child))]
+    return reading or [child for child in controller.body if isinstance(child, Stage) and ref in child.produces]

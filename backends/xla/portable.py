@@ -1,0 +1,187 @@
+"""The `lax` emitter: a kernel as loops over slices, on any device."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ...ir.expr import Combiner, Index, Read, Ref
+from ...ir.schedule import Assign, Control, Controller, Kernel, Stage, Store
+from ...ir.types import DType, Tensor
+from ..evaluator import Array, Tile, Window, aligned, split_dot
+from .stages import JaxEvaluator
+from .trips import Number, Stretch, Trips, repeat
+
+_REDUCERS = {"add": jnp.sum, "mul": jnp.prod, "max": jnp.max, "min": jnp.min}
+
+
+def emit(kernel: Kernel, tensors: Mapping[Tensor, Array], on_cpu: bool) -> dict[Tensor, Array]:
+    """Traces the kernel, and returns what it stores."""
+    # Before 0.11, XLA's CPU compiler converts a whole bf16 array to slice it, on every trip. It leaves integers alone.
+    as_bits = on_cpu and jax.__version_info__ < (0, 11)
+    return _Emitter({tensor: tensors[tensor] for tensor in kernel.reads}, as_bits, on_cpu).kernel(kernel)
+
+
+class _Carried(NamedTuple):
+    results: dict[str, Array]  # the arrays that the controller stores into, by name
+    states: list[Array]
+    queues: list[list[Array]]  # for each buffer that is loaded ahead, its filled slots, oldest first
+
+
+class _Emitter:
+    def __init__(self, operands: Mapping[Tensor, Array], as_bits: bool, on_cpu: bool) -> None:
+        self._as_bits = as_bits
+        self.on_cpu = on_cpu
+        self.operands = {tensor: self.packed(array) for tensor, array in operands.items()}
+
+    def kernel(self, kernel: Kernel) -> dict[Tensor, Array]:
+        results = {each.name: self.packed(jnp.zeros(each.shape, each.dtype.numpy)) for each in kernel.writes}
+        for nest in kernel.nests:
+            self._controller(nest, {}, {}, results)
+        return {tensor: self.unpacked(results[tensor.name], tensor) for tensor in kernel.writes}
+
+    def packed(self, array: Array) -> Array:
+        return lax.bitcast_convert_type(array, jnp.uint16) if self._as_bits and array.dtype == jnp.bfloat16 else array
+
+    def unpacked(self, array: Array, tensor: Tensor) -> Array:
+        return lax.bitcast_convert_type(array, tensor.dtype.numpy) if array.dtype == jnp.uint16 else array
+
+    def _controller(
+        self, controller: Controller, windows: Mapping[Index, Window], refs: dict[Ref, Tile], results: dict[str, Array]
+    ) -> None:
+        """Adds the controller's final states to `refs`, and its stores to `results`."""
+        outside = _Tiles(self, windows, refs)
+        trips = Trips(controller, outside)
+        states = [outside.held(each.ref, *outside.evaluate([each.initial])) for each in controller.states if each.initial]
+        stored = [each.tensor.name for stage in controller.stages for each in stage.statements if isinstance(each, Store)]
+        slots = {buffer.ref: buffer.slots for buffer in controller.buffers}
+        ahead = [each for each in _early_loads(controller) if slots[each.target] > 1]
+
+        def load(statement: Assign, trip: Number) -> Array:
+            there = _Tiles(self, {**windows, **trips.windows(trip)}, refs)
+            return there.held(statement.target, *there.evaluate([statement.value])).array
+
+        def iteration(stretch: Stretch, trip: Number, carried: _Carried) -> _Carried:
+            inner = dict(refs)
+            here = _Tiles(self, {**windows, **trips.windows(trip, stretch.is_masked)}, inner, stretch.is_interior)
+            for each, array in zip(controller.states, carried.states, strict=True):
+                inner[each.ref] = Tile(here.dims(each.ref.indices), array)
+            queues = []
+            for statement, (oldest, *younger) in zip(ahead, carried.queues, strict=True):
+                inner[statement.target] = Tile(here.dims(statement.target.indices), oldest)
+                queues.append([*younger, load(statement, trip + len(younger) + 1)])
+            written, updates = dict(carried.results), dict[Ref, Array]()
+            for child in controller.body:
+                if isinstance(child, Controller):
+                    self._controller(child, here.windows, inner, written)
+                elif not any(statement in ahead for statement in child.statements):
+                    with jax.named_scope(child.name):
+                        self._stage(child, here, inner, written, updates)
+            return _Carried(written, [updates[each.ref] for each in controller.states], queues)
+
+        queues = [[load(each, trips.start + slot) for slot in range(slots[each.target] - 1)] for each in ahead]
+        carried = _Carried({name: results[name] for name in stored}, [state.array for state in states], queues)
+        for stretch in trips.stretches(split_ragged=False):
+            carried = repeat(stretch.start, stretch.stop, functools.partial(iteration, stretch), carried)
+        results.update(carried.results)
+        for each, state, array in zip(controller.states, states, carried.states, strict=True):
+            refs[each.ref] = Tile(state.dims, array)
+
+    def _stage(
+        self, stage: Stage, here: _Tiles, refs: dict[Ref, Tile], results: dict[str, Array], updates: dict[Ref, Array]
+    ) -> None:
+        for statement, value in zip(stage.statements, here.compute(stage.values), strict=True):
+            if isinstance(statement, Store):
+                indices, name = statement.indices, statement.tensor.name
+                tile = here.spread(value, here.dims(indices)).astype(statement.tensor.dtype.numpy)
+                starts = [here.integer(here.window(index).start) for index in indices]
+                tile = self.packed(tile.reshape(here.shape(indices)))
+                results[name] = lax.dynamic_update_slice(results[name], tile, starts, allow_negative_indices=False)
+            elif isinstance(statement, Assign):
+                refs[statement.target] = here.held(statement.target, value)
+            else:
+                updates[statement.target] = here.held(statement.target, value).array
+
+
+def _early_loads(controller: Controller) -> list[Assign]:
+    """The loads of a metapipeline that need nothing from the iteration, and so can run ahead of it."""
+    if controller.control is not Control.METAPIPE or any(each.trips == 0 for each in controller.ranges):
+        return []
+    stages = [child for child in controller.body if isinstance(child, Stage) and not child.consumes]
+    statements = [stage.statements[0] for stage in stages if len(stage.statements) == 1]
+    return [each for each in statements if isinstance(each, Assign) and isinstance(each.value, Read)]
+
+
+class _Tiles(JaxEvaluator):
+    def __init__(
+        self, emitter: _Emitter, windows: Mapping[Index, Window], refs: Mapping[Ref, Tile], interior: bool = False
+    ) -> None:
+        super().__init__(windows, refs, interior)
+        self._emitter = emitter
+
+    def positions(self, index: Index) -> Array:
+        start, shape = self.integer(self.window(index).start), self.shape(self.dims([index]))
+        return start + lax.iota(jnp.int32, shape[0]) if shape else start
+
+    def read(self, node: Read, positions: list[Tile]) -> Tile:
+        """A slice where the index map allows one, and a gather from that slice for the rest."""
+        array, dims = self._emitter.operands[node.tensor], self.dims(node.free)
+        if array.size == 0 or 0 in self.shape(dims):
+            return Tile(dims, jnp.zeros(self.shape(dims), node.tensor.dtype.numpy))
+        starts, extents, remaining = [], [], []
+        for arg, position, size in zip(node.args, positions, array.shape, strict=True):
+            if not position.dims:
+                start, extent = position.array, 1
+            elif isinstance(arg, Index) and arg.axis.size <= size:
+                start, extent = self.integer(self.window(arg).start), self.window(arg).extent
+                remaining.append(Tile(position.dims, lax.iota(jnp.int32, extent)))
+            else:
+                start, extent = self.integer(0), size
+                remaining.append(position)
+            starts.append(start)
+            extents.append(extent)
+        tile = lax.dynamic_slice(array, starts, extents, allow_negative_indices=False)
+        tile = tile.reshape([extent for extent, position in zip(extents, positions, strict=True) if position.dims])
+        sliced = [arg for arg, position in zip(node.args, positions, strict=True) if position.dims]
+        if sliced != list(dims) or tile.shape != self.shape(dims):
+            tile = tile.at[tuple(self.spread(each, dims) for each in remaining)].get(mode="clip")
+        return Tile(dims, self._emitter.unpacked(tile, node.tensor))
+
+    def align(self, tile: Tile, dims: tuple[Index, ...]) -> Array:
+        return aligned(tile, dims)
+
+    def spread(self, tile: Tile, dims: tuple[Index, ...]) -> Array:
+        return jnp.broadcast_to(aligned(tile, dims), self.shape(dims))
+
+    def rounded(self, product: Array) -> Array:
+        return jnp.where(product == product, product, jnp.nan)  # XLA sees through every cheaper disguise
+
+    def reduce(self, combiner: Combiner, arrays: Sequence[Array], axes: tuple[int, ...]) -> list[Array]:
+        identity = [self.constant(each) for each in combiner.identity]
+        if not combiner.is_builtin:
+            return list(lax.reduce(list(arrays), identity, functools.partial(self.merge, combiner), axes))
+        (array,) = arrays
+        result = _REDUCERS[combiner.name](array, axis=axes, initial=combiner.identity[0].value)
+        if self._emitter.on_cpu and combiner.name in ("max", "min") and array.dtype == jnp.float32:
+            # XLA's library for reductions on a CPU can lose a NaN.
+            result = jnp.where(jnp.any(array != array, axis=axes), jnp.nan, result)
+        return [result]
+
+    def dot(self, precision: DType, left: Tile, right: Tile, over: tuple[Index, ...]) -> Tile:
+        batch, rows, columns = split_dot(left, right, over)
+        places = tuple(tuple([tile.dims.index(index) for index in group] for tile in (left, right)) for group in (over, batch))
+        # The operands hold values of their precision already. A CPU multiplies them fastest as they are, in f32.
+        operand = (precision.computed if self._emitter.on_cpu else precision).numpy
+        product = lax.dot_general(
+            left.array.astype(operand),
+            right.array.astype(operand),
+            places,  # type: ignore[arg-type]
+            precision=lax.Precision.HIGHEST,
+            preferred_element_type=precision.computed.numpy,
+        )
+        return Tile((*batch, *rows, *columns), product)

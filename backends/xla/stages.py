@@ -1,0 +1,80 @@
+"""Turns a stage into `jax.numpy`. All the emitters share this."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Mapping, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+
+from ...ir.expr import Apply, Const, Expr, Index, Ref
+from ...ir.types import DType
+from ...ir.walk import postorder, replace
+from ..evaluator import Array, Evaluator, Tile, Window
+from .scalars import OPERATIONS, Operations
+
+
+class JaxEvaluator(Evaluator):
+    operations: Operations = OPERATIONS
+
+    def __init__(self, windows: Mapping[Index, Window], refs: Mapping[Ref, Tile], interior: bool = False) -> None:
+        super().__init__(windows, refs)
+        self._interior = interior
+        self._exact_products: set[Expr] = set()
+
+    def compute(self, values: list[Expr]) -> list[Tile]:
+        """The values of a stage. In the interior of its loop, that is without the masks."""
+        if self._interior:
+            edges = (node for node in postorder(values) if isinstance(node, Apply) and node.op == "edge")
+            new = replace(values, dict.fromkeys(edges, Const(True)))
+            values = [new[value] for value in values]
+        self._exact_products = _products_before_a_shift(values)
+        return self.evaluate(values)
+
+    def held(self, ref: Ref, tile: Tile) -> Tile:
+        """A value in the shape and format of a buffer."""
+        dims = self.dims(ref.indices)
+        return Tile(dims, self.spread(tile, dims).astype(ref.stored.numpy))
+
+    def node(self, node: Expr, args: list[Tile]) -> Tile:
+        return self.settled(node, super().node(node, args))
+
+    def settled(self, node: Expr, tile: Tile) -> Tile:
+        return Tile(tile.dims, self.rounded(tile.array)) if node in self._exact_products else tile
+
+    def constant(self, node: Const) -> Array:
+        with np.errstate(over="ignore"):
+            return jnp.asarray(np.asarray(node.value).astype(node.dtype.numpy))
+
+    def integer(self, value: Array) -> Array:
+        return jnp.asarray(value, jnp.int32)
+
+    def widen(self, tile: Tile) -> Tile:
+        is_float = jnp.issubdtype(tile.array.dtype, jnp.floating)
+        return Tile(tile.dims, tile.array.astype(jnp.float32)) if is_float else tile
+
+    def elementwise(self, op: str, arrays: Sequence[Array]) -> Array:
+        return self.operations[op](*arrays)
+
+    @abc.abstractmethod
+    def rounded(self, product: Array) -> Array:
+        """The same value, in a form that the compiler below us cannot fuse into a multiply-add."""
+
+
+def _products_before_a_shift(values: list[Expr]) -> set[Expr]:
+    """The products from which something with fewer indices, such as their own maximum, is subtracted.
+
+    Such a product must be rounded just as it was when that maximum was taken. A fused multiply-add would keep its
+    extra bits, and with large values exp(x - peak) would then overflow.
+    """
+    products = set()
+    for node in postorder(values):
+        if isinstance(node, Apply) and node.op in ("add", "sub") and node.dtype is DType.F32:
+            narrow, wide = sorted(node.args, key=lambda arg: len(arg.free))
+            if len(narrow.free) < len(wide.free) and not isinstance(narrow, Const):
+                while isinstance(wide, Apply) and wide.op in ("neg", "round_f32"):
+                    wide = wide.args[0]
+                if isinstance(wide, Apply) and wide.op in ("mul", "div"):
+                    products.add(wide)
+    return products

@@ -1,0 +1,47 @@
+"""The machines that `xla` schedules for. Rates are round figures: they only rank one choice against another."""
+
+from __future__ import annotations
+
+from ...ir.schedule import Engine
+from ...ir.target import Role, Space, Target, TileRule
+
+_CACHE = Space("cache", 16 * 2**20, recycled=True)
+
+CPU = Target(
+    name="cpu",
+    local=_CACHE,
+    staging=_CACHE,
+    workers={Engine.COPY: "loader", Engine.MATRIX: "compute", Engine.VECTOR: "compute"},
+    parallel_units=1,  # XLA spreads the work on one tile over the cores
+    dram_bytes_per_second=20e9,
+    matrix_flops_per_second=150e9,
+    vector_flops_per_second=10e9,
+    launch_seconds=20e-6,
+    trip_seconds=20e-6,
+    burst_bytes=256,
+    widest_tile=1024,
+)
+
+HOPPER = Target(
+    name="hopper",
+    local=Space("registers", 192 * 2**10, recycled=True),  # of 256 KiB; the rest is for addresses and temporaries
+    staging=Space("shared", 222 * 2**10),  # of 227 KiB; the rest is for barriers and reductions across warps
+    workers={Engine.COPY: "loader", Engine.MATRIX: "compute", Engine.VECTOR: "compute"},
+    parallel_units=132,
+    dram_bytes_per_second=3e12,
+    matrix_flops_per_second=750e12,
+    vector_flops_per_second=30e12,
+    launch_seconds=4e-6,
+    trip_seconds=20e-9,
+    burst_bytes=64,
+    widest_tile=256,
+    tile_rules={
+        Role.ROWS: TileRule(multiple=64, most=128, whole_multiple=64),  # 64 rows for each of two warpgroups
+        Role.COLUMNS: TileRule(multiple=64, most=256, whole_multiple=8),
+        Role.DEPTH: TileRule(multiple=64, most=256, whole_multiple=16),
+        Role.LANES: TileRule(multiple=128, most=16384, whole_multiple=128),  # a warpgroup has 128 threads
+        Role.BATCH: TileRule(most=1),
+    },
+)
+
+TARGETS = {target.name: target for target in (CPU, HOPPER)}

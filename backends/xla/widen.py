@@ -1,0 +1,43 @@
+"""Large tiles for `lax` loops on an accelerator, where every trip is a launch."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection
+
+from ...ir.capacity import buffer_bytes
+from ...ir.expr import Index
+from ...ir.schedule import Controller, Kernel
+
+_BUDGET_BYTES = 2**30
+
+
+def widened(kernel: Kernel, fixed: Collection[str]) -> Kernel:
+    """Doubles the tiles of all axes but the `fixed` ones in turn, as far as the budget goes.
+
+    A schedule means the same at any tile size, so nothing else has to change.
+    """
+    growing = dict.fromkeys(each.index for controller in kernel.controllers for each in controller.ranges)
+    growing = dict.fromkeys(index for index in growing if index.axis.name not in fixed)
+    while growing:
+        for index in list(growing):
+            doubled = _doubled(kernel, index)
+            is_whole = all(
+                each.trips <= 1 for controller in kernel.controllers for each in controller.ranges if each.index is index
+            )
+            if is_whole or sum(buffer_bytes(doubled).values()) > _BUDGET_BYTES:
+                del growing[index]
+            else:
+                kernel = doubled
+    return kernel
+
+
+def _doubled(kernel: Kernel, index: Index) -> Kernel:
+    def double(controller: Controller) -> Controller:
+        ranges = tuple(
+            dataclasses.replace(each, tile=min(2 * each.tile, max(index.axis.size, 1))) if each.index is index else each
+            for each in controller.ranges
+        )
+        return dataclasses.replace(controller, ranges=ranges)
+
+    return kernel.rebuilt(double)
