@@ -23,7 +23,7 @@ class NumpyEvaluator(Evaluator):
         windows: Mapping[Index, Window] | None = None,
         refs: Mapping[Ref, Tile] | None = None,
     ) -> None:
-        super().__init__(windows or {}, refs or {})
+        super().__init__(windows or {}, {} if refs is None else refs)
         self._tensors = tensors
         self._float = float_type
 

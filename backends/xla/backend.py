@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 
 import jax
 
@@ -40,8 +39,9 @@ class Xla:
             if not isinstance(step, Kernel):
                 return step
             generated = _generate(step) if program.target == HOPPER.name else None
-            if callable(generated):
-                launches[step.name] = Launch("mosaic_gpu", generated)
+            if isinstance(generated, Launch):
+                launches[step.name] = generated
+                remarks.extend(generated.remarks)
                 return step
             if generated is not None or not on_cpu:
                 reason = generated.reason if generated else f"it was scheduled for '{program.target}'"
@@ -54,7 +54,7 @@ class Xla:
         return Compiled(program.with_body(body, remarks), launches)
 
 
-def _generate(kernel: Kernel) -> Callable[..., object] | Refusal:
+def _generate(kernel: Kernel) -> Launch | Refusal:
     if jax.__version_info__ < _FIRST_JAX_WITH_MOSAIC:
         return Refusal(f"generating GPU kernels takes JAX 0.11.2 and Python 3.12, and this is JAX {jax.__version__}")
     from .mosaic import generate  # older versions of JAX lack what it imports

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ...ir.cost import peak_bytes
-from ...ir.errors import Error
+from ...ir.errors import Error, Remark
 from ...ir.program import Loop, Program, Release, Step, all_steps
 from ...ir.schedule import Kernel
 from ...ir.types import Tensor
@@ -30,6 +31,7 @@ _MEASURING_SECONDS = 0.5
 class Launch:
     emitter: str
     trace: Callable[[Mapping[Tensor, Array]], Mapping[Tensor, Array]]  # from the tensors in scope to those it stores
+    remarks: tuple[Remark, ...] = ()
 
 
 def is_hopper(device: Any) -> bool:
@@ -55,8 +57,10 @@ class Compiled:
         return str(jax.devices()[0].device_kind)
 
     def code(self) -> str:
+        """The jaxpr, with the stage that each line came from beside it."""
         shapes = [jax.ShapeDtypeStruct(each.shape, each.dtype.numpy) for each in self.program.inputs]
-        return str(self._jitted.trace(*shapes).jaxpr.pretty_print(name_stack=True, use_color=False))
+        text = self._jitted.trace(*shapes).jaxpr.pretty_print(name_stack=True, use_color=False)
+        return re.sub(r" +# \[(.*)\]$", lambda note: f"  # {note[1]}" if note[1] else "", text, flags=re.MULTILINE) + "\n"
 
     def __call__(self, arrays: Sequence[Array]) -> tuple[Array, ...]:
         if self._has_run or any(isinstance(array, jax.core.Tracer) for array in arrays):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -63,9 +63,9 @@ class JaxEvaluator(Evaluator):
 
 
 def _products_before_a_shift(values: list[Expr]) -> set[Expr]:
-    """The products from which something with fewer indices, such as their own maximum, is subtracted.
+    """The products that may be about to cancel: in an exponent, or against something with fewer indices.
 
-    Such a product must be rounded just as it was when that maximum was taken. A fused multiply-add would keep its
+    Such a product must be rounded just as it was when its maximum was taken. A fused multiply-add would keep its
     extra bits, and with large values exp(x - peak) would then overflow.
     """
     products = set()
@@ -73,8 +73,15 @@ def _products_before_a_shift(values: list[Expr]) -> set[Expr]:
         if isinstance(node, Apply) and node.op in ("add", "sub") and node.dtype is DType.F32:
             narrow, wide = sorted(node.args, key=lambda arg: len(arg.free))
             if len(narrow.free) < len(wide.free) and not isinstance(narrow, Const):
-                while isinstance(wide, Apply) and wide.op in ("neg", "round_f32"):
-                    wide = wide.args[0]
-                if isinstance(wide, Apply) and wide.op in ("mul", "div"):
-                    products.add(wide)
+                products.update(_products(node.args))
+        elif isinstance(node, Apply) and node.op in ("exp", "exp2"):
+            products.update(_products(node.args[0].args))
     return products
+
+
+def _products(operands: Iterable[Expr]) -> Iterator[Expr]:
+    for node in operands:
+        while isinstance(node, Apply) and node.op in ("neg", "round_f32"):
+            node = node.args[0]
+        if isinstance(node, Apply) and node.op in ("mul", "div"):
+            yield node

@@ -19,6 +19,7 @@ from typing import TypeAlias
 
 from ...ir.expr import Apply, Const, Expr, Index, apply
 from ...ir.walk import postorder, solve
+from .scales import scaled
 
 Function: TypeAlias = Callable[[Expr], Expr]
 
@@ -146,7 +147,9 @@ class Separator:
         path: list[tuple[Apply, int]] = []
         value = node.args[0]
         scale: Expr = ONE
-        while self.moves(value):
+        is_last = False
+        while not is_last and (self.moves(value) or scaled(value)):
+            is_last = not self.moves(value)  # `scales.py` took this one constant out of the maximum as well
             places = [place for place, arg in enumerate(value.args) if self.varies(arg)]
             if not isinstance(value, Apply) or len(places) != 1:
                 raise Inseparable(value)

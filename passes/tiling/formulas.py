@@ -8,7 +8,8 @@ from ...ir.errors import Span
 from ...ir.expr import Dot, Expr, Index, Reduce, Reduction
 from ...ir.graph import Nest
 from ...ir.types import Axis
-from ...ir.walk import Substitution, postorder
+from ...ir.walk import Substitution, postorder, rewrite
+from ..algebra.scales import pull_scale_out
 
 
 class Formulas:
@@ -19,7 +20,14 @@ class Formulas:
         self._definitions = {each.tensor: each for each in nest.definitions}
         self.substitute = Substitution({each.tensor: (each.indices, each.body) for each in nest.definitions})
         stored = (each for each in nest.definitions if each.stored)
-        self.results = [dataclasses.replace(each, body=self.substitute(each.body, {})) for each in stored]
+        inlined = {each: self.substitute(each.body, {}) for each in stored}
+        new = rewrite(inlined.values(), pull_scale_out)
+        origins = self.substitute.origins
+        for node, origin in list(origins.items()):
+            if (changed := new.get(node, node)) is not node and changed.args:
+                is_pulled = isinstance(node, Reduce) and not isinstance(changed, Reduce)
+                origins.setdefault(changed.args[0] if is_pulled else changed, origin)
+        self.results = [dataclasses.replace(each, body=new[body]) for each, body in inlined.items()]
         self.nodes = list(postorder(result.body for result in self.results))
         self.reductions: list[Reduction] = [node for node in self.nodes if isinstance(node, Reduce | Dot)]
 

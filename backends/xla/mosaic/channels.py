@@ -70,8 +70,8 @@ class Inbound:
         for slot in range(self.transfer.slots if self.transfer.is_repeated else 0):
             pl.when(count > slot)(lambda slot=slot: plgpu.barrier_wait(self.empty.at[slot]))
 
-    def _slot(self, count: Array) -> Array | int:
-        return lax.rem(count, jnp.int32(self.transfer.slots)) if self.transfer.slots > 1 else 0
+    def _slot(self, count: Array) -> Array:
+        return lax.rem(count, jnp.int32(self.transfer.slots))
 
     def _memory(self, slot: Array | int, part: Array | int) -> Any:
         return self.memory.at[slot * parts(self.plan, self.transfer) + part]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Mapping
+import textwrap
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -12,12 +13,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ....ir.errors import Refusal
+from ....ir.errors import Refusal, Remark
 from ....ir.schedule import Control, Kernel
-from ....ir.types import LARGEST_SIZE, Tensor
+from ....ir.types import LARGEST_SIZE, DType, Tensor
 from ...evaluator import Array
+from ..executable import Launch
 from .channels import Inbound, Outbound
-from .memory import SharedForm, array_shape
+from .memory import SharedForm, array_dtype, array_shape
 from .plan import Plan, Transfer, Unsupported
 from .workers import Block, Worker
 
@@ -25,26 +27,30 @@ from .workers import Block, Worker
 _LOADER_REGISTERS, _COMPUTE_REGISTERS = 40, 232
 
 
-def generate(kernel: Kernel) -> Callable[[Mapping[Tensor, Array]], Mapping[Tensor, Array]] | Refusal:
-    """A function from the tensors in scope to those that the kernel stores."""
+def generate(kernel: Kernel) -> Launch | Refusal:
     try:
         call = jax.jit(_kernel_call(Plan(kernel)))
-        # Mosaic has more limits than `plan.py` knows. Lowering needs no GPU, and finds them while we can still fall back.
-        call.trace(*map(_array_type, kernel.reads)).lower(lowering_platforms=("cuda",))
+        traced = call.trace(*map(_array_type, kernel.reads))
     except Unsupported as refusal:
         return Refusal(str(refusal))
-    except (NotImplementedError, ValueError) as failure:
-        return Refusal(f"Mosaic GPU cannot lower it ({str(failure).strip().splitlines()[0][:160]})")
+    try:
+        # Mosaic has more limits than `plan.py` knows. Lowering needs no GPU, and meets them while we can still fall back.
+        traced.lower(lowering_platforms=("cuda",))
+    except Exception as failure:  # it reports them with every kind of exception
+        first_line = str(failure).strip().partition("\n")[0]
+        return Refusal(f"Mosaic GPU cannot lower it ({textwrap.shorten(first_line, 140) or type(failure).__name__})")
 
     def launch(tensors: Mapping[Tensor, Array]) -> Mapping[Tensor, Array]:
-        results = call(*(tensors[each].reshape(array_shape(each.shape)) for each in kernel.reads))
+        results = call(*(tensors[each].reshape(array_shape(each.shape)).astype(array_dtype(each.dtype)) for each in kernel.reads))
         return {each: result.reshape(each.shape) for each, result in zip(kernel.writes, results, strict=True)}
 
-    return launch
+    masks = [each.name for each in kernel.reads if each.dtype is DType.BOOL]
+    texts = (f"kernel '{kernel.name}' takes one more launch, to turn the bools of '{name}' into bytes" for name in masks)
+    return Launch("mosaic_gpu", launch, tuple(Remark(text, kernel.span) for text in texts))
 
 
 def _array_type(tensor: Tensor) -> Any:
-    return jax.ShapeDtypeStruct(array_shape(tensor.shape), tensor.dtype.numpy)
+    return jax.ShapeDtypeStruct(array_shape(tensor.shape), array_dtype(tensor.dtype))
 
 
 def _kernel_call(plan: Plan) -> Any:
@@ -57,7 +63,7 @@ def _kernel_call(plan: Plan) -> Any:
     staged = ((each, SharedForm.of(plan, each)) for each in plan.stores.values() if each.is_shared)
     stores = {each: form for each, form in staged if form and form.is_bulk}
 
-    def body(*refs: Any, inbound: Any, outbound: Any) -> None:
+    def body(*refs: Any, inbound: Any, outbound: Any, turn: Any) -> None:
         arrays = dict(zip(tensors, refs, strict=True))
         cell = lax.axis_index("cell") if cells > 1 else 0
         if any(controller.bounds for controller in kernel.controllers):
@@ -68,6 +74,7 @@ def _kernel_call(plan: Plan) -> Any:
             arrays,
             {each.ref: Inbound(plan, each, loads[each], arrays[each.tensor], *room) for each, room in zip(loads, inbound, strict=True)},
             {each.tensor: Outbound(each, stores[each], arrays[each.tensor], room) for each, room in zip(stores, outbound, strict=True)},
+            turn,
         )
         _start_workers(block)
 
@@ -77,6 +84,7 @@ def _kernel_call(plan: Plan) -> Any:
         scratch_types={
             "inbound": [Inbound.allocations(plan, each, form) for each, form in loads.items()],
             "outbound": [form.allocation(plan, each) for each, form in stores.items()],
+            "turn": plgpu.Barrier(num_arrivals=2) if any(map(plan.turns, kernel.controllers)) else None,
         },
         grid=(cells,),
         grid_names=("cell",),

@@ -28,6 +28,11 @@ def array_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(size for size in shape if size > 1) or (1,)
 
 
+def array_dtype(dtype: DType) -> Any:
+    """Mosaic cannot load a bool, so it is given bytes."""
+    return jnp.int8 if dtype is DType.BOOL else dtype.numpy
+
+
 def part_shape(plan: Plan, transfer: Transfer) -> tuple[int, ...]:
     """The part of a tile that one compute warpgroup sees."""
     return tuple(plan.extents[index] // (plan.workers if index is plan.rows else 1) for index in transfer.dims)
@@ -48,7 +53,7 @@ class SharedForm:
     @staticmethod
     def of(plan: Plan, transfer: Transfer) -> SharedForm | None:
         shape, element_bytes = part_shape(plan, transfer), transfer.tensor.dtype.size_bytes
-        if transfer.tensor.dtype is DType.BOOL or not transfer.is_contiguous or shape[0] % _TILE_ROWS:
+        if not transfer.is_contiguous or shape[0] % _TILE_ROWS:
             return None
         # The tensor cores step through a product's depth in units of the swizzle, whichever side of the tile that is.
         sides = math.gcd(*shape) if transfer in plan.loads.values() and shape[0] % 16 == 0 else shape[1]
@@ -69,7 +74,7 @@ class SharedForm:
     def allocation(self, plan: Plan, transfer: Transfer) -> Any:
         shape = (transfer.slots * parts(plan, transfer), *part_shape(plan, transfer))
         transforms = (plgpu.TilingTransform(self.block), plgpu.SwizzleTransform(self.swizzle_bytes))
-        return plgpu.SMEM(shape, transfer.tensor.dtype.numpy, transforms=transforms)
+        return plgpu.SMEM(shape, array_dtype(transfer.tensor.dtype), transforms=transforms)
 
 
 def window_of(array: Any, transfer: Transfer, here: Registers, multiples: tuple[int, ...] = (1, 1)) -> Any:
@@ -99,7 +104,11 @@ def load(array: Any, transfer: Transfer, here: Registers) -> Tile:
 def store(array: Any, transfer: Transfer, here: Registers, tile: Tile) -> None:
     """Straight from registers."""
     target, dims = _oriented(array, transfer, here)
-    target[...] = here.laid_out(here.spread(tile, dims), dims)
+    value = here.laid_out(here.spread(tile, dims), dims)
+    if dims and here.has_rows and hasattr(plgpu, "store"):
+        plgpu.store(target, value, optimized=False)  # since JAX 0.12, a plain store must fill whole sectors
+    else:
+        target[...] = value
 
 
 def fill_through_registers(array: Any, transfer: Transfer, here: Registers, memory: Any) -> None:

@@ -61,6 +61,8 @@ class Plan:
         self.kernel = kernel
         if any(0 in tensor.shape for tensor in (*kernel.reads, *kernel.writes)):
             raise Unsupported("it has an empty array")
+        if any(tensor.dtype is DType.BOOL for tensor in kernel.writes):
+            raise Unsupported("it stores bools")
         self.extents = _extents(kernel)
         self.loads = {each.ref: each for each in self._transfers(stores=False)}
         self.stores = {each.tensor: each for each in self._transfers(stores=True)}
@@ -84,6 +86,24 @@ class Plan:
     def uses_tensor_cores(self, dot: Dot) -> bool:
         """A product whose operands span no more than two dimensions between them is a multiplication and a sum."""
         return len(self.wide(free_in([*dot.args, *dot.over]))) > 2
+
+    def turns(self, loop: Controller) -> dict[Stage, Engine]:
+        """The stages at whose end the two compute warpgroups swap engines, if they do in this loop.
+
+        Left alone, they would run in step: both wait for the tensor cores, then both leave them idle. Half an
+        iteration apart, one's vector stages overlap the other's matrix stages.
+        """
+        stages = [child for child in loop.body if isinstance(child, Stage)]
+        computing = [stage for stage in stages if stage.engine is not Engine.COPY]
+        copies = [statement for stage in stages if stage.engine is Engine.COPY for statement in stage.statements]
+        are_early = all(isinstance(each, Assign) and self.loads[each.target].is_early for each in copies)
+        if self.workers != 2 or loop.control is not Control.METAPIPE or len(stages) < len(loop.body) or not are_early:
+            return {}
+        following = [*computing[1:], *computing[:1]]
+        ends = {stage: stage.engine for stage, after in zip(computing, following, strict=True) if stage.engine is not after.engine}
+        products = [[node for node in postorder(stage.values) if isinstance(node, Dot)] for stage in ends if ends[stage] is Engine.MATRIX]
+        is_regular = all(len(dots) == 1 and self.uses_tensor_cores(dots[0]) for dots in products)
+        return ends if is_regular and len(ends) == 2 and computing[0].engine is Engine.MATRIX else {}
 
     def vector_width(self, index: Index) -> int:
         """How many neighbours along a one-dimensional tile a thread holds, so that it moves them in one access."""

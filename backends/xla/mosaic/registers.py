@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,15 +14,20 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ....ir.expr import Apply, Combiner, Const, Dot, Expr, Index, Read, Ref
+from ....ir.expr import Apply, Combiner, Const, Dot, Expr, Index, Read, Ref, apply
 from ....ir.types import DType
-from ....ir.walk import postorder, replace
+from ....ir.walk import postorder, replace, rewrite
 from ...evaluator import Array, Tile, Window
-from ..scalars import OPERATIONS, Operations
+from ..scalars import OPERATIONS, Operations, integer_power
 from ..stages import JaxEvaluator
 from .plan import Plan
 
 _REDUCERS = {"add": jnp.sum, "mul": jnp.prod, "max": jnp.max, "min": jnp.min}
+
+
+def _not(x: Array) -> Array:
+    """Mosaic's own goes through an integer, which it then cannot narrow to a bool."""
+    return x ^ (True if x.dtype == jnp.bool_ else -1)
 
 
 def _floor(x: Array) -> Array:
@@ -35,9 +41,35 @@ def _log1p(x: Array) -> Array:
     return jnp.where((rounded == 1.0) | (x == math.inf), x, jnp.log(rounded) * (x / (rounded - 1.0)))
 
 
+def _erf(x: Array) -> Array:
+    """Formula 7.1.26 of Abramowitz and Stegun, good to 1.5e-7; near 0, where that is not enough, Taylor's series."""
+    t = 1.0 / (1.0 + 0.3275911 * jnp.abs(x))
+    tail = t * _polynomial(t, (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)) * jnp.exp(-x * x)
+    series = x * _polynomial(x * x, [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(5)])
+    return jnp.where(jnp.abs(x) < 0.4, series, jnp.where(x < 0, tail - 1.0, 1.0 - tail))
+
+
+def _polynomial(x: Array, coefficients: Sequence[float]) -> Array:
+    return functools.reduce(lambda total, coefficient: total * x + coefficient, reversed(coefficients))
+
+
+def _power(base: Array, exponent: Array) -> Array:
+    if base.dtype == jnp.int32:
+        return integer_power(base, exponent)
+    size = jnp.abs(base)
+    magnitude = jnp.where((exponent == 0) | (base == 1) | ((size == 1) & (exponent == exponent)), 1.0, jnp.exp(exponent * jnp.log(size)))
+    is_whole = _floor(exponent) == exponent
+    is_odd = is_whole & (_floor(exponent * 0.5) != exponent * 0.5)
+    signed = jnp.where(is_odd & ((base < 0) | (1.0 / base < 0)), -magnitude, magnitude)
+    return jnp.where((base < 0) & (size < math.inf) & _not(is_whole), math.nan, signed)
+
+
 _OPERATIONS: Operations = {
     **OPERATIONS,
+    "not": _not,
+    "erf": _erf,
     "floor": _floor,
+    "pow": _power,
     "log1p": _log1p,
     "round_bf16": lambda x: x.astype(jnp.bfloat16).astype(jnp.float32),
     "round_f16": lambda x: x.astype(jnp.float16).astype(jnp.float32),
@@ -60,6 +92,7 @@ class Registers(JaxEvaluator):
         self._products: dict[Ref, Tile] = {}
         super().__init__(windows, ChainMap(self._products, refs), interior)
         self._plan = plan
+        self.while_multiplying: Callable[[], None] = lambda: None  # runs between a product's start and its end
 
     def dims(self, indices: Iterable[Index]) -> tuple[Index, ...]:
         return tuple(sorted(super().dims(indices), key=lambda index: index is not self._plan.rows))
@@ -71,11 +104,19 @@ class Registers(JaxEvaluator):
             return plgpu.Layout.WGMMA
         return plgpu.Layout.WGMMA.reduce(1 if dims[0] is self._plan.rows else 0)
 
+    @property
+    def has_rows(self) -> bool:
+        return self._plan.rows is not None
+
     def holds_pairs(self, dims: tuple[Index, ...]) -> bool:
-        return self._plan.rows is not None and any(index is not self._plan.rows for index in dims)
+        return self.has_rows and any(index is not self._plan.rows for index in dims)
 
     def laid_out(self, array: Array, dims: tuple[Index, ...]) -> Array:
         return plgpu.layout_cast(array, self.layout(dims)) if dims else array
+
+    def compute(self, values: list[Expr]) -> list[Tile]:
+        new = rewrite(values, _in_base_two) if self._plan.may_approximate else {}
+        return super().compute([new.get(value, value) for value in values])
 
     def evaluate(self, exprs: Sequence[Expr]) -> list[Tile]:
         """Tensor-core products go first: they take their operands as they lie, and add into what they are added to."""
@@ -111,6 +152,8 @@ class Registers(JaxEvaluator):
         if isinstance(tile.array, InShared):
             dims = self.dims(tile.dims)
             tile = Tile(dims, plgpu.load(_oriented(tile, dims), layout=self.layout(dims), optimized=False))
+        if tile.array.dtype == jnp.int8:
+            return Tile(tile.dims, tile.array.astype(jnp.int32) != 0)
         return super().widen(tile)
 
     def align(self, tile: Tile, dims: tuple[Index, ...]) -> Array:
@@ -155,6 +198,7 @@ class Registers(JaxEvaluator):
 
         def into(accumulator: Any) -> None:
             plgpu.wgmma(accumulator, a, b)
+            self.while_multiplying()
 
         def afresh(accumulator: Any) -> Array:
             into(accumulator)
@@ -163,6 +207,14 @@ class Registers(JaxEvaluator):
         if addend is None:
             return Tile(dims, pl.run_scoped(afresh, plgpu.ACC(self.shape(dims), jnp.float32)))
         return Tile(dims, pl.run_state(into)(plgpu.ACC.init(self.spread(addend, dims))))
+
+
+def _in_base_two(node: Expr) -> Expr:
+    """exp(x * c) = exp2(x * (c * log2(e))). The hardware has only exp2, so this saves a multiplication."""
+    match node:
+        case Apply("exp", (Apply("mul", (x, Const(scale))),)) if abs(scale) < 2.0**100:
+            return apply("exp2", apply("mul", x, Const(scale * math.log2(math.e))))
+    return node
 
 
 def _product_in(node: Expr, plan: Plan) -> tuple[Dot, Expr | None] | None:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -24,7 +25,7 @@ from ..trips import Number, Stretch, Trips, repeat
 from . import memory
 from .channels import Inbound, Outbound
 from .plan import Plan
-from .registers import Registers
+from .registers import InShared, Registers
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Block:
     arrays: Mapping[Tensor, Any]
     inbound: Mapping[Ref, Inbound]
     outbound: Mapping[Tensor, Outbound]
+    turn: Any  # the barrier at which two compute warpgroups swap engines
 
 
 class _Carried(NamedTuple):
@@ -90,8 +92,13 @@ class Worker:
             return _Carried([here.laid_out(updates[ref], states[ref].dims) for ref in states], inner_counts)
 
         carried = _Carried([state.array for state in states.values()], {name: counts[name] for name in filled})
+        takes_turns = self._number is not None and bool(self._plan.turns(controller))
+        if takes_turns:  # the second warpgroup sits out the first turn, and the first one the last
+            pl.when(self._number == 1)(self._swap_engines)
         for stretch in trips.stretches(split_ragged=True):
             carried = repeat(stretch.start, stretch.stop, functools.partial(iteration, stretch), carried)
+        if takes_turns:
+            pl.when(self._number == 0)(self._swap_engines)
         counts.update(carried.counts)
         refs.update({ref: Tile(states[ref].dims, array) for ref, array in zip(states, carried.states, strict=True)})
 
@@ -106,6 +113,7 @@ class Worker:
         """One iteration. A shared tile is waited for just before its first reader, and given back after its last."""
         updates: dict[Ref, Array] = {}
         channels = {each.ref: self._block.inbound[each.ref] for each in controller.buffers if each.ref in self._block.inbound}
+        turns = self._plan.turns(controller) if self._number is not None else {}
         readers = {ref: _readers(controller, ref) for ref in channels}
         for child in controller.body:
             if isinstance(child, Stage):
@@ -118,8 +126,14 @@ class Worker:
             if isinstance(child, Controller):
                 self._controller(child, windows, refs, counts)
             else:
+                here = self._view(windows, refs, self._number, interior)
+                if turns.get(child) is Engine.MATRIX:
+                    here.while_multiplying = self._swap_engines
                 with jax.named_scope(child.name):
-                    self._stage(child, self._view(windows, refs, self._number, interior), refs, updates)
+                    self._stage(child, here, refs, updates)
+                if turns.get(child) is Engine.VECTOR:
+                    self._finish(child, refs, updates)
+                    self._swap_engines()
             for ref in channels if self._number is not None else ():
                 if child is readers[ref][-1]:
                     channels[ref].release(counts[ref.name])
@@ -145,10 +159,26 @@ class Worker:
                 load = self._plan.loads[each.target]
                 refs[each.target] = memory.load(self._block.arrays[load.tensor], load, here)
 
+    def _swap_engines(self) -> None:
+        plgpu.barrier_arrive(self._block.turn)
+        plgpu.barrier_wait(self._block.turn)
+
+    def _finish(self, stage: Stage, refs: dict[Ref, Tile], updates: dict[Ref, Array]) -> None:
+        """Stops the compiler from putting off a stage's arithmetic until after the turn has passed."""
+        arrays = {ref: updates[ref] if ref in updates else refs[ref].array for ref in stage.produces if ref.dtype.is_float}
+        arrays = {ref: array for ref, array in arrays.items() if array.shape}
+        for ref, array in zip(arrays, lax.optimization_barrier(list(arrays.values())) if arrays else (), strict=True):
+            if ref in updates:
+                updates[ref] = array
+            else:
+                refs[ref] = Tile(refs[ref].dims, array)
+
     def _store(self, statement: Store, here: Registers) -> None:
         assert self._number is not None
         transfer = self._plan.stores[statement.tensor]
-        tile = here.held(transfer.ref, *here.evaluate([transfer.ref]))
+        tile = here.refs[transfer.ref]
+        if isinstance(tile.array, InShared):
+            tile = here.held(transfer.ref, here.widen(tile))
         if statement.tensor in self._block.outbound:
             self._block.outbound[statement.tensor].send(tile, here, self._number)
         else:
