@@ -14,11 +14,10 @@ from dataclasses import dataclass
 from importlib import resources
 from typing import Any
 
+import headrace as hr
 import jax
 import jax.numpy as jnp
 from jax.experimental.mosaic.gpu.profiler import Cupti
-
-import headrace as hr
 
 ROUNDS, CALLS = 5, 10
 TOLERANCE = 1e-2
@@ -70,7 +69,9 @@ def softmax() -> Workload:
     ours = hr.jit(example("softmax"), types={"x": "bf16", "out0": "bf16"})
     # The profiler does not see a memcpy. Flipping the same bytes as 32-bit words is a kernel that runs as fast.
     words = x.view(jnp.uint32)
-    return Workload("softmax short", ours, (x,), lambda: jax.nn.softmax(x.astype(jnp.float32)), "copy", jnp.invert, (words,))
+    return Workload(
+        "softmax short", ours, (x,), lambda: jax.nn.softmax(x.astype(jnp.float32)), "copy", jnp.invert, (words,)
+    )
 
 
 WORKLOADS: dict[str, Callable[[], Workload]] = {
@@ -93,11 +94,15 @@ def rows(names: list[str]) -> Iterator[str]:
         error = float(jnp.linalg.norm(load.ours(*load.inputs) - expected) / jnp.linalg.norm(expected))
         if not error < TOLERANCE:
             raise SystemExit(f"{load.name}: the error is {error:.2e}")
-        contenders = [(jax.jit(lambda *arrays, ours=load.ours: ours(*arrays)), load.inputs), (jax.jit(load.peer), load.peer_inputs)]
+        contenders = [
+            (jax.jit(lambda *arrays, ours=load.ours: ours(*arrays)), load.inputs),
+            (jax.jit(load.peer), load.peer_inputs),
+        ]
         rounds = [[microseconds(*each) for each in contenders] for _ in range(ROUNDS)]
         ours, peer = (statistics.median(times) for times in zip(*rounds, strict=True))
         emitters = ",".join(kernel.emitter for kernel in load.ours.lower(*load.inputs).kernels)
-        yield f"{load.name:18} {emitters:11} {error:8.1e} {ours:9.1f} {load.peer_name:>6} {peer:9.1f} {peer / ours:6.2f}"
+        times = f"{ours:9.1f} {load.peer_name:>6} {peer:9.1f} {peer / ours:6.2f}"
+        yield f"{load.name:18} {emitters:11} {error:8.1e} {times}"
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ Every expression has `args`, its operands; `dtype`, the type it is computed in; 
 
 from __future__ import annotations
 
+import functools
 import math
 import weakref
 from collections.abc import Iterable
@@ -200,6 +201,11 @@ def apply(op: str, *args: Expr) -> Expr:
     with np.errstate(all="ignore"):
         values = [np.asarray(arg.value, np.int32 if arg.dtype is DType.I32 else None) for arg in constants]
         return constant(OPS[op].meaning(*values).item(), node.dtype)
+
+
+def apply_all(op: str, operands: Iterable[Expr]) -> Expr:
+    """A binary operation over one or more operands, from the left."""
+    return functools.reduce(lambda left, right: apply(op, left, right), operands)
 
 
 def side(which: int, part: int, dtype: DType) -> Ref:

@@ -8,13 +8,38 @@ from typing import TypeVar
 from lark import Token
 
 from .errors import Error, Source, Span, did_you_mean
-from .expr import BUILTIN_COMBINERS, Apply, Combiner, Const, Dot, Expr, Index, Read, Reduce, Ref, TileEnd
-from .expr import builtin_combiner, side
+from .expr import (
+    BUILTIN_COMBINERS,
+    Apply,
+    Combiner,
+    Const,
+    Dot,
+    Expr,
+    Index,
+    Read,
+    Reduce,
+    Ref,
+    TileEnd,
+    builtin_combiner,
+    side,
+)
 from .graph import Definition, Nest
 from .ops import OPS
 from .program import Carry, Loop, Program, Release, Step
-from .schedule import Assign, Buffer, Control, Controller, Engine, Interval, Kernel, Range, Stage, Statement, Store
-from .schedule import Update
+from .schedule import (
+    Assign,
+    Buffer,
+    Control,
+    Controller,
+    Engine,
+    Interval,
+    Kernel,
+    Range,
+    Stage,
+    Statement,
+    Store,
+    Update,
+)
 from .syntax import Node, name_of, span_of, syntax_tree
 from .types import LARGEST_SIZE, Axis, DType, Tensor
 from .verify import Invalid, verify

@@ -19,9 +19,49 @@ FORMAT_VERSION = 1
 
 # A name that is one of these, or no identifier, is written in backquotes.
 RESERVED = frozenset(
-    "inf nan true false let next store state buffer local carry release nest kernel for while parallel sequential "
-    "metapipe copy matrix vector by in over visit interior first last reduce dot hrir program after target axis input "
-    "output sample combiner from".split()
+    [
+        "inf",
+        "nan",
+        "true",
+        "false",
+        "let",
+        "next",
+        "store",
+        "state",
+        "buffer",
+        "local",
+        "carry",
+        "release",
+        "nest",
+        "kernel",
+        "for",
+        "while",
+        "parallel",
+        "sequential",
+        "metapipe",
+        "copy",
+        "matrix",
+        "vector",
+        "by",
+        "in",
+        "over",
+        "visit",
+        "interior",
+        "first",
+        "last",
+        "reduce",
+        "dot",
+        "hrir",
+        "program",
+        "after",
+        "target",
+        "axis",
+        "input",
+        "output",
+        "sample",
+        "combiner",
+        "from",
+    ]
 )
 _PRECEDENCE = {"|": 1, "^": 2, "&": 3, "+": 5, "-": 5, "*": 6, "/": 6, "//": 6, "%": 6}
 _COMPARISON, _ATOM = 4, 7

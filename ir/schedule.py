@@ -166,6 +166,10 @@ class Controller:
         return [node for node, _ in self.walk() if isinstance(node, Stage)]
 
     @property
+    def stores(self) -> list[Store]:
+        return [each for stage in self.stages for each in stage.statements if isinstance(each, Store)]
+
+    @property
     def bounds(self) -> list[Expr]:
         intervals = [interval for each in self.ranges for interval in (each.visited, each.interior) if interval]
         return [end for interval in intervals for end in interval.ends]
@@ -205,8 +209,7 @@ class Kernel:
 
     @property
     def writes(self) -> tuple[Tensor, ...]:
-        statements = (statement for stage in self.stages for statement in stage.statements)
-        return tuple(statement.tensor for statement in statements if isinstance(statement, Store))
+        return tuple(store.tensor for nest in self.nests for store in nest.stores)
 
     def rebuilt(self, change: Callable[[Controller], Controller]) -> Kernel:
         """The kernel with `change` applied to each controller, inner ones first."""

@@ -4,17 +4,28 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib import resources
-from typing import Any
+from typing import Any, Protocol
 
-from lark import Lark, Token, Tree, UnexpectedInput, UnexpectedToken
+from lark import Lark, Token, UnexpectedInput, UnexpectedToken
 from lark.indenter import DedentError, Indenter
 
 from .errors import Error, Source, Span
 from .printer import FORMAT_VERSION
 
-Node = Tree[Any]
+
+class Node(Protocol):
+    """A lark tree. The grammar fixes which of its children are tokens, which are trees, and which may be None."""
+
+    data: str
+    children: list[Any]
+
+    @property
+    def meta(self) -> Any: ...
+
+    def iter_subtrees(self) -> Iterable[Node]: ...
+
 
 _DEEPEST_NESTING = 100
 _TOKEN_NAMES = {"_NL": "the end of the line", "_INDENT": "an indented line", "_DEDENT": "the end of the block"}
@@ -55,8 +66,10 @@ def syntax_tree(source: Source) -> Node:
         if not isinstance(error, UnexpectedToken):
             raise Error("this character has no meaning here", span) from None
         found = _TOKEN_NAMES.get(error.token.type, repr(str(error.token)) if error.token else "the end of the file")
-        expected = sorted(_describe(grammar, name) for name in error.expected)
-        raise Error(f"unexpected {found}", span, f"expected {' or '.join(expected)}" if len(expected) < 5 else None) from None
+        expected = sorted(_describe(grammar, name) for name in error.accepts or error.expected)
+        raise Error(
+            f"unexpected {found}", span, f"expected {' or '.join(expected)}" if len(expected) < 5 else None
+        ) from None
 
 
 def _check_version(source: Source) -> None:

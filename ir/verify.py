@@ -197,9 +197,8 @@ class _KernelVerifier:
 
     def _bounds(self, controller: Controller, outer: list[Index], filled: set[Ref]) -> None:
         span = controller.span
-        stores = any(isinstance(each, Store) for stage in controller.stages for each in stage.statements)
         skips = any(each.visited for each in controller.ranges)
-        _require(not (stores and skips), "a loop that stores must visit every tile", span)
+        _require(not (controller.stores and skips), "a loop that stores must visit every tile", span)
         _require(len(controller.ranges) == 1, "only a controller with one range can have bounds", span)
         for bound in controller.bounds:
             _require(bound.dtype is DType.I32 and not bound.free, "a bound is an i32 scalar", span)

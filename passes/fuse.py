@@ -67,7 +67,7 @@ class _Region:
         for tensor in list(self._readers):  # what is left comes from outside the region
             self._join_siblings(tensor)
 
-        places = {item: place for place, item in enumerate(self._items)}
+        places: dict[Definition | Step, int] = {item: place for place, item in enumerate(self._items)}
 
         def last_place(node: Group | Step) -> int:
             return max(places[each] for each in node.members) if isinstance(node, Group) else places[node]

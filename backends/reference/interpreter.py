@@ -40,7 +40,9 @@ class Counts:
     while_trips: Counter[str] = field(default_factory=Counter)
 
 
-def interpret(program: Program, arrays: Sequence[Array], target: Target | None = None) -> tuple[tuple[Array, ...], Counts]:
+def interpret(
+    program: Program, arrays: Sequence[Array], target: Target | None = None
+) -> tuple[tuple[Array, ...], Counts]:
     """The results and the counts. Given a target, it refuses a kernel that the target could not hold."""
     counts = Counts()
     if not program.kernels:
@@ -80,9 +82,9 @@ class _TileEvaluator(NumpyEvaluator):
             window = self.window(node.index)
             first = min(window.start, node.index.axis.size - window.extent)
             return Tile((), self.integer(first + (window.extent - 1 if node.last else 0)))
-        if isinstance(node, Apply) and node.op == "edge" and self._interior:
-            if not args[0].array[self.inside(args[0].dims)].all():
-                raise Error("an `edge` condition is false inside its loop's interior")
+        is_claimed = self._interior and isinstance(node, Apply) and node.op == "edge"
+        if is_claimed and not args[0].array[self.inside(args[0].dims)].all():
+            raise Error("an `edge` condition is false inside its loop's interior")
         return super().node(node, args)
 
     def inside(self, indices: Sequence[Index]) -> tuple[slice, ...]:

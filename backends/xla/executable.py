@@ -43,7 +43,9 @@ class Compiled:
         self.program = program
         self.emitters = {name: launch.emitter for name, launch in launches.items()}
         self._launches = launches
-        self._whiles = [step.control.name for step in all_steps(program.body) if isinstance(step, Loop) and not step.over]
+        self._whiles = [
+            step.control.name for step in all_steps(program.body) if isinstance(step, Loop) and not step.over
+        ]
 
         def results(*arrays: Array) -> tuple[Array, ...]:
             return self._trace(*arrays)[0]
@@ -60,7 +62,9 @@ class Compiled:
         """The jaxpr, with the stage that each line came from beside it."""
         shapes = [jax.ShapeDtypeStruct(each.shape, each.dtype.numpy) for each in self.program.inputs]
         text = self._jitted.trace(*shapes).jaxpr.pretty_print(name_stack=True, use_color=False)
-        return re.sub(r" +# \[(.*)\]$", lambda note: f"  # {note[1]}" if note[1] else "", text, flags=re.MULTILINE) + "\n"
+        return (
+            re.sub(r" +# \[(.*)\]$", lambda note: f"  # {note[1]}" if note[1] else "", text, flags=re.MULTILINE) + "\n"
+        )
 
     def __call__(self, arrays: Sequence[Array]) -> tuple[Array, ...]:
         if self._has_run or any(isinstance(array, jax.core.Tracer) for array in arrays):
@@ -149,6 +153,6 @@ def _count_launches(compiled: Any, arrays: Sequence[Array]) -> int | None:
         from jax.experimental.mosaic.gpu.profiler import Cupti
 
         _, timings = Cupti(finalize=False).measure(compiled, aggregate=False)(*arrays)
-    except (ImportError, RuntimeError):
+    except (ImportError, RuntimeError, TypeError):
         return None
     return len(timings or ())

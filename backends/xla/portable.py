@@ -14,10 +14,9 @@ from ...ir.expr import Combiner, Index, Read, Ref
 from ...ir.schedule import Assign, Control, Controller, Kernel, Stage, Store
 from ...ir.types import DType, Tensor
 from ..evaluator import Array, Tile, Window, aligned, split_dot
+from .scalars import REDUCERS
 from .stages import JaxEvaluator
 from .trips import Number, Stretch, Trips, repeat
-
-_REDUCERS = {"add": jnp.sum, "mul": jnp.prod, "max": jnp.max, "min": jnp.min}
 
 
 def emit(kernel: Kernel, tensors: Mapping[Tensor, Array], on_cpu: bool) -> dict[Tensor, Array]:
@@ -57,8 +56,10 @@ class _Emitter:
         """Adds the controller's final states to `refs`, and its stores to `results`."""
         outside = _Tiles(self, windows, refs)
         trips = Trips(controller, outside)
-        states = [outside.held(each.ref, *outside.evaluate([each.initial])) for each in controller.states if each.initial]
-        stored = [each.tensor.name for stage in controller.stages for each in stage.statements if isinstance(each, Store)]
+        states = [
+            outside.held(each.ref, *outside.evaluate([each.initial])) for each in controller.states if each.initial
+        ]
+        stored = [each.tensor.name for each in controller.stores]
         slots = {buffer.ref: buffer.slots for buffer in controller.buffers}
         ahead = [each for each in _early_loads(controller) if slots[each.target] > 1]
 
@@ -158,15 +159,12 @@ class _Tiles(JaxEvaluator):
     def spread(self, tile: Tile, dims: tuple[Index, ...]) -> Array:
         return jnp.broadcast_to(aligned(tile, dims), self.shape(dims))
 
-    def rounded(self, product: Array) -> Array:
-        return jnp.where(product == product, product, jnp.nan)  # XLA sees through every cheaper disguise
-
     def reduce(self, combiner: Combiner, arrays: Sequence[Array], axes: tuple[int, ...]) -> list[Array]:
         identity = [self.constant(each) for each in combiner.identity]
         if not combiner.is_builtin:
             return list(lax.reduce(list(arrays), identity, functools.partial(self.merge, combiner), axes))
         (array,) = arrays
-        result = _REDUCERS[combiner.name](array, axis=axes, initial=combiner.identity[0].value)
+        result = REDUCERS[combiner.name](array, axis=axes, initial=combiner.identity[0].value)
         if self._emitter.on_cpu and combiner.name in ("max", "min") and array.dtype == jnp.float32:
             # XLA's library for reductions on a CPU can lose a NaN.
             result = jnp.where(jnp.any(array != array, axis=axes), jnp.nan, result)
@@ -174,7 +172,9 @@ class _Tiles(JaxEvaluator):
 
     def dot(self, precision: DType, left: Tile, right: Tile, over: tuple[Index, ...]) -> Tile:
         batch, rows, columns = split_dot(left, right, over)
-        places = tuple(tuple([tile.dims.index(index) for index in group] for tile in (left, right)) for group in (over, batch))
+        places = tuple(
+            tuple([tile.dims.index(index) for index in group] for tile in (left, right)) for group in (over, batch)
+        )
         # The operands hold values of their precision already. A CPU multiplies them fastest as they are, in f32.
         operand = (precision.computed if self._emitter.on_cpu else precision).numpy
         product = lax.dot_general(

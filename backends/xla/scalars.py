@@ -125,3 +125,5 @@ OPERATIONS: Operations = {
     "unit": lambda x: _shift_right(x, 8).astype(jnp.float32) * 2.0**-24,
     "edge": _unchanged,
 }
+
+REDUCERS: Operations = {"add": jnp.sum, "mul": jnp.prod, "max": jnp.max, "min": jnp.min}

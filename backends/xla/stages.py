@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import abc
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import jax.numpy as jnp
@@ -41,7 +40,10 @@ class JaxEvaluator(Evaluator):
         return self.settled(node, super().node(node, args))
 
     def settled(self, node: Expr, tile: Tile) -> Tile:
-        return Tile(tile.dims, self.rounded(tile.array)) if node in self._exact_products else tile
+        if node not in self._exact_products:
+            return tile
+        # A selection keeps the product out of a multiply-add. The compilers below us see through cheaper disguises.
+        return Tile(tile.dims, jnp.where(tile.array == tile.array, tile.array, jnp.nan))
 
     def constant(self, node: Const) -> Array:
         with np.errstate(over="ignore"):
@@ -57,10 +59,6 @@ class JaxEvaluator(Evaluator):
     def elementwise(self, op: str, arrays: Sequence[Array]) -> Array:
         return self.operations[op](*arrays)
 
-    @abc.abstractmethod
-    def rounded(self, product: Array) -> Array:
-        """The same value, in a form that the compiler below us cannot fuse into a multiply-add."""
-
 
 def _products_before_a_shift(values: list[Expr]) -> set[Expr]:
     """The products that may be about to cancel: in an exponent, or against something with fewer indices.
@@ -68,7 +66,7 @@ def _products_before_a_shift(values: list[Expr]) -> set[Expr]:
     Such a product must be rounded just as it was when its maximum was taken. A fused multiply-add would keep its
     extra bits, and with large values exp(x - peak) would then overflow.
     """
-    products = set()
+    products: set[Expr] = set()
     for node in postorder(values):
         if isinstance(node, Apply) and node.op in ("add", "sub") and node.dtype is DType.F32:
             narrow, wide = sorted(node.args, key=lambda arg: len(arg.free))

@@ -1,7 +1,7 @@
 """The iterations of a controller, as `lax` loops. All the emitters share this.
 
 Neither XLA nor Mosaic can mask a load, so a ragged last tile slides back until it fits inside its axis. A store then
-writes some values twice, which is harmless; a reduction masks the positions that the tile before has covered.
+writes some values twice, in turn; a reduction masks the positions that the tile before has covered.
 """
 
 from __future__ import annotations

@@ -23,7 +23,10 @@ def widened(kernel: Kernel, fixed: Collection[str]) -> Kernel:
         for index in list(growing):
             doubled = _doubled(kernel, index)
             is_whole = all(
-                each.trips <= 1 for controller in kernel.controllers for each in controller.ranges if each.index is index
+                each.trips <= 1
+                for controller in kernel.controllers
+                for each in controller.ranges
+                if each.index is index
             )
             if is_whole or sum(buffer_bytes(doubled).values()) > _BUDGET_BYTES:
                 del growing[index]

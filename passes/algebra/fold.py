@@ -8,12 +8,25 @@ Legal when `separate.py` can take the later summand apart. Nothing here knows wh
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from ...ir.expr import Const, Dot, Expr, Index, Read, Reduce, Reduction, Ref, apply, combiner_of, reduce, side
+from ...ir.expr import (
+    Const,
+    Dot,
+    Expr,
+    Index,
+    Read,
+    Reduce,
+    Reduction,
+    Ref,
+    apply,
+    apply_all,
+    combiner_of,
+    reduce,
+    side,
+)
 from ...ir.types import DType
 from ...ir.walk import postorder, rebuild_reduction, replace
 from .separate import ONE, ZERO, Exponential, Inseparable, Separator, Term
@@ -89,7 +102,7 @@ class Fold:
         except Inseparable as stuck:
             return stuck.node
         sums = [self._sum_of(original, reduction, terms) for terms in choices]
-        self.finish[original] = functools.reduce(functools.partial(apply, "add"), sums) if sums else ZERO
+        self.finish[original] = apply_all("add", sums) if sums else ZERO
         return None
 
     def _separated(self, reduction: Reduction, separator: Separator) -> list[tuple[Term, ...]]:
@@ -117,7 +130,12 @@ class Fold:
                 factors.append(_power(power, power.value, after))
                 repairs.append(_power(power, before, after))
                 corrections.append(apply(power.node.op, power.exponent(before)))
-                self.labels |= {after: "pivot", factors[-1]: power.node, repairs[-1]: "repair", corrections[-1]: "settle"}
+                self.labels |= {
+                    after: "pivot",
+                    factors[-1]: power.node,
+                    repairs[-1]: "repair",
+                    corrections[-1]: "settle",
+                }
             operands.append(apply("where", _all(term.gates), _product(factors), ZERO))
 
         takes = rebuild_reduction(reduction, reduction.over, operands)
@@ -166,11 +184,11 @@ def _power(power: Exponential, value: Expr, pivot: Expr) -> Expr:
 
 def _product(factors: Sequence[Expr]) -> Expr:
     factors = [factor for factor in factors if factor is not ONE]
-    return functools.reduce(functools.partial(apply, "mul"), factors) if factors else ONE
+    return apply_all("mul", factors) if factors else ONE
 
 
 def _all(conditions: Sequence[Expr]) -> Expr:
-    return functools.reduce(functools.partial(apply, "and"), conditions, Const(True))
+    return apply_all("and", [Const(True), *conditions])
 
 
 def _fits_f16(term: Term) -> bool:

@@ -5,11 +5,10 @@ The answers are expressions of the enclosing tiles, such as `last(seq) + 1`.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from ...ir.expr import Apply, Const, Expr, Index, TileEnd, apply
+from ...ir.expr import Apply, Const, Expr, Index, TileEnd, apply, apply_all
 from ...ir.schedule import Interval
 from ...ir.walk import postorder
 
@@ -166,7 +165,10 @@ def _is_small(expr: Expr, slack: int = 1) -> bool:
 
 
 def _is_clamped(node: Expr) -> bool:
-    return isinstance(node, Apply) and node.op == "min" and bool(node.args[0].args) and node is clamped(node.args[0].args[0])
+    match node:
+        case Apply("min", (Apply("max", (value, _)), _)) if not value.dtype.is_float:
+            return node is clamped(value)
+    return False
 
 
 def _is_increasing(op: str, operands: tuple[Expr, ...]) -> bool:
@@ -185,8 +187,9 @@ def _plus(expr: Expr, other: Expr | int) -> Expr:
         other = int(other.value)
     if not isinstance(other, int):
         return _plus(other, expr) if isinstance(expr, Const) else apply("add", expr, other)
-    if isinstance(expr, Apply) and expr.op in ("add", "sub") and isinstance(expr.args[1], Const):
-        expr, other = expr.args[0], other + int(expr.args[1].value) * (1 if expr.op == "add" else -1)
+    match expr:
+        case Apply("add" | "sub" as op, (rest, Const(int(value)))):
+            expr, other = rest, other + (value if op == "add" else -value)
     return apply("add" if other > 0 else "sub", expr, Const(abs(other))) if other else expr
 
 
@@ -195,4 +198,4 @@ def _minus(expr: Expr, other: Expr) -> Expr:
 
 
 def _extreme(op: str, exprs: list[Expr]) -> Expr:
-    return functools.reduce(functools.partial(apply, op), dict.fromkeys(exprs))
+    return apply_all(op, dict.fromkeys(exprs))

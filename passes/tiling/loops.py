@@ -112,10 +112,7 @@ class LoopBuilder:
 
     def _for_matrix_engine(self, repaired: Expr, loop: Block) -> Expr:
         """The matrix engine may scale its own accumulator, but the factor comes to it ready-made."""
-        others = {
-            arg: self._buffered(arg, arg.dtype, loop) if arg.args else arg
-            for arg in repaired.args
-        }
+        others = {arg: self._buffered(arg, arg.dtype, loop) if arg.args else arg for arg in repaired.args}
         return replace([repaired], others)[repaired]
 
     def _value(self, formula: Expr, block: Block) -> Expr:

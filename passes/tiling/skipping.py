@@ -62,8 +62,15 @@ class _Skipper:
         stages = [child for child in loop.body if isinstance(child, Stage)]
         formulas = {**known, **_formulas(stages, known, only_integers=False)}
         flat = replace((value for stage in stages for value in stage.values), formulas)
-        updates = {each.target: flat[each.value] for stage in stages for each in stage.statements if isinstance(each, Update)}
-        inner = {buffer.ref for node, _ in loop.walk() if isinstance(node, Controller) for buffer in (*node.buffers, *node.states)}
+        updates = {
+            each.target: flat[each.value] for stage in stages for each in stage.statements if isinstance(each, Update)
+        }
+        inner = {
+            buffer.ref
+            for node, _ in loop.walk()
+            if isinstance(node, Controller)
+            for buffer in (*node.buffers, *node.states)
+        }
         limits: dict[Expr, Ref] = {}
 
         def at_run_time(value: Expr) -> Extremes | None:
@@ -98,7 +105,9 @@ def _formulas(stages: list[Stage], known: Mapping[Expr, Expr], only_integers: bo
     for stage in stages:
         for each in stage.statements:
             if isinstance(each, Assign) and not isinstance(each.value, Read):
-                is_plain = all(not node.dtype.is_float and not isinstance(node, Reduce | Dot) for node in postorder([each.value]))
+                is_plain = all(
+                    not node.dtype.is_float and not isinstance(node, Reduce | Dot) for node in postorder([each.value])
+                )
                 if is_plain or not only_integers:
                     formulas[each.target] = replace([each.value], formulas)[each.value]
     return formulas
@@ -106,8 +115,14 @@ def _formulas(stages: list[Stage], known: Mapping[Expr, Expr], only_integers: bo
 
 def _conditions(updates: Mapping[Ref, Expr], index: Index) -> list[tuple[Expr, bool]]:
     """Each condition along the index that selects or scales something, with both of the values it might need."""
-    users = (node for node in postorder(updates.values()) if isinstance(node, Apply) and node.op in ("where", "to_f32", "to_i32"))
-    found = dict.fromkeys(node.args[0] for node in users if node.args[0].dtype is DType.BOOL and index in node.args[0].free)
+    users = (
+        node
+        for node in postorder(updates.values())
+        if isinstance(node, Apply) and node.op in ("where", "to_f32", "to_i32")
+    )
+    found = dict.fromkeys(
+        node.args[0] for node in users if node.args[0].dtype is DType.BOOL and index in node.args[0].free
+    )
     return [(condition, value) for condition in list(found)[:_MOST_CONDITIONS] for value in (True, False)]
 
 
@@ -137,7 +152,10 @@ def _is_idle(updates: Mapping[Ref, Expr], condition: Expr, value: bool) -> bool:
 def _settle(node: Expr) -> Expr:
     """Identities for what a masked tile contributes. The language lets a masked-out zero swallow a NaN or infinity."""
     match node:
-        case Apply("mul", (Const(0) as zero, _) | (_, Const(0) as zero)) | Dot(args=(Const(0) as zero, _) | (_, Const(0) as zero)):
+        case (
+            Apply("mul", (Const(0) as zero, _) | (_, Const(0) as zero))
+            | Dot(args=(Const(0) as zero, _) | (_, Const(0) as zero))
+        ):
             return zero
         case Apply("mul", (x, Const(1)) | (Const(1), x)) | Apply("add", (x, Const(0)) | (Const(0), x)):
             return x
@@ -159,4 +177,6 @@ def _with_edges(stage: Stage, edges: Mapping[Expr, bool]) -> Stage:
             holds = edges[node]
             new[node] = apply("edge", new[node]) if holds else apply("not", apply("edge", apply("not", new[node])))
     statements = tuple(dataclasses.replace(each, value=new[each.value]) for each in stage.statements)
-    return dataclasses.replace(stage, statements=statements, labels={new[node]: name for node, name in stage.labels.items()})
+    return dataclasses.replace(
+        stage, statements=statements, labels={new[node]: name for node, name in stage.labels.items()}
+    )

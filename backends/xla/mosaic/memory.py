@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,13 +12,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ....ir.expr import Index
 from ....ir.types import DType
-from ...evaluator import Array, Tile
-from .plan import MATRIX_ROWS, Plan, Transfer, Unsupported
+from ...evaluator import Tile
+from .plan import MATRIX_ROWS
 from .registers import Registers
-
-_TILE_ROWS = 8  # shared memory holds a matrix in blocks of this many rows, by one swizzle's width
-_SWIZZLES_BYTES = (128, 64, 32)
-_LONGEST_SIDE = 256  # of a tile for the copy engine
+from .transfers import Transfer, Unsupported
 
 
 def array_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -33,50 +28,6 @@ def array_dtype(dtype: DType) -> Any:
     return jnp.int8 if dtype is DType.BOOL else dtype.numpy
 
 
-def part_shape(plan: Plan, transfer: Transfer) -> tuple[int, ...]:
-    """The part of a tile that one compute warpgroup sees."""
-    return tuple(plan.extents[index] // (plan.workers if index is plan.rows else 1) for index in transfer.dims)
-
-
-def parts(plan: Plan, transfer: Transfer) -> int:
-    return plan.workers if plan.rows in transfer.dims else 1
-
-
-@dataclass(frozen=True)
-class SharedForm:
-    """How a tile lies in shared memory, and whether the copy engine can move it."""
-
-    swizzle_bytes: int
-    block: tuple[int, int]
-    is_bulk: bool
-
-    @staticmethod
-    def of(plan: Plan, transfer: Transfer) -> SharedForm | None:
-        shape, element_bytes = part_shape(plan, transfer), transfer.tensor.dtype.size_bytes
-        if not transfer.is_contiguous or shape[0] % _TILE_ROWS:
-            return None
-        # The tensor cores step through a product's depth in units of the swizzle, whichever side of the tile that is.
-        sides = math.gcd(*shape) if transfer in plan.loads.values() and shape[0] % 16 == 0 else shape[1]
-        fitting = [each for each in _SWIZZLES_BYTES if sides * element_bytes % each == 0]
-        if not fitting:
-            return None
-        sizes = [axis.size for axis, position in zip(transfer.tensor.axes, transfer.positions, strict=True) if position in transfer.dims]
-        columns = math.gcd(sizes[1], transfer.dims[1].axis.size)
-        swizzle = next((each for each in fitting if columns * element_bytes % each == 0), None)
-        is_bulk = (
-            swizzle is not None
-            and sizes[0] % _TILE_ROWS == transfer.dims[0].axis.size % _TILE_ROWS == 0
-            and max(shape) <= _LONGEST_SIDE
-        )
-        swizzle = swizzle if swizzle and is_bulk else fitting[0]
-        return SharedForm(swizzle, (_TILE_ROWS, swizzle // element_bytes), is_bulk)
-
-    def allocation(self, plan: Plan, transfer: Transfer) -> Any:
-        shape = (transfer.slots * parts(plan, transfer), *part_shape(plan, transfer))
-        transforms = (plgpu.TilingTransform(self.block), plgpu.SwizzleTransform(self.swizzle_bytes))
-        return plgpu.SMEM(shape, array_dtype(transfer.tensor.dtype), transforms=transforms)
-
-
 def window_of(array: Any, transfer: Transfer, here: Registers, multiples: tuple[int, ...] = (1, 1)) -> Any:
     """The part of an array that a tile covers. Its corner is promised to lie at the given multiples."""
     places: list[Any] = []
@@ -87,7 +38,9 @@ def window_of(array: Any, transfer: Transfer, here: Registers, multiples: tuple[
         if isinstance(position, Index) and position in promised:
             window = here.window(position)
             is_plain = isinstance(window.start, int) or promised[position] == 1
-            places.append(pl.ds(window.start if is_plain else pl.multiple_of(window.start, promised[position]), window.extent))
+            places.append(
+                pl.ds(window.start if is_plain else pl.multiple_of(window.start, promised[position]), window.extent)
+            )
         elif isinstance(position, Index) and position.axis.size <= axis.size:
             places.append(here.window(position).start)
         else:  # out of range the value is undefined, but the access must not fault
@@ -121,14 +74,18 @@ def fill_through_registers(array: Any, transfer: Transfer, here: Registers, memo
             window = here.window(index)
             if window.valid_start is not None:
                 offsets = plgpu.broadcasted_iota(jnp.int32, chunk.shape, dimension, layout=plgpu.Layout.WGMMA)
-                chunk = jnp.where(offsets >= window.valid_start - window.start - cut.start, chunk, jnp.zeros_like(chunk))
+                chunk = jnp.where(
+                    offsets >= window.valid_start - window.start - cut.start, chunk, jnp.zeros_like(chunk)
+                )
         memory[rows, columns] = chunk
 
 
 def _chunks(shape: tuple[int, ...], transfer: Transfer) -> Iterator[tuple[slice, slice]]:
     """Pieces small enough for the few registers that the loading warpgroup has."""
     if shape[0] % MATRIX_ROWS:
-        raise Unsupported(f"a tile of '{transfer.tensor.name}' is too ragged for the copy engine, and too short for registers")
+        raise Unsupported(
+            f"a tile of '{transfer.tensor.name}' is too ragged for the copy engine, and too short for registers"
+        )
     width = 64 if shape[1] % 64 == 0 else shape[1]
     for row in range(0, shape[0], MATRIX_ROWS):
         for column in range(0, shape[1], width):

@@ -8,14 +8,13 @@ layout. One or two compute warpgroups then divide the rows between them, and eac
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 
-from ....ir.expr import Apply, Dot, Expr, Index, Read, Reduce, Ref, free_in
+from ....ir.expr import Apply, Dot, Expr, Index, Reduce, Ref, free_in
 from ....ir.schedule import Assign, Control, Controller, Engine, Kernel, Stage, Store, extents_under
-from ....ir.types import DType, Tensor
+from ....ir.types import DType
 from ....ir.walk import postorder, refs_in
-from ..targets import HOPPER
+from .transfers import Unsupported, loads_of, stores_of
 
 THREADS = 128  # in a warpgroup
 MATRIX_ROWS = 64  # of one tensor-core instruction
@@ -26,35 +25,6 @@ _TOO_INEXACT = {"sin", "cos", "log1p", "pow"}  # with `approx_math`, for any res
 _INEXACT = {"tanh", "log", "log2"}  # with `approx_math`, for an f32 result
 
 
-class Unsupported(Exception):
-    """The reason that a kernel cannot be generated."""
-
-
-@dataclass(frozen=True, eq=False)
-class Transfer:
-    """One load or store: the buffer, and where its tile lies in the array."""
-
-    ref: Ref
-    tensor: Tensor
-    positions: tuple[Expr, ...]
-    dims: tuple[Index, ...]  # the tile's, in the array's order
-    slots: int
-    is_shared: bool
-    is_repeated: bool  # whether it happens more than once in a block
-    is_early: bool  # whether the loading warpgroup does it
-
-    @property
-    def pitch(self) -> int:
-        """The length of the array's contiguous axis."""
-        return next((size for size in reversed(self.tensor.shape) if size > 1), 1)
-
-    @property
-    def is_contiguous(self) -> bool:
-        """Whether the tile's last dimension is the array's, axes of size 1 aside."""
-        spanning = [position for position, axis in zip(self.positions, self.tensor.axes, strict=True) if axis.size > 1]
-        return bool(self.dims) and spanning[-1] is self.dims[-1]
-
-
 class Plan:
     def __init__(self, kernel: Kernel) -> None:
         (self.top,) = kernel.nests
@@ -63,9 +33,11 @@ class Plan:
             raise Unsupported("it has an empty array")
         if any(tensor.dtype is DType.BOOL for tensor in kernel.writes):
             raise Unsupported("it stores bools")
+        if len({stage.worker for stage in kernel.stages if stage.engine is not Engine.COPY}) > 1:
+            raise Unsupported("its vector and matrix stages have different workers")
         self.extents = _extents(kernel)
-        self.loads = {each.ref: each for each in self._transfers(stores=False)}
-        self.stores = {each.tensor: each for each in self._transfers(stores=True)}
+        self.loads = {each.ref: each for each in loads_of(kernel, self.extents)}
+        self.stores = {each.tensor: each for each in stores_of(kernel, self.extents)}
         self.has_loader = any(load.is_early for load in self.loads.values())
         self.addressing = self._addressing()
 
@@ -78,7 +50,9 @@ class Plan:
 
         operations = {node.op for node in values if isinstance(node, Apply)}
         self.is_narrow = all(tensor.dtype.is_narrow for tensor in kernel.writes)
-        self.may_approximate = operations.isdisjoint(_TOO_INEXACT) and (self.is_narrow or operations.isdisjoint(_INEXACT))
+        self.may_approximate = operations.isdisjoint(_TOO_INEXACT) and (
+            self.is_narrow or operations.isdisjoint(_INEXACT)
+        )
 
     def wide(self, indices: tuple[Index, ...]) -> tuple[Index, ...]:
         return tuple(index for index in indices if self.extents[index] > 1)
@@ -100,8 +74,16 @@ class Plan:
         if self.workers != 2 or loop.control is not Control.METAPIPE or len(stages) < len(loop.body) or not are_early:
             return {}
         following = [*computing[1:], *computing[:1]]
-        ends = {stage: stage.engine for stage, after in zip(computing, following, strict=True) if stage.engine is not after.engine}
-        products = [[node for node in postorder(stage.values) if isinstance(node, Dot)] for stage in ends if ends[stage] is Engine.MATRIX]
+        ends = {
+            stage: stage.engine
+            for stage, after in zip(computing, following, strict=True)
+            if stage.engine is not after.engine
+        }
+        products = [
+            [node for node in postorder(stage.values) if isinstance(node, Dot)]
+            for stage in ends
+            if ends[stage] is Engine.MATRIX
+        ]
         is_regular = all(len(dots) == 1 and self.uses_tensor_cores(dots[0]) for dots in products)
         return ends if is_regular and len(ends) == 2 and computing[0].engine is Engine.MATRIX else {}
 
@@ -113,42 +95,18 @@ class Plan:
         widest = _WIDEST_ACCESS_BYTES // max((each.tensor.dtype.size_bytes for each in transfers), default=4)
         return math.gcd(widest, self.extents[index] // THREADS, index.axis.size, *(each.pitch for each in transfers))
 
-    def _transfers(self, stores: bool) -> Iterator[Transfer]:
-        buffers = self.kernel.buffers
-        compute = {stage.worker for stage in self.kernel.stages if stage.engine is not Engine.COPY}
-        if len(compute) > 1:
-            raise Unsupported(f"its vector and matrix stages need one worker, not {len(compute)}")
-        for stage, around in self.kernel.walk():
-            for each in stage.statements if isinstance(stage, Stage) and stage.engine is Engine.COPY else ():
-                if isinstance(each, Store) and stores and isinstance(each.value, Ref):
-                    ref, tensor, positions = each.value, each.tensor, tuple[Expr, ...](each.indices)
-                elif isinstance(each, Assign) and isinstance(each.value, Read) and not stores:
-                    ref, tensor, positions = each.target, each.value.tensor, each.value.args
-                else:
-                    continue
-                dims = self._sliced(tensor, positions)
-                if ref.stored is not tensor.dtype or set(dims) != set(self.wide(ref.indices)):
-                    raise Unsupported(f"the copy between '{ref.name}' and '{tensor.name}' converts or broadcasts")
-                is_shared = buffers[ref].space == HOPPER.staging.name and len(dims) == 2
-                is_apart = isinstance(stage, Stage) and stage.worker not in compute
-                is_early = not stores and is_shared and is_apart and around[-1].control is Control.METAPIPE
-                is_repeated = len(around) > 1 or self.top.control is not Control.PARALLEL
-                yield Transfer(ref, tensor, positions, dims, buffers[ref].slots, is_shared, is_repeated, is_early)
-
-    def _sliced(self, tensor: Tensor, positions: tuple[Expr, ...]) -> tuple[Index, ...]:
-        dims = []
-        for position, axis in zip(positions, tensor.axes, strict=True):
-            if isinstance(position, Index) and position.axis.size <= axis.size and position not in dims:
-                dims += self.wide((position,))
-            elif self.wide(position.free):
-                raise Unsupported(f"a tile of '{tensor.name}' is gathered, not sliced")
-        return tuple(dims)
-
     def _addressing(self) -> set[Ref]:
         """The scalars behind addresses and bounds, which the loading warpgroup computes for itself."""
-        assigned = {each.target: each.value for stage in self.kernel.stages for each in stage.statements if isinstance(each, Assign)}
+        assigned = {
+            each.target: each.value
+            for stage in self.kernel.stages
+            for each in stage.statements
+            if isinstance(each, Assign)
+        }
         bounds = [bound for controller in self.kernel.controllers for bound in controller.bounds]
-        pending = refs_in([*bounds, *(each for load in self.loads.values() if load.is_early for each in load.positions)])
+        pending = refs_in(
+            [*bounds, *(each for load in self.loads.values() if load.is_early for each in load.positions)]
+        )
         needed = set()
         while pending:
             needed.add(ref := pending.pop())
@@ -167,7 +125,9 @@ class Plan:
         return [node for node in dict.fromkeys([*nodes, *self.kernel.buffers]) if node not in is_staged]
 
     def _rows(self, values: list[Expr]) -> Index | None:
-        spans = [self.wide(free_in([*node.args, *node.over]) if isinstance(node, Reduce) else node.free) for node in values]
+        spans = [
+            self.wide(free_in([*node.args, *node.over]) if isinstance(node, Reduce) else node.free) for node in values
+        ]
         if any(len(dims) > 2 for dims in spans):
             raise Unsupported("it has a tile of more than two dimensions")
         matrices = [dims for dims in spans if len(dims) == 2]
@@ -175,7 +135,9 @@ class Plan:
             if any(load.is_shared for load in self.loads.values()):
                 raise Unsupported("a tensor-core product needs at least 64 rows")
             for index in {index for dims in spans for index in dims if self.extents[index] % THREADS}:
-                raise Unsupported(f"its tile along '{index}' has {self.extents[index]} positions, not a multiple of {THREADS}")
+                raise Unsupported(
+                    f"its tile along '{index}' has {self.extents[index]} positions, not a multiple of {THREADS}"
+                )
             return None
 
         common = [index for index in matrices[0] if all(index in dims for dims in matrices)]
@@ -188,7 +150,13 @@ class Plan:
         def merit(index: Index) -> tuple[bool, ...]:
             is_in_computed = all(index in arg.free or arg in self.loads for dot in products for arg in dot.args)
             is_outer = all(index is not each.dims[-1] for each in self.stores.values() if len(each.dims) == 2)
-            return index not in reduced, is_in_computed, self.extents[index] % MATRIX_ROWS == 0, is_outer, index not in columns
+            return (
+                index not in reduced,
+                is_in_computed,
+                self.extents[index] % MATRIX_ROWS == 0,
+                is_outer,
+                index not in columns,
+            )
 
         rows = max(common, key=merit)
         if self.extents[rows] % MATRIX_ROWS:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -18,62 +17,10 @@ from ....ir.expr import Apply, Combiner, Const, Dot, Expr, Index, Read, Ref, app
 from ....ir.types import DType
 from ....ir.walk import postorder, replace, rewrite
 from ...evaluator import Array, Tile, Window
-from ..scalars import OPERATIONS, Operations, integer_power
+from ..scalars import REDUCERS
 from ..stages import JaxEvaluator
 from .plan import Plan
-
-_REDUCERS = {"add": jnp.sum, "mul": jnp.prod, "max": jnp.max, "min": jnp.min}
-
-
-def _not(x: Array) -> Array:
-    """Mosaic's own goes through an integer, which it then cannot narrow to a bool."""
-    return x ^ (True if x.dtype == jnp.bool_ else -1)
-
-
-def _floor(x: Array) -> Array:
-    nearest = lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
-    return jnp.where(nearest > x, nearest - 1.0, nearest)
-
-
-def _log1p(x: Array) -> Array:
-    """The ratio undoes the rounding of 1 + x."""
-    rounded = 1.0 + x
-    return jnp.where((rounded == 1.0) | (x == math.inf), x, jnp.log(rounded) * (x / (rounded - 1.0)))
-
-
-def _erf(x: Array) -> Array:
-    """Formula 7.1.26 of Abramowitz and Stegun, good to 1.5e-7; near 0, where that is not enough, Taylor's series."""
-    t = 1.0 / (1.0 + 0.3275911 * jnp.abs(x))
-    tail = t * _polynomial(t, (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)) * jnp.exp(-x * x)
-    series = x * _polynomial(x * x, [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(5)])
-    return jnp.where(jnp.abs(x) < 0.4, series, jnp.where(x < 0, tail - 1.0, 1.0 - tail))
-
-
-def _polynomial(x: Array, coefficients: Sequence[float]) -> Array:
-    return functools.reduce(lambda total, coefficient: total * x + coefficient, reversed(coefficients))
-
-
-def _power(base: Array, exponent: Array) -> Array:
-    if base.dtype == jnp.int32:
-        return integer_power(base, exponent)
-    size = jnp.abs(base)
-    magnitude = jnp.where((exponent == 0) | (base == 1) | ((size == 1) & (exponent == exponent)), 1.0, jnp.exp(exponent * jnp.log(size)))
-    is_whole = _floor(exponent) == exponent
-    is_odd = is_whole & (_floor(exponent * 0.5) != exponent * 0.5)
-    signed = jnp.where(is_odd & ((base < 0) | (1.0 / base < 0)), -magnitude, magnitude)
-    return jnp.where((base < 0) & (size < math.inf) & _not(is_whole), math.nan, signed)
-
-
-_OPERATIONS: Operations = {
-    **OPERATIONS,
-    "not": _not,
-    "erf": _erf,
-    "floor": _floor,
-    "pow": _power,
-    "log1p": _log1p,
-    "round_bf16": lambda x: x.astype(jnp.bfloat16).astype(jnp.float32),
-    "round_f16": lambda x: x.astype(jnp.float16).astype(jnp.float32),
-}
+from .scalars import MOSAIC_OPERATIONS
 
 
 @dataclass(frozen=True)
@@ -84,7 +31,7 @@ class InShared:
 
 
 class Registers(JaxEvaluator):
-    operations = _OPERATIONS
+    operations = MOSAIC_OPERATIONS
 
     def __init__(
         self, plan: Plan, windows: Mapping[Index, Window], refs: dict[Ref, Tile], interior: bool = False
@@ -122,7 +69,9 @@ class Registers(JaxEvaluator):
         """Tensor-core products go first: they take their operands as they lie, and add into what they are added to."""
         found = {node: each for node in postorder(exprs) if (each := _product_in(node, self._plan))}
         outside = postorder(exprs, skip=found.__contains__)
-        outermost = [node for node in dict.fromkeys([*exprs, *(arg for each in outside for arg in each.args)]) if node in found]
+        outermost = [
+            node for node in dict.fromkeys([*exprs, *(arg for each in outside for arg in each.args)]) if node in found
+        ]
         results: dict[Expr, Expr] = {}
         for node in outermost:
             dot, addend = found[node]
@@ -165,11 +114,8 @@ class Registers(JaxEvaluator):
         places = [dims.index(index) for index in tile.dims]
         return self.laid_out(lax.broadcast_in_dim(tile.array, self.shape(dims), places), dims)
 
-    def rounded(self, product: Array) -> Array:
-        return product + 0.0  # becomes a multiply-add of its own, at no cost
-
     def reduce(self, combiner: Combiner, arrays: Sequence[Array], axes: tuple[int, ...]) -> list[Array]:
-        return [_REDUCERS[combiner.name](arrays[0], axis=axes)]
+        return [REDUCERS[combiner.name](arrays[0], axis=axes)]
 
     def dot(self, precision: DType, left: Tile, right: Tile, over: tuple[Index, ...]) -> Tile:
         product = self.apply("mul", [left, right])
@@ -186,7 +132,9 @@ class Registers(JaxEvaluator):
     def _multiply(self, dot: Dot, addend: Tile | None) -> Tile:
         rows, (depth,) = self._plan.rows, self.dims(dot.over)
         assert rows is not None
-        left, right = (self.refs[arg] for arg in sorted(dot.args, key=lambda arg: rows not in arg.free) if isinstance(arg, Ref))
+        left, right = (
+            self.refs[arg] for arg in sorted(dot.args, key=lambda arg: rows not in arg.free) if isinstance(arg, Ref)
+        )
         dims = self.dims(dot.free)
         b = _oriented(right, (depth, dims[1]))
         if isinstance(left.array, InShared):  # a shared tile has zeros wherever its positions do not count

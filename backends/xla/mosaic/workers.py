@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -21,9 +20,10 @@ from ....ir.expr import Index, Ref
 from ....ir.schedule import Assign, Control, Controller, Engine, Stage, Store
 from ....ir.types import Tensor
 from ...evaluator import Array, Tile, Window
-from ..trips import Number, Stretch, Trips, repeat
+from ..trips import Number, Stretch, Trips, repeat, window
 from . import memory
 from .channels import Inbound, Outbound
+from .grid import Share
 from .plan import Plan
 from .registers import InShared, Registers
 
@@ -33,11 +33,11 @@ class Block:
     """What the warpgroups of one thread block have in common."""
 
     plan: Plan
-    cell: Number  # its iteration of the outermost controller
+    number: Array
     arrays: Mapping[Tensor, Any]
     inbound: Mapping[Ref, Inbound]
     outbound: Mapping[Tensor, Outbound]
-    turn: Any  # the barrier at which two compute warpgroups swap engines
+    meeting: Any  # the barrier at which two compute warpgroups wait for each other
 
 
 class _Carried(NamedTuple):
@@ -57,7 +57,15 @@ class Worker:
         top = self._plan.top
         counts = {ref.name: jnp.int32(0) for ref in self._block.inbound}
         if top.control is Control.PARALLEL:
-            self._body(top, Trips(top, self._view({}, {})).windows(self._block.cell), {}, counts, interior=False)
+            share = Share(top, self._block.number)
+
+            def iteration(number: Number, counts: dict[str, Array]) -> dict[str, Array]:
+                self._finish_stores(number > 0)
+                windows = {each.index: window(each, tile) for each, tile in share.tile_numbers(number).items()}
+                self._body(top, windows, {}, counts := dict(counts), interior=False)
+                return counts
+
+            counts = repeat(0, share.count, iteration, counts)
         else:
             self._controller(top, {}, {}, counts)
         for ref, channel in self._block.inbound.items():
@@ -66,12 +74,19 @@ class Worker:
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     def _view(
-        self, windows: Mapping[Index, Window], refs: dict[Ref, Tile], part: Array | int | None = None, interior: bool = False
+        self,
+        windows: Mapping[Index, Window],
+        refs: dict[Ref, Tile],
+        part: Array | int | None = None,
+        interior: bool = False,
     ) -> Registers:
         """An evaluator for the whole block's tiles, or for one compute warpgroup's `part` of their rows."""
         rows = self._plan.rows
         if rows and part is not None and self._plan.workers > 1:
-            whole, extent = windows.get(rows) or Window(0, rows.axis.size), self._plan.extents[rows] // self._plan.workers
+            whole, extent = (
+                windows.get(rows) or Window(0, rows.axis.size),
+                self._plan.extents[rows] // self._plan.workers,
+            )
             windows = {**windows, rows: Window(whole.start + part * extent, extent, whole.valid_start)}
         return Registers(self._plan, windows, refs, interior)
 
@@ -86,7 +101,11 @@ class Worker:
         filled = [ref.name for stage in controller.stages for ref in stage.produces if ref in self._block.inbound]
 
         def iteration(stretch: Stretch, trip: Number, carried: _Carried) -> _Carried:
-            inner = refs | {ref: Tile(states[ref].dims, array) for ref, array in zip(states, carried.states, strict=True)}
+            if any(each.is_ragged for each in controller.ranges) and controller.stores:
+                self._finish_stores(trip > 0 if len(controller.ranges) > 1 else trip == controller.ranges[0].trips - 1)
+            inner = refs | {
+                ref: Tile(states[ref].dims, array) for ref, array in zip(states, carried.states, strict=True)
+            }
             inner_windows, inner_counts = {**windows, **trips.windows(trip, stretch.is_masked)}, dict(carried.counts)
             updates = self._body(controller, inner_windows, inner, inner_counts, stretch.is_interior)
             return _Carried([here.laid_out(updates[ref], states[ref].dims) for ref in states], inner_counts)
@@ -94,11 +113,11 @@ class Worker:
         carried = _Carried([state.array for state in states.values()], {name: counts[name] for name in filled})
         takes_turns = self._number is not None and bool(self._plan.turns(controller))
         if takes_turns:  # the second warpgroup sits out the first turn, and the first one the last
-            pl.when(self._number == 1)(self._swap_engines)
+            pl.when(self._number == 1)(self._meet)
         for stretch in trips.stretches(split_ragged=True):
             carried = repeat(stretch.start, stretch.stop, functools.partial(iteration, stretch), carried)
         if takes_turns:
-            pl.when(self._number == 0)(self._swap_engines)
+            pl.when(self._number == 0)(self._meet)
         counts.update(carried.counts)
         refs.update({ref: Tile(states[ref].dims, array) for ref, array in zip(states, carried.states, strict=True)})
 
@@ -112,14 +131,17 @@ class Worker:
     ) -> dict[Ref, Array]:
         """One iteration. A shared tile is waited for just before its first reader, and given back after its last."""
         updates: dict[Ref, Array] = {}
-        channels = {each.ref: self._block.inbound[each.ref] for each in controller.buffers if each.ref in self._block.inbound}
+        channels = {
+            each.ref: self._block.inbound[each.ref] for each in controller.buffers if each.ref in self._block.inbound
+        }
         turns = self._plan.turns(controller) if self._number is not None else {}
         readers = {ref: _readers(controller, ref) for ref in channels}
         for child in controller.body:
             if isinstance(child, Stage):
                 for ref in (ref for ref in child.produces if ref in channels):
                     view = functools.partial(self._view, windows, refs)
-                    self._as_producer(channels[ref], functools.partial(channels[ref].fill, counts[ref.name], view))
+                    with jax.named_scope(child.name):
+                        self._as_producer(channels[ref], functools.partial(channels[ref].fill, counts[ref.name], view))
             for ref in channels if self._number is not None else ():
                 if child is readers[ref][0]:
                     refs[ref] = channels[ref].take(counts[ref.name], self._number)
@@ -128,22 +150,23 @@ class Worker:
             else:
                 here = self._view(windows, refs, self._number, interior)
                 if turns.get(child) is Engine.MATRIX:
-                    here.while_multiplying = self._swap_engines
+                    here.while_multiplying = self._meet
                 with jax.named_scope(child.name):
                     self._stage(child, here, refs, updates)
                 if turns.get(child) is Engine.VECTOR:
-                    self._finish(child, refs, updates)
-                    self._swap_engines()
+                    self._meet()
             for ref in channels if self._number is not None else ():
                 if child is readers[ref][-1]:
-                    channels[ref].release(counts[ref.name])
+                    channels[ref].release(counts[ref.name], was_read_by_threads=ref in self._plan.in_registers)
         counts.update({ref.name: counts[ref.name] + 1 for ref in channels})
         return updates
 
     def _stage(self, stage: Stage, here: Registers, refs: dict[Ref, Tile], updates: dict[Ref, Array]) -> None:
         statements = list(stage.statements)
         if self._number is None:
-            statements = [each for each in statements if isinstance(each, Assign) and each.target in self._plan.addressing]
+            statements = [
+                each for each in statements if isinstance(each, Assign) and each.target in self._plan.addressing
+            ]
         if stage.engine is not Engine.COPY:
             for each, value in zip(statements, here.compute([each.value for each in statements]), strict=True):
                 assert not isinstance(each, Store)
@@ -159,19 +182,21 @@ class Worker:
                 load = self._plan.loads[each.target]
                 refs[each.target] = memory.load(self._block.arrays[load.tensor], load, here)
 
-    def _swap_engines(self) -> None:
-        plgpu.barrier_arrive(self._block.turn)
-        plgpu.barrier_wait(self._block.turn)
+    def _meet(self) -> None:
+        plgpu.barrier_arrive(self._block.meeting)
+        plgpu.barrier_wait(self._block.meeting)
 
-    def _finish(self, stage: Stage, refs: dict[Ref, Tile], updates: dict[Ref, Array]) -> None:
-        """Stops the compiler from putting off a stage's arithmetic until after the turn has passed."""
-        arrays = {ref: updates[ref] if ref in updates else refs[ref].array for ref in stage.produces if ref.dtype.is_float}
-        arrays = {ref: array for ref, array in arrays.items() if array.shape}
-        for ref, array in zip(arrays, lax.optimization_barrier(list(arrays.values())) if arrays else (), strict=True):
-            if ref in updates:
-                updates[ref] = array
-            else:
-                refs[ref] = Tile(refs[ref].dims, array)
+    def _finish_stores(self, is_overlapping: Array | bool) -> None:
+        """Before a tile that slides back over an earlier one is stored, the earlier one's stores must be done."""
+
+        def finish() -> None:
+            if self._block.outbound:
+                plgpu.wait_smem_to_gmem(0)
+            if self._plan.workers > 1:
+                self._meet()
+
+        if self._number is not None:
+            pl.when(is_overlapping)(finish)
 
     def _store(self, statement: Store, here: Registers) -> None:
         assert self._number is not None

@@ -1,0 +1,68 @@
+"""The scalar operations that Mosaic GPU lacks, written in those that it has."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import lax
+
+from ...evaluator import Array
+from ..scalars import OPERATIONS, Operations, integer_power
+
+
+def _not(x: Array) -> Array:
+    """Mosaic's own goes through an integer, which it then cannot narrow to a bool."""
+    return x ^ (True if x.dtype == jnp.bool_ else -1)
+
+
+def _floor(x: Array) -> Array:
+    nearest = lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
+    return jnp.where(nearest > x, nearest - 1.0, nearest)
+
+
+def _log1p(x: Array) -> Array:
+    """The ratio undoes the rounding of 1 + x."""
+    rounded = 1.0 + x
+    return jnp.where((rounded == 1.0) | (x == math.inf), x, jnp.log(rounded) * (x / (rounded - 1.0)))
+
+
+def _erf(x: Array) -> Array:
+    """Formula 7.1.26 of Abramowitz and Stegun, good to 1.5e-7; near 0, where that is not enough, Taylor's series."""
+    t = 1.0 / (1.0 + 0.3275911 * jnp.abs(x))
+    tail = t * _polynomial(t, (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)) * jnp.exp(-x * x)
+    series = x * _polynomial(
+        x * x, [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(5)]
+    )
+    return jnp.where(jnp.abs(x) < 0.4, series, jnp.where(x < 0, tail - 1.0, 1.0 - tail))
+
+
+def _polynomial(x: Array, coefficients: Sequence[float]) -> Array:
+    return functools.reduce(lambda total, coefficient: total * x + coefficient, reversed(coefficients))
+
+
+def _power(base: Array, exponent: Array) -> Array:
+    if base.dtype == jnp.int32:
+        return integer_power(base, exponent)
+    size = jnp.abs(base)
+    magnitude = jnp.where(
+        (exponent == 0) | (base == 1) | ((size == 1) & (exponent == exponent)), 1.0, jnp.exp(exponent * jnp.log(size))
+    )
+    is_whole = _floor(exponent) == exponent
+    is_odd = is_whole & (_floor(exponent * 0.5) != exponent * 0.5)
+    signed = jnp.where(is_odd & ((base < 0) | (1.0 / base < 0)), -magnitude, magnitude)
+    return jnp.where((base < 0) & (size < math.inf) & _not(is_whole), math.nan, signed)
+
+
+MOSAIC_OPERATIONS: Operations = {
+    **OPERATIONS,
+    "not": _not,
+    "erf": _erf,
+    "floor": _floor,
+    "pow": _power,
+    "log1p": _log1p,
+    "round_bf16": lambda x: x.astype(jnp.bfloat16).astype(jnp.float32),
+    "round_f16": lambda x: x.astype(jnp.float16).astype(jnp.float32),
+}

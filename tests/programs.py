@@ -1,0 +1,104 @@
+"""A hypothesis strategy for well-formed programs, rich in reductions that depend on each other."""
+
+from dataclasses import dataclass
+
+from hypothesis import strategies as st
+
+AXES = ("a", "b", "c")
+
+_UNARY = ["tanh({})", "abs({})", "-{}", "{} * 0.5", "{} / 3", "{} + 1", "sin({})", "relu({})", "{} ** 2", "sigmoid({})"]
+_BINARY = ["{} + {}", "{} * {}", "{} - 0.5 * {}", "max({}, {})", "{} / (1 + abs({}))"]
+_ALONG = [
+    "softmax({x}, over={over})",
+    "softmax({x} * 0.3, over={over})",
+    "log_softmax({x}, over={over})",
+    "exp({x} - logsumexp({x}, over={over}))",
+    "exp2((Reduce(min, {x}, over={over}) - {x}) / 2)",
+    "rmsnorm({x}, over={over}, eps=0.1)",
+    "layernorm({x}, over={over}, eps=0.1)",
+    "{x} - mean({x}, over={over})",
+    "{x} / (1 + Reduce(max, abs({x}), over={over}))",
+    "masked_softmax({x}, {mask}, over={over})",
+    "softmax(where({mask}, {x}, -inf), over={over})",
+    "where({mask}, softmax({x}, over={over}), 0)",
+    "dropout(softmax({x}, over={over}), 0.3, 5, over={over})",
+]
+_ACROSS = [
+    "sum({x}, over={over})",
+    "mean({x}, over={over})",
+    "variance({x}, over={over})",
+    "logsumexp({x}, over={over})",
+    "Reduce(max, {x}, over={over})",
+    "Reduce(min, where({mask}, {x}, 9), over={over})",
+    "Reduce(mul, 1 + tanh({x}) / 4, over={over})",
+    "Reduce(lambda p, q: sqrt(p * p + q * q), {x}, over={over}, init=0.0)",
+    "sum(where({mask}, {x}, 0), over={over})",
+]
+_MASKS = [
+    "index({0}) <= index({1})",
+    "index({0}) > index({1}) - 2",
+    "(index({1}) - index({0}) >= 0) & (index({1}) - index({0}) < 3)",
+    "(index({0}) < 2) | (index({0}) // 2 <= index({1}) // 2)",
+    "~(2 * index({0}) >= index({1}) + 3)",
+    "index({0}) < n",
+    "index({0}) >= index({1}) + n - 4",
+    "index({0}) % 3 != 1",
+]
+
+
+@dataclass(frozen=True)
+class Generated:
+    text: str
+    options: dict
+
+
+@st.composite
+def programs(draw):
+    sizes = {axis: draw(st.sampled_from([1, 2, 3, 5, 7, 8])) for axis in AXES}
+    shapes = draw(st.lists(st.permutations(AXES), min_size=1, max_size=3))
+    values = {f"x{number}": tuple(axes[: draw(st.sampled_from([2, 2, 3, 1]))]) for number, axes in enumerate(shapes)}
+    parameters = [f"{name}: f32[{', '.join(axes)}]" for name, axes in values.items()]
+
+    lines = []
+    for number in range(draw(st.integers(1, 6))):
+        names = list(values)[::-1]  # the simplest choice is the newest value, which makes chains
+        x, y = draw(st.sampled_from([names[0], *names])), draw(st.sampled_from(names[::-1]))
+        text, axes = draw(_pattern(x, values[x], y, values[y]))
+        values[f"v{number}"] = axes
+        lines.append(f"    v{number} = {text}")
+
+    results = dict.fromkeys([list(values)[-1], *draw(st.lists(st.sampled_from(list(values)), max_size=2))])
+    types = [f"f32[{', '.join(draw(st.permutations(values[name])))}]" if values[name] else "f32" for name in results]
+    head = f"def f({', '.join(parameters)}, n: i32) -> {types[0] if len(types) == 1 else '(' + ', '.join(types) + ')'}:"
+    axis_line = "axis " + ", ".join(f"{axis} = {size}" for axis, size in sizes.items())
+    options = {
+        "tile": draw(st.dictionaries(st.sampled_from(AXES), st.integers(1, 4), min_size=draw(st.integers(0, 3)))),
+        "buffers": draw(st.sampled_from([None, 1, 2, 3])),
+    }
+    return Generated("\n".join([axis_line, head, *lines, f"    return {', '.join(results)}", ""]), options)
+
+
+@st.composite
+def _pattern(draw, x, x_axes, y, y_axes):
+    """The text of one more value, and its axes."""
+    both = tuple(dict.fromkeys(x_axes + y_axes))
+    kind = draw(st.sampled_from(["weighted", "along", "across", "product", "binary", "unary", "gather"]))
+    if kind == "binary" or not x_axes:
+        return draw(st.sampled_from(_BINARY)).format(x, y), both
+    if kind == "unary":
+        return draw(st.sampled_from(_UNARY)).format(x), x_axes
+
+    over = tuple(draw(st.permutations(x_axes))[: draw(st.sampled_from([1, 1, 1, 2]))])
+    mask = "(" + draw(st.sampled_from(_MASKS)).format(over[0], draw(st.sampled_from(x_axes))) + ")"
+    fields = {"x": x, "over": f"({', '.join(over)},)", "mask": mask}
+    if kind == "gather":
+        return f"Gather({x}, size({over[0]}) - index({over[0]}) - n % 3, over={over[0]})", x_axes
+    if kind == "across":
+        return draw(st.sampled_from(_ACROSS)).format(**fields), tuple(axis for axis in x_axes if axis not in over)
+    along = draw(st.sampled_from(_ALONG)).format(**fields)
+    if kind == "along":
+        return along, x_axes
+    left, kept = along if kind == "weighted" else x, tuple(axis for axis in both if axis not in over)
+    if set(over) <= set(y_axes):
+        return f"MM({left}, {y}, over={fields['over']})", kept
+    return f"sum(({left}) * {y}, over={fields['over']})", kept

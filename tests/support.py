@@ -1,0 +1,61 @@
+"""What the tests of the passes and the back ends share."""
+
+from importlib import resources
+
+import headrace as hr
+import numpy as np
+from headrace import dsl
+from headrace.backends.reference.interpreter import interpret
+from headrace.backends.reference.meaning import evaluate, sample
+from headrace.backends.xla.targets import CPU
+from headrace.driver.agreement import tolerance, worst_error
+from headrace.ir.options import Options
+from headrace.ir.types import DType
+from headrace.passes import run_passes
+
+_FOLDER = resources.files("headrace.examples")
+EXAMPLES = sorted(path.name.removesuffix(".hr") for path in _FOLDER.iterdir() if path.name.endswith(".hr"))
+
+
+def example(name, suffix=".hr"):
+    return _FOLDER.joinpath(name + suffix).read_text(encoding="utf-8")
+
+
+def graph(text, entry=None, sizes=None, constants=None, types=None):
+    return dsl.parse(dsl.make_source("test.hr", text), entry).elaborate(sizes or {}, constants or {}, types or {})
+
+
+def scheduled(program, target=CPU, **options):
+    return run_passes(program, target, Options(**options))["storage"]
+
+
+def draw_inputs(program, seed=0):
+    generator = np.random.default_rng(seed)
+    samples = {definition.tensor: definition for definition in program.samples}
+
+    def draw(tensor):
+        if tensor in samples:
+            return sample(samples[tensor])
+        if tensor.dtype.is_float:
+            return generator.standard_normal(tensor.shape).astype(tensor.dtype.numpy)
+        return generator.integers(0, 2 if tensor.dtype is DType.BOOL else 10, tensor.shape).astype(tensor.dtype.numpy)
+
+    return [draw(tensor) for tensor in program.inputs]
+
+
+def as_tuple(outputs):
+    return outputs if isinstance(outputs, tuple) else (outputs,)
+
+
+def assert_agrees(outputs, program, arrays):
+    assert worst_error(as_tuple(outputs), evaluate(program, arrays)) <= tolerance(program)
+
+
+def check(text, arrays=None, entry=None, sizes=None, constants=None, types=None, **options):
+    """Compares the schedule's interpreter and `xla` with the meaning, and returns the lowered program."""
+    program = graph(text, entry, sizes, constants, types)
+    arrays = draw_inputs(program) if arrays is None else arrays
+    assert_agrees(interpret(scheduled(program, **options), arrays, CPU)[0], program, arrays)
+    function = hr.jit(hr.parse(text, entry=entry), sizes=sizes, constants=constants, types=types, **options)
+    assert_agrees(function(*arrays), program, arrays)
+    return function.lower(*arrays)

@@ -1,0 +1,42 @@
+"""The examples in the README and in the page on the IR."""
+
+import re
+import shlex
+from pathlib import Path
+
+import headrace as hr
+import numpy as np
+import pytest
+from headrace.driver.cli import main
+
+ROOT = Path(__file__).parent.parent
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+
+
+def test_the_readme_in_python(capsys):
+    program, script = blocks("README.md", "python")
+    assert hr.jit(hr.parse(program)).lower().kernel_calls == 1
+    exec(script, {})
+    assert capsys.readouterr().out == "1\n"
+
+
+@pytest.mark.parametrize(
+    "line", [line for block in blocks("README.md", "sh") for line in block.splitlines() if line.startswith("headrace")]
+)
+def test_the_readme_on_the_command_line(line, monkeypatch, capsys):
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setattr("sys.argv", shlex.split(line.partition(">")[0], comments=True))
+    with pytest.raises(SystemExit) as stopped:
+        main()
+    assert not stopped.value.code
+    assert capsys.readouterr().out
+
+
+@pytest.mark.parametrize("backend", ["numpy", "xla"])
+def test_the_programs_written_as_ir(backend):
+    softmax, triangle = (hr.jit(hr.parse(text), backend=backend) for text in blocks("docs/ir.md", "text"))
+    np.testing.assert_allclose(softmax(np.zeros((8, 100))), 0.01, rtol=1e-6)
+    np.testing.assert_array_equal(triangle(np.ones((100, 100))), np.arange(1, 101))

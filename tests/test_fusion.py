@@ -1,0 +1,177 @@
+"""Programs, and the structure that the passes must give them."""
+
+import itertools
+
+import headrace as hr
+import numpy as np
+import pytest
+from headrace.backends.xla.targets import CPU, HOPPER
+from headrace.ir.cost import program_cost
+from support import check, example, graph, scheduled
+
+on_both_targets = pytest.mark.parametrize("target", [CPU, HOPPER], ids=["cpu", "hopper"])
+
+
+def calls(text, target, entry=None, sizes=None):
+    program = graph(text, entry, sizes)
+    return tuple(len(scheduled(program, target, fuse=fuse).kernels) for fuse in (False, True))
+
+
+def sweeps(lowered, axis):
+    return sum(line.split()[:2] in (["sequential", axis], ["metapipe", axis]) for line in lowered.ir().splitlines())
+
+
+@on_both_targets
+@pytest.mark.parametrize(
+    ("name", "entry", "expected"),
+    [
+        ("pythagoras", None, (5, 1)),
+        ("softmax", None, (4, 1)),
+        ("attention", "full", (7, 1)),
+        ("attention", "causal", (9, 1)),
+    ],
+)
+def test_kernel_calls(target, name, entry, expected):
+    assert calls(example(name), target, entry) == expected
+
+
+@on_both_targets
+@pytest.mark.parametrize("seq", [1, 7, 512, 4093, 65536])
+@pytest.mark.parametrize("entry", ["full", "causal"])
+def test_attention_keeps_nothing_off_chip_at_any_length(target, entry, seq):
+    cost = program_cost(scheduled(graph(example("attention"), entry, {"seq": seq, "dim": 128}), target))
+    assert (cost.kernel_calls, cost.temporary_bytes) == (1, 0)
+
+
+SOFTMAXES = [
+    "softmax(s, over=key)",
+    "exp(s - logsumexp(s, over=key))",
+    "exp(log_softmax(s, over=key))",
+    "exp(s - top) * (1 / sum(exp(s - top), over=key))",
+    "exp(-top + s) / sum(exp(-top + s), over=key)",
+    "exp(-(top - s)) / sum(exp(-(top - s)), over=key)",
+    "exp2((s - top) * 1.442695) / sum(exp2((s - top) * 1.442695), over=key)",
+    "exp((s - top) / heat) / sum(exp((s - top) / heat), over=key)",
+    "exp(s) / sum(exp(s), over=key)",
+    "cast(softmax(cast(s, f32), over=key), bf16)",
+    "rename(softmax(rename(s, key, alias), over=alias), alias, key)",
+]
+
+
+@pytest.mark.parametrize("weights", SOFTMAXES)
+def test_any_way_of_writing_softmax_gives_one_sweep(weights):
+    text = f"""
+axis query = 5, key = 11, alias = key, width = 4, out = 3
+def mix(a: f32[width, query], b: f32[key, width], c: f32[out, key], heat: f32 = -0.7) -> f32[out, query]:
+    s = MM(b, a, over=width)
+    top = Reduce(max, s, over=key)
+    return MM(c, {weights}, over=key)
+"""
+    lowered = check(text, tile={"key": 4, "alias": 4})
+    assert (lowered.kernel_calls, lowered.temporary_bytes, lowered.remarks) == (1, 0, [])
+    assert sweeps(lowered, "key") + sweeps(lowered, "alias") == 1
+
+
+@on_both_targets
+@pytest.mark.parametrize("order", list(itertools.permutations(["h", "{0}", "d"])), ids="".join)
+def test_axis_order_does_not_matter(target, order):
+    def typed(length):
+        return f"bf16[{', '.join(order).format(length)}]"
+
+    text = f"""
+axis h = 3, i = 2048, j = 4096, d = 64
+def f(q: {typed("i")}, k: {typed("j")}, v: {typed("j")}) -> {typed("i")}:
+    return MM(softmax(MM(q, k, over=d), over=j), v, over=j)
+"""
+    assert calls(text, target) == (6, 1)
+
+
+@on_both_targets
+def test_softmax_down_the_columns_is_one_kernel(target):
+    text = example("softmax").replace("over=cols", "over=rows")
+    assert calls(text, target, sizes={"rows": 50_000, "cols": 3000}) == (4, 1)
+
+
+def test_an_axis_that_fits_is_read_once_and_needs_no_fold():
+    lowered = check(example("softmax"), sizes={"rows": 8, "cols": 100})
+    assert lowered.dram_bytes == 2 * 8 * 100 * 4
+    assert "state" not in lowered.ir()
+
+
+def test_a_factor_moves_out_of_a_product():
+    lowered = check(example("rmsnorm_mm"), sizes={"token": 5, "model": 13, "hidden": 7}, tile={"model": 4})
+    assert (lowered.kernel_calls, sweeps(lowered, "model")) == (1, 1)
+
+
+def test_what_the_algebra_cannot_repair_takes_a_second_sweep_and_says_so():
+    text = """axis row = 3, model = 9
+def f(x: f32[row, model]) -> f32[row]:
+    total = sum(x, over=model)
+    spread = sum(abs(x - total / 9), over=model)
+    return spread
+"""
+    lowered = check(text, tile={"model": 4})
+    assert (lowered.kernel_calls, sweeps(lowered, "model")) == (1, 2)
+    (remark,) = lowered.remarks
+    assert ":4: 'spread' needs a second sweep over 'model': abs(" in remark
+    assert remark.endswith("cannot be repaired when 'total' moves")
+
+
+def test_siblings_share_their_loads():
+    text = "axis r = 4, c = 50\ndef f(x: f32[r, c]) -> (f32[r], f32[r]):\n    return sum(x, c), Reduce(max, x, c)\n"
+    lowered = check(text, tile={"c": 8})
+    assert (lowered.kernel_calls, lowered.dram_bytes) == (1, (4 * 50 + 2 * 4) * 4)
+
+
+@on_both_targets
+def test_a_wide_product_is_stored_rather_than_recomputed(target):
+    text = """axis t = 4096, model = 4096, hidden = 16384, out = 4096
+def f(x: bf16[t, model], up: bf16[model, hidden], down: bf16[hidden, out]) -> bf16[t, out]:
+    h = MM(x, up, over=model)
+    return MM(h, down, over=hidden)
+"""
+    program = scheduled(graph(text), target)
+    assert len(program.kernels) == 2
+    assert any("'h' goes off chip: computing it" in remark.text for remark in program.remarks)
+
+
+def test_fusion_makes_no_cycle():
+    text = """axis n = 2000, m = n
+def f(x: f32[n], w: f32[n, m], u: f32[m, n]) -> f32[n]:
+    a = exp(x / 9)
+    b = MM(a, w, over=n)
+    return a + MM(b, u, over=m)
+"""
+    assert check(text).kernel_calls >= 2
+
+
+def test_a_stencil_does_not_multiply_its_reads_without_end():
+    steps = "".join("    x = x + Gather(x, index(n) + 1, over=n) / 2\n" for _ in range(30))
+    lowered = check(f"axis n = 40\ndef f(x: f32[n]) -> f32[n]:\n{steps}    return x\n")
+    assert 1 < lowered.kernel_calls < 30
+
+
+def test_a_chain_thousands_deep_is_one_kernel():
+    text = "axis n = 9\ndef f(x: f32[n]) -> f32[n]:\n" + "    x = sin(x)\n" * 3000 + "    return x\n"
+    (kernel,) = scheduled(graph(text)).kernels
+    assert len(kernel.stages) == 3
+
+
+def test_loops_run_inside_one_call_and_count_their_kernels():
+    text = """axis n = 6, step = 5
+def f(x: f32[n], w: f32[step, n]) -> f32[n]:
+    unused = x
+    for i in step:
+        x = softmax(x * Gather(w, i, over=step), over=n)
+        unused = unused + 1
+    return x
+"""
+    assert check(text).kernel_calls == 5 + 1
+
+
+def test_a_while_loop_is_counted_as_it_runs():
+    function = hr.jit(hr.parse(example("conjugate_gradient")), sizes={"row": 16})
+    assert function.lower().kernel_calls is None
+    report = function.profile(check=True)
+    assert report.error < 2e-4
+    assert report.kernel_calls > int(np.asarray(report.outputs[1]))

@@ -1,0 +1,60 @@
+"""Random programs: every pass and every back end against the meaning. HEADRACE_PROGRAMS sets how many."""
+
+import os
+
+import headrace as hr
+from headrace.backends.reference.interpreter import interpret
+from headrace.backends.reference.meaning import evaluate
+from headrace.backends.xla.targets import CPU
+from headrace.driver.agreement import tolerance, worst_error
+from headrace.dsl import make_source
+from headrace.ir.cost import program_cost
+from headrace.ir.options import Options
+from headrace.ir.parser import parse_program
+from headrace.ir.printer import format_program
+from headrace.passes import run_passes
+from hypothesis import HealthCheck, assume, given, settings
+from programs import programs
+from support import assert_agrees, draw_inputs, graph, scheduled
+
+COUNT = int(os.environ.get("HEADRACE_PROGRAMS", "120"))
+
+
+def seeded(count):
+    return settings(max_examples=count, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+
+
+def well_conditioned(generated):
+    """A program whose result cancels to nothing is inaccurate in f32 as written, and says nothing about the passes."""
+    program = graph(generated.text)
+    arrays = draw_inputs(program)
+    as_written = interpret(scheduled(program, fuse=False), arrays)[0]
+    meaning = evaluate(program, arrays)
+    assume(worst_error(as_written, meaning) <= tolerance(program) / 50)
+    return program, arrays
+
+
+@seeded(COUNT)
+@given(programs())
+def test_every_pass_keeps_the_meaning_and_prints_what_parses_back(generated):
+    program, arrays = well_conditioned(generated)
+    for after in run_passes(program, CPU, Options(**generated.options)).values():
+        text = format_program(after)
+        reread = parse_program(make_source("test.hrir", text))
+        assert format_program(reread) == text
+        outputs, counts = interpret(reread, arrays, CPU)
+        assert_agrees(outputs, program, arrays)
+
+    cost = program_cost(after)
+    assert counts.kernel_calls == cost.kernel_calls <= len(scheduled(program, fuse=False).kernels)
+    if any(stage.name.startswith("limits") for kernel in after.kernels for stage in kernel.stages):
+        assert counts.dram_bytes <= cost.dram_bytes and counts.flops <= cost.flops
+    else:
+        assert (counts.dram_bytes, counts.flops) == (cost.dram_bytes, cost.flops)
+
+
+@seeded(COUNT // 2)
+@given(programs())
+def test_xla_gives_the_meaning(generated):
+    program, arrays = well_conditioned(generated)
+    assert_agrees(hr.jit(hr.parse(generated.text), **generated.options)(*arrays), program, arrays)

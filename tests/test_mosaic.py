@@ -1,0 +1,209 @@
+"""Generated GPU kernels: lowered for CUDA without a GPU, and run on one or in Mosaic's race-detecting interpreter."""
+
+import headrace as hr
+import jax
+import numpy as np
+import pytest
+from support import EXAMPLES, assert_agrees, draw_inputs, example, graph
+
+HAS_MOSAIC = jax.__version_info__ >= (0, 11, 2)
+HAS_GPU = jax.default_backend() == "gpu"
+lowers = pytest.mark.skipif(not HAS_MOSAIC, reason="needs JAX 0.11.2")
+runs = pytest.mark.skipif(
+    not (HAS_MOSAIC and HAS_GPU) and jax.__version_info__ < (0, 12), reason="needs a GPU or JAX 0.12"
+)
+
+FALL_BACKS = {"conjugate_gradient", "decode", "linear_cross_entropy"}
+ATTENTION, ONE_HEAD = example("attention"), {"head": 1, "seq": 256}
+
+LONG_ROWS = """axis m = 128, k = 64, n = 208
+def f(x: bf16[m, k], w: bf16[n, k]) -> bf16[m, n]:
+    return softmax(MM(x, w, k) / 8, over=n)
+"""
+
+
+def matmul(x, w, out, dtype):
+    head = f"def f(x: {dtype}[{x}], w: {dtype}[{w}]) -> {dtype}[{out}]:"
+    return f"axis m = 128, k = 192, n = 128\n{head}\n    return MM(x, w, k)\n"
+
+
+def attention(parameter, weights):
+    return f"""axis b = 2, s = 128, t = 256, d = 64
+def f(q: bf16[s, b, d], k: bf16[t, b, d], v: bf16[t, b, d], {parameter}) -> bf16[s, b, d]:
+    scores = MM(k, q, over=d) / 8
+    return MM(v, {weights}, over=t)
+"""
+
+
+def rows(formula, dtype="f32"):
+    return f"axis r = 3, c = 256\ndef f(x: {dtype}[r, c], y: {dtype}[r, c]) -> {dtype}[r, c]:\n    return {formula}\n"
+
+
+CASES = {
+    "one tile of keys": (ATTENTION, ONE_HEAD, {}),
+    "two warpgroups": (ATTENTION, {"head": 1, "seq": 384, "dim": 128}, {"tile": {"seq": 128, "kv": 128, "dim": 128}}),
+    "one worker": (ATTENTION, ONE_HEAD, {"tile": {"seq": 128, "kv": 64}, "pipeline": False}),
+    "one slot": (ATTENTION, ONE_HEAD, {"tile": {"seq": 128, "kv": 64}, "buffers": 1}),
+    "three slots": (ATTENTION, ONE_HEAD, {"tile": {"seq": 128, "kv": 64}, "buffers": 3}),
+    "ragged": (ATTENTION, {"head": 1, "seq": 200}, {"tile": {"seq": 128, "kv": 128}}),
+    "a prime length": (ATTENTION, {"head": 2, "seq": 251}, {}),
+    "head size 80": (ATTENTION, {**ONE_HEAD, "dim": 80}, {"tile": {"kv": 128}}),
+    "nested loops": (ATTENTION, {"head": 1, "seq": 128, "dim": 32}, {"tile": {"dim": 16, "kv": 64}}),
+    "a window": (example("window_cap").replace("1024", "200"), {"head": 1, "seq": 512}, {"tile": {"kv": 64}}),
+    "dropout": (example("dropout_attention"), {"head": 1}, {"tile": {"kv": 128}}),
+    "a bias": (attention("bias: f32[s, t]", "softmax(scores + bias, over=t)"), {}, {"tile": {"t": 128}}),
+    "a mask": (attention("mask: bool[s, t]", "masked_softmax(scores, mask, over=t)"), {}, {}),
+    "lengths": (
+        attention("n: i32[b] = 100 * index(b)", "masked_softmax(scores, index(t) < n, over=t)"),
+        {},
+        {"tile": {"s": 128, "t": 64}},
+    ),
+    "log-sum-exp of a product": (example("logsumexp_mm"), {"row": 128, "col": 384}, {"tile": {"col": 128}}),
+    "a norm into a product": (
+        example("rmsnorm_mm"),
+        {"token": 128, "model": 384, "hidden": 64},
+        {"tile": {"token": 128}},
+    ),
+    "a ragged depth": (example("linear_gelu"), {"m": 64, "k": 200, "n": 128}, {}),
+    "ragged on both sides": (example("linear_gelu"), {"m": 136, "k": 64, "n": 208}, {"tile": {"m": 128, "n": 64}}),
+    "a ragged sweep of stores": (LONG_ROWS, {}, {"tile": {"m": 128, "n": 64}}),
+    "ragged lanes": (rows("x * y"), {"c": 301}, {"tile": {"c": 128}}),
+    "a transposed operand": (matmul("k, m", "k, n", "m, n", "bf16"), {}, {}),
+    "a transposed result": (matmul("m, k", "n, k", "n, m", "f16"), {}, {}),
+    "softmax": (example("softmax"), {"rows": 3}, {}),
+    "softmax unfused": (example("softmax"), {"rows": 2, "cols": 256}, {"fuse": False}),
+    "softmax of an odd width": (example("softmax"), {"rows": 3, "cols": 1001}, {}),
+    "softmax of narrow rows": (example("softmax"), {"rows": 128, "cols": 40}, {}),
+    "softmax down the columns": (rows("softmax(x, over=r)"), {}, {}),
+    "softmax of large products": (rows("softmax(1e12 * x * y, over=c)"), {}, {}),
+    "softmax of large products, in tiles": (rows("softmax(1e12 * x * y, over=c)"), {}, {"tile": {"c": 128}}),
+    "two results": (example("layernorm"), {"token": 3}, {}),
+    "floats": (rows("sin(x) + erf(y) + floor(3 * x) + log1p(abs(x)) + tanh(y) + abs(x) ** y + x ** -2 / 1e9"), {}, {}),
+    "integers": (rows("(x - 5) // (y - 3) + (x - 4) % (y - 6) + (~x & y) + x**y + cast(~(x > y), i32)", "i32"), {}, {}),
+}
+
+
+def lowered_for_cuda(function, program):
+    shapes = [jax.ShapeDtypeStruct(tensor.shape, tensor.dtype.numpy) for tensor in program.inputs]
+    return jax.jit(lambda *arrays: function(*arrays)).trace(*shapes).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def run_generated(text, arrays, entry=None, **options):
+    """On a GPU, or else in the interpreter, where a race is an error. Nothing may fall back."""
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    interpreter = None if HAS_GPU else plgpu.InterpretGPUParams(detect_races=True, on_race="raise")
+    with plgpu.force_gpu_interpret_mode(interpreter):
+        function = hr.jit(hr.parse(text, entry=entry), target="hopper", **options)
+        lowered = function.lower(*arrays)
+        assert {kernel.emitter for kernel in lowered.kernels} == {"mosaic_gpu"}, lowered.remarks
+        return function(*arrays)
+
+
+@lowers
+@pytest.mark.parametrize("fuse", [True, False])
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_every_example_lowers_for_cuda(name, fuse):
+    function = hr.jit(hr.parse(example(name)), target="hopper", fuse=fuse)
+    lowered = function.lower()
+    generated = [kernel for kernel in lowered.kernels if kernel.emitter == "mosaic_gpu"]
+    assert ("mosaic_gpu" in lowered_for_cuda(function, graph(example(name)))) == bool(generated)
+    assert sum("falls back" in remark for remark in lowered.remarks) == len(lowered.kernels) - len(generated)
+    if fuse and name not in FALL_BACKS:
+        assert len(generated) == len(lowered.kernels) == 1
+
+
+@lowers
+@pytest.mark.parametrize("case", CASES)
+def test_kernels_are_generated(case):
+    text, sizes, options = CASES[case]
+    lowered = hr.jit(hr.parse(text), target="hopper", sizes=sizes, **options).lower()
+    assert {kernel.emitter for kernel in lowered.kernels} == {"mosaic_gpu"}, lowered.remarks
+
+
+@runs
+@pytest.mark.parametrize("case", CASES)
+def test_generated_kernels_give_the_meaning(case):
+    text, sizes, options = CASES[case]
+    program = graph(text, sizes=sizes)
+    arrays = draw_inputs(program)
+    assert_agrees(run_generated(text, arrays, **options), program, arrays)
+
+
+@runs
+@pytest.mark.skipif(HAS_GPU, reason="needs the interpreter")
+def test_the_interpreter_would_see_a_race(monkeypatch):
+    from headrace.backends.xla.mosaic.workers import Worker
+    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+
+    # With no barrier between them, the two warpgroups' stores of a ragged tile and its neighbour overlap.
+    monkeypatch.setattr(Worker, "_finish_stores", lambda *_: None)
+    text, sizes, options = CASES["ragged"]
+    with pytest.raises(hr.Error) as caught:
+        run_generated(text, draw_inputs(graph(text, sizes=sizes)), **options)
+    gpu_callbacks.reset_gpu_interpret_mode_state()
+    jax.effects_barrier()
+    assert "race" in str(caught.value.__cause__).lower()
+
+
+@runs
+def test_an_infinite_value_in_a_ragged_tile_stays_infinite():
+    program = graph(ATTENTION, "full", {"head": 1, "seq": 64, "kv": 200})
+    q, k, v = draw_inputs(program)
+    v[0, 0, 100, 3] = np.inf
+    assert_agrees(run_generated(ATTENTION, [q, k, v], "full", tile={"kv": 128}), program, [q, k, v])
+
+
+@runs
+def test_a_schedule_edited_by_hand_goes_through_the_same_generator():
+    program = graph(ATTENTION, sizes=ONE_HEAD)
+    text = hr.jit(hr.parse(ATTENTION), target="hopper", sizes=ONE_HEAD, tile={"seq": 64, "kv": 128}).lower().ir()
+    for old, new in [
+        ("seq by 64", "seq by 128"),
+        ("kv by 128", "kv by 64"),
+        ("* 2", "* 3"),
+        ("load_v @loader", "load_v @compute"),
+    ]:
+        assert old in text
+        text = text.replace(old, new)
+    arrays = draw_inputs(program)
+    assert hr.jit(hr.parse(text)).lower().kernels[0].tiles["kv"] == 64
+    assert_agrees(run_generated(text, arrays), program, arrays)
+
+
+@lowers
+def test_the_code_follows_the_schedule():
+    def code(**options):
+        return hr.jit(hr.parse(ATTENTION), target="hopper", tile={"seq": 128, "kv": 64}, **options).lower().code()
+
+    assert "wgmma" in code() and "load_k" in code()
+    assert "num_threads=3" in code() and "num_threads=2" in code(pipeline=False)
+    assert "barrier[3]" in code(buffers=3) and "barrier[3]" not in code()
+
+
+def test_a_fall_back_is_in_the_report_and_gives_the_meaning():
+    text = matmul("m, k", "k, n", "m, n", "f32")
+    function = hr.jit(hr.parse(text), target="hopper")
+    lowered, arrays = function.lower(), draw_inputs(graph(text))
+    assert [kernel.emitter for kernel in lowered.kernels] == ["lax"]
+    assert ("at full precision" if HAS_MOSAIC else "takes JAX 0.11.2") in lowered.remarks[0]
+    assert_agrees(function(*arrays), graph(text), arrays)
+
+
+@lowers
+@pytest.mark.skipif(HAS_GPU, reason="needs a machine without a GPU")
+def test_running_for_an_absent_gpu_is_an_error():
+    with pytest.raises(hr.Error, match="compiled for a Hopper GPU"):
+        hr.jit(hr.parse(example("softmax")), target="hopper").profile()
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+def test_the_profiler_sees_one_launch():
+    assert hr.jit(hr.parse(ATTENTION)).profile().device_launches == 1
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+def test_offsets_past_2_to_the_31():
+    x = jax.random.normal(jax.random.key(0), (80_000, 36_864), jax.numpy.bfloat16)
+    out = hr.jit(hr.parse(example("softmax")), types={"x": "bf16", "out0": "bf16"})(x)
+    np.testing.assert_allclose(np.float32(out[-1]), jax.nn.softmax(np.float32(x[-1])), rtol=1e-2)

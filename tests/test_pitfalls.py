@@ -1,0 +1,92 @@
+"""Places where compilers of this kind are known to go wrong, each at tiles of 1, 2, 3 and the chosen ones."""
+
+import headrace as hr
+import numpy as np
+import pytest
+from headrace.backends.reference.interpreter import interpret
+from support import as_tuple, graph, scheduled
+
+INF, NAN = np.inf, np.nan
+
+
+def along(formula, result="f32[j]", dtype="f32"):
+    return f"axis j = 1\ndef f(x: {dtype}[j]) -> {result}:\n    return {formula}\n"
+
+
+def mixing(weights):
+    return f"axis i = 1, j = 1\ndef f(s: f32[i, j], v: f32[j]) -> f32[i]:\n    return MM({weights}, v, over=j)\n"
+
+
+PLAIN = mixing("softmax(s, over=j)")
+CASES = {
+    "first tile all masked": (along("softmax(x, over=j)"), [[-INF, -INF, 0, 0]], [0, 0, 0.5, 0.5]),
+    "first tile all masked, then far below zero": (PLAIN, [[[-INF, -INF, -900, -900]], [9, 9, 1, 2]], [1.5]),
+    "masked row, softmax": (along("softmax(x, over=j)"), [[-INF] * 4], [NAN] * 4),
+    "masked row, attention": (PLAIN, [[[-INF] * 4], [1] * 4], [NAN]),
+    "masked row, masked_softmax": (mixing("masked_softmax(s, index(j) < 0, over=j)"), [[[1] * 4], [1] * 4], [0]),
+    "masked row, logsumexp": (along("logsumexp(x, over=j)", "f32"), [[-INF] * 4], -INF),
+    "masked row, masked again afterwards": (
+        mixing("where(s > -inf, softmax(s, over=j), 0)"),
+        [[[-INF] * 4, [-INF, 0, 0, -INF]], [1, 2, 3, 4]],
+        [0, 2.5],
+    ),
+    "an infinite score, logsumexp": (along("logsumexp(x, over=j)", "f32"), [[0, INF, 1, 2]], INF),
+    "an infinite score, attention": (PLAIN, [[[0, INF, 1, 2]], [1] * 4], [NAN]),
+    "a finite mask is no identity": (
+        mixing("softmax(where(index(j) < 0, s, -1e9), over=j)"),
+        [[[5, 1, 2, 3]], [1, 2, 3, 6]],
+        [3],
+    ),
+    "scores near the lowest float": (mixing("softmax(s * 0.99, over=j)"), [[[-3.39e38] * 4], [1, 2, 3, 6]], [3]),
+    "no keys": (PLAIN, [np.zeros((2, 0)), []], [0, 0]),
+    "a ragged tile": (PLAIN, [np.linspace(-2, 2, 14).reshape(2, 7), [1] * 7], [1, 1]),
+    "an infinite value in a ragged tile": (PLAIN, [[[0] * 5], [1, 1, INF, INF, 1]], [INF]),
+    "padding in a dependent reduction": (along("variance(x, over=j)", "f32"), [[2, 2, 2, 2, 2]], 0),
+    "variance with a large mean": (along("variance(x, over=j)", "f32"), [[10000, 10001, 10002]], 2 / 3),
+    "a narrow accumulator": (along("sum(x, over=j)", "f16", "f16"), [[32000] * 4 + [-32000] * 4], 0),
+    "a score rounded twice": (along("softmax(0.3 * x, over=j)"), [[1.1e12, 1.7e12, 1.3e12, 1e12]], [0, 1, 0, 0]),
+    "a product rounded twice": (mixing("softmax(s * v, over=j)"), [[[1.1e12, 1.7e12, 1.3e12]], [0.3, 0.7, 0.1]], [0.7]),
+    "unequal lengths under a causal mask": (
+        mixing("softmax(where(index(j) <= index(i) + 3, s, -inf), over=j)"),
+        [np.zeros((2, 5)), [0, 1, 2, 3, 4]],
+        [1.5, 2],
+    ),
+    "ties across tiles": (along("Reduce(argmax, x, over=j)", "i32"), [[1, 4, 4, 4]], 1),
+    "signed division": (along("x // 4 * 10 + x % 4", "i32[j]", "i32"), [[-1]], [-7]),
+    "axes of size 1": (
+        "axis j = 3, a = 1, b = 1\ndef f(x: f32[j, a, b]) -> f32[j, a, b]:\n    return softmax(x, over=(j, a))\n",
+        [[[[0]], [[1]], [[2]]]],
+        [[[0.0900306]], [[0.2447285]], [[0.665241]]],
+    ),
+    "an axis of size 0": (
+        "axis i = 5, j = 0\ndef f(x: f32[i, j]) -> f32[i]:\n    return sum(x, over=j)\n",
+        [np.zeros((5, 0))],
+        [0] * 5,
+    ),
+    "dropout at any tiling": (
+        along("dropout(x, 0.5, 7, over=j)"),
+        [[1, 1, 1]],
+        [0, 2, 0],  # seed 7 begins 0.488, 0.668, 0.123
+    ),
+}
+
+
+@pytest.mark.parametrize("tile", [None, 1, 2, 3])
+@pytest.mark.parametrize("case", CASES)
+def test_pitfall(case, tile):
+    text, inputs, expected = CASES[case]
+    options = {"tile": {"j": tile}} if tile else {}
+    declared = graph(text).inputs
+    arrays = [np.asarray(each, tensor.dtype.numpy) for each, tensor in zip(inputs, declared, strict=True)]
+    sizes = {
+        axis.name: size
+        for tensor, array in zip(declared, arrays, strict=True)
+        for axis, size in zip(tensor.axes, array.shape, strict=True)
+    }
+    results = {
+        "numpy": hr.jit(hr.parse(text), backend="numpy")(*arrays),
+        "xla": hr.jit(hr.parse(text), **options)(*arrays),
+        "interpreter": interpret(scheduled(graph(text, sizes=sizes), **options), arrays)[0],
+    }
+    for name, outputs in results.items():
+        np.testing.assert_allclose(np.float64(as_tuple(outputs)[0]), expected, rtol=1e-5, err_msg=name)
