@@ -27,7 +27,7 @@ Edge = tuple[Place, Place]  # from a switch to its neighbour, in the direction t
 # counted, not timed, so that every machine gives the same answer.
 _ROUNDS = 12
 _SEARCH_STEPS_PER_SWITCH = 100
-_LEAST_SEARCH_STEPS = 15_000
+_LEAST_SEARCH_STEPS = 8_000
 
 _OVERFILL_COST = 4.0  # in hops, for each stream too many on an edge
 _HISTORY_COST = 1.0  # in hops, for each round that an edge ended overfull
@@ -94,7 +94,7 @@ class _Router:
         if overfull := self._overfull():
             start, end = max(overfull, key=self.streams.__getitem__)
             if self.links == 1:
-                return Refusal(f"the 1 link from {start} to {end} is taken")
+                return Refusal(f"the only link from {start} to {end} is taken")
             return Refusal(f"the {self.links} links from {start} to {end} are all taken")
         return trees
 
@@ -151,9 +151,9 @@ class _Router:
         path = min(_one_turn(leaf, target), _one_turn(target, leaf)[::-1], key=load)
         if load(path)[0] < self.links or self.steps_left <= 0:
             return path
-        path = nx.astar_path(_switches(self.grid), leaf, target, heuristic=distance, weight=cost)
-        arrival = next(index for index, switch in enumerate(path) if switch in tree)
-        return path[: arrival + 1]
+        found: list[Place] = nx.astar_path(_switches(self.grid), leaf, target, heuristic=distance, weight=cost)
+        arrival = next(index for index, switch in enumerate(found) if switch in tree)
+        return found[: arrival + 1]
 
 
 @cache
