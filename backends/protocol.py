@@ -2,26 +2,80 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from ..ir.options import Options
 from ..ir.program import Program
 from ..ir.target import Target
+from ..ir.types import Tensor
+
+
+@dataclass(frozen=True)
+class Request:
+    """How to measure. Only a back end that simulates is asked for more than the default."""
+
+    timing_only: bool = False  # inputs outside `timing_inputs` are then None, and there are no outputs
+    trace: bool = False
+    progress: Callable[[str, float], None] | None = None  # is told a kernel's name, and how much of it is done
+
+
+@dataclass(frozen=True)
+class Activity:
+    """A controller or a stage, and how it spent its cycles: in all calls, and on average over the kernel's copies."""
+
+    name: str
+    kind: str  # a `Control` or an `Engine`
+    firings: int
+    busy_cycles: int
+    starved_cycles: int  # waiting for a token from a producer
+    blocked_cycles: int  # waiting for a credit from a consumer
+    units: Mapping[str, int] = field(default_factory=dict)  # of one copy
+    children: tuple[Activity, ...] = ()
+
+
+@dataclass(frozen=True)
+class KernelRun:
+    """All the calls of one kernel."""
+
+    calls: int
+    cycles: int  # launches included
+    copies: int  # of the pipeline, side by side on the chip
+    units: Mapping[str, int]  # of all copies: "pcu", "pmu" and "address_generator"
+    bottleneck: str  # the name of a stage, or "DRAM" or "launch"
+    dram_utilisation: float  # of the peak bandwidth
+    row_hit_rate: float
+    tree: Activity
+
+
+@dataclass(frozen=True)
+class Bar:
+    """One firing, on a timeline."""
+
+    kernel: str
+    track: str  # a stage, of one copy
+    name: str
+    start_cycle: int
+    cycles: int
 
 
 @dataclass(frozen=True)
 class Measurement:
     """One profiled run. What a back end cannot measure stays None."""
 
-    outputs: tuple[Any, ...]
+    outputs: tuple[Any, ...] | None
     seconds: float | None = None
     compile_seconds: float | None = None
     device_launches: int | None = None
     cycles: int | None = None
     energy_joules: float | None = None
+    dram_bytes: int | None = None  # as executed, where that was counted; otherwise the schedule's count stands
+    flops: int | None = None
     while_trips: Mapping[str, int] = field(default_factory=dict)  # in all, by the name of each loop's control
+    kernels: Mapping[str, KernelRun] = field(default_factory=dict)
+    timeline: Sequence[Bar] = ()
+    remarks: Sequence[str] = ()
 
 
 class Executable(Protocol):
@@ -38,17 +92,25 @@ class Executable(Protocol):
     def emitters(self) -> Mapping[str, str]:
         """What made the code of each kernel, by the kernel's name."""
 
+    @property
+    def timing_inputs(self) -> Collection[Tensor]:
+        """The inputs whose values the time depends on."""
+
     def code(self) -> str: ...
 
     def __call__(self, arrays: Sequence[Any]) -> tuple[Any, ...]: ...
 
-    def measure(self, arrays: Sequence[Any]) -> Measurement: ...
+    def measure(self, arrays: Sequence[Any], request: Request) -> Measurement: ...
 
 
 class Backend(Protocol):
     @property
     def takes_jax_arrays(self) -> bool:
         """Whether JAX arrays and tracers are handed over as they are. All others arrive as NumPy arrays."""
+
+    @property
+    def simulates(self) -> bool:
+        """Whether it models a chip, and so can be asked for timing alone, or for a trace."""
 
     def target(self, options: Options) -> Target | None:
         """The machine to schedule for, or None to be given the program as it was written."""

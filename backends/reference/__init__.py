@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from ...ir.options import Options
 from ...ir.printer import format_program
 from ...ir.program import Program
+from ...ir.types import Tensor
 from ..evaluator import Array
-from ..protocol import Measurement
+from ..protocol import Measurement, Request
 from .interpreter import interpret
 
 
@@ -23,6 +24,10 @@ class _Interpreted:
     def emitters(self) -> Mapping[str, str]:
         return {kernel.name: "numpy" for kernel in self.program.kernels}
 
+    @property
+    def timing_inputs(self) -> tuple[Tensor, ...]:
+        return self.program.inputs
+
     def code(self) -> str:
         """Nothing is generated: the program itself is what runs."""
         return format_program(self.program)
@@ -30,7 +35,7 @@ class _Interpreted:
     def __call__(self, arrays: Sequence[Array]) -> tuple[Array, ...]:
         return interpret(self.program, arrays)[0]
 
-    def measure(self, arrays: Sequence[Array]) -> Measurement:
+    def measure(self, arrays: Sequence[Array], request: Request) -> Measurement:
         start = time.perf_counter()
         outputs, counts = interpret(self.program, arrays)
         return Measurement(outputs, seconds=time.perf_counter() - start, while_trips=counts.while_trips)
@@ -38,6 +43,7 @@ class _Interpreted:
 
 class Reference:
     takes_jax_arrays = False
+    simulates = False
 
     def target(self, options: Options) -> None:
         return None

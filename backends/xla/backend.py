@@ -21,6 +21,7 @@ _FIRST_JAX_WITH_MOSAIC = (0, 11, 2)
 
 class Xla:
     takes_jax_arrays = True
+    simulates = False
 
     def target(self, options: Options) -> Target:
         if options.target is None:

@@ -21,7 +21,7 @@ from ...ir.schedule import Kernel
 from ...ir.types import Tensor
 from ..evaluator import Array
 from ..memory import require_memory
-from ..protocol import Measurement
+from ..protocol import Measurement, Request
 
 _MOST_RUNS = 25
 _MEASURING_SECONDS = 0.5
@@ -42,6 +42,7 @@ class Compiled:
     def __init__(self, program: Program, launches: Mapping[str, Launch]) -> None:
         self.program = program
         self.emitters = {name: launch.emitter for name, launch in launches.items()}
+        self.timing_inputs = program.inputs
         self._launches = launches
         self._whiles = [
             step.control.name for step in all_steps(program.body) if isinstance(step, Loop) and not step.over
@@ -74,7 +75,7 @@ class Compiled:
         self._has_run = True
         return outputs
 
-    def measure(self, arrays: Sequence[Array]) -> Measurement:
+    def measure(self, arrays: Sequence[Array], request: Request) -> Measurement:
         """`seconds` is the median wall-clock time of warm calls, with the inputs already on the device."""
         with self._first_run():
             arrays = jax.block_until_ready(jax.device_put(list(arrays)))
