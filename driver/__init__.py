@@ -1,5 +1,5 @@
 """The Python interface and the command line.
 
-A program goes through `loading`, `binding` (its arguments), `compilation` and `profiling`. `function` and `comparison`
-put those steps behind `hr.jit` and `hr.compare`, and `cli` puts them behind the commands.
+A program goes through `loading`, `routing` (to a back end), `binding` (its arguments), `compilation` and `profiling`.
+`function` and `comparison` put those steps behind `hr.jit` and `hr.compare`, and `cli` puts them behind the commands.
 """

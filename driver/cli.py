@@ -1,5 +1,6 @@
 """The `headrace` command. Each command imports the compiler for itself, so that `--help` need not wait for it."""
 
+import dataclasses
 import inspect
 import io
 import json
@@ -34,17 +35,17 @@ def main() -> None:
 
 
 def _command(body: Callable[..., None]) -> Callable[..., None]:
-    """Registers a command whose first parameter is a `Request`, and prints its errors without a traceback.
+    """Registers a command whose first parameter is a `Common`, and prints its errors without a traceback.
 
-    Typer reads flags from a signature, so it is shown one with the fields of `Request` in that parameter's place.
+    Typer reads flags from a signature, so it is shown one with the fields of `Common` in that parameter's place.
     """
-    shared = inspect.signature(flags.Request).parameters
+    shared = inspect.signature(flags.Common).parameters
     own = list(inspect.signature(body).parameters.values())[1:]
 
     def command(**values: Any) -> None:
-        request = flags.Request(**{name: values.pop(name) for name in shared})
+        common = flags.Common(**{name: values.pop(name) for name in shared})
         try:
-            body(request, **values)
+            body(common, **values)
         except Error as error:
             _print(str(error), to_stderr=True)
             raise typer.Exit(_FAILED) from None
@@ -68,50 +69,73 @@ def _print(text: str, to_stderr: bool = False) -> None:
 
 @_command
 def compare(
-    request: flags.Request, inputs: flags.Inputs = None, seed: flags.Seed = 0, as_json: flags.Json = False
+    common: flags.Common,
+    inputs: flags.Inputs = None,
+    seed: flags.Seed = 0,
+    as_json: flags.Json = False,
+    timing_only: flags.TimingOnly = False,
 ) -> None:
-    """Run unfused, fused and metapipelined, side by side."""
-    from . import comparison, files, loading
+    """Run unfused, fused and metapipelined, on xla and rdu."""
+    from ..backends.protocol import Request
+    from . import comparison, files, loading, progress
 
-    options = request.options()
-    loaded = loading.load(request.file, request.entry)
-    reports = comparison.compare(loaded, inputs=files.read_inputs(loaded, inputs or ()), seed=seed, **options)
+    options = common.options()
+    loaded = loading.load(common.file, common.entry)
+    arrays = files.read_inputs(loaded, inputs or ())
+    with progress.showing_progress() as show_progress:
+        request = Request(timing_only=timing_only, progress=show_progress)
+        reports = comparison.run_comparison(loaded, options, arrays, seed, request)
     _print(json.dumps([report.to_dict() for report in reports], indent=2) if as_json else str(reports))
-    if not all(report.outputs for report in reports):
+    if any(report.seconds is None for report in reports):
         raise typer.Exit(_FAILED)
 
 
 @_command
 def run(
-    request: flags.Request,
+    common: flags.Common,
     inputs: flags.Inputs = None,
     seed: flags.Seed = 0,
     as_json: flags.Json = False,
+    timing_only: flags.TimingOnly = False,
     output: flags.Output = None,
     check: flags.Check = False,
+    trace: flags.Trace = None,
 ) -> None:
     """Run a program and print its report."""
-    from . import agreement, binding, compilation, files, loading, profiling, settings
+    if timing_only and (check or output is not None):
+        raise typer.BadParameter("it computes no results for --check or --output", param_hint="--timing-only")
+    from ..backends.protocol import Request
+    from . import agreement, binding, compilation, files, loading, profiling, progress, routing, settings
 
-    chosen = settings.read_settings(request.options())
-    loaded = loading.load(request.file, request.entry)
+    options = common.options()
+    loaded = loading.load(common.file, common.entry)
+    chosen = settings.read_settings(loaded, options)
+    request = Request(timing_only=timing_only, trace=trace is not None)
+    routing.require_suitable(chosen.backend, loaded, chosen.options)
+    routing.require_capable(chosen.backend, request)
     if output is not None:
-        files.require_writable(output)
+        files.require_writable(output, ".npz")
+    if trace is not None:
+        files.require_writable(trace, ".json")
     arguments = binding.bind(loaded, (), files.read_inputs(loaded, inputs or ()))
     program = binding.elaborate(loaded, chosen, arguments)
     compiled = compilation.compile_program(program, chosen.backend, chosen.options)
-    report = profiling.profile(loaded, compiled, arguments, seed=seed, check=check)
+    with progress.showing_progress() as show_progress:
+        request = dataclasses.replace(request, progress=show_progress)
+        report, measurement = profiling.profile(loaded, compiled, arguments, request, seed=seed, check=check)
     try:
+        if trace is not None:  # before the check, since a timeline helps to explain a failed one
+            files.write_trace(trace, measurement)
         if report.error is not None:
             agreement.require_agreement(program, report.error)
-        if output is not None:
+        if output is not None and report.outputs is not None:
             files.write_outputs(output, report.outputs)
-    finally:  # last, so that a reader who closes the pipe does not cost the file; and after a failed check too
+    finally:  # last, so that a reader who closes the pipe does not cost the files; and after a failed check too
         _print(json.dumps(report.to_dict(), indent=2) if as_json else str(report))
 
 
 @_command
-def show(request: flags.Request, after: flags.After = None, code: flags.Code = False) -> None:
+def show(common: flags.Common, after: flags.After = None, code: flags.Code = False) -> None:
     """Print the IR, or the generated code.
 
     The IR can be edited, saved as .hrir and given to any command.
@@ -120,6 +144,6 @@ def show(request: flags.Request, after: flags.After = None, code: flags.Code = F
         raise typer.BadParameter("the code comes after every pass; drop --after or --code", param_hint="--after")
     from . import function, loading
 
-    options = request.options()
-    lowered = function.jit(loading.load(request.file, request.entry), **options).lower()
+    options = common.options()
+    lowered = function.jit(loading.load(common.file, common.entry), **options).lower()
     _print(lowered.code() if code else lowered.ir(after))

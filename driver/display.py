@@ -1,31 +1,22 @@
-"""Reports as plain text that fits 80 columns, the same in a terminal, a pipe or a notebook."""
+"""Reports and comparisons as text."""
 
 from __future__ import annotations
 
-import io
 import itertools
-import textwrap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
+from ..backends import get_backend
+from .controller_tree import format_kernel_run
+from .layout import ABSENT, BYTES, JOULES, SECONDS, THOUSANDS, count, paragraph, scaled, table
 from .terminal import printable
 
 if TYPE_CHECKING:
     from .report import KernelReport, Report
 
-_COLUMNS = 80
-_ABSENT = "-"
 _TEXT_COLUMNS = ("variant", "kernel", "lines", "emitter", "tiles")
-_RULED_HEAD = box.Box("    \n    \n -  \n    \n    \n    \n    \n    \n", ascii=True)
-_BYTES = {"B": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}
-_SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1}
-_JOULES = {"nJ": 1e-9, "uJ": 1e-6, "mJ": 1e-3, "J": 1}
-_FLOPS = {"": 1, "k": 1e3, "M": 1e6, "G": 1e9, "T": 1e12}
+_MOST_KERNEL_ROWS = 30
+_MOST_TREES = 8
 
 
 def variant_name(report: Report) -> str:
@@ -35,74 +26,97 @@ def variant_name(report: Report) -> str:
 
 def format_comparison(reports: Sequence[Report]) -> str:
     """A table for each back end, and then every remark once."""
-    sections = []
-    for (backend, device), group in itertools.groupby(reports, lambda report: (report.backend, report.device)):
-        rows = list(group)
-        baseline = next((report.seconds for report in rows if report.seconds), None)
-        with_launches = any(report.device_launches is not None for report in rows)
-        table = _table([_comparison_row(report, baseline, with_launches) for report in rows])
-        sections.append(f"{backend} on {printable(device)}\n{table}")
+    sections = [_comparison_section(list(rows)) for _, rows in itertools.groupby(reports, lambda each: each.backend)]
     return "\n\n".join(sections + _remarks(remark for report in reports for remark in report.remarks))
 
 
 def format_report(report: Report) -> str:
     figures = {
-        "kernel calls": _count(report.kernel_calls),
-        "device launches": _count(report.device_launches),
-        "off-chip bytes": _scaled(report.dram_bytes, _BYTES),
-        "temporary bytes": _scaled(report.temporary_bytes, _BYTES),
-        "FLOPs": _scaled(report.flops, _FLOPS),
-        "cycles": _count(report.cycles),
-        "energy": _scaled(report.energy_joules, _JOULES),
-        "time": _scaled(report.seconds, _SECONDS),
-        "compile time": _scaled(report.compile_seconds, _SECONDS),
+        "kernel calls": count(report.kernel_calls),
+        "device launches": count(report.device_launches),
+        "off-chip bytes": scaled(report.dram_bytes, BYTES),
+        "temporary bytes": scaled(report.temporary_bytes, BYTES),
+        "FLOPs": scaled(report.flops, THOUSANDS),
+        "cycles": count(report.cycles),
+        "energy": scaled(report.energy_joules, JOULES),
+        "time": scaled(report.seconds, SECONDS),
+        "compile time": scaled(report.compile_seconds, SECONDS),
         "error": _error(report.error),
     }
-    lines = [f"{report.backend} on {printable(report.device)}, {variant_name(report)}"]
-    lines += [f"  {label:<17}{figure}" for label, figure in figures.items() if figure != _ABSENT]
-    kernels = [_table([_kernel_row(kernel) for kernel in report.kernels])] if report.kernels else []
+    lines = [f"{_place([report])}, {variant_name(report)}"]
+    lines += [f"  {label:<17}{figure}" for label, figure in figures.items() if figure != ABSENT]
+    kernels = _kernel_table(report.kernels) if report.cycles is None else _simulated_kernels(report.kernels)
     return "\n\n".join(["\n".join(lines), *kernels, *_remarks(report.remarks)])
 
 
-def _comparison_row(report: Report, baseline_seconds: float | None, with_launches: bool) -> dict[str, str]:
+def _place(reports: Sequence[Report]) -> str:
+    devices = [report.device for report in reports if report.device is not None]
+    return reports[0].backend + (f" on {printable(devices[0])}" if devices else "")
+
+
+def _comparison_section(reports: Sequence[Report]) -> str:
+    """The rows of one back end. Speed-ups stay within it: a simulated chip's time says nothing about this machine's."""
+    baseline_seconds = next((report.seconds for report in reports if report.seconds), None)
+    rows = [_comparison_row(report, baseline_seconds) for report in reports]
+    unused = {"time" if get_backend(reports[0].backend).simulates else "cycles"}
+    unused |= {heading for heading in ("device\nlaunches", "error") if all(row[heading] == ABSENT for row in rows)}
+    rows = [{heading: cell for heading, cell in row.items() if heading not in unused} for row in rows]
+    return f"{_place(reports)}\n{table(rows, _TEXT_COLUMNS)}"
+
+
+def _comparison_row(report: Report, baseline_seconds: float | None) -> dict[str, str]:
+    has_run = report.seconds is not None
     return {
         "variant": variant_name(report),
-        "kernel\ncalls": _count(report.kernel_calls),
-        **({"device\nlaunches": _count(report.device_launches)} if with_launches else {}),
-        "off-chip\nbytes": _scaled(report.dram_bytes, _BYTES),
-        "time": _scaled(report.seconds, _SECONDS) if report.outputs else "not run",
-        "speed-up": f"{baseline_seconds / report.seconds:.2f}x" if baseline_seconds and report.seconds else _ABSENT,
+        "kernel\ncalls": count(report.kernel_calls),
+        "device\nlaunches": count(report.device_launches),
+        "off-chip\nbytes": scaled(report.dram_bytes, BYTES),
+        "time": scaled(report.seconds, SECONDS) if has_run else "not run",
+        "cycles": count(report.cycles) if has_run else "not run",
+        "speed-up": f"{baseline_seconds / report.seconds:.2f}x" if baseline_seconds and report.seconds else ABSENT,
         "error": _error(report.error),
     }
 
 
-def _kernel_row(kernel: KernelReport) -> dict[str, str]:
-    return {
-        "kernel": kernel.name,
-        "lines": _line_ranges(kernel.lines),
-        "emitter": kernel.emitter or _ABSENT,
-        "tiles": " ".join(f"{axis}={tile}" for axis, tile in kernel.tiles.items()),
-        "off-chip": _scaled(kernel.dram_bytes, _BYTES),
-        "FLOPs": _scaled(kernel.flops, _FLOPS),
-    }
+def _simulated_kernels(kernels: Sequence[KernelReport]) -> list[str]:
+    """A table, and each kernel's controller tree. Of many kernels, those that took the most cycles."""
+    listed, explained = _slowest(kernels, _MOST_KERNEL_ROWS), _slowest(kernels, _MOST_TREES)
+    sections = _kernel_table(listed) + [format_kernel_run(kernel) for kernel in explained if kernel.calls]
+    if len(explained) < len(kernels):
+        shown = f"the table has the {len(listed)} slowest, and " if len(listed) < len(kernels) else ""
+        note = f"Of {len(kernels):,} kernels, {shown}the {len(explained)} slowest have their stages shown."
+        sections.append(paragraph(f"{note} --json and report.kernels have them all."))
+    return sections
 
 
-def _table(rows: Sequence[Mapping[str, str]]) -> str:
-    table = Table(box=_RULED_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for heading in rows[0]:
-        is_text = heading in _TEXT_COLUMNS
-        table.add_column(heading, justify="left" if is_text else "right", no_wrap=not is_text, overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row.values()))  # as `Text`, a name is never read as markup
-    page = io.StringIO()
-    Console(file=page, width=_COLUMNS, color_system=None, force_jupyter=False, legacy_windows=False).print(table)
-    return "\n".join(line.rstrip() for line in page.getvalue().splitlines())
+def _slowest(kernels: Sequence[KernelReport], most: int) -> list[KernelReport]:
+    """In the order of the program."""
+    ranked = sorted(kernels, key=lambda kernel: (kernel.cycles or 0) * (kernel.calls or 0), reverse=True)
+    names = {kernel.name for kernel in ranked[:most]}
+    return [kernel for kernel in kernels if kernel.name in names]
+
+
+def _kernel_table(kernels: Sequence[KernelReport]) -> list[str]:
+    """One section, or none."""
+    is_simulated = any(kernel.cycles is not None for kernel in kernels)
+    rows = [
+        {
+            "kernel": kernel.name,
+            "lines": _line_ranges(kernel.lines),
+            **({} if is_simulated else {"emitter": kernel.emitter or ABSENT}),
+            "tiles": " ".join(f"{axis}={tile}" for axis, tile in kernel.tiles.items()),
+            "off-chip": scaled(kernel.dram_bytes, BYTES),
+            "FLOPs": scaled(kernel.flops, THOUSANDS),
+            **({"cycles": count(kernel.cycles)} if is_simulated else {}),
+        }
+        for kernel in kernels
+    ]
+    return [table(rows, _TEXT_COLUMNS)] if rows else []
 
 
 def _remarks(remarks: Iterable[str]) -> list[str]:
-    """One section, or none. Paths stay in one piece, so that a terminal can link them."""
-    wrapper = textwrap.TextWrapper(_COLUMNS, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False)
-    text = "\n".join(wrapper.fill(printable(remark)) for remark in dict.fromkeys(remarks))
+    """One section, or none."""
+    text = "\n".join(paragraph(remark) for remark in dict.fromkeys(remarks))
     return [text] if text else []
 
 
@@ -114,20 +128,5 @@ def _line_ranges(lines: Sequence[int]) -> str:
     return " ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
-def _count(value: int | None) -> str:
-    return _ABSENT if value is None else f"{value:,}"
-
-
 def _error(value: float | None) -> str:
-    return _ABSENT if value is None else f"{value:.1e}" if value else "0"
-
-
-def _scaled(value: float | None, units: Mapping[str, float]) -> str:
-    """About three digits, in the largest unit that leaves one before the point."""
-    if value is None:
-        return _ABSENT
-    unit = max((name for name in units if units[name] <= value), key=units.__getitem__, default=next(iter(units)))
-    amount = value / units[unit]
-    is_exact = isinstance(value, int) and units[unit] == 1
-    decimals = 0 if is_exact or amount >= 100 else 1 if amount >= 10 else 2
-    return f"{amount:.{decimals}f} {unit}".rstrip()
+    return ABSENT if value is None else f"{value:.1e}" if value else "0"

@@ -1,4 +1,4 @@
-"""Arrays on disk: what `--input` reads and `--output` writes."""
+"""Files of the command line: what `--input` reads, and what `--output` and `--trace` write."""
 
 from __future__ import annotations
 
@@ -15,11 +15,13 @@ import numpy as np
 import safetensors
 
 from ..backends.memory import require_memory
+from ..backends.protocol import Measurement
 from ..ir.errors import Error
 from ..ir.types import DType
 from .arrays import Array
 from .binding import require_parameter
 from .loading import Loaded
+from .trace import dump_trace
 
 
 def read_inputs(loaded: Loaded, flags: Iterable[str]) -> dict[str, Array]:
@@ -35,25 +37,40 @@ def read_inputs(loaded: Loaded, flags: Iterable[str]) -> dict[str, Array]:
     return inputs
 
 
-def require_writable(path: str) -> None:
-    """Refuses an `--output` that `write_outputs` would fail on, before the run that it would waste."""
+def require_writable(path: str, suffix: str) -> None:
+    """Refuses a place that could not be written, before the run that it would waste.
+
+    Asking for the suffix also keeps a slip of the hand from overwriting a program.
+    """
     with _writing(path) as place:
         if place.is_dir():
             raise IsADirectoryError(errno.EISDIR, "it is a folder")
-        if not path.endswith(".npz"):
-            raise Error(f"cannot write '{path}': results are saved as .npz", repair="end the name with .npz")
+        if not path.endswith(suffix):
+            raise Error(f"cannot write '{path}': it would be saved as {suffix}", repair=f"end the name with {suffix}")
         if place.exists() and not (place.is_file() and os.access(place, os.W_OK)):
             raise PermissionError(errno.EACCES, "it is not a file that may be changed")
         tempfile.TemporaryFile(dir=place.parent).close()
 
 
 def write_outputs(path: str, outputs: Sequence[Array]) -> None:
-    """Saves `out0`, `out1`, ... The file appears whole or not at all."""
+    """Saves `out0`, `out1`, ..."""
     arrays = {f"out{number}": _portable(np.asarray(output)) for number, output in enumerate(outputs)}
+    with _drafting(path) as draft:
+        np.savez(draft, **arrays)
+
+
+def write_trace(path: str, measurement: Measurement) -> None:
+    with _drafting(path) as draft, draft.open("w", encoding="utf-8") as file:
+        dump_trace(measurement, file)
+
+
+@contextlib.contextmanager
+def _drafting(path: str) -> Iterator[Path]:
+    """Gives a file to write, which then takes the place of `path`: so that appears whole or not at all."""
     # The draft is beside its place because a rename is atomic only within one file system.
     with _writing(path) as place, tempfile.TemporaryDirectory(dir=place.parent, prefix=".headrace-") as folder:
-        draft = Path(folder, "draft.npz")
-        np.savez(draft, **arrays)
+        draft = Path(folder, Path(path).name)
+        yield draft
         if place.exists():
             shutil.copymode(place, draft)
         draft.replace(place)

@@ -24,6 +24,8 @@ Seed = Annotated[
 ]
 Json = Annotated[bool, _flag("--json", None, "Print JSON instead of text.")]
 Output = Annotated[str | None, _flag("--output", "FILE.npz", "Save the results as out0, out1, ...")]
+Trace = Annotated[str | None, _flag("--trace", "FILE.json", "On rdu, save a timeline that Perfetto opens.")]
+TimingOnly = Annotated[bool, _flag("--timing-only", None, "On rdu, count cycles without computing the results.")]
 Check = Annotated[bool, _flag("--check", None, "Fail unless the results agree with the numpy back end.")]
 After = Annotated[
     str | None, _flag("--after", "PASS", "The IR after this pass (or parse, or all) instead of after the last.")
@@ -32,13 +34,19 @@ Code = Annotated[bool, _flag("--code", None, "Print what the back end generated 
 
 
 @dataclass(frozen=True)
-class Request:
+class Common:
     """What every command takes: a program, and how to compile it. Each field is a flag."""
 
     file: Annotated[str, typer.Argument(metavar="FILE", help="A .hr or .hrir file, or the name of a bundled example.")]
     entry: Annotated[str | None, _flag("--entry", "NAME", "The function to compile; by default the last.")] = None
-    backend: Annotated[str | None, _flag("--backend", "NAME", "xla (the default), or numpy for the reference.")] = None
-    target: Annotated[str | None, _flag("--target", "NAME", "The device to compile for, such as cpu or hopper.")] = None
+    backend: Annotated[str | None, _flag("--backend", "NAME", "xla, rdu (the emulator) or numpy (the reference).")] = (
+        None
+    )
+    target: Annotated[str | None, _flag("--target", "NAME", "On xla, the device, such as cpu or hopper.")] = None
+    chip: Annotated[str | None, _flag("--chip", "NAME", "On rdu: plasticine, sn40l, or a TOML file.")] = None
+    chip_settings: Annotated[
+        list[str] | None, _flag("--set", "KEY=VALUE", "A figure of the chip, as dram.channels=1. Repeatable.")
+    ] = None
     sizes: Annotated[list[str] | None, _flag("--size", "AXIS=N", "The size of an axis. Repeatable.")] = None
     constants: Annotated[list[str] | None, _flag("--const", "NAME=X", "The value of a constant. Repeatable.")] = None
     types: Annotated[
@@ -52,7 +60,7 @@ class Request:
     def options(self) -> dict[str, Any]:
         """The keyword arguments for `jit` or `compare`."""
         return {
-            **({} if self.backend is None else {"backend": self.backend}),
+            "backend": self.backend,
             "target": self.target,
             "sizes": _assignments(self.sizes, int, "--size", "seq=4096"),
             "constants": _assignments(self.constants, _number, "--const", "window=256"),
@@ -61,7 +69,16 @@ class Request:
             "pipeline": not self.no_pipeline,
             "tile": _assignments(self.tile, int, "--tile", "kv=64"),
             "buffers": self.buffers,
+            "chip": self._chip(),
         }
+
+    def _chip(self) -> object:
+        settings = _assignments(self.chip_settings, str, "--set", "dram.channels=1")
+        if not settings:
+            return self.chip
+        from ..backends.rdu.chip_file import load_chip  # not at the top, which `--help` waits for
+
+        return load_chip("plasticine" if self.chip is None else self.chip, settings)
 
 
 def _assignments(texts: list[str] | None, read: Callable[[str], Value], flag: str, example: str) -> dict[str, Value]:

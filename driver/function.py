@@ -8,26 +8,29 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..backends import get_backend
-from ..backends.protocol import Executable
+from ..backends.protocol import Executable, Request
 from ..dsl import Parameter
 from ..ir.types import DType
 from .arrays import Array, as_array, convert
 from .binding import bind, elaborate
 from .compilation import Compilation, compile_program
-from .inputs import make_missing
+from .inputs import make_inputs
 from .loading import Loaded, require_loaded
 from .lowered import Lowered
 from .profiling import profile
 from .report import Report
-from .settings import Settings, read_mapping, read_settings
+from .routing import require_capable, require_suitable
+from .settings import Settings, read_mapping, read_settings, read_switch
 
 
-def jit(program: Loaded, backend: str = "xla", **options: Any) -> Function:
+def jit(program: Loaded, backend: str | None = None, **options: Any) -> Function:
     """Makes a function of a program from `load` or `parse`. Nothing is compiled until sizes are known.
 
     Args:
-        backend: "xla", or "numpy" for the program's meaning in float64.
-        target: the device to schedule for, such as "cpu" or "hopper". By default, the one at hand.
+        backend: "xla", "rdu" for the emulated dataflow chip, or "numpy" for the program's meaning in float64.
+            By default "xla", unless the program is IR that was scheduled for "rdu".
+        target: on "xla", the device to schedule for, such as "cpu" or "hopper". By default, the one at hand.
+        chip: on "rdu", a preset's name, the path of a TOML file, or a chip from `load_chip`. By default "plasticine".
         sizes, constants, types: override the file's, as in `{"seq": 4096}`, `{"window": 256}` and `{"x": "bf16"}`.
         fuse: False keeps one kernel for each pattern.
         pipeline: False gives each buffer one slot, and runs stages in turn.
@@ -35,7 +38,9 @@ def jit(program: Loaded, backend: str = "xla", **options: Any) -> Function:
         buffers: the slots of each buffer between two workers. By default, the compiler chooses.
     """
     require_loaded(program)
-    return Function(program, read_settings({"backend": backend, **options}))
+    settings = read_settings(program, {"backend": backend, **options})
+    require_suitable(settings.backend, program, settings.options)
+    return Function(program, settings)
 
 
 @dataclass(frozen=True)
@@ -96,14 +101,19 @@ class Function:
         inputs: Mapping[str, Any] | None = None,
         sizes: Mapping[str, int] | None = None,
         check: bool = False,
+        timing_only: bool = False,
         **named: Any,
     ) -> Report:
         """Runs and measures. Samples, or else seeded random values, stand in for missing arguments.
 
-        With `check`, the report's `error` is the distance from the `numpy` back end's result.
+        With `check`, the report's `error` is the distance from the `numpy` back end's result. With `timing_only`,
+        a back end that simulates counts the cycles and computes no results, so the arrays need not fit in memory.
         """
+        request = Request(timing_only=read_switch("timing_only", timing_only))
+        require_capable(self._settings.backend, request)
         arguments = bind(self._program, positional, read_mapping("inputs", inputs), named)
-        return profile(self._program, self._compile(arguments, sizes), arguments, seed=0, check=check)
+        report, _ = profile(self._program, self._compile(arguments, sizes), arguments, request, seed=0, check=check)
+        return report
 
     def _compile(self, arguments: Mapping[Parameter, Any], sizes: Mapping[str, int] | None) -> Compilation:
         settings = dataclasses.replace(self._settings, sizes={**self._settings.sizes, **read_mapping("sizes", sizes)})
@@ -118,7 +128,8 @@ class Function:
     def _specialise(self, arrays: Sequence[Array | None]) -> _Specialisation:
         arguments = {each: array for each, array in zip(self._parameters, arrays, strict=True) if array is not None}
         program = elaborate(self._program, self._settings, arguments)
-        samples = make_missing(self._program, program, arguments, seed=None)
+        missing = [each for each in self._parameters if each not in arguments]
+        samples = make_inputs(self._program, program, missing, seed=None)
         return _Specialisation(
             compile_program(program, self._settings.backend, self._settings.options).executable,
             tuple(tensor.dtype for tensor in program.inputs),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,24 +21,30 @@ _WIDEST_ELEMENT_BYTES = 8
 
 
 def complete_inputs(
-    loaded: Loaded, program: Program, arguments: Mapping[Parameter, Any], keep_jax: bool, seed: int
-) -> list[Array]:
-    """An array of the declared type for each of the program's inputs."""
-    made = make_missing(loaded, program, arguments, seed)
-    return [
-        convert(as_array(arguments[parameter], parameter), tensor.dtype, parameter, keep_jax)
-        if parameter in arguments
-        else made[parameter]
-        for parameter, tensor in zip(loaded.parameters, program.inputs, strict=True)
-    ]
-
-
-def make_missing(
-    loaded: Loaded, program: Program, arguments: Mapping[Parameter, Any], seed: int | None
-) -> dict[Parameter, Array]:
-    """Arrays for the parameters without an argument. With no `seed`, one that has no sample either is an error."""
+    loaded: Loaded,
+    program: Program,
+    arguments: Mapping[Parameter, Any],
+    needed: Collection[str],
+    keep_jax: bool,
+    seed: int,
+) -> list[Array | None]:
+    """An array of the declared type for each `needed` input, and None for the others, which take no memory."""
     inputs = dict(zip(loaded.parameters, program.inputs, strict=True))
-    missing = {parameter: tensor for parameter, tensor in inputs.items() if parameter not in arguments}
+    wanted = [parameter for parameter, tensor in inputs.items() if tensor.name in needed]
+    arrays = make_inputs(loaded, program, [parameter for parameter in wanted if parameter not in arguments], seed)
+    for parameter in wanted:
+        if parameter in arguments:
+            given = as_array(arguments[parameter], parameter)
+            arrays[parameter] = convert(given, inputs[parameter].dtype, parameter, keep_jax)
+    return [arrays.get(parameter) for parameter in inputs]
+
+
+def make_inputs(
+    loaded: Loaded, program: Program, parameters: Collection[Parameter], seed: int | None
+) -> dict[Parameter, Array]:
+    """Arrays for some of the parameters. With no `seed`, one that has no sample is an error."""
+    inputs = dict(zip(loaded.parameters, program.inputs, strict=True))
+    missing = {parameter: inputs[parameter] for parameter in parameters}
     samples = {definition.tensor: definition for definition in program.samples}
     for parameter, tensor in missing.items():
         if seed is None and tensor not in samples:

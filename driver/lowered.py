@@ -48,7 +48,7 @@ class Lowered:
 
     @property
     def kernels(self) -> list[KernelReport]:
-        return describe_kernels(self._compilation.executable)
+        return describe_kernels(self._compilation.executable, runs={})
 
     @property
     def kernel_calls(self) -> int | None:

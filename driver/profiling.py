@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..backends import get_backend
-from ..backends.protocol import Measurement
+from ..backends.protocol import Measurement, Request
 from ..dsl import Parameter
 from ..ir.cost import program_cost
+from ..ir.errors import Error
 from .agreement import reference_outputs, worst_error
 from .arrays import Array
 from .compilation import Compilation
@@ -19,17 +20,36 @@ from .report import Report, describe_kernels, list_remarks
 
 
 def profile(
-    loaded: Loaded, compilation: Compilation, arguments: Mapping[Parameter, Any], *, seed: int, check: bool
-) -> Report:
+    loaded: Loaded,
+    compilation: Compilation,
+    arguments: Mapping[Parameter, Any],
+    request: Request,
+    *,
+    seed: int,
+    check: bool,
+) -> tuple[Report, Measurement]:
+    if check and request.timing_only:
+        raise Error("timing_only computes no results, so there is nothing to check", repair="drop one of them")
     keep_jax = get_backend(compilation.backend).takes_jax_arrays
-    arrays = complete_inputs(loaded, compilation.first, arguments, keep_jax, seed)
+    needed = needed_inputs(compilation, request)
+    arrays = complete_inputs(loaded, compilation.first, arguments, needed, keep_jax, seed)
     # The reference needs the most memory, so it goes first: if it is refused, no time has been lost.
     reference = reference_outputs(compilation.first, arrays) if check else None
-    report = make_report(compilation, compilation.executable.measure(arrays))
-    return report if reference is None else checked(report, reference)
+    measurement = compilation.executable.measure(arrays, request)
+    report = make_report(compilation, measurement)
+    return report if reference is None else checked(report, reference), measurement
+
+
+def needed_inputs(compilation: Compilation, request: Request) -> set[str]:
+    """The names of the inputs whose values the run will read."""
+    executable = compilation.executable
+    return {tensor.name for tensor in (executable.timing_inputs if request.timing_only else executable.program.inputs)}
 
 
 def checked(report: Report, reference: Sequence[Array]) -> Report:
+    """The report with its error, if it has results."""
+    if report.outputs is None:
+        return report
     return dataclasses.replace(report, error=worst_error(report.outputs, reference))
 
 
@@ -37,23 +57,22 @@ def make_report(compilation: Compilation, measurement: Measurement | None) -> Re
     """The report of a run. With no measurement, it holds only what is known without running."""
     executable, options = compilation.executable, compilation.options
     cost = program_cost(executable.program, None if measurement is None else measurement.while_trips)
-    measured = measurement or Measurement(outputs=())
+    measured = measurement or Measurement(outputs=None)
     return Report(
         backend=compilation.backend,
         device=executable.device,
         fuse=options.fuse if compilation.reached("fuse") else None,
         pipeline=options.pipeline if compilation.reached("metapipeline") else None,
-        remarks=list_remarks(executable),
+        remarks=list(dict.fromkeys([*list_remarks(executable), *measured.remarks])),
         kernel_calls=cost.kernel_calls,
         device_launches=measured.device_launches,
-        dram_bytes=cost.dram_bytes,
-        flops=cost.flops,
+        dram_bytes=cost.dram_bytes if measured.dram_bytes is None else measured.dram_bytes,
+        flops=cost.flops if measured.flops is None else measured.flops,
         temporary_bytes=cost.temporary_bytes,
         seconds=measured.seconds,
         compile_seconds=compilation.seconds + (measured.compile_seconds or 0.0),
         cycles=measured.cycles,
         energy_joules=measured.energy_joules,
-        error=None,
-        kernels=describe_kernels(executable),
+        kernels=describe_kernels(executable, measured.kernels),
         outputs=measured.outputs,
     )

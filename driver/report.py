@@ -4,27 +4,18 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
-from ..backends.protocol import Executable
+from ..backends.protocol import Activity, Executable, KernelRun
 from ..ir.cost import kernel_cost, tiles_of
 from ..ir.program import Program
 from ..ir.schedule import Kernel
 from .display import format_report
 
 
-@dataclass(frozen=True)
-class KernelReport(Mapping[str, Any]):
-    """One kernel. Its fields can be read as attributes, or by key as in the JSON."""
-
-    name: str
-    lines: list[int]
-    emitter: str | None
-    tiles: dict[str, int]
-    dram_bytes: int
-    flops: int
-    cycles: int | None = None
+class _Record(Mapping[str, Any]):
+    """A dataclass whose fields can be read as attributes, or by key as in the JSON."""
 
     def __getitem__(self, key: str) -> Any:
         return vars(self)[key]
@@ -37,24 +28,58 @@ class KernelReport(Mapping[str, Any]):
 
 
 @dataclass(frozen=True, eq=False)
+class StageReport(_Record):
+    """A stage, or a controller and its children. Counts are of all calls, on average over the kernel's copies."""
+
+    name: str
+    kind: str
+    firings: int
+    busy_cycles: int
+    starved_cycles: int  # waiting for a producer
+    blocked_cycles: int  # waiting for a consumer
+    units: dict[str, int]  # of one copy
+    children: list[StageReport]
+
+
+@dataclass(frozen=True, eq=False)
+class KernelReport(_Record):
+    """One kernel. Bytes, FLOPs and cycles are those of one call. Only a simulation fills the fields after `flops`."""
+
+    name: str
+    lines: list[int]
+    emitter: str | None
+    tiles: dict[str, int]
+    dram_bytes: int
+    flops: int
+    cycles: int | None = None
+    calls: int | None = None
+    units: dict[str, int] | None = None  # of all copies
+    copies: int | None = None
+    bottleneck: str | None = None
+    dram_utilisation: float | None = None
+    row_hit_rate: float | None = None
+    stages: StageReport | None = None  # the root of the controller tree
+
+
+@dataclass(frozen=True, eq=False)
 class Report:
     backend: str
-    device: str
+    device: str | None  # None for a row of a comparison that could not be compiled
     fuse: bool | None  # None where the pass did not come up: on `numpy`, or in saved IR that is past it
     pipeline: bool | None
-    remarks: list[str]
-    kernel_calls: int | None
-    device_launches: int | None
-    dram_bytes: int | None
-    flops: int | None
-    temporary_bytes: int
-    seconds: float | None
-    compile_seconds: float | None
-    cycles: int | None
-    energy_joules: float | None
-    error: float | None  # None: not checked. Infinite: infinities or NaN are not where the reference has them
-    kernels: list[KernelReport]
-    outputs: tuple[Any, ...] = field(repr=False)  # empty for a row of a comparison that could not run
+    remarks: list[str] = field(default_factory=list)
+    kernel_calls: int | None = None
+    device_launches: int | None = None
+    dram_bytes: int | None = None
+    flops: int | None = None
+    temporary_bytes: int | None = None
+    seconds: float | None = None  # None for a row of a comparison that did not run
+    compile_seconds: float | None = None
+    cycles: int | None = None
+    energy_joules: float | None = None
+    error: float | None = None  # None: not checked. Infinite: infinities or NaN are not where the reference has them
+    kernels: list[KernelReport] = field(default_factory=list)
+    outputs: tuple[Any, ...] | None = field(default=None, repr=False)  # None if it was only timed, or did not run
 
     def __str__(self) -> str:
         return format_report(self)
@@ -74,14 +99,42 @@ def list_remarks(executable: Executable) -> list[str]:
     return list(dict.fromkeys(str(remark) for remark in executable.program.remarks))
 
 
-def describe_kernels(executable: Executable) -> list[KernelReport]:
+def describe_kernels(executable: Executable, runs: Mapping[str, KernelRun]) -> list[KernelReport]:
     program, emitters = executable.program, executable.emitters
     reports = []
     for kernel in program.kernels:
         cost = kernel_cost(kernel)
         lines, emitter = _lines_of(kernel, program), emitters.get(kernel.name)
-        reports.append(KernelReport(kernel.name, lines, emitter, tiles_of(kernel), cost.dram_bytes, cost.flops))
+        report = KernelReport(kernel.name, lines, emitter, tiles_of(kernel), cost.dram_bytes, cost.flops)
+        reports.append(_with_run(report, runs[kernel.name]) if kernel.name in runs else report)
     return reports
+
+
+def _with_run(report: KernelReport, run: KernelRun) -> KernelReport:
+    return replace(
+        report,
+        cycles=run.cycles // run.calls if run.calls else None,  # a `while` may make no trip
+        calls=run.calls,
+        units=dict(run.units),
+        copies=run.copies,
+        bottleneck=run.bottleneck,
+        dram_utilisation=run.dram_utilisation,
+        row_hit_rate=run.row_hit_rate,
+        stages=_describe_stage(run.tree),
+    )
+
+
+def _describe_stage(activity: Activity) -> StageReport:
+    return StageReport(
+        name=activity.name,
+        kind=activity.kind,
+        firings=activity.firings,
+        busy_cycles=activity.busy_cycles,
+        starved_cycles=activity.starved_cycles,
+        blocked_cycles=activity.blocked_cycles,
+        units=dict(activity.units),
+        children=[_describe_stage(child) for child in activity.children],
+    )
 
 
 def _lines_of(kernel: Kernel, program: Program) -> list[int]:

@@ -9,6 +9,8 @@ from typing import Any, cast
 
 from ..ir.errors import Error, did_you_mean
 from ..ir.options import Options
+from .loading import Loaded
+from .routing import default_backend
 
 
 @dataclass(frozen=True)
@@ -25,25 +27,26 @@ class Settings:
 _NAMES = ("backend", "sizes", "constants", "types", *(field.name for field in fields(Options)))
 
 
-def read_settings(given: Mapping[str, Any]) -> Settings:
+def read_settings(loaded: Loaded, given: Mapping[str, Any]) -> Settings:
     """Checks keyword options. Whether an axis, a constant or a target exists is for those who read them to say."""
     for name in given:
         if name not in _NAMES:
             repair = did_you_mean(name, _NAMES) or f"the options are {', '.join(_NAMES)}"
             raise Error(f"unknown option '{name}'", repair=repair)
-    target, buffers = given.get("target"), given.get("buffers")
+    backend, target, chip, buffers = (given.get(name) for name in ("backend", "target", "chip", "buffers"))
     tile = read_mapping("tile", given.get("tile"))
     options = Options(
         target=None if target is None else _read_name("target", target),
-        fuse=_read_switch("fuse", given.get("fuse", True)),
-        pipeline=_read_switch("pipeline", given.get("pipeline", True)),
+        chip=None if chip is None else _read_chip(chip),
+        fuse=read_switch("fuse", given.get("fuse", True)),
+        pipeline=read_switch("pipeline", given.get("pipeline", True)),
         tile={axis: read_integer(f"the tile of '{axis}'", size, least=1) for axis, size in tile.items()},
         buffers=None if buffers is None else read_integer("buffers", buffers, least=1),
     )
     if options.buffers is not None and not options.pipeline:
         raise Error("buffers cannot be set with pipeline off: each buffer then has one slot", repair="drop one of them")
     return Settings(
-        backend=_read_name("backend", given.get("backend", "xla")),
+        backend=default_backend(loaded) if backend is None else _read_name("backend", backend),
         sizes=read_mapping("sizes", given.get("sizes")),
         constants=read_mapping("constants", given.get("constants")),
         types=read_mapping("types", given.get("types")),
@@ -66,10 +69,16 @@ def read_integer(what: str, value: object, least: int) -> int:
     return int(value)
 
 
-def _read_switch(option: str, value: object) -> bool:
+def read_switch(option: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise Error(f"{option} must be True or False, not {value!r}")
     return value
+
+
+def _read_chip(value: Any) -> object:
+    from ..backends.rdu.chip_file import load_chip  # the other back ends have no need of it
+
+    return load_chip(value)
 
 
 def _read_name(option: str, value: object) -> str:

@@ -40,7 +40,8 @@ def folder(tmp_path, monkeypatch):
 
 def test_compare_prints_a_list_of_reports():
     rows = json.loads(headrace("compare softmax --size rows=3 --size cols=5 --json"))
-    assert [(row["backend"], row["kernel_calls"]) for row in rows] == [("xla", 4), ("xla", 1), ("xla", 1)]
+    assert [row["backend"] for row in rows] == ["xla"] * 3 + ["rdu"] * 3
+    assert [row["kernel_calls"] for row in rows] == [4, 1, 1] * 2
 
 
 def test_run_takes_the_flags_of_the_options():
@@ -106,6 +107,14 @@ def test_a_truncated_file_is_refused_by_name(name, kept):
         ("--output .", "it is a folder"),
         ("--output out.npy", "saved as .npz"),
         ("--buffers 2 --no-pipeline", "pipeline off"),
+        ("--chip sn40l", "use the back end 'rdu'"),
+        ("--set dram.channels=1", "use the back end 'rdu'"),
+        ("--timing-only", "timed by the clock"),
+        ("--trace t.json", "cannot be traced"),
+        ("--backend rdu --target cpu", "choose a chip instead"),
+        ("--backend rdu --set dram.chanels=1", "dram.chanels"),
+        ("--backend rdu --trace scale.hr", "end the name with .json"),
+        ("--backend rdu --trace absent/t.json", "cannot write 'absent/t.json'"),
     ],
 )
 def test_mistakes_are_refused_before_the_run(flags, message, monkeypatch):
@@ -129,6 +138,9 @@ def test_mistakes_are_refused_before_the_run(flags, message, monkeypatch):
         "run scale.hr --const gain=two",
         "run scale.hr --seed -1",
         "show scale.hr --after fuse --code",
+        "run scale.hr --backend rdu --set dram.channels",
+        "run scale.hr --backend rdu --timing-only --check",
+        "run scale.hr --backend rdu --timing-only --output out.npz",
     ],
 )
 def test_a_wrong_call_exits_with_2(line):

@@ -21,7 +21,7 @@ def test_help_imports_nothing_heavy():
 
 
 def test_the_public_names():
-    assert hr.__all__ == ["Error", "compare", "jit", "load", "parse"]
+    assert hr.__all__ == ["Error", "compare", "jit", "load", "load_chip", "parse"]
     assert all(callable(getattr(hr, name)) and name in dir(hr) for name in hr.__all__)
     assert not hasattr(hr, "Report")
 
@@ -49,6 +49,14 @@ def test_a_file_comes_before_an_example(tmp_path, monkeypatch):
 def test_mistakes(mistake, message):
     with pytest.raises(hr.Error, match=message):
         mistake()
+
+
+def test_a_missing_file_has_no_line_to_point_at(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.hr").touch()
+    with pytest.raises(hr.Error) as raised:
+        hr.load("mien.hr")
+    assert str(raised.value) == "error: no such file: 'mien.hr'\n  did you mean 'mine.hr'?"
 
 
 @pytest.mark.parametrize("after", ["parse", *PASS_NAMES])

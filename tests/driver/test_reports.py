@@ -25,7 +25,7 @@ def softmax():
 
 @pytest.fixture(scope="module")
 def table(softmax):
-    return hr.compare(softmax, sizes=SIZES)
+    return hr.compare(softmax, "xla", sizes=SIZES)
 
 
 def test_lowering_needs_only_shapes(softmax):
@@ -40,7 +40,8 @@ def test_lowering_needs_only_shapes(softmax):
 
 def test_a_kernel_reads_by_attribute_and_by_key(softmax):
     (kernel,) = hr.jit(softmax, target="cpu", sizes=SIZES, tile={"rows": 2}).lower().kernels
-    assert list(kernel) == ["name", "lines", "emitter", "tiles", "dram_bytes", "flops", "cycles"]
+    assert list(kernel)[:7] == ["name", "lines", "emitter", "tiles", "dram_bytes", "flops", "cycles"]
+    assert list(kernel.values())[6:] == [None] * 8
     assert kernel.emitter == kernel["emitter"] == "lax"
     assert kernel.tiles["rows"] == 2
     assert kernel.lines == [4, 5, 6, 7]
@@ -114,7 +115,7 @@ def test_the_table_fits_80_columns_and_keeps_names_as_text(table):
 def test_compare_makes_only_the_rows_that_it_can(after, options, rows):
     program = hr.parse("axis n = 3\ndef f(x: f32[n]) -> f32[n]:\n    return x + 1\n")
     saved = hr.parse(hr.jit(program).lower().ir(after=after))
-    assert [(row.fuse, row.pipeline) for row in hr.compare(saved, **options)] == rows
+    assert [(row.fuse, row.pipeline) for row in hr.compare(saved, **{"backend": "xla", **options})] == rows
 
 
 def test_a_row_or_a_reference_that_does_not_fit_costs_no_other_row(softmax, monkeypatch):
@@ -134,12 +135,12 @@ def test_a_row_or_a_reference_that_does_not_fit_costs_no_other_row(softmax, monk
 
     monkeypatch.setattr(comparison, "compile_program", compile_cramped)
     monkeypatch.setattr(comparison, "reference_outputs", refuse)
-    unfused, fused = rows = hr.compare(softmax, sizes=SIZES, pipeline=False)
-    assert (unfused.outputs, unfused.seconds, unfused.kernel_calls) == ((), None, 4)
+    unfused, fused = rows = hr.compare(softmax, "xla", sizes=SIZES, pipeline=False)
+    assert (unfused.outputs, unfused.seconds, unfused.kernel_calls) == (None, None, 4)
     assert fused.seconds > 0 and fused.error is None
     assert "not run" in str(rows) and str(rows).count("not checked: not enough memory") == 1
     with pytest.raises(hr.Error, match="not enough memory"):
-        hr.compare(softmax, sizes=SIZES, fuse=False)
+        hr.compare(softmax, "xla", sizes=SIZES, fuse=False)
 
 
 @pytest.mark.parametrize(
