@@ -52,12 +52,7 @@ def held_together(kernel: Kernel, space: Space) -> list[tuple[Buffer, ...]]:
 
     for controller in kernel.controllers:
         stages = controller.stages
-        own = {
-            buffer.ref for inner, _ in controller.walk() if isinstance(inner, Controller) for buffer in inner.buffers
-        }
-        own.update(state.ref for inner, around in controller.walk() if around for state in getattr(inner, "states", ()))
-        consumed = [*refs_in(controller.bounds), *(ref for stage in stages for ref in stage.consumes)]
-        for ref in (ref for ref in consumed if ref not in own):
+        for ref in controller.consumes:
             hold(ref, stages)
         for buffer in (*controller.states, *(buffer for buffer in controller.buffers if buffer.slots > 1)):
             hold(buffer.ref, stages)

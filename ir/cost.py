@@ -79,7 +79,7 @@ def kernel_work(kernel: Kernel) -> Counter[Work]:
 def kernel_cost(kernel: Kernel) -> Cost:
     totals: Counter[Engine] = Counter()
     for work, amount in kernel_work(kernel).items():
-        totals[work.engine] += amount * _repeats(work)
+        totals[work.engine] += amount * repeats(work)
     return Cost(totals[Engine.COPY], totals[Engine.MATRIX] + totals[Engine.VECTOR])
 
 
@@ -125,12 +125,12 @@ def peak_bytes(program: Program) -> int:
 def _nest_cost(nest: Nest) -> Cost:
     """The least that a nest can cost: every operand read once, and every value computed once."""
     flops = sum(
-        amount * _repeats(work) for each in nest.definitions for work, amount in arithmetic([each.body]).items()
+        amount * repeats(work) for each in nest.definitions for work, amount in arithmetic([each.body]).items()
     )
     return Cost(sum(tensor.size_bytes for tensor in (*nest.reads, *nest.writes)), flops)
 
 
-def _repeats(work: Work) -> int:
+def repeats(work: Work) -> int:
     """How many positions the work is done for, over all iterations."""
     bound = {each.index for each in work.ranges}
     whole = math.prod(index.axis.size for index in work.indices if index not in bound)

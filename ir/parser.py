@@ -183,7 +183,7 @@ class _Reader:
         return Buffer(ref, name_of(space), self._count(last), None, self._span(typed))
 
     def _stage(self, tree: Node) -> Stage:
-        engine, name, worker, *lines = tree.children
+        engine, name, worker, units, *lines = tree.children
         names: dict[str, Expr] = dict(self._refs)
         labels: dict[Expr, str] = {}
         statements: list[Statement] = []
@@ -199,7 +199,8 @@ class _Reader:
                 statements.append(Assign(ref, value) if line.data == "assign" else Update(ref, value))
         if not statements:
             raise Error("a stage must write something", self._span(name))
-        return Stage(name_of(name), Engine(engine), name_of(worker), tuple(statements), labels, self._span(name))
+        count = units and self._count(units)
+        return Stage(name_of(name), Engine(engine), name_of(worker), tuple(statements), labels, self._span(name), count)
 
     def _expr(self, tree: Node, names: Mapping[str, Expr]) -> Expr:
         values: dict[int, Expr] = {}

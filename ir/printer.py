@@ -162,7 +162,7 @@ def _buffer(buffer: Buffer) -> str:
 
 
 def _stage(stage: Stage) -> Iterator[str]:
-    head = f"{stage.engine.value} {_name(stage.name)} @{_name(stage.worker)}:"
+    head = f"{stage.engine.value} {_name(stage.name)} @{_name(stage.worker)}{f' * {stage.units}' if stage.units else ''}:"
     taken = tuple(ref.name for ref in (*stage.consumes, *stage.produces))
     lets, values = _expressions(stage.values, stage.labels, taken)
     lines = [*lets, *(f"{_target(each)} = {value}" for each, value in zip(stage.statements, values, strict=True))]

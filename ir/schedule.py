@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -74,6 +75,7 @@ class Stage:
     statements: tuple[Statement, ...]
     labels: Mapping[Expr, str] = field(default_factory=dict)
     span: Span | None = None
+    units: int | None = None  # on a spatial target, how many work on it side by side; None leaves that to the back end
 
     @property
     def values(self) -> list[Expr]:
@@ -164,6 +166,22 @@ class Controller:
     @property
     def stages(self) -> list[Stage]:
         return [node for node, _ in self.walk() if isinstance(node, Stage)]
+
+    @property
+    def consumes(self) -> list[Ref]:
+        """What it reads from the controllers around it."""
+        inner = [node for node, _ in self.walk() if isinstance(node, Controller)]
+        own = {buffer.ref for each in inner for buffer in (*each.states, *each.buffers)}
+        values = [*(bound for each in inner for bound in each.bounds), *(v for each in self.stages for v in each.values)]
+        return [ref for ref in refs_in(values) if ref not in own]
+
+    @property
+    def produces(self) -> list[Ref]:
+        return [state.ref for state in self.states]
+
+    @property
+    def trips(self) -> int:
+        return math.prod(each.trips for each in self.ranges)
 
     @property
     def stores(self) -> list[Store]:

@@ -17,6 +17,7 @@ class Space:
     name: str
     capacity_bytes: int
     recycled: bool = False
+    planned_share: float = 1.0  # how much `tile` fills by choice, where the back end has other uses for the rest
 
 
 class Role(enum.Enum):
@@ -53,6 +54,9 @@ class Target:
     burst_bytes: int  # the least that one off-chip access moves
     widest_tile: int  # how much of one axis `fuse` may expect a tile to cover
     tile_rules: Mapping[Role, TileRule] = field(default_factory=dict)
+    spatial: bool = False  # whether every stage has units, and so a worker, of its own
+    most_operations: int | None = None  # that one kernel can hold, on a machine that lays them out side by side
+    most_streams: int | None = None  # likewise for loads and stores
     several_nests: bool = False  # whether one kernel may hold more than one nest
 
     @property

@@ -149,6 +149,7 @@ def _is_edge(node: Expr) -> bool:
 class _KernelVerifier:
     def __init__(self, tensors: set[Tensor]) -> None:
         self._tensors = tensors
+        self._stage_names: set[str] = set()
         self._names: set[str] = set()
 
     def kernel(self, kernel: Kernel) -> None:
@@ -209,6 +210,9 @@ class _KernelVerifier:
 
     def _stage(self, stage: Stage, around: tuple[Controller, ...], filled: set[Ref]) -> None:
         span = stage.span
+        _require(stage.units != 0, "a stage needs at least one unit", span)
+        _require(stage.name not in self._stage_names, f"two stages are called '{stage.name}'", span)
+        self._stage_names.add(stage.name)
         for ref in stage.consumes:
             _require(ref in filled, f"stage '{stage.name}' reads '{ref.name}' before it is filled", span)
         for statement in stage.statements:

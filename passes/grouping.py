@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from ..ir.cost import arithmetic
 from ..ir.errors import Refusal
-from ..ir.expr import Dot, Expr, Index, Read, Reduce, free_in
+from ..ir.expr import Apply, Dot, Expr, Index, Read, Reduce, free_in
 from ..ir.graph import Definition
 from ..ir.schedule import Engine
 from ..ir.target import Target
@@ -27,6 +27,9 @@ MOST_INDEX_MAPS = 16
 
 # A reduction may make its nest serial if the rest of the nest is no more than this many times its own work.
 _SERIAL_WORK = 4
+
+# A reduction ends a stage, and may bring a repair with it.
+_OPERATIONS_IN_A_REDUCTION = 8
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,7 @@ class Group:
         self._shape: set[Index] = set()  # the indices of the results
         self._parallel: set[Index] = set()  # those of them that every result and every long reduction has
         self._reductions = 0
+        self._operations = 0
         self._largest_domain = 0
 
     @property
@@ -86,6 +90,7 @@ class Group:
                 self._uses[tensor][inner] = None
         self.members[definition] = None
         self._reductions += bool(_reduced(definition))
+        self._operations += _operations(definition)
         self._largest_domain = max(self._largest_domain, _domain(definition))
 
     def merge(self, other: Group) -> None:
@@ -96,6 +101,7 @@ class Group:
         self._shape |= other._shape
         self._parallel &= other._parallel
         self._reductions += other._reductions
+        self._operations += other._operations
         self._largest_domain = max(self._largest_domain, other._largest_domain)
 
     def can_merge(self, other: Group) -> bool:
@@ -103,6 +109,7 @@ class Group:
         return (
             (self._shape <= other._shape or other._shape <= self._shape)
             and self._reductions + other._reductions <= MOST_REDUCTIONS
+            and not self._lacks_room(other._operations, other.reads, len(other.stored))
             and not self._is_starved(other._parallel, other._largest_domain)
             and not other._is_starved(self._parallel, self._largest_domain)
         )
@@ -118,6 +125,8 @@ class Group:
         uses = [self._seen_by_producer(use) for use in self._uses[definition.tensor]]
         if len({use.positions for use in uses}) > MOST_INDEX_MAPS:
             return Refusal(f"it is read in more than {MOST_INDEX_MAPS} different ways")
+        if lacking := self._lacks_room(_operations(definition), definition.reads, stores=0):
+            return lacking
         if _reduced(definition):
             if self._reductions >= MOST_REDUCTIONS:
                 return Refusal(f"its reader's kernel already has {MOST_REDUCTIONS} reductions")
@@ -130,6 +139,15 @@ class Group:
         saved = 2 * definition.tensor.size_bytes / self._target.dram_bytes_per_second + self._target.launch_seconds
         if times > 1 and (times - 1) * self._seconds(definition) > saved:
             return Refusal(f"computing it {times:.3g} times over would cost more than storing it")
+        return None
+
+    def _lacks_room(self, operations: int, reads: Iterable[Tensor], stores: int) -> Refusal | None:
+        """On a spatial target, each operation and each stream takes hardware for as long as the kernel runs."""
+        target = self._target
+        if target.most_operations and self._operations + operations > target.most_operations:
+            return Refusal(f"one kernel on this chip has room for {target.most_operations} operations")
+        if target.most_streams and len({*self._uses, *reads}) + len(self.stored) + stores > target.most_streams:
+            return Refusal(f"one kernel on this chip has room for {target.most_streams} loads and stores")
         return None
 
     def _is_starved(self, indices: set[Index], domain: int) -> bool:
@@ -203,6 +221,11 @@ def _levels(indices: Iterable[Index], depth: int) -> tuple[_Level, ...]:
 
 def _reduced(definition: Definition) -> list[Index]:
     return [index for node in postorder([definition.body]) if isinstance(node, Reduce | Dot) for index in node.over]
+
+
+def _operations(definition: Definition) -> int:
+    nodes = postorder([definition.body])
+    return sum(_OPERATIONS_IN_A_REDUCTION if isinstance(node, Reduce | Dot) else isinstance(node, Apply) for node in nodes)
 
 
 def _positions(indices: Iterable[Index]) -> int:

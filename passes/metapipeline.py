@@ -2,6 +2,7 @@
 
 before:  sequential kv by 128:   one worker loads a tile, then computes on it; every buffer has one slot
 after:   metapipe kv by 128:     the loads have a worker of their own, which fills one slot while the other is read
+On a spatial target every stage gets a worker of its own, in the grid as well as in the loops.
 Legal always: a kernel never reads what it stores, and a state stays with the one stage that updates it.
 """
 
@@ -24,12 +25,14 @@ def metapipeline(program: Program, target: Target, options: Options) -> Program:
     def overlap_kernel(step: Step) -> Step:
         if not isinstance(step, Kernel):
             return step
-        kernel = overlapped(step, target, options.buffers)
-        if options.buffers is None and (found := overflow(kernel, target)):
-            text = f"kernel '{step.name}' keeps one slot for each buffer: '{found.space.name}' has no room for more"
-            remarks.append(Remark(text, step.span))
-            return overlapped(step, target, slots=1)
-        return kernel
+        if options.buffers:
+            return overlapped(step, target, options.buffers)
+        for slots in (None, 2):
+            if (found := overflow(kernel := overlapped(step, target, slots), target)) is None:
+                return kernel
+        text = f"kernel '{step.name}' keeps one slot for each buffer: '{found and found.space.name}' has no room for more"
+        remarks.append(Remark(text, step.span))
+        return overlapped(step, target, slots=1)
 
     return program.with_body(map_steps(program.body, overlap_kernel), remarks)
 
@@ -39,26 +42,30 @@ def overlapped(kernel: Kernel, target: Target, slots: int | None) -> Kernel:
     buffers = kernel.buffers
 
     def with_worker(stage: Stage) -> Stage:
-        # Another worker can only fill a buffer that it can reach.
+        if target.spatial:
+            return dataclasses.replace(stage, worker=stage.name)
+        # Another worker can only fill a buffer that it can reach, from addresses that it can work out.
         is_reachable = all(buffers[ref].space == target.staging.name for ref in stage.produces)
-        needs_nothing = not stage.consumes
-        if stage.engine is Engine.COPY and not (is_reachable and needs_nothing):
+        if stage.engine is Engine.COPY and (stage.consumes or not is_reachable):
             return stage
         return dataclasses.replace(stage, worker=target.workers[stage.engine])
 
     def overlap(loop: Controller) -> Controller:
-        if loop.control is not Control.SEQUENTIAL:
+        # A grid's iterations overlap by running on different units, unless it is the stages that have the units.
+        if loop.control is not Control.SEQUENTIAL and not target.spatial:
             return loop
         body = tuple(with_worker(child) if isinstance(child, Stage) else child for child in loop.body)
         depths = _depths(body)
-        if not depths:
+        if not depths and not target.spatial:
             return loop
 
         def deepened(buffer: Buffer) -> Buffer:
-            return dataclasses.replace(buffer, slots=slots or depths[buffer.ref]) if buffer.ref in depths else buffer
+            if buffer.ref not in depths:
+                return buffer
+            return dataclasses.replace(buffer, slots=slots or max(min(depths[buffer.ref], loop.trips), 1))
 
-        deep = tuple(map(deepened, loop.buffers))
-        return dataclasses.replace(loop, control=Control.METAPIPE, buffers=deep, body=body)
+        control = Control.PARALLEL if loop.control is Control.PARALLEL else Control.METAPIPE
+        return dataclasses.replace(loop, control=control, buffers=tuple(map(deepened, loop.buffers)), body=body)
 
     return kernel.rebuilt(overlap)
 
@@ -67,18 +74,19 @@ def _depths(body: tuple[Stage | Controller, ...]) -> dict[Ref, int]:
     """The slots of each buffer between two workers: two, and one more for each worker that its tiles skip.
 
     A worker's level is the length of the longest chain of hand-overs that leads to it. While a tile waits for a
-    consumer that is n levels on, n younger ones are made.
+    consumer that is n levels on, n younger ones are made. A load need not start until its first consumer's turn.
     """
     levels: dict[str, int] = {}
     makers: dict[Ref, str] = {}
     handed: list[tuple[Ref, str]] = []
     for child in body:
-        for stage in [child] if isinstance(child, Stage) else child.stages:
-            foreign = [ref for ref in stage.consumes if makers.get(ref, stage.worker) != stage.worker]
-            levels[stage.worker] = max([levels.get(stage.worker, 0), *(levels[makers[ref]] + 1 for ref in foreign)])
-            handed += [(ref, stage.worker) for ref in foreign]
-        if isinstance(child, Stage):
-            makers.update(dict.fromkeys(child.produces, child.worker))
+        worker = child.worker if isinstance(child, Stage) else child.stages[-1].worker
+        foreign = [ref for ref in child.consumes if makers.get(ref, worker) != worker]
+        levels[worker] = max([levels.get(worker, 0), *(levels[makers[ref]] + 1 for ref in foreign)])
+        handed += [(ref, worker) for ref in foreign]
+        makers.update(dict.fromkeys(child.produces, worker))
+    for source in {makers[ref] for ref, _ in handed if levels[makers[ref]] == 0}:
+        levels[source] = min(levels[worker] for ref, worker in handed if makers[ref] == source) - 1
     depths: dict[Ref, int] = {}
     for ref, worker in handed:
         depths[ref] = max(depths.get(ref, 2), 1 + levels[worker] - levels[makers[ref]])

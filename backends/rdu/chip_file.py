@@ -237,7 +237,10 @@ def _contradictions(chip: Chip) -> Iterator[tuple[tuple[str, ...], str, str | No
     """Values that are possible alone but not together: the keys at fault, a message and a repair."""
     grid, dram = chip.grid, chip.dram
     places = grid.rows * grid.columns
-    for key, count, room in (("pcu.count", chip.pcu.count, -(-places // 2)), ("pmu.count", chip.pmu.count, places // 2)):
+    for key, count, room in (
+        ("pcu.count", chip.pcu.count, -(-places // 2)),
+        ("pmu.count", chip.pmu.count, places // 2),
+    ):
         if count > room:
             complaint = f"'{key}' is {count}, but a checkerboard of {grid.rows} x {grid.columns} has room for {room}"
             yield (key, "grid.rows", "grid.columns"), complaint, "lower it, or raise 'grid.rows' or 'grid.columns'"

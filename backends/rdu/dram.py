@@ -22,7 +22,7 @@ __all__ = ["Batch", "Memory"]
 _BATCH_BURSTS_A_CHANNEL = 128
 _FEWEST_BATCH_BURSTS = 512
 
-_MOST_REMEMBERED_BANKS = 500_000  # about 100 MB at worst
+_MOST_REMEMBERED_BANKS = 500_000  # about 40 MB
 _BANKS_WORTH_OF_A_BATCH = 32  # the fixed size of its arrays
 
 _CLOSED = -1
@@ -80,12 +80,16 @@ class Memory:
         bank_end = np.maximum(bank_start, start[banks.owner]) + (banks.data_clocks + gap_clocks)
 
         openings = channels.gaps + np.add.reduceat(misses, channels.first_bank)
-        busy_clocks = np.maximum(channels.data_clocks, openings * self._opening_clocks)
+        opening_clocks = openings * self._opening_clocks
+        busy_clocks = np.maximum(channels.data_clocks, opening_clocks + (dram.burst_clocks - self._opening_clocks))
         if channels.queued_clocks is not None:
-            busy_clocks = np.maximum(busy_clocks, channels.queued_clocks)
+            busy_clocks = np.maximum(busy_clocks, channels.queued_clocks[is_write])
         end = np.maximum(start + busy_clocks, np.maximum.reduceat(bank_end, channels.first_bank))
+        opened_rows = int(openings.sum())
         if is_write:
-            end += self._interrupt_reads(channels, now)
+            lost_clocks, reopened_rows = self._interrupt_reads(channels, now)
+            end += lost_clocks
+            opened_rows += reopened_rows
         else:
             self._reading_until[channels.channel] = end
             self._reading_bank[channels.channel] = channels.final_bank
@@ -94,10 +98,10 @@ class Memory:
         left_at = start[banks.owner] + (end - start)[banks.owner] * banks.finish
         self._next_row_at[banks.bank] = np.maximum(bank_end, left_at) + last_gap_clocks
         self._open_row[banks.bank] = banks.last_row
-        self._free_at[channels.channel] = end
+        self._free_at[channels.channel] = np.maximum(end, start + opening_clocks)
         self.bursts += batch.bursts
-        self.row_hits += batch.bursts - int(openings.sum())
-        return math.ceil((end.max() + (dram.t_cwl if is_write else dram.t_cl)) * self._cycles_a_clock)
+        self.row_hits += max(0, batch.bursts - opened_rows)
+        return math.ceil((float(end.max()) + (dram.t_cwl if is_write else dram.t_cl)) * self._cycles_a_clock)
 
     def _cut(self, where: Block | Integers) -> list[Batch]:
         bursts = bursts_of(where, self._dram)
@@ -107,8 +111,8 @@ class Memory:
             for index in range(count)
         ]
 
-    def _interrupt_reads(self, channels: ChannelLoads, now: float) -> Clocks:
-        """The clocks that each channel loses to a batch of writes, if reads are under way there too.
+    def _interrupt_reads(self, channels: ChannelLoads, now: float) -> tuple[Clocks, int]:
+        """The clocks that each channel loses to writes that meet reads there, and the rows opened again for that.
 
         The writes then go a queueful at a time, and each time the bus turns round and back. Two streams that end
         their batches in one bank are taken to move in step, so that each also closes the other's row.
@@ -119,6 +123,4 @@ class Memory:
         bus_clocks = dram.t_rtrs + dram.t_wtr + dram.t_cl
         row_clocks = max(bus_clocks, self._read_gap_clocks + self._write_gap_clocks)
         shares_bank = self._reading_bank[channels.channel] == channels.final_bank
-        lost_clocks: Clocks = turns * np.where(shares_bank, row_clocks, bus_clocks)
-        self.row_hits -= 2 * int(turns @ shares_bank)
-        return lost_clocks
+        return turns * np.where(shares_bank, row_clocks, bus_clocks), 2 * int(turns @ shares_bank)

@@ -22,10 +22,13 @@ def locate(bursts: Integers, dram: Dram) -> tuple[Integers, Integers, Integers]:
     row = page // dram.banks
     if dram.channels == 1:
         return piece - stripe, page % dram.banks, row
-    return (piece + _turn(stripe, dram.channels)) % dram.channels, (page + _turn(row, dram.banks)) % dram.banks, row
+    channel = (piece + _turn(stripe, dram.channels)) % dram.channels
+    # Squared, so that two streams a fixed distance apart share a bank now and then, and not for their whole length.
+    return channel, (page + _turn(row * row, dram.banks)) % dram.banks, row
 
 
 def _turn(index: Integers, places: int) -> Integers:
     """Fibonacci hashing: a number below `places`. The product may overflow, which leaves its low bits right."""
     fraction = (index * _GOLDEN_FRACTION) & (2**_FRACTION_BITS - 1)
-    return (fraction * places) >> _FRACTION_BITS
+    turn: Integers = (fraction * places) >> _FRACTION_BITS
+    return turn

@@ -42,7 +42,8 @@ class ChannelLoads:
     final_bank: Integers  # the bank of its last burst
     data_clocks: Integers
     gaps: Integers
-    queued_clocks: Clocks | None  # when reading, with no more banks at work than the queue shows; None without gaps
+    # Reading and writing, if only the banks within the queue's reach work together; None if that is no limit.
+    queued_clocks: tuple[Clocks, Clocks] | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,9 +72,9 @@ def summarise(bursts: Integers, dram: Dram) -> Batch:
     final_bank[channel] = bank  # of repeated indices, the last is kept
 
     # A request meets in the queue those just before it and those just after it: two queues' worth in each channel.
-    window = position // (2 * dram.read_queue_bursts * dram.channels)
-    order = np.lexsort((row, window, bank))
-    bank, row, window = bank[order], row[order], window[order]
+    reach = 2 * dram.read_queue_bursts * dram.channels
+    order = np.lexsort((row, position // reach, bank))
+    bank, row = bank[order], row[order]
     piece_clocks = (end - position)[order] * dram.burst_clocks
 
     runs = starts_of_groups(row * (dram.channels * dram.banks) + bank)
@@ -100,9 +101,16 @@ def summarise(bursts: Integers, dram: Dram) -> Batch:
         finish=np.maximum.reduceat(end[order], first_piece) / len(bursts),
     )
     queued_clocks = None
-    if len(runs) > len(first_run):
-        piece_clocks[runs] += gap_clocks
-        queued_clocks = _queued_clocks(bank, window, piece_clocks, dram)[touched]
+    if len(runs) > len(first_run) and len(bursts) > reach:
+        sharing = _banks_in_reach(bank, position[order], len(bursts), reach, dram)
+        write_gap_clocks = np.maximum(gap_clocks, shortest_gap_clocks(dram, is_write=True))
+        write_gap_clocks[last_run] = 0
+        data_clocks = np.add.reduceat(piece_clocks / sharing, runs)
+        reading, writing = (
+            np.add.reduceat(data_clocks + each / sharing[runs], first_run[first_bank])
+            for each in (gap_clocks, write_gap_clocks)
+        )
+        queued_clocks = (reading, writing)
     channels = ChannelLoads(
         channel=touched,
         first_bank=first_bank,
@@ -114,14 +122,21 @@ def summarise(bursts: Integers, dram: Dram) -> Batch:
     return Batch(len(bursts), banks, channels)
 
 
-def _queued_clocks(bank: Integers, window: Integers, clocks: Integers, dram: Dram) -> Clocks:
-    """Each channel's time if the work of every window is shared among the banks that appear in that window."""
-    windows = int(window.max()) + 1
-    cell = bank // dram.banks * windows + window
-    work = np.bincount(cell, clocks, dram.channels * windows)
-    banks_at_work = np.bincount(cell[starts_of_groups(bank * windows + window)], minlength=len(work))
-    total: Clocks = (work / np.maximum(banks_at_work, 1)).reshape(dram.channels, windows).sum(axis=1)
-    return total
+def _banks_in_reach(bank: Integers, position: Integers, length: int, reach: int, dram: Dram) -> Integers:
+    """For each piece, how many banks of its channel were asked for within the last `reach` bursts. `bank` is sorted.
+
+    A piece stands for its bank until it is out of reach or the bank's next piece comes, so this counts the intervals
+    that cover a point. The batch is taken as a ring: what came before it was probably much like its own end.
+    """
+    starts = np.sort(bank * length + position) - bank * length
+    firsts = starts_of_groups(bank)
+    nexts = _ends(starts, 0)
+    nexts[_ends(firsts, len(bank)) - 1] = starts[firsts] + length
+    origin = bank // dram.banks * (2 * length)  # lays the channels end to end, with room for two laps of the ring
+    opened, closed = np.sort(origin + starts), np.sort(origin + np.minimum(nexts, starts + reach))
+    laps = np.add.outer((0, length), origin + position)
+    count: Integers = (opened.searchsorted(laps, "right") - closed.searchsorted(laps, "right")).sum(axis=0)
+    return count
 
 
 def _ends(starts: Integers, length: int) -> Integers:

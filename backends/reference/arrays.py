@@ -24,7 +24,7 @@ class NumpyEvaluator(Evaluator):
         refs: Mapping[Ref, Tile] | None = None,
     ) -> None:
         super().__init__(windows or {}, {} if refs is None else refs)
-        self._tensors = tensors
+        self.tensors = tensors
         self._float = float_type
 
     def constant(self, node: Const) -> Array:
@@ -39,11 +39,12 @@ class NumpyEvaluator(Evaluator):
         return positions.reshape(self.shape(self.dims([index])))
 
     def read(self, node: Read, positions: list[Tile]) -> Tile:
-        array, dims = self._tensors[node.tensor], self.dims(node.free)
+        array, dims = self.tensors[node.tensor], self.dims(node.free)
         if array.size == 0:
             return Tile(dims, np.zeros(self.shape(dims), array.dtype))
-        if node.args == node.free and not self.windows and tuple(map(self._size, node.free)) == array.shape:
-            return Tile(dims, array.reshape(self.shape(dims)))
+        if node.args == node.free and all(map(self._is_inside, node.free, array.shape)):
+            places = tuple(slice(each.start, each.start + each.extent) for each in map(self.window, node.free))
+            return Tile(dims, array[places].reshape(self.shape(dims)))
         wanted = [self.align(position, dims) for position in positions]
         clipped = [np.clip(place, 0, size - 1) for place, size in zip(wanted, array.shape, strict=True)]
         values = self._computed(np.broadcast_to(array[tuple(clipped)], self.shape(dims)))
@@ -95,8 +96,8 @@ class NumpyEvaluator(Evaluator):
         dims = (*batch, *rows, *columns)
         return Tile(dims, product.reshape(self.shape(dims)))
 
-    def _size(self, index: Index) -> int:
-        return self.window(index).extent
+    def _is_inside(self, index: Index, size: int) -> bool:
+        return bool(self.window(index).start + self.window(index).extent <= size)
 
     def _computed(self, array: Array) -> Array:
         array = np.asarray(array)

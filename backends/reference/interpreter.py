@@ -28,8 +28,7 @@ from ..memory import require_memory
 from .arrays import NumpyEvaluator
 from .meaning import evaluate
 from .regions import run_steps
-
-_POISON = {DType.I32: -(2**31), DType.BOOL: True}  # for the types that have no NaN
+from .tiles import Point, poisoned, window_at
 
 
 @dataclass
@@ -55,115 +54,33 @@ def interpret(
             require_fit(kernel, target)
         require_memory(sum(each.size_bytes for each in kernel.writes), f"kernel '{kernel.name}'", kernel.span)
         counts.kernel_calls += 1
-        tensors.update({tensor: _poison(tensor.shape, tensor.dtype) for tensor in kernel.writes})
+        tensors.update({tensor: poisoned(tensor.shape, tensor.dtype) for tensor in kernel.writes})
         for nest in kernel.nests:
-            _Run(tensors, counts).controller(nest, {}, {})
+            _run(nest, Point(tensors, {}, {}), counts)
 
     with np.errstate(all="ignore"):
         run_steps(program.body, tensors, launch, counts.while_trips)
     return tuple(tensors[output] for output in program.outputs), counts
 
 
-def _poison(shape: tuple[int, ...], dtype: DType) -> Array:
-    return np.full(shape, _POISON.get(dtype, np.nan), dtype.numpy)
-
-
-class _TileEvaluator(NumpyEvaluator):
-    """Tiles start at multiples of their size, so a ragged one hangs over the end of its axis."""
-
-    def __init__(
-        self, tensors: Mapping[Tensor, Array], windows: Mapping[Index, Window], refs: Mapping[Ref, Tile], interior: bool
-    ) -> None:
-        super().__init__(tensors, np.float32, windows, refs)
-        self._interior = interior
-
-    def node(self, node: Expr, args: list[Tile]) -> Tile:
-        if isinstance(node, TileEnd):
-            window = self.window(node.index)
-            first = min(window.start, node.index.axis.size - window.extent)
-            return Tile((), self.integer(first + (window.extent - 1 if node.last else 0)))
-        is_claimed = self._interior and isinstance(node, Apply) and node.op == "edge"
-        if is_claimed and not args[0].array[self.inside(args[0].dims)].all():
-            raise Error("an `edge` condition is false inside its loop's interior")
-        return super().node(node, args)
-
-    def inside(self, indices: Sequence[Index]) -> tuple[slice, ...]:
-        """The part of a tile that is not padding."""
-        return tuple(slice(0, self.count(index)) for index in indices)
-
-    def count(self, index: Index) -> int:
-        window = self.window(index)
-        return int(min(window.extent, index.axis.size - window.start))
-
-
-class _Run:
-    def __init__(self, tensors: dict[Tensor, Array], counts: Counts) -> None:
-        self._tensors = tensors
-        self._counts = counts
-
-    def controller(
-        self, controller: Controller, windows: Mapping[Index, Window], outer: Mapping[Ref, Tile]
-    ) -> dict[Ref, Tile]:
-        """Runs every iteration, and returns the final states."""
-        here = _TileEvaluator(self._tensors, windows, outer, interior=False)
-        states = {}
-        for state in controller.states:
-            assert state.initial
-            states[state.ref] = self._held(here, state.ref, here.evaluate([state.initial])[0])
-        slots: dict[tuple[Ref, int], Array] = {}
-
-        for trip, tiles in enumerate(itertools.product(*(self._tiles(each, here) for each in controller.ranges))):
-            inner = {**windows, **{each.index: tile[0] for each, tile in zip(controller.ranges, tiles, strict=True)}}
-            refs = {**outer, **states}
-            is_interior = any(tile[1] for tile in tiles)
-            evaluator = _TileEvaluator(self._tensors, inner, refs, is_interior)
-            for buffer in controller.buffers:
-                dims, key = evaluator.dims(buffer.ref.indices), (buffer.ref, trip % buffer.slots)
-                if key not in slots:
-                    slots[key] = _poison(evaluator.shape(dims), buffer.ref.stored)
-                refs[buffer.ref] = Tile(dims, slots[key])
-            for child in controller.body:
-                if isinstance(child, Stage):
-                    states.update(self._stage(child, evaluator))
-                else:
-                    refs.update(self.controller(child, inner, refs))
-            for buffer in controller.buffers:
-                refs[buffer.ref].array[...] = _POISON.get(buffer.ref.stored, np.nan)
-        return states
-
-    def _tiles(self, each: Range, evaluator: _TileEvaluator) -> Iterator[tuple[Window, bool]]:
-        """Each tile that runs, and whether it lies in the interior."""
-        size = each.index.axis.size
-
-        def positions(interval: Interval | None, otherwise: tuple[int, int]) -> tuple[int, ...]:
-            ends = [tile.array for tile in evaluator.evaluate(interval.ends)] if interval else otherwise
-            return tuple(min(max(int(end), 0), size) for end in ends)
-
-        (start, stop), (inner_start, inner_stop) = positions(each.visited, (0, size)), positions(each.interior, (0, 0))
-        for first in range(start - start % each.tile, stop if start < stop else 0, each.tile):
-            window = Window(first, each.extent, valid_stop=size if first + each.extent > size else None)
-            yield window, inner_start <= first and first + each.extent <= inner_stop
-
-    def _stage(self, stage: Stage, evaluator: _TileEvaluator) -> dict[Ref, Tile]:
-        """Runs a stage, and returns the next values of the states that it owns."""
-        for work, amount in stage_work(stage).items():
-            amount *= math.prod(map(evaluator.count, work.indices))
-            self._counts.dram_bytes += amount if work.engine is Engine.COPY else 0
-            self._counts.flops += 0 if work.engine is Engine.COPY else amount
-        updates = {}
-        for statement, value in zip(stage.statements, evaluator.evaluate(stage.values), strict=True):
-            if isinstance(statement, Store):
-                indices = statement.indices
-                tile = evaluator.spread(value, evaluator.dims(indices)).reshape(evaluator.shape(indices))
-                starts = (evaluator.window(index).start for index in indices)
-                places = tuple(slice(at, at + size) for at, size in zip(starts, tile.shape, strict=True))
-                self._tensors[statement.tensor][places] = tile[evaluator.inside(indices)]
-            elif isinstance(statement, Assign):
-                evaluator.refs[statement.target].array[...] = self._held(evaluator, statement.target, value).array
-            else:
-                updates[statement.target] = self._held(evaluator, statement.target, value)
-        return updates
-
-    def _held(self, evaluator: _TileEvaluator, ref: Ref, value: Tile) -> Tile:
-        dims = evaluator.dims(ref.indices)
-        return Tile(dims, np.array(evaluator.spread(value, dims), ref.stored.numpy))
+def _run(controller: Controller, outside: Point, counts: Counts) -> dict[Ref, Tile]:
+    """Runs every iteration, and returns the final states."""
+    states = outside.initial(controller.states)
+    numbers = [outside.tile_numbers(each) for each in controller.ranges]
+    for tiles in itertools.product(*(visited for visited, _ in numbers)):
+        windows = {each.index: window_at(each, tile) for each, tile in zip(controller.ranges, tiles, strict=True)}
+        is_interior = any(tile in interior for tile, (_, interior) in zip(tiles, numbers, strict=True))
+        refs = {**outside.refs, **states}
+        here = Point(outside.tensors, {**outside.windows, **windows}, refs, is_interior)
+        for buffer in controller.buffers:
+            dims = here.dims(buffer.ref.indices)
+            refs[buffer.ref] = Tile(dims, poisoned(here.shape(dims), buffer.ref.stored))
+        for child in controller.body:
+            if isinstance(child, Controller):
+                refs.update(_run(child, here, counts))
+                continue
+            effort = here.effort(stage_work(child))
+            counts.dram_bytes += effort[Engine.COPY]
+            counts.flops += effort[Engine.MATRIX] + effort[Engine.VECTOR]
+            states.update(here.execute(child.statements))
+    return states

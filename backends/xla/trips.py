@@ -42,7 +42,7 @@ class Trips:
         self._ranges = controller.ranges
         self._reduces = bool(controller.states)
         self._outside = outside
-        count = math.prod(each.trips for each in self._ranges)
+        count = controller.trips
         if count > LARGEST_SIZE:
             raise Error(f"a loop would have {count:,} iterations", controller.span, "use larger tiles")
         self.start: Number = 0

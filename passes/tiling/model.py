@@ -37,12 +37,13 @@ class Model:
         ]
         self._groups: list[tuple[int, Counter[tuple[Axis, ...]]]] = []
         for space in target.spaces.values():
+            room = int(space.capacity_bytes * space.planned_share)
             for group in held_together(kernel, space):
                 element_bytes: Counter[tuple[Axis, ...]] = Counter()
                 for buffer in group:
                     element_bytes[_axes(buffer.ref.indices)] += buffer.slots * buffer.ref.stored.size_bytes
-                if (space.capacity_bytes, element_bytes) not in self._groups[-4:]:
-                    self._groups.append((space.capacity_bytes, element_bytes))
+                if (room, element_bytes) not in self._groups[-4:]:
+                    self._groups.append((room, element_bytes))
 
     def overflow_bytes(self, tiles: Tiles) -> int:
         excess = (
@@ -60,14 +61,19 @@ class Model:
             Engine.VECTOR: target.vector_flops_per_second,
         }
         busy = dict.fromkeys(rates, 0.0)
+        filling = draining = 0.0  # one tile's way through a pipeline, which nothing overlaps: in each cell, and once
         for engine, amount, axes, loops in self._work:
             extents = [tiles[axis] for axis in axes]
             if engine is Engine.COPY and axes and extents[-1] < axes[-1].size:
                 amount = math.ceil(amount * extents.pop() / target.burst_bytes) * target.burst_bytes
-            busy[engine] += amount * math.prod(extents) * _trips(loops, tiles) * target.parallel_units / rates[engine]
+            once = amount * math.prod(extents) * target.parallel_units / rates[engine]
+            busy[engine] += once * _trips(loops, tiles)
+            if target.spatial:
+                filling += once * _trips(loops[:-1], tiles) if loops else 0
+                draining += 0 if loops else once
         trips = sum(_trips(loops, tiles) for loops in self._loops)
-        cell = max(busy.values()) + _UNHIDDEN_SHARE * sum(busy.values()) + trips * target.trip_seconds
-        return math.ceil(_trips(self._grid, tiles) / target.parallel_units) * cell
+        cell = max(busy.values()) + _UNHIDDEN_SHARE * sum(busy.values()) + trips * target.trip_seconds + filling
+        return math.ceil(_trips(self._grid, tiles) / target.parallel_units) * cell + draining
 
 
 def _axes(indices: Iterable[Index]) -> tuple[Axis, ...]:

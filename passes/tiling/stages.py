@@ -6,7 +6,8 @@ import dataclasses
 from collections.abc import Callable
 
 from ...ir.expr import Expr, Read, Ref
-from ...ir.schedule import Assign, Buffer, Controller, Engine, Range, Stage, Statement, Store, engine_for
+from ...ir.schedule import Assign, Buffer, Controller, Engine, Range, Stage, Statement, Store, Update, engine_for
+from ...ir.streaming import passes_over_tile
 from ...ir.target import Target
 from ...ir.types import Names
 from ...ir.walk import postorder, refs_in, replace
@@ -25,6 +26,8 @@ class StageCutter:
     def controller(self, block: Block) -> Controller:
         """Its ranges have tiles of 1 for now: the stages are the same at any size."""
         runs = _runs(block.body)
+        if self._target.spatial:
+            runs = [part for run in runs for part in (self._passes(run) if isinstance(run, list) else [run])]
         labels = self._hand_over([run for run in runs if isinstance(run, list) and engine_for(run[0]) is Engine.VECTOR])
         body = tuple(self.controller(run) if isinstance(run, Block) else self._stage(run, labels) for run in runs)
         statements = [statement for run in runs if isinstance(run, list) for statement in run]
@@ -36,6 +39,19 @@ class StageCutter:
         states = tuple(Buffer(ref, space(ref), initial=initial) for ref, initial in block.states.items())
         buffers = tuple(Buffer(each.target, space(each.target)) for each in statements if isinstance(each, Assign))
         return Controller(block.control, tuple(Range(index, 1) for index in block.indices), states, buffers, body)
+
+    def _passes(self, run: list[Statement]) -> list[list[Statement]]:
+        """A tile streams through a spatial stage once. So what spreads a reduction over the tile is a later stage."""
+        if engine_for(run[0]) is not Engine.VECTOR:
+            return [run]
+        passes = passes_over_tile(run)
+        runs: list[list[Statement]] = [[] for _ in range(1 + max(each.number for each in passes.values()))]
+        for each in run:
+            runs[passes[each.value].number].append(each)
+        waited_for = (arg for node in passes for arg in node.args if passes[arg].number < passes[node].number)
+        for node in dict.fromkeys(node for node in waited_for if passes[node].is_at_end):
+            self._buffer_for(node, runs[passes[node].number], {node: node})
+        return [each for each in runs if each]
 
     def _hand_over(self, runs: list[list[Statement]]) -> dict[Expr, str]:
         """A value belongs to the first stage that needs it, and later ones read its buffer. Returns the labels."""
@@ -54,6 +70,8 @@ class StageCutter:
                 forms[node] = new[node]
                 if node in labels:
                     labels.setdefault(new[node], labels[node])
+            for state in (each.target for each in run if isinstance(each, Update)):
+                owners[state], forms[state] = run, state
         return labels
 
     def _buffer_for(self, node: Expr, owner: list[Statement], forms: dict[Expr, Expr]) -> Ref:
@@ -61,7 +79,7 @@ class StageCutter:
         for each in owner:
             if isinstance(each, Assign) and each.value is value and _holds_exactly(each.target, value):
                 return each.target
-        ref = Ref(self._loops.names.fresh(self._loops.labels.get(node, "value")), node.dtype, node.free)
+        ref = Ref(self._loops.names.fresh(f"old_{node.name}" if isinstance(node, Ref) else self._loops.labels.get(node, "value")), node.dtype, node.free)
         owner.append(Assign(ref, value))
         return ref
 

@@ -223,9 +223,5 @@ class Worker:
 
 def _readers(controller: Controller, ref: Ref) -> list[Stage | Controller]:
     """The children that read a buffer. One that nobody reads is taken and given back where it is filled."""
-
-    def stages(child: Stage | Controller) -> list[Stage]:
-        return [child] if isinstance(child, Stage) else child.stages
-
-    reading = [child for child in controller.body if any(ref in stage.consumes for stage in stages(child))]
+    reading = [child for child in controller.body if ref in child.consumes]
     return reading or [child for child in controller.body if isinstance(child, Stage) and ref in child.produces]

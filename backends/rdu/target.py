@@ -1,0 +1,37 @@
+"""A chip, as the passes see it."""
+
+from __future__ import annotations
+
+from ...ir.schedule import Engine
+from ...ir.target import Role, Space, Target, TileRule
+from .chip import Chip
+
+# Tiles fill no more than this of the PMUs by choice. Buffers are rounded up to whole PMUs, and feeding many PCUs at
+# once takes many PMUs' ports, however little they hold.
+_PLANNED_SHARE = 0.25
+_FIRING_CYCLES = 40  # a rough figure for a stage's latency, which the real mapping replaces
+
+
+def target_for(chip: Chip) -> Target:
+    """Every chip's target has the same name, so a schedule made for one can be tried on another."""
+    hertz, pcu = chip.clock_ghz * 1e9, chip.pcu
+    pmus = Space("pmu", chip.pmu.count * chip.pmu.capacity_bytes, planned_share=_PLANNED_SHARE)
+    full_vectors = TileRule(multiple=pcu.lanes)
+    return Target(
+        name="rdu",
+        local=pmus,
+        staging=pmus,
+        workers=dict.fromkeys(Engine, "chip"),
+        parallel_units=1,
+        dram_bytes_per_second=chip.dram.peak_bytes_per_second,
+        matrix_flops_per_second=2 * pcu.count * pcu.lanes * (pcu.stages if pcu.systolic else 1) * hertz,
+        vector_flops_per_second=pcu.count * pcu.lanes * hertz,
+        launch_seconds=chip.launch_cycles / hertz,
+        trip_seconds=_FIRING_CYCLES / hertz,
+        burst_bytes=4 * chip.dram.burst_bytes,  # shorter runs than this open rows faster than the banks allow
+        widest_tile=512,
+        tile_rules=dict.fromkeys((Role.COLUMNS, Role.DEPTH, Role.LANES), full_vectors),
+        spatial=True,
+        most_operations=pcu.count * pcu.stages // pcu.function_stages,
+        most_streams=min(chip.dram.address_generators, chip.pmu.count) // 2,
+    )

@@ -1,0 +1,103 @@
+"""One point of a schedule's loops, in NumPy and float32. The interpreter and the emulator both compute with this."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from ...ir.cost import Work
+from ...ir.errors import Error
+from ...ir.expr import Apply, Expr, Index, Ref, TileEnd
+from ...ir.schedule import Assign, Buffer, Engine, Interval, Range, Statement, Store
+from ...ir.types import DType, Tensor
+from ..evaluator import Array, Tile, Window
+from .arrays import NumpyEvaluator
+
+_POISON = {DType.I32: -(2**31), DType.BOOL: True}  # for the types that have no NaN
+
+
+def poisoned(shape: tuple[int, ...], dtype: DType) -> Array:
+    """Memory that nothing has written, filled so that reading it shows."""
+    return np.full(shape, _POISON.get(dtype, np.nan), dtype.numpy)
+
+
+def window_at(each: Range, number: int) -> Window:
+    """Tiles start at multiples of their size, so a ragged one hangs over the end of its axis."""
+    start, size = number * each.tile, each.index.axis.size
+    return Window(start, each.extent, valid_stop=size if start + each.extent > size else None)
+
+
+class Point(NumpyEvaluator):
+    def __init__(
+        self,
+        tensors: Mapping[Tensor, Array],
+        windows: Mapping[Index, Window],
+        refs: Mapping[Ref, Tile],
+        is_interior: bool = False,
+    ) -> None:
+        super().__init__(tensors, np.float32, windows, refs)
+        self._is_interior = is_interior
+
+    def node(self, node: Expr, args: list[Tile]) -> Tile:
+        if isinstance(node, TileEnd):
+            window = self.window(node.index)
+            first = min(window.start, node.index.axis.size - window.extent)
+            return Tile((), self.integer(first + (window.extent - 1 if node.last else 0)))
+        is_claimed = self._is_interior and isinstance(node, Apply) and node.op == "edge"
+        if is_claimed and not args[0].array[self.inside(args[0].dims)].all():
+            raise Error("an `edge` condition is false inside its loop's interior")
+        return super().node(node, args)
+
+    def count(self, index: Index) -> int:
+        """The positions of the current tile that are not padding."""
+        window = self.windows.get(index)
+        return int(min(window.extent, index.axis.size - window.start)) if window else index.axis.size
+
+    def inside(self, indices: Sequence[Index]) -> tuple[slice, ...]:
+        return tuple(slice(0, self.count(index)) for index in indices)
+
+    def effort(self, work: Mapping[Work, int]) -> Counter[Engine]:
+        """A stage's bytes and FLOPs here."""
+        totals: Counter[Engine] = Counter()
+        for each, amount in work.items():
+            totals[each.engine] += amount * math.prod(map(self.count, each.indices))
+        return totals
+
+    def tile_numbers(self, each: Range) -> tuple[range, range]:
+        """The tiles of an inner loop that run from here, and those that lie in its interior."""
+        size = each.index.axis.size
+
+        def positions(interval: Interval | None, otherwise: tuple[int, int]) -> tuple[int, ...]:
+            ends = [tile.array for tile in self.evaluate(interval.ends)] if interval else otherwise
+            return tuple(min(max(int(end), 0), size) for end in ends)
+
+        (start, stop), (inner_start, inner_stop) = positions(each.visited, (0, size)), positions(each.interior, (0, 0))
+        visited = range(start // each.tile, -(-stop // each.tile) if start < stop else 0)
+        return visited, range(-(-inner_start // each.tile), inner_stop // max(each.extent, 1))
+
+    def initial(self, states: Iterable[Buffer]) -> dict[Ref, Tile]:
+        return {each.ref: self.held(each.ref, self.node(each.initial, [])) for each in states if each.initial}
+
+    def held(self, ref: Ref, value: Tile) -> Tile:
+        dims = self.dims(ref.indices)
+        return Tile(dims, np.array(self.spread(value, dims), ref.stored.numpy))
+
+    def execute(self, statements: Sequence[Statement]) -> dict[Ref, Tile]:
+        """Writes into the buffers' slots and the tensors, and returns the next values of states."""
+        updates = {}
+        for statement, value in zip(statements, self.evaluate([each.value for each in statements]), strict=True):
+            if isinstance(statement, Store):
+                indices = statement.indices
+                tile = self.spread(value, self.dims(indices)).reshape(self.shape(indices))
+                starts = (self.window(index).start for index in indices)
+                places = tuple(slice(at, at + size) for at, size in zip(starts, tile.shape, strict=True))
+                self.tensors[statement.tensor][places] = tile[self.inside(indices)]
+            elif isinstance(statement, Assign):
+                slot = self.refs[statement.target]
+                slot.array[...] = self.spread(value, slot.dims)
+            else:
+                updates[statement.target] = self.held(statement.target, value)
+        return updates
