@@ -11,7 +11,11 @@ from .protocol import Backend
 ENTRY_POINT_GROUP = "headrace.backends"
 
 # Named rather than imported, since importing JAX takes a second.
-_BUILT_IN = {"xla": f"{__package__}.xla.backend:Xla", "rdu": f"{__package__}.rdu.backend:Rdu", "numpy": f"{__package__}.reference:Reference"}
+_BUILT_IN = {
+    "xla": f"{__package__}.xla.backend:Xla",
+    "rdu": f"{__package__}.rdu.backend:Rdu",
+    "numpy": f"{__package__}.reference:Reference",
+}
 
 
 def backend_names() -> tuple[str, ...]:

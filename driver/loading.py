@@ -62,7 +62,7 @@ def load(path: str | os.PathLike[str], entry: str | None = None) -> Loaded:
         raise Error("this looks like a program, not a path", repair="parse(text) reads a program from a string")
     if name.isidentifier() and not os.path.isfile(name):
         return _parse_source(_example(name), entry)
-    return _parse_source(_read(name), entry)
+    return _parse_source(dsl.read_source(name), entry)
 
 
 def parse(text: str, entry: str | None = None) -> Loaded:
@@ -81,17 +81,6 @@ def bundled_examples() -> dict[str, Traversable]:
     """The files in `examples/`, by their names without the suffix."""
     files = sorted(resources.files(examples).iterdir(), key=lambda file: file.name)
     return {os.path.splitext(file.name)[0]: file for file in files if file.name.endswith((".hr", ".hrir"))}
-
-
-def _read(name: str) -> Source:
-    try:
-        return dsl.read_source(name)
-    except Error as error:
-        if error.span is None or error.span.source.text:
-            raise
-        # Nothing was read, so there is no line to point at.
-        message = error.message if name in error.message else f"cannot read '{name}': {error.message}"
-        raise Error(message, repair=error.repair) from None
 
 
 def _example(name: str) -> Source:

@@ -10,7 +10,6 @@ from .errors import Error, did_you_mean
 from .expr import Index, Ref
 from .schedule import Buffer, Controller, Kernel, Stage, extents_under
 from .target import Space, Target
-from .walk import refs_in
 
 
 @dataclass(frozen=True)

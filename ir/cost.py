@@ -17,7 +17,7 @@ import numpy as np
 from .expr import Apply, Const, Dot, Expr, Index, Read, Reduce, TileEnd, free_in
 from .graph import Nest
 from .ops import OPS
-from .program import Loop, Program, Release, Step, all_steps
+from .program import Loop, Program, Release, Step, View, all_steps
 from .schedule import Engine, Kernel, Range, Stage, Store
 from .types import DType
 from .walk import postorder, refs_in
@@ -92,8 +92,13 @@ def tiles_of(kernel: Kernel) -> dict[str, int]:
 
 def program_cost(program: Program, while_trips: Mapping[str, int] | None = None) -> ProgramCost:
     """`while_trips` gives each `while` loop's trips in all, by the name of its condition."""
-    written = (tensor for step in all_steps(program.body) if not isinstance(step, Loop) for tensor in step.writes)
-    temporary_bytes = sum(tensor.size_bytes for tensor in written if tensor not in program.outputs)
+    steps = list(all_steps(program.body))
+    results = {
+        *program.outputs,
+        *(step.source for step in steps if isinstance(step, View) and step.tensor in program.outputs),
+    }
+    written = (tensor for step in steps if isinstance(step, Nest | Kernel) for tensor in step.writes)
+    temporary_bytes = sum(tensor.size_bytes for tensor in written if tensor not in results)
     calls = dram_bytes = flops = 0
     pending: list[tuple[Step, int]] = [(step, 1) for step in program.body]
     while pending:
@@ -116,7 +121,7 @@ def peak_bytes(program: Program) -> int:
     """The most off-chip memory that results and temporaries take at one time."""
     held = peak = 0
     for step in all_steps(program.body):
-        held += sum(tensor.size_bytes for tensor in step.writes)
+        held += 0 if isinstance(step, View) else sum(tensor.size_bytes for tensor in step.writes)
         peak = max(peak, held)
         held -= sum(tensor.size_bytes for tensor in step.tensors) if isinstance(step, Release) else 0
     return peak
@@ -124,9 +129,7 @@ def peak_bytes(program: Program) -> int:
 
 def _nest_cost(nest: Nest) -> Cost:
     """The least that a nest can cost: every operand read once, and every value computed once."""
-    flops = sum(
-        amount * repeats(work) for each in nest.definitions for work, amount in arithmetic([each.body]).items()
-    )
+    flops = sum(amount * repeats(work) for each in nest.definitions for work, amount in arithmetic([each.body]).items())
     return Cost(sum(tensor.size_bytes for tensor in (*nest.reads, *nest.writes)), flops)
 
 

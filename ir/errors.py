@@ -53,6 +53,8 @@ class Error(Exception):
     def __str__(self) -> str:
         if self.span is None:
             return f"error: {self.message}" + (f"\n  {self.repair}" if self.repair else "")
+        if not self.span.source.text:
+            return f"{self.span}: error: {self.message}" + (f"\n  {self.repair}" if self.repair else "")
         return f"{self.span}: error: {self.message}\n{self.span.excerpt()}" + (f" {self.repair}" if self.repair else "")
 
 

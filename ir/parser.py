@@ -25,7 +25,7 @@ from .expr import (
 )
 from .graph import Definition, Nest
 from .ops import OPS
-from .program import Carry, Loop, Program, Release, Step
+from .program import Carry, Loop, Program, Release, Step, View
 from .schedule import (
     Assign,
     Buffer,
@@ -124,6 +124,9 @@ class _Reader:
                 nests = tuple(self._controller(nest) for nest in rest)
                 self._refs = {}
                 return Kernel(name_of(first), nests, (self._span(first),))
+            case "view":
+                source = self._tensor(rest[0])
+                return View(self._declare(first)[0], source, self._span(first))
             case "release":
                 return Release(tuple(self._tensor(name) for name in tree.children), self._span(first))
             case _:

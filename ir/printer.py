@@ -10,7 +10,7 @@ from typing import assert_never
 from .expr import Apply, Combiner, Const, Dot, Expr, Index, Read, Reduce, Ref, TileEnd
 from .graph import Definition, Nest
 from .ops import OPS
-from .program import Loop, Program, Release, Step
+from .program import Loop, Program, Release, Step, View
 from .schedule import Assign, Buffer, Controller, Interval, Kernel, Range, Stage, Statement, Store, Update
 from .types import Names, Tensor
 from .walk import postorder
@@ -32,6 +32,7 @@ RESERVED = frozenset(
         "local",
         "carry",
         "release",
+        "view",
         "nest",
         "kernel",
         "for",
@@ -117,6 +118,8 @@ def _step(step: Step) -> Iterator[str]:
         case Kernel():
             yield f"kernel {_name(step.name)}:"
             yield from _indented(line for nest in step.nests for line in _controller(nest))
+        case View():
+            yield f"view {_declared(step.tensor)} = {_name(step.source.name)}"
         case Release():
             yield "release " + ", ".join(_name(tensor.name) for tensor in step.tensors)
         case Loop():
@@ -162,7 +165,9 @@ def _buffer(buffer: Buffer) -> str:
 
 
 def _stage(stage: Stage) -> Iterator[str]:
-    head = f"{stage.engine.value} {_name(stage.name)} @{_name(stage.worker)}{f' * {stage.units}' if stage.units else ''}:"
+    head = (
+        f"{stage.engine.value} {_name(stage.name)} @{_name(stage.worker)}{f' * {stage.units}' if stage.units else ''}:"
+    )
     taken = tuple(ref.name for ref in (*stage.consumes, *stage.produces))
     lets, values = _expressions(stage.values, stage.labels, taken)
     lines = [*lets, *(f"{_target(each)} = {value}" for each, value in zip(stage.statements, values, strict=True))]

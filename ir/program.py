@@ -10,7 +10,7 @@ from typing import TypeAlias
 from .errors import Remark, Span
 from .graph import Definition, Nest
 from .schedule import Kernel
-from .types import Axis, Tensor
+from .types import Axis, Names, Tensor
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,24 @@ class Release:
         return ()
 
 
-Step: TypeAlias = Nest | Kernel | Loop | Release
+@dataclass(frozen=True, eq=False)
+class View:
+    """`tensor` is the bytes of `source` in another shape. It launches nothing, and takes no memory of its own."""
+
+    tensor: Tensor
+    source: Tensor
+    span: Span | None = None
+
+    @property
+    def reads(self) -> tuple[Tensor, ...]:
+        return (self.source,)
+
+    @property
+    def writes(self) -> tuple[Tensor, ...]:
+        return (self.tensor,)
+
+
+Step: TypeAlias = Nest | Kernel | Loop | View | Release
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +89,7 @@ class Program:
     name: str
     axes: tuple[Axis, ...]
     inputs: tuple[Tensor, ...]
-    outputs: tuple[Tensor, ...]  # distinct, and each written by a nest or kernel outside any loop
+    outputs: tuple[Tensor, ...]  # distinct, and each defined outside any loop
     body: tuple[Step, ...]
     samples: tuple[Definition, ...] = ()  # default values of inputs; their bodies read no tensor
     after: str = "parse"  # the last pass that has run
@@ -87,6 +104,13 @@ class Program:
     @property
     def kernels(self) -> list[Kernel]:
         return [step for step in all_steps(self.body) if isinstance(step, Kernel)]
+
+    def unused_names(self) -> Names:
+        """A source of names for new tensors."""
+        tensors = [*self.inputs, *(each.tensor for nest in self.nests for each in nest.definitions)]
+        for step in all_steps(self.body):
+            tensors += (*step.writes, step.control) if isinstance(step, Loop) else step.writes
+        return Names(tuple(tensor.name for tensor in tensors))
 
     def with_body(self, body: Iterable[Step], remarks: Iterable[Remark] = ()) -> Program:
         return dataclasses.replace(self, body=tuple(body), remarks=tuple(dict.fromkeys((*self.remarks, *remarks))))

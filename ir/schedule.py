@@ -172,7 +172,10 @@ class Controller:
         """What it reads from the controllers around it."""
         inner = [node for node, _ in self.walk() if isinstance(node, Controller)]
         own = {buffer.ref for each in inner for buffer in (*each.states, *each.buffers)}
-        values = [*(bound for each in inner for bound in each.bounds), *(v for each in self.stages for v in each.values)]
+        values = [
+            *(bound for each in inner for bound in each.bounds),
+            *(v for each in self.stages for v in each.values),
+        ]
         return [ref for ref in refs_in(values) if ref not in own]
 
     @property

@@ -18,7 +18,9 @@ class Pass(NamedTuple):
 def passes_over_tile(statements: Sequence[Statement]) -> dict[Expr, Pass]:
     """The earliest pass for each value, except that a state is read in the pass that updates it."""
     earliest = _passes(statements, {})
-    return _passes(statements, {each.target: earliest[each.value].number for each in statements if isinstance(each, Update)})
+    return _passes(
+        statements, {each.target: earliest[each.value].number for each in statements if isinstance(each, Update)}
+    )
 
 
 def _passes(statements: Sequence[Statement], states: Mapping[Expr, int]) -> dict[Expr, Pass]:

@@ -8,7 +8,7 @@ from typing import assert_never
 from .errors import Span
 from .expr import Apply, Dot, Expr, Index, Read, Reduce, Ref, TileEnd
 from .graph import Definition, Nest
-from .program import Loop, Program, Release, Step
+from .program import Loop, Program, Release, Step, View
 from .schedule import Assign, Control, Controller, Kernel, Stage, Store, Update, engine_for
 from .types import DType, Tensor
 from .walk import postorder
@@ -74,6 +74,12 @@ class _Verifier:
                     self._define(step.writes, visible, step.span)
                 case Loop():
                     self._loop(step, visible)
+                case View():
+                    tensor, source = step.tensor, step.source
+                    _require(source in visible, f"'{source.name}' is not available here", step.span)
+                    is_alike = (tensor.dtype, tensor.size_bytes) == (source.dtype, source.size_bytes)
+                    _require(is_alike, "a view has the type and the size of its source", step.span)
+                    self._define([tensor], visible, step.span)
                 case Release():
                     for tensor in step.tensors:
                         _require(tensor in releasable, f"'{tensor.name}' is not this region's to release", step.span)

@@ -21,7 +21,7 @@ import networkx as nx
 from ..ir.errors import Refusal, Remark
 from ..ir.graph import Definition, Nest
 from ..ir.options import Options
-from ..ir.program import Program, Step, map_regions, map_steps
+from ..ir.program import Program, Step, View, map_regions, map_steps
 from ..ir.target import Target
 from ..ir.types import Names, Tensor
 from .grouping import Group, is_cheaper_than_its_value
@@ -31,7 +31,7 @@ def fuse(program: Program, target: Target, options: Options) -> Program:
     remarks: list[Remark] = []
     body = map_regions(program.body, program.outputs, lambda steps, kept: _Region(steps, kept, target, remarks).fused())
     names = Names()
-    is_single = len(body) == 1 and isinstance(body[0], Nest)
+    is_single = [type(step) for step in body if not isinstance(step, View)] == [Nest]
 
     def named(step: Step) -> Step:
         if not isinstance(step, Nest):

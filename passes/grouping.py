@@ -225,7 +225,9 @@ def _reduced(definition: Definition) -> list[Index]:
 
 def _operations(definition: Definition) -> int:
     nodes = postorder([definition.body])
-    return sum(_OPERATIONS_IN_A_REDUCTION if isinstance(node, Reduce | Dot) else isinstance(node, Apply) for node in nodes)
+    return sum(
+        _OPERATIONS_IN_A_REDUCTION if isinstance(node, Reduce | Dot) else isinstance(node, Apply) for node in nodes
+    )
 
 
 def _positions(indices: Iterable[Index]) -> int:

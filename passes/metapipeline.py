@@ -30,7 +30,9 @@ def metapipeline(program: Program, target: Target, options: Options) -> Program:
         for slots in (None, 2):
             if (found := overflow(kernel := overlapped(step, target, slots), target)) is None:
                 return kernel
-        text = f"kernel '{step.name}' keeps one slot for each buffer: '{found and found.space.name}' has no room for more"
+        text = (
+            f"kernel '{step.name}' keeps one slot for each buffer: '{found and found.space.name}' has no room for more"
+        )
         remarks.append(Remark(text, step.span))
         return overlapped(step, target, slots=1)
 

@@ -1,4 +1,4 @@
-"""Applies scalar identities, and drops what nothing uses. It never merges two patterns: that is for `fuse`."""
+"""Applies scalar identities, drops what nothing uses, and takes merged axes apart. It never joins two patterns."""
 
 from __future__ import annotations
 
@@ -8,16 +8,20 @@ from collections.abc import Iterable
 from ..ir.expr import Apply, Const, Dot, Expr, Read, Reduce, apply, combiner_of, constant
 from ..ir.graph import Definition, Nest
 from ..ir.options import Options
-from ..ir.program import Loop, Program, Step, map_steps
+from ..ir.program import Loop, Program, Step, map_regions, map_steps
 from ..ir.target import Target
 from ..ir.types import Tensor
 from ..ir.walk import rewrite
+from .reshaping import split_merged_indices
 
 _HIGHEST_EXPANDED_POWER = 8
 
 
 def simplify(program: Program, target: Target, options: Options) -> Program:
-    return program.with_body(_live_steps(map_steps(program.body, _apply_rules), set(program.outputs)))
+    names = program.unused_names()
+    live = _live_steps(map_steps(program.body, _apply_rules), set(program.outputs))
+    body = map_regions(live, program.outputs, lambda steps, results: split_merged_indices(steps, results, names))
+    return program.with_body(body)
 
 
 def neutral_operand(node: Expr) -> Expr | None:

@@ -10,6 +10,7 @@ is cut does `algebra` derive a fold for it, which is why the choice of tiles and
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..ir.capacity import require_fit
@@ -17,8 +18,8 @@ from ..ir.errors import Remark
 from ..ir.expr import Dot, Ref
 from ..ir.graph import Nest
 from ..ir.options import Options
-from ..ir.program import Program, Step, map_steps
-from ..ir.schedule import Controller, Kernel, Range
+from ..ir.program import Program, Step, map_regions
+from ..ir.schedule import Controller, Kernel
 from ..ir.target import Role, Target
 from ..ir.types import Axis
 from .metapipeline import overlapped
@@ -34,10 +35,18 @@ from .tiling.stages import StageCutter
 def tile(program: Program, target: Target, options: Options) -> Program:
     remarks: list[Remark] = []
 
-    def to_kernel(step: Step) -> Step:
-        return _Tiler(step, target, options).kernel(remarks) if isinstance(step, Nest) else step
+    names = program.unused_names()
 
-    return dataclasses.replace(program, target=target.name).with_body(map_steps(program.body, to_kernel), remarks)
+    def to_kernels(steps: list[Step], _: object) -> Iterator[Step]:
+        for step in steps:
+            if isinstance(step, Nest):
+                formulas = Formulas(step, names)
+                yield from formulas.views.values()
+                step = _Tiler(formulas, target, options).kernel(remarks)
+            yield step
+
+    body = map_regions(program.body, program.outputs, to_kernels)
+    return dataclasses.replace(program, target=target.name).with_body(body, remarks)
 
 
 @dataclass(frozen=True)
@@ -49,8 +58,8 @@ class _Draft:
 
 
 class _Tiler:
-    def __init__(self, nest: Nest, target: Target, options: Options) -> None:
-        self._formulas = formulas = Formulas(nest)
+    def __init__(self, formulas: Formulas, target: Target, options: Options) -> None:
+        self._formulas = formulas
         self._target = target
         self._options = options
         self._roles = roles_of(formulas, target)
@@ -67,10 +76,10 @@ class _Tiler:
         draft = self._draft(self._whole(tiles))
 
         def sized(controller: Controller) -> Controller:
-            ranges = tuple(Range(each.index, tiles[each.index.axis]) for each in controller.ranges)
+            ranges = tuple(dataclasses.replace(each, tile=tiles[each.index.axis]) for each in controller.ranges)
             return dataclasses.replace(controller, ranges=ranges)
 
-        kernel = skip_tiles(draft.kernel.rebuilt(sized), self._target)
+        kernel = draft.kernel.rebuilt(sized)
         require_fit(kernel, self._target)
         remarks += draft.remarks
         return kernel
@@ -111,7 +120,7 @@ class _Tiler:
             loops = LoopBuilder(self._formulas, whole)
             grid = StageCutter(loops, self._target, self._is_matrix).controller(loops.grid)
             spans = tuple(each.span for each in nest.definitions if each.span)
-            self._drafts[whole] = _Draft(Kernel(nest.name, (grid,), spans), loops.remarks)
+            self._drafts[whole] = _Draft(skip_tiles(Kernel(nest.name, (grid,), spans), self._target), loops.remarks)
         return self._drafts[whole]
 
     def _is_matrix(self, ref: Ref) -> bool:

@@ -55,6 +55,7 @@ def test_every_pass_keeps_the_meaning_and_prints_what_parses_back(generated):
 
 @seeded(COUNT // 2)
 @given(programs())
-def test_xla_gives_the_meaning(generated):
+def test_the_back_ends_give_the_meaning(generated):
     program, arrays = well_conditioned(generated)
-    assert_agrees(hr.jit(hr.parse(generated.text), **generated.options)(*arrays), program, arrays)
+    for backend in ("xla", "rdu"):
+        assert_agrees(hr.jit(hr.parse(generated.text), backend, **generated.options)(*arrays), program, arrays)

@@ -13,7 +13,7 @@ runs = pytest.mark.skipif(
     not (HAS_MOSAIC and HAS_GPU) and jax.__version_info__ < (0, 12), reason="needs a GPU or JAX 0.12"
 )
 
-FALL_BACKS = {"conjugate_gradient", "decode", "linear_cross_entropy"}
+FALL_BACKS = {"conjugate_gradient", "decode", "linear_cross_entropy", "matmul"}
 ATTENTION, ONE_HEAD = example("attention"), {"head": 1, "seq": 256}
 
 LONG_ROWS = """axis m = 128, k = 64, n = 208

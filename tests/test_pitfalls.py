@@ -51,6 +51,16 @@ CASES = {
         [np.zeros((2, 5)), [0, 1, 2, 3, 4]],
         [1.5, 2],
     ),
+    "a divisor that keeps a power in range": (
+        along("sum((x / Reduce(max, x, over=j)) ** 8, over=j)", "f32"),
+        [[1e-6, 2e-6, 2e-6, 1e-6]],
+        2 + 2 / 256,
+    ),
+    "a masked-out score far above the peak": (
+        mixing("exp(s - Reduce(max, where(index(j) > 0, s, -inf), over=j)) * (index(j) > 0)"),
+        [[[88, 0, 0, 0]], [1, 1, 1, 1]],
+        [3],
+    ),
     "ties across tiles": (along("Reduce(argmax, x, over=j)", "i32"), [[1, 4, 4, 4]], 1),
     "signed division": (along("x // 4 * 10 + x % 4", "i32[j]", "i32"), [[-1]], [-7]),
     "axes of size 1": (
@@ -86,6 +96,8 @@ def test_pitfall(case, tile):
     results = {
         "numpy": hr.jit(hr.parse(text), backend="numpy")(*arrays),
         "xla": hr.jit(hr.parse(text), **options)(*arrays),
+        "xla, unfused": hr.jit(hr.parse(text), fuse=False, **options)(*arrays),
+        "rdu": hr.jit(hr.parse(text), backend="rdu", **options)(*arrays),
         "interpreter": interpret(scheduled(graph(text, sizes=sizes), **options), arrays)[0],
     }
     for name, outputs in results.items():

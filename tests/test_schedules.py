@@ -133,7 +133,9 @@ def test_edits_that_keep_the_meaning(backend, old, new):
 def test_back_ends_execute_the_schedule_even_when_it_is_wrong(backend):
     program, text = small_attention()
     arrays = draw_inputs(program)
-    unrepaired = hr.jit(hr.parse(text.replace(" * repair + dot", " + dot")), backend=backend)(*arrays)
+    unrepaired = hr.jit(hr.parse(text.replace(" * repair + dot", " + dot").replace("= 0.0", "= 1.0")), backend=backend)(
+        *arrays
+    )
     with pytest.raises(AssertionError):
         assert_agrees(unrepaired, program, arrays)
 

@@ -1,6 +1,7 @@
 """Results agree with the meaning at any size, tile and depth."""
 
 import headrace as hr
+import jax
 import numpy as np
 import pytest
 from headrace.ir.ops import OPS
@@ -93,3 +94,10 @@ def f(x: f32[n], at: i32[lo]) -> (f32[lo], f32[m], i32, f32):
     return Gather(x, at + 5, over=n), merge(grid, (lo, hi), m), Reduce(argmin, x, over=n), high - low
 """
     check(text, tile=dict.fromkeys(["n", "hi", "lo", "m"], tile))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_differentiating_is_an_error(dtype):
+    softmax = hr.jit(hr.load("softmax"), types={"x": "bf16"})
+    with pytest.raises(hr.Error, match="no gradients"):
+        jax.grad(lambda x: softmax(x)[0, 0])(jax.numpy.ones((2, 3), dtype))

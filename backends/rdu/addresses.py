@@ -9,7 +9,7 @@ import numpy as np
 
 from ...ir.errors import Error
 from ...ir.expr import Index, Read
-from ...ir.program import Loop, Program, Release, Step
+from ...ir.program import Loop, Program, Release, Step, View
 from ...ir.types import Tensor
 from ..evaluator import Array
 from ..reference.tiles import Point
@@ -32,17 +32,22 @@ def lay_out(program: Program, chip: Chip) -> Mapping[Tensor, int]:
                     break
                 start = max(start, taken_stop)
             if start + tensor.size_bytes > chip.dram.capacity_bytes:
-                message = f"'{tensor.name}' would end at byte {start + tensor.size_bytes:,} of the DRAM of '{chip.name}'"
+                message = (
+                    f"'{tensor.name}' would end at byte {start + tensor.size_bytes:,} of the DRAM of '{chip.name}'"
+                )
                 repair = "use smaller sizes, or set dram.capacity_bytes"
                 raise Error(f"{message}, which holds {chip.dram.capacity_bytes:,}", program.span, repair)
             bases[tensor], live[tensor] = start, (start, start + size)
 
     def region(body: Iterable[Step]) -> None:
         for step in body:
+            if isinstance(step, View):
+                bases[step.tensor] = bases[step.source]
+                continue
             add(step.writes)
             if isinstance(step, Release):
                 for tensor in step.tensors:
-                    del live[tensor]
+                    live.pop(tensor, None)
             elif isinstance(step, Loop):
                 outside = dict(live)
                 add([step.control] if step.over else [])
@@ -73,5 +78,7 @@ def touched(place: Read, base: int, here: Point) -> Block | Array:
         return Block(base, tuple(map(here.count, dims)), tuple(steps.values()), element_bytes)
     addresses = np.int64(base)
     for position, stride, size in zip(here.evaluate(place.args), strides, tensor.shape, strict=True):
-        addresses = addresses + stride * np.clip(here.spread(position, dims)[here.inside(dims)], 0, size - 1).astype(np.int64)
+        addresses = addresses + stride * np.clip(here.spread(position, dims)[here.inside(dims)], 0, size - 1).astype(
+            np.int64
+        )
     return np.ravel(addresses)

@@ -60,7 +60,9 @@ class Allocator:
             for stage, around in stages
         }
         self._dram_cycles = kernel_cost(kernel).dram_bytes * chip.clock_ghz * 1e9 / chip.dram.peak_bytes_per_second
-        self.least = self._allocation({stage: model.of_units(stage.units or 1) for stage, model in self._models.items()})
+        self.least = self._allocation(
+            {stage: model.of_units(stage.units or 1) for stage, model in self._models.items()}
+        )
 
     def best(self, budget: Budget) -> tuple[Allocation, int]:
         """An allocation, and how many copies of it to make."""
@@ -108,7 +110,9 @@ class Allocator:
             waste = model.steps(wider, model.extent) * model.units(wider) / (steps * model.units(width))
             return waste * sum(wider) ** 0.5, model.units(wider)  # a squarer array needs fewer ports
 
-        for wider in sorted((each for each in model.wider(width) if model.steps(each, model.extent) < steps), key=merit):
+        for wider in sorted(
+            (each for each in model.wider(width) if model.steps(each, model.extent) < steps), key=merit
+        ):
             if allocation.units[model.kind] + model.units(wider) - model.units(width) <= budget[model.kind]:
                 candidate = self._allocation({**allocation.widths, stage: wider})
                 if candidate.fits(budget):
@@ -126,7 +130,9 @@ class Allocator:
             units[model.kind] += model.units(widths[stage])
             for port in model.ports(widths[stage]):
                 accesses[port.ref].append((model, port))
-        storage = {ref: store_buffer(self._buffers[ref], each, self._chip, self._is_frugal) for ref, each in accesses.items()}
+        storage = {
+            ref: store_buffer(self._buffers[ref], each, self._chip, self._is_frugal) for ref, each in accesses.items()
+        }
         step_cycles = dict.fromkeys(self._models, 1.0)
         for each in storage.values():
             units[Kind.PMU] += each.pmus

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -28,7 +28,7 @@ from .chip_file import load_chip
 from .listing import listing
 from .mapping import Mapped, map_kernel
 from .sampling import depends_on_values, extrapolate, sample_of
-from .simulation import Setting, Tally, simulate
+from .simulation import Setting, Tally, Watcher, simulate
 from .summary import energy_joules, summarise
 from .target import target_for
 
@@ -59,7 +59,10 @@ class Emulated:
         self.emitters = dict.fromkeys(self.mappings, "rdu")
         retried = (each for each in self.mappings.values() if each.refusals)
         remarks = (
-            Remark(f"kernel '{each.kernel.name}' uses fewer units than it could: {each.refusals[-1].reason}", each.kernel.span)
+            Remark(
+                f"kernel '{each.kernel.name}' was mapped again, with less: {each.refusals[-1].reason}",
+                each.kernel.span,
+            )
             for each in retried
         )
         self.program = program.with_body(program.body, remarks)
@@ -98,7 +101,9 @@ class _Run:
         run_steps(program.body, self._setting.tensors, self._launch, while_trips)
         tallies = self._tallies
         return Measurement(
-            outputs=None if self._request.timing_only else tuple(self._setting.tensors[each] for each in program.outputs),
+            outputs=None
+            if self._request.timing_only
+            else tuple(self._setting.tensors[each] for each in program.outputs),
             seconds=self._now_cycles / (chip.clock_ghz * 1e9),
             cycles=self._now_cycles,
             energy_joules=sum(energy_joules(mappings[name], tally, chip) for name, tally in tallies.items()),
@@ -131,31 +136,33 @@ class _Run:
         self._now_cycles += tally["cycles",]
 
     def _simulate(self, mapped: Mapped, may_reuse: bool) -> Tally:
-        name, watchers = mapped.kernel.name, self._watchers(mapped)
-        setting = dataclasses.replace(self._setting, on_firing=watchers)
-        sample = sample_of(mapped) if may_reuse else None
+        name, sample = mapped.kernel.name, sample_of(mapped, self._emulated.chip) if may_reuse else None
+        share = (7 * sample.length + 3 * len(sample.tail)) / mapped.kernel.nests[0].trips if sample else 1
+        report, draw = self._watchers(mapped, round(share * sum(mapped.firings.values())))
+        setting = dataclasses.replace(self._setting, on_firing=[report, draw] if self._request.trace else [report])
         if sample is None:
             return simulate(mapped, setting)
         if self._request.trace:
             self._remarks[f"the trace shows only the iterations of kernel '{name}' that were simulated"] = None
-            simulate(mapped, setting, range(2 * sample.length))
-        return extrapolate(mapped, self._setting, sample)
+            simulate(mapped, dataclasses.replace(setting, on_firing=[draw]), sample.cells(2))
+        return extrapolate(mapped, dataclasses.replace(setting, on_firing=[report]), sample)
 
-    def _watchers(self, mapped: Mapped) -> list[Callable[[Stage, int, int, int], None]]:
+    def _watchers(self, mapped: Mapped, firings: int) -> tuple[Watcher, Watcher]:
+        """One that reports progress, and one that draws the timeline."""
         name, progress = mapped.kernel.name, self._request.progress
-        fired, total = 0, max(sum(mapped.firings.values()), 1)
+        fired, total = 0, max(firings, 1)
 
         def report(stage: Stage, copy: int, start: int, cycles: int) -> None:
             nonlocal fired
             fired += 1
             if progress and (fired % 16 == 1 or fired == total):
-                progress(name, fired / total)
+                progress(name, min(fired / total, 1))
 
         def draw(stage: Stage, copy: int, start: int, cycles: int) -> None:
             track = f"{stage.name} (copy {copy})" if mapped.copies > 1 else stage.name
             self._draw(Bar(name, track, stage.name, self._now_cycles + start, cycles))
 
-        return [report, draw] if self._request.trace else [report]
+        return report, draw
 
     def _draw(self, bar: Bar) -> None:
         if self._request.trace and len(self._timeline) < _MOST_BARS:

@@ -18,7 +18,8 @@ Child: TypeAlias = Stage | Controller
 def name_of(node: Child) -> str:
     if isinstance(node, Stage):
         return node.name
-    return ", ".join(f"{each.index} by {each.tile}" for each in node.ranges) or "once"
+    ranges = [each for each in node.ranges if each.trips != 1] or node.ranges[-1:]
+    return ", ".join(f"{each.index} by {each.tile}" for each in ranges) or "once"
 
 
 class Counter:
@@ -58,7 +59,9 @@ class Link:
 
     def counters(self, clock: simpy.Environment) -> tuple[Counter, Counter]:
         """Its tokens and its credits."""
-        producer, consumer, buffer = (f"'{name}'" for name in (name_of(self.producer), name_of(self.consumer), self.ref.name))
+        producer, consumer, buffer = (
+            f"'{name}'" for name in (name_of(self.producer), name_of(self.consumer), self.ref.name)
+        )
         tokens = Counter(clock, 0, f"{consumer} waits for {producer} to fill {buffer}")
         return tokens, Counter(clock, self.slots, f"{producer} waits for {consumer} to free a slot of {buffer}")
 

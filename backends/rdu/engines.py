@@ -23,7 +23,23 @@ from .netlist import Kind
 Width = tuple[int, int]  # rows and columns of a matrix stage; for the others, the second is 1
 Count = Callable[[Index], int]  # the positions of a tile along an index
 
-_FUNCTIONS = frozenset("div floordiv mod pow exp exp2 log log2 log1p sqrt rsqrt tanh erf sin cos mix".split())
+_DIVISIONS = ("div", "floordiv", "mod")
+_FUNCTIONS = (
+    *_DIVISIONS,
+    "pow",
+    "exp",
+    "exp2",
+    "log",
+    "log2",
+    "log1p",
+    "sqrt",
+    "rsqrt",
+    "tanh",
+    "erf",
+    "sin",
+    "cos",
+    "mix",
+)
 _FREE = frozenset(["edge", "round_f32"])
 
 
@@ -86,7 +102,9 @@ class VectorModel(EngineModel):
     def __init__(self, stage: Stage, extent: Count, chip: Chip) -> None:
         super().__init__(stage, extent, chip)
         nodes, pcu = list(postorder(stage.values)), chip.pcu
-        spans = [self._wide(free_in([*node.args, *node.over]) if isinstance(node, Reduce) else node.free) for node in nodes]
+        spans = [
+            self._wide(free_in([*node.args, *node.over]) if isinstance(node, Reduce) else node.free) for node in nodes
+        ]
         spans += [self._wide(ref.indices) for ref in stage.produces]
         self._domain = max(spans, key=lambda indices: _positions(indices, extent))
         self._along = self._domain[-1] if self._domain else None

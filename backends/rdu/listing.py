@@ -15,7 +15,7 @@ def listing(mappings: Iterable[Mapped]) -> str:
 
 def _kernel(mapped: Mapped) -> Iterator[str]:
     allocation, layout = mapped.allocation, mapped.layout
-    yield f"kernel {mapped.kernel.name}: {mapped.copies} of this pipeline; the busiest link carries {layout.busiest_link}"
+    yield f"kernel {mapped.kernel.name}: copies {mapped.copies}, streams on the busiest link {layout.busiest_link}"
 
     def places(owner: str, kind: Kind) -> str:
         own = (place for unit, place in layout.places.items() if (unit.owner, unit.kind, unit.copy) == (owner, kind, 0))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -30,33 +29,23 @@ class Mapped:
 
 def map_kernel(kernel: Kernel, chip: Chip) -> Mapped:
     _require_owned_states(kernel)
-    budget, refusals = units_of(chip), []
-    allocator = Allocator(kernel, chip, is_frugal=False)
-    if not allocator.least.fits(budget):
-        allocator = Allocator(kernel, chip, is_frugal=True)
-    while True:
-        allocation, copies = allocator.best(budget)
-        outcome = _shortage(allocation, chip)
-        if outcome is None:
+    refusals: list[Refusal] = []
+    for is_frugal in (False, True):
+        allocator, budget = Allocator(kernel, chip, is_frugal), units_of(chip)
+        while True:
+            allocation, copies = allocator.best(budget)
             wiring = _Wiring(allocation, copies)
-            outcome = place_and_route(wiring.netlist, chip)
-            if isinstance(outcome, Layout):
-                latencies = wiring.latencies(outcome, chip)
-                return Mapped(kernel, allocation, copies, outcome, latencies, allocator.firings, tuple(refusals))
-        if allocation is allocator.least and copies == 1:
-            message = f"kernel '{kernel.name}' does not fit on '{chip.name}': {outcome.reason}"
-            raise Error(message, kernel.span, "use a larger chip, smaller tiles, or no fusion")
-        refusals.append(outcome)
-        least = allocator.least.units
-        budget = {kind: max(math.floor(_RETRY_SHARE * copies * allocation.units[kind]), least[kind]) for kind in Kind}
-
-
-def _shortage(allocation: Allocation, chip: Chip) -> Refusal | None:
-    names = {Kind.PCU: "PCUs", Kind.PMU: "PMUs", Kind.ADDRESS_GENERATOR: "address generators"}
-    for kind, available in units_of(chip).items():
-        if allocation.units[kind] > available:
-            return Refusal(f"it needs {allocation.units[kind]:,} {names[kind]}, and the chip has {available:,}")
-    return None
+            layout = place_and_route(wiring.netlist, chip, room=2 if refusals else 1)
+            if isinstance(layout, Layout):
+                latencies = wiring.latencies(layout, chip)
+                return Mapped(kernel, allocation, copies, layout, latencies, allocator.firings, tuple(refusals))
+            refusals.append(layout)
+            if allocation is allocator.least and copies == 1:
+                break
+            least = allocator.least.units
+            budget = {kind: max(int(_RETRY_SHARE * copies * allocation.units[kind]), least[kind]) for kind in Kind}
+    message = f"kernel '{kernel.name}' does not fit on '{chip.name}': {refusals[-1].reason}"
+    raise Error(message, kernel.span, "use a larger chip, smaller tiles, or no fusion")
 
 
 def _require_owned_states(kernel: Kernel) -> None:
@@ -75,7 +64,9 @@ class _Wiring:
         self._units: dict[Unit, None] = {}
         self._nets: dict[Net, None] = {}
         # For each stage and copy, the routes into it, along it and out of it. A route is nets in series.
-        self._routes: defaultdict[tuple[Stage, int], dict[str, list[list[Net]]]] = defaultdict(lambda: defaultdict(list))
+        self._routes: defaultdict[tuple[Stage, int], dict[str, list[list[Net]]]] = defaultdict(
+            lambda: defaultdict(list)
+        )
         for copy in range(copies):
             self._wire(copy)
         self.netlist = Netlist(tuple(self._units), tuple(self._nets))
@@ -85,7 +76,8 @@ class _Wiring:
             return max((sum(layout.hops[net] for net in route) for route in routes), default=0)
 
         return {
-            (stage, copy): self._allocation.models[stage].depth_cycles + chip.network.hop_cycles * sum(map(hops, parts.values()))
+            (stage, copy): self._allocation.models[stage].depth_cycles
+            + chip.network.hop_cycles * sum(map(hops, parts.values()))
             for (stage, copy), parts in self._routes.items()
         }
 
@@ -118,7 +110,9 @@ class _Wiring:
                 for bank, pmus in zip(storage.banks, banks, strict=True):
                     for reader, port in bank.readers:
                         for group, sources in zip(port.groups, _dealt(pmus, len(port.groups)), strict=True):
-                            self._routes[reader.stage, copy]["in"].append(self._connect(sources, own(reader.stage, group)))
+                            self._routes[reader.stage, copy]["in"].append(
+                                self._connect(sources, own(reader.stage, group))
+                            )
 
     def _connect(self, sources: tuple[Unit, ...], sinks: tuple[Unit, ...]) -> list[Net]:
         """A stream from many units to many is gathered at one PMU, and broadcast from there."""

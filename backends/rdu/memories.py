@@ -51,7 +51,9 @@ def store_buffer(buffer: Buffer, accesses: Sequence[Access], chip: Chip, is_frug
     if not is_frugal and any(port.along not in (None, contiguous) for _, port in accesses):
         while math.gcd(row_words, pmu.banks) > 1:
             row_words += 1
-    size_bytes = buffer.slots * WORD_BYTES * row_words * math.prod(extent(each) for each in dims if each is not contiguous)
+    size_bytes = (
+        buffer.slots * WORD_BYTES * row_words * math.prod(extent(each) for each in dims if each is not contiguous)
+    )
 
     # A state's readers come one after the other, so they can share a copy at no cost.
     is_state = buffer.initial is not None

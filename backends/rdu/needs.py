@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ...ir.expr import Expr, Read, Ref
-from ...ir.program import Loop, Program, all_steps
+from ...ir.program import Loop, Program, View, all_steps
 from ...ir.schedule import Kernel, Stage, Statement, Store
 from ...ir.types import Tensor
 from ...ir.walk import postorder, reads_in
@@ -32,6 +32,8 @@ def for_timing(program: Program) -> Needs:
         for step in reversed(steps):
             if isinstance(step, Kernel):
                 _within(step, needs)
+            elif isinstance(step, View) and step.tensor in needs.tensors:
+                needs.tensors.add(step.source)
             elif isinstance(step, Loop):
                 needs.tensors.update([] if step.over else [step.control])
                 carried = (carry for carry in step.carried if carry.tensor in needs.tensors)
@@ -54,7 +56,9 @@ def _within(kernel: Kernel, needs: Needs) -> None:
             elif writers[node] not in wanted:
                 wanted.add(writers[node])
                 pending.append(writers[node].value)
-    needs.statements.update({stage: tuple(each for each in stage.statements if each in wanted) for stage in kernel.stages})
+    needs.statements.update(
+        {stage: tuple(each for each in stage.statements if each in wanted) for stage in kernel.stages}
+    )
 
 
 def _sources(values: Iterable[Expr]) -> list[Read | Ref]:

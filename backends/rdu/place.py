@@ -28,8 +28,11 @@ _EDGE_HOP_COST = 0.3  # for each hop to the chip's edge, where an address genera
 _SHARED_LINE_COST = 0.5  # for each such unit in the same row or column, whose streams will want the same links
 
 
-def place(netlist: Netlist, chip: Chip) -> dict[Unit, Place] | Refusal:
-    """A place of its own kind for each unit, or the kind that the chip has too few of."""
+def place(netlist: Netlist, chip: Chip, room: int = 1) -> dict[Unit, Place] | Refusal:
+    """A place of its own kind for each unit, or the kind that the chip has too few of.
+
+    With more `room`, the units spread over that many times the area, away from the edges, where switches lack links.
+    """
     sites = {kind: places_for(kind, chip) for kind in Kind}
     counts = {Kind.PCU: chip.pcu.count, Kind.PMU: chip.pmu.count, Kind.ADDRESS_GENERATOR: chip.dram.address_generators}
     needed = Counter(unit.kind for unit in netlist.units)
@@ -40,7 +43,11 @@ def place(netlist: Netlist, chip: Chip) -> dict[Unit, Place] | Refusal:
 
     # A small program keeps to one corner, close to address generators. Where it has more PMUs than PCUs, the
     # PCUs spread out, so that the PMUs fit between them.
-    corner = sorted(sites[Kind.PCU], key=max)[: max(needed[Kind.PCU], needed[Kind.PMU])]
+    def remoteness(site: Place) -> tuple[bool, int]:
+        is_on_edge = site[0] in (0, chip.grid.rows - 1) or site[1] in (0, chip.grid.columns - 1)
+        return room > 1 and is_on_edge, max(site)
+
+    corner = sorted(sites[Kind.PCU], key=remoteness)[: room * max(needed[Kind.PCU], needed[Kind.PMU])]
     places = _bisect(_blocks(netlist), corner)
     for kind in (Kind.PMU, Kind.ADDRESS_GENERATOR):
         _place_near_partners(kind, sites[kind], places, netlist, chip)

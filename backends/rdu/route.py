@@ -49,9 +49,9 @@ class _Tree:
     hops: int
 
 
-def place_and_route(netlist: Netlist, chip: Chip) -> Layout | Refusal:
+def place_and_route(netlist: Netlist, chip: Chip, room: int = 1) -> Layout | Refusal:
     """Lay the netlist out on the chip, or name the resource that ran out."""
-    places = place(netlist, chip)
+    places = place(netlist, chip, room)
     if isinstance(places, Refusal):
         return places
     router = _Router(chip, places)

@@ -1,7 +1,8 @@
 """Times a long kernel from a sample of its iterations, when the rest are alike.
 
-The sample is simulated twice, the second time with twice as many iterations. Filling and draining the pipeline cost
-the same in both, so the difference is what that many iterations cost in the steady state.
+The sample is simulated again and again, each time twice as long. Filling and draining the pipeline cost the same in
+each, so the difference between two runs is what that many iterations cost in the steady state. When two such
+differences in a row predict the same total, the rest of the iterations are not simulated.
 """
 
 from __future__ import annotations
@@ -14,13 +15,16 @@ from ...ir.cost import kernel_cost
 from ...ir.expr import Apply, Const, Expr, Index, TileEnd
 from ...ir.schedule import Kernel
 from ...ir.walk import postorder, reads_in, refs_in
+from .chip import Chip
 from .mapping import Mapped
 from .simulation import Setting, Tally, simulate
 
-# Effort is in firings, with this many bytes of DRAM traffic counting as one.
-_BYTES_PER_FIRING = 16 * 2**10
-_SAMPLE_EFFORT = 4000
-_LEAST_ITERATIONS = 6  # for each copy: enough for its pipeline to settle
+_AGREEMENT = 0.003
+
+# The first sample has at least this many firings, trips of each copy, and passes over one row of every bank.
+_LEAST_FIRINGS = 1000
+_LEAST_ITERATIONS = 3
+_LEAST_DRAM_SWEEPS = 16
 
 
 @dataclass(frozen=True)
@@ -28,20 +32,21 @@ class Sample:
     length: int  # of the first run, less the tail
     tail: range  # the last iterations, which may differ from the others
 
+    def cells(self, times: int) -> list[int]:
+        return [*range(times * self.length), *self.tail]
+
 
 def depends_on_values(kernel: Kernel) -> bool:
     """Whether two calls could take different times. Where a slice starts makes too little difference to count."""
     bounds = [bound for controller in kernel.controllers for bound in controller.bounds]
-    positions = (arg for stage in kernel.stages for read in reads_in(stage.values) for arg in read.args)
-    return bool(refs_in([*bounds, *(arg for arg in positions if arg.free)]))
+    return bool(refs_in([*bounds, *(position for position in _positions(kernel) if position.free)]))
 
 
-def sample_of(mapped: Mapped) -> Sample | None:
+def sample_of(mapped: Mapped, chip: Chip) -> Sample | None:
     """None if the iterations of the outermost loop may differ, or are too few to be worth it."""
     kernel = mapped.kernel
     (top,) = kernel.nests
-    positions = (arg for stage in kernel.stages for read in reads_in(stage.values) for arg in read.args)
-    if top.bounds or not top.trips or depends_on_values(kernel) or not all(map(_is_linear, positions)):
+    if top.bounds or not top.trips or depends_on_values(kernel) or not all(map(_is_linear, _positions(kernel))):
         return None
 
     # The pattern repeats with the ranges outside the outermost one that is ragged, or that a bound depends on.
@@ -54,24 +59,40 @@ def sample_of(mapped: Mapped) -> Sample | None:
         uneven, last = uneven[1:], top.trips // ranges[0].trips
     period = math.lcm(math.prod(each.trips for each in ranges[uneven[0] :]) if uneven else 1, mapped.copies)
 
-    effort = sum(mapped.firings.values()) + kernel_cost(kernel).dram_bytes / _BYTES_PER_FIRING
-    wanted = max(_SAMPLE_EFFORT / effort * top.trips, _LEAST_ITERATIONS * mapped.copies)
-    length = math.ceil(wanted / period) * period
+    sweep_bytes = chip.dram.channels * chip.dram.banks * chip.dram.row_bytes
+    share = max(
+        _LEAST_FIRINGS / max(sum(mapped.firings.values()), 1),
+        _LEAST_DRAM_SWEEPS * sweep_bytes / max(kernel_cost(kernel).dram_bytes, 1),
+    )
+    length = math.ceil(max(share * top.trips, _LEAST_ITERATIONS * mapped.copies) / period) * period
     tail = range((top.trips - last) // period * period, top.trips)
-    return Sample(length, tail) if 4 * length + 2 * len(tail) <= top.trips else None
+    return Sample(length, tail) if 8 * length + 3 * len(tail) <= top.trips else None
 
 
 def extrapolate(mapped: Mapped, setting: Setting, sample: Sample) -> Tally:
-    once, twice = (simulate(mapped, setting, [*range(times * sample.length), *sample.tail]) for times in (1, 2))
-    further = sample.tail.start - 2 * sample.length
-    return collections.Counter({key: twice[key] + (twice[key] - once[key]) * further // sample.length for key in twice})
+    times, shorter = 1, simulate(mapped, setting, sample.cells(1))
+    earlier_cycles = math.inf
+    while 4 * times * sample.length <= sample.tail.start:
+        step = times * sample.length
+        longer = simulate(mapped, setting, sample.cells(2 * times))
+        further = sample.tail.start - 2 * step
+        whole = collections.Counter(
+            {key: count + (count - shorter[key]) * further // step for key, count in longer.items()}
+        )
+        if abs(whole["cycles",] - earlier_cycles) <= _AGREEMENT * whole["cycles",]:
+            return whole
+        times, shorter, earlier_cycles = 2 * times, longer, whole["cycles",]
+    return simulate(mapped, setting)
+
+
+def _positions(kernel: Kernel) -> list[Expr]:
+    return [position for stage in kernel.stages for read in reads_in(stage.values) for position in read.args]
 
 
 def _is_linear(position: Expr) -> bool:
     """Whether the position steps evenly with the indices, so that all tiles have one shape in memory."""
     return all(
-        isinstance(node, Index)
-        or (isinstance(node, Apply) and (node.op in ("add", "sub", "neg") or _is_scaling(node)))
+        isinstance(node, Index) or (isinstance(node, Apply) and (node.op in ("add", "sub", "neg") or _is_scaling(node)))
         for node in postorder([position], skip=lambda node: not node.free)
     )
 

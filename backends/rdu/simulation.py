@@ -9,10 +9,8 @@ slots hold then.
 from __future__ import annotations
 
 import collections
-import functools
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -37,6 +35,7 @@ from .needs import Needs
 
 # What is counted: ("cycles",), ("bursts",), (stage, "busy") and so on. Every count grows in step with the iterations.
 Tally = collections.Counter[tuple[object, ...]]
+Watcher = Callable[[Stage, int, int, int], None]  # is told a firing's stage, copy, start and cycles
 
 
 @dataclass
@@ -47,7 +46,7 @@ class Setting:
     tensors: dict[Tensor, Array]
     bases: Mapping[Tensor, int]
     needs: Needs
-    on_firing: list[Callable[[Stage, int, int, int], None]] = field(default_factory=list)  # its copy, start and cycles
+    on_firing: list[Watcher] = field(default_factory=list)
 
 
 def simulate(mapped: Mapped, setting: Setting, cells: Sequence[int] | None = None) -> Tally:
@@ -88,7 +87,9 @@ class _Chip:
             waits = "; ".join(dict.fromkeys(each.waiting_for for each in self.counters if each.is_awaited))
             kernel = self.mapped.kernel
             raise Error(f"kernel '{kernel.name}' is deadlocked at cycle {self.clock.now:,}: {waits}", kernel.span)
-        self.tally.update({("cycles",): int(self.clock.now), ("bursts",): self.memory.bursts, ("row_hits",): self.memory.row_hits})
+        self.tally.update(
+            {("cycles",): int(self.clock.now), ("bursts",): self.memory.bursts, ("row_hits",): self.memory.row_hits}
+        )
         return self.tally
 
 
@@ -100,6 +101,7 @@ class _Frame:
         self._outside = outside
         self._cells = cells
         self._numbers = [outside.tile_numbers(each) for each in controller.ranges]
+        self.trips = math.prod(len(visited) for visited, _ in self._numbers) if cells is None else len(cells)
         self.states = outside.initial(each for each in controller.states if each.ref in computed)
         inner_states = (state for child in controller.body if isinstance(child, Controller) for state in child.states)
         self._buffers = [each for each in (*controller.buffers, *inner_states) if each.ref in computed]
@@ -153,7 +155,9 @@ class _Pipeline:
         for ref, final in frame.states.items():
             if ref in outside.refs:
                 outside.refs[ref].array[...] = final.array
-        self._chip.tally.update({(controller, "busy"): int(self._clock.now - start), (controller, "firings"): 1})
+        self._chip.tally.update(
+            {(controller, "busy"): int(self._clock.now - start), (controller, "firings"): frame.trips}
+        )
 
     def _overlapped(self, controller: Controller, frame: _Frame) -> Process:
         links = {link: link.counters(self._clock) for link in self._chip.links[controller]}
@@ -221,7 +225,7 @@ class _Pipeline:
             watcher(stage, self._copy, start, cycles)
 
     def _transfer(self, stage: Stage, here: Point, work_cycles: int) -> Process:
-        """Sends the tile's bursts to the DRAM in batches: a few at a time, and no faster than its own ports move them."""
+        """Sends the tile's bursts to the DRAM in batches: a few at a time, and no faster than its ports move them."""
         chip, clock = self._chip, self._clock
         batches = []
         for statement, place in zip(stage.statements, chip.places[stage], strict=True):

@@ -40,7 +40,9 @@ def energy_joules(mapped: Mapped, tally: Tally, chip: Chip) -> float:
             sram_words += tally[model.stage, "steps"] * len(port.groups) * words * copies
     dram_words = tally["bursts",] * chip.dram.burst_bytes / WORD_BYTES
     energy = chip.energy
-    return 1e-12 * (tally["flops",] * energy.flop_pj + sram_words * energy.sram_word_pj + dram_words * energy.dram_word_pj)
+    return 1e-12 * (
+        tally["flops",] * energy.flop_pj + sram_words * energy.sram_word_pj + dram_words * energy.dram_word_pj
+    )
 
 
 def _bottleneck(mapped: Mapped, tally: Tally) -> str:
@@ -63,4 +65,6 @@ def _activity(node: Child, mapped: Mapped, tally: Tally) -> Activity:
     inner = tuple(_activity(child, mapped, tally) for child in node.body)
     for child in inner:
         units.update(child.units)
-    return Activity(name_of(node), node.control.value, tally[node, "firings"], busy, starved, blocked, dict(units), inner)
+    return Activity(
+        name_of(node), node.control.value, tally[node, "firings"], busy, starved, blocked, dict(units), inner
+    )

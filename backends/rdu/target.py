@@ -9,14 +9,15 @@ from .chip import Chip
 # Tiles fill no more than this of the PMUs by choice. Buffers are rounded up to whole PMUs, and feeding many PCUs at
 # once takes many PMUs' ports, however little they hold.
 _PLANNED_SHARE = 0.25
-_FIRING_CYCLES = 40  # a rough figure for a stage's latency, which the real mapping replaces
+_FIRING_CYCLES = 200  # a rough figure for the latencies of one trip, which the real mapping replaces
+_VECTORS_IN_A_ROW = 4  # at least, so that sums across the lanes and accesses to DRAM are not mostly overhead
 
 
 def target_for(chip: Chip) -> Target:
     """Every chip's target has the same name, so a schedule made for one can be tried on another."""
     hertz, pcu = chip.clock_ghz * 1e9, chip.pcu
     pmus = Space("pmu", chip.pmu.count * chip.pmu.capacity_bytes, planned_share=_PLANNED_SHARE)
-    full_vectors = TileRule(multiple=pcu.lanes)
+    full_vectors = TileRule(multiple=_VECTORS_IN_A_ROW * pcu.lanes)
     return Target(
         name="rdu",
         local=pmus,

@@ -7,25 +7,21 @@ it is claimed to hold, and calls, bytes and FLOPs are counted as they happen.
 from __future__ import annotations
 
 import itertools
-import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from ...ir.capacity import require_fit
 from ...ir.cost import stage_work
-from ...ir.errors import Error
-from ...ir.expr import Apply, Expr, Index, Ref, TileEnd
+from ...ir.expr import Ref
 from ...ir.graph import Nest
 from ...ir.program import Program
-from ...ir.schedule import Assign, Controller, Engine, Interval, Kernel, Range, Stage, Store
+from ...ir.schedule import Controller, Engine, Kernel
 from ...ir.target import Target
-from ...ir.types import DType, Tensor
-from ..evaluator import Array, Tile, Window
+from ..evaluator import Array, Tile
 from ..memory import require_memory
-from .arrays import NumpyEvaluator
 from .meaning import evaluate
 from .regions import run_steps
 from .tiles import Point, poisoned, window_at

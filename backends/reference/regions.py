@@ -10,7 +10,7 @@ from typing import assert_never
 import numpy as np
 
 from ...ir.graph import Nest
-from ...ir.program import Loop, Release, Step
+from ...ir.program import Loop, Release, Step, View
 from ...ir.schedule import Kernel
 from ...ir.types import Tensor
 from ..evaluator import Array
@@ -24,6 +24,9 @@ def run_steps(
         match step:
             case Nest() | Kernel():
                 launch(step)
+            case View():
+                source = tensors[step.source]  # None when only the time is wanted
+                tensors[step.tensor] = None if source is None else source.reshape(step.tensor.shape)
             case Release():
                 for tensor in step.tensors:
                     del tensors[tensor]

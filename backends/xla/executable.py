@@ -8,7 +8,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jax import lax
 
 from ...ir.cost import peak_bytes
 from ...ir.errors import Error, Remark
-from ...ir.program import Loop, Program, Release, Step, all_steps
+from ...ir.program import Loop, Program, Release, Step, View, all_steps
 from ...ir.schedule import Kernel
 from ...ir.types import Tensor
 from ..evaluator import Array
@@ -51,8 +51,13 @@ class Compiled:
         def results(*arrays: Array) -> tuple[Array, ...]:
             return self._trace(*arrays)[0]
 
+        def refuse_to_differentiate(*_: object) -> NoReturn:
+            raise Error(f"'{program.name}' cannot be differentiated: Headrace has no gradients", program.span)
+
         results.__name__ = program.name
-        self._jitted = jax.jit(results)
+        function = jax.custom_jvp(results)
+        function.defjvp(refuse_to_differentiate)
+        self._results, self._jitted = results, jax.jit(function)
         self._has_run = False
 
     @property
@@ -62,7 +67,7 @@ class Compiled:
     def code(self) -> str:
         """The jaxpr, with the stage that each line came from beside it."""
         shapes = [jax.ShapeDtypeStruct(each.shape, each.dtype.numpy) for each in self.program.inputs]
-        text = self._jitted.trace(*shapes).jaxpr.pretty_print(name_stack=True, use_color=False)
+        text = jax.jit(self._results).trace(*shapes).jaxpr.pretty_print(name_stack=True, use_color=False)
         return (
             re.sub(r" +# \[(.*)\]$", lambda note: f"  # {note[1]}" if note[1] else "", text, flags=re.MULTILINE) + "\n"
         )
@@ -125,6 +130,8 @@ class Compiled:
                 tensors.update(zip(stored, lax.optimization_barrier(list(stored.values())), strict=True))
             elif isinstance(step, Loop):
                 self._loop(step, tensors, trips)
+            elif isinstance(step, View):
+                tensors[step.tensor] = tensors[step.source].reshape(step.tensor.shape)
             elif isinstance(step, Release):
                 for tensor in step.tensors:
                     del tensors[tensor]

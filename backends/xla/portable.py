@@ -15,15 +15,14 @@ from ...ir.schedule import Assign, Control, Controller, Kernel, Stage, Store
 from ...ir.types import DType, Tensor
 from ..evaluator import Array, Tile, Window, aligned, split_dot
 from .scalars import REDUCERS
-from .stages import JaxEvaluator
+from .stages import JaxEvaluator, rounded
 from .trips import Number, Stretch, Trips, repeat
 
 
 def emit(kernel: Kernel, tensors: Mapping[Tensor, Array], on_cpu: bool) -> dict[Tensor, Array]:
     """Traces the kernel, and returns what it stores."""
-    # Before 0.11, XLA's CPU compiler converts a whole bf16 array to slice it, on every trip. It leaves integers alone.
-    as_bits = on_cpu and jax.__version_info__ < (0, 11)
-    return _Emitter({tensor: tensors[tensor] for tensor in kernel.reads}, as_bits, on_cpu).kernel(kernel)
+    is_old_cpu = on_cpu and jax.__version_info__ < (0, 11)
+    return _Emitter({tensor: tensors[tensor] for tensor in kernel.reads}, is_old_cpu, on_cpu).kernel(kernel)
 
 
 class _Carried(NamedTuple):
@@ -33,8 +32,8 @@ class _Carried(NamedTuple):
 
 
 class _Emitter:
-    def __init__(self, operands: Mapping[Tensor, Array], as_bits: bool, on_cpu: bool) -> None:
-        self._as_bits = as_bits
+    def __init__(self, operands: Mapping[Tensor, Array], is_old_cpu: bool, on_cpu: bool) -> None:
+        self._is_old_cpu = is_old_cpu
         self.on_cpu = on_cpu
         self.operands = {tensor: self.packed(array) for tensor, array in operands.items()}
 
@@ -45,7 +44,10 @@ class _Emitter:
         return {tensor: self.unpacked(results[tensor.name], tensor) for tensor in kernel.writes}
 
     def packed(self, array: Array) -> Array:
-        return lax.bitcast_convert_type(array, jnp.uint16) if self._as_bits and array.dtype == jnp.bfloat16 else array
+        """Before JAX 0.11, the CPU compiler converts a whole bf16 array on every trip to slice it, but not integers."""
+        return (
+            lax.bitcast_convert_type(array, jnp.uint16) if self._is_old_cpu and array.dtype == jnp.bfloat16 else array
+        )
 
     def unpacked(self, array: Array, tensor: Tensor) -> Array:
         return lax.bitcast_convert_type(array, tensor.dtype.numpy) if array.dtype == jnp.uint16 else array
@@ -101,6 +103,8 @@ class _Emitter:
                 indices, name = statement.indices, statement.tensor.name
                 tile = here.spread(value, here.dims(indices)).astype(statement.tensor.dtype.numpy)
                 starts = [here.integer(here.window(index).start) for index in indices]
+                if self._is_old_cpu and tile.dtype == jnp.float32:
+                    tile = rounded(tile)  # that compiler also ignores barriers, and would fuse into the next kernel
                 tile = self.packed(tile.reshape(here.shape(indices)))
                 results[name] = lax.dynamic_update_slice(results[name], tile, starts, allow_negative_indices=False)
             elif isinstance(statement, Assign):

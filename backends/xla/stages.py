@@ -40,10 +40,7 @@ class JaxEvaluator(Evaluator):
         return self.settled(node, super().node(node, args))
 
     def settled(self, node: Expr, tile: Tile) -> Tile:
-        if node not in self._exact_products:
-            return tile
-        # A selection keeps the product out of a multiply-add. The compilers below us see through cheaper disguises.
-        return Tile(tile.dims, jnp.where(tile.array == tile.array, tile.array, jnp.nan))
+        return Tile(tile.dims, rounded(tile.array)) if node in self._exact_products else tile
 
     def constant(self, node: Const) -> Array:
         with np.errstate(over="ignore"):
@@ -58,6 +55,11 @@ class JaxEvaluator(Evaluator):
 
     def elementwise(self, op: str, arrays: Sequence[Array]) -> Array:
         return self.operations[op](*arrays)
+
+
+def rounded(product: Array) -> Array:
+    """The same value, kept out of a fused multiply-add. The compilers below us see through any cheaper disguise."""
+    return jnp.where(product == product, product, jnp.nan)
 
 
 def _products_before_a_shift(values: list[Expr]) -> set[Expr]:

@@ -7,7 +7,6 @@ writes some values twice, in turn; a reduction masks the positions that the tile
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar

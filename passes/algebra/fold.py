@@ -8,6 +8,7 @@ Legal when `separate.py` can take the later summand apart. Nothing here knows wh
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +18,6 @@ from ...ir.expr import (
     Dot,
     Expr,
     Index,
-    Read,
     Reduce,
     Reduction,
     Ref,
@@ -29,7 +29,7 @@ from ...ir.expr import (
 )
 from ...ir.types import DType
 from ...ir.walk import postorder, rebuild_reduction, replace
-from .separate import ONE, ZERO, Exponential, Inseparable, Separator, Term
+from .separate import ONE, ZERO, Exponential, Factor, Inseparable, Rounded, Separator, Term
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,37 +107,57 @@ class Fold:
 
     def _separated(self, reduction: Reduction, separator: Separator) -> list[tuple[Term, ...]]:
         """The sums that make up the reduction, each with one term for each of its operands."""
+        stuck = Inseparable(next(filter(separator.moves, reduction.args)))
         if reduction.dtype is not DType.F32 or combiner_of(reduction).name != "add":
-            raise Inseparable(next(filter(separator.moves, reduction.args)))
+            raise stuck
         operands = [separator.terms(arg) if separator.moves(arg) else [Term((arg,))] for arg in reduction.args]
-        if isinstance(reduction, Reduce):
-            return [(term,) for term in operands[0]]
-        for arg, terms in zip(reduction.args, operands, strict=True):
-            if reduction.precision is DType.F16 and separator.moves(arg) and not all(map(_fits_f16, terms)):
-                raise Inseparable(arg)
-        if min(map(len, operands)) > 1:
-            raise Inseparable(reduction.args[0])
-        return [(left, right) for left in operands[0] for right in operands[1]]
+        if sum(len(terms) > 1 for terms in operands) > 1:
+            raise stuck
+        if isinstance(reduction, Dot) and reduction.precision is DType.F16:
+            pairs = zip(reduction.args, operands, strict=True)
+            if not all(term.fits_f16 for arg, terms in pairs if separator.moves(arg) for term in terms):
+                raise stuck
+        sums = list(itertools.product(*operands))
+        for terms in sums:
+            powers = [(leaf, term) for term in terms for leaf in term.leaves if isinstance(leaf, Exponential)]
+            # In (x / peak) ** 8 the divisor is what keeps the power in range, so it cannot wait.
+            if sum(len(term.scales) for term in terms) > max(len(powers), 1):
+                raise stuck
+            for power, term in powers:
+                if not self._is_centred(power, term):
+                    raise Inseparable(power.node)
+        return sums
+
+    def _is_centred(self, power: Exponential, term: Term) -> bool:
+        """Whether the program subtracts an extreme of these very values, so that a pivot has the range it had."""
+        extremes = [takes for takes in self._running_in(power) if combiner_of(takes).name in ("max", "min")]
+        return any(takes.args[0] in (power.source, _gated(power.source, term)) for takes in extremes)
+
+    def _running_in(self, power: Exponential) -> list[Reduction]:
+        """What the accumulators take, for the reductions whose results the exponent subtracts."""
+        states = {self.finish[node] for node in postorder([power.exponent(ZERO)]) if node in self.finish}
+        return [takes for takes, accumulator in self.accumulators.items() if accumulator.states[0] in states]
 
     def _sum_of(self, original: Reduction, reduction: Reduction, terms: tuple[Term, ...]) -> Expr:
         """Adds the accumulators for one sum, and returns its final value."""
-        operands, repairs, corrections = [], [], []
-        for term in terms:
-            factors = list(term.factors)
-            for power in term.exponentials:
-                peak = self._peak(power, term, reduction)
-                before, after = _pivot(peak), _pivot(moved(peak))
-                factors.append(_power(power, power.value, after))
-                repairs.append(_power(power, before, after))
-                corrections.append(apply(power.node.op, power.exponent(before)))
-                self.labels |= {
-                    after: "pivot",
-                    factors[-1]: power.node,
-                    repairs[-1]: "repair",
-                    corrections[-1]: "settle",
-                }
-            operands.append(apply("where", _all(term.gates), _product(factors), ZERO))
+        repairs: list[Expr] = []
+        corrections: list[Expr] = []
 
+        def in_the_loop(factor: Factor, term: Term) -> Expr:
+            if isinstance(factor, Rounded):
+                return apply(factor.op, _product([in_the_loop(each, term) for each in factor.factors]))
+            if not isinstance(factor, Exponential):
+                return factor
+            peak = self._peak(factor, term, reduction)
+            before, after = _pivot(peak), _pivot(moved(peak))
+            power = _power(factor, factor.value, after)
+            repairs.append(_power(factor, before, after))
+            corrections.append(apply(factor.node.op, factor.exponent(before)))
+            self.labels |= {after: "pivot", power: factor.node, repairs[-1]: "repair", corrections[-1]: "settle"}
+            return power
+
+        products = [_product([in_the_loop(factor, term) for factor in term.factors]) for term in terms]
+        operands = [apply("where", _all(term.gates), each, ZERO) for term, each in zip(terms, products, strict=True)]
         takes = rebuild_reduction(reduction, reduction.over, operands)
         (state,) = self._accumulator(takes, original, "sum", repair=_product(repairs)).states
         total = _product([state, *corrections])
@@ -151,10 +171,9 @@ class Fold:
 
     def _peak(self, power: Exponential, term: Term, reduction: Reduction) -> Ref:
         """The running maximum of the values that count. If the program subtracts their maximum itself, that one."""
-        own = self.accumulators.get(self._along("max", power.value, reduction))
-        if own and any(self.finish.get(node) is own.states[0] for node in postorder([power.exponent(ZERO)])):
-            return own.states[0]
-        return self._helper("max", apply("where", _all(term.gates), power.value, Const(-math.inf)), reduction, "pivot")
+        if (own := self._along("max", power.value, reduction)) in self._running_in(power):
+            return self.accumulators[own].states[0]
+        return self._helper("max", _gated(power.value, term), reduction, "pivot")
 
     def _helper(self, op: str, value: Expr, reduction: Reduction, name: str) -> Ref:
         """The state of a reduction that the program did not ask for."""
@@ -191,7 +210,5 @@ def _all(conditions: Sequence[Expr]) -> Expr:
     return apply_all("and", [Const(True), *conditions])
 
 
-def _fits_f16(term: Term) -> bool:
-    """Without its late factor, an operand could leave the narrow range of f16, unless it is at most 1 or was f16."""
-    is_stored = all(isinstance(factor, Read) and factor.tensor.dtype is DType.F16 for factor in term.factors)
-    return is_stored and len(term.factors) <= 1
+def _gated(value: Expr, term: Term) -> Expr:
+    return apply("where", _all(term.gates), value, Const(-math.inf))

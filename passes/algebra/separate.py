@@ -17,7 +17,8 @@ from collections.abc import Callable, Collection, Generator, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from ...ir.expr import Apply, Const, Expr, Index, apply
+from ...ir.expr import Apply, Const, Expr, Index, Read, apply
+from ...ir.types import DType
 from ...ir.walk import postorder, solve
 from .scales import scaled
 
@@ -38,17 +39,45 @@ class Exponential:
     """
 
     node: Apply  # as the program wrote it: exp or exp2
-    value: Expr
+    source: Expr  # the one thing in the exponent that varies
+    value: Expr  # the source, negated if its slope was negative
     slope: Expr
     exponent: Function
 
 
 @dataclass(frozen=True, eq=False)
+class Rounded:
+    """A cast, moved from after a late factor to before it, as the language allows."""
+
+    op: str
+    factors: tuple[Factor, ...]
+
+
+Factor: TypeAlias = Expr | Exponential | Rounded
+
+
+@dataclass(frozen=True, eq=False)
 class Term:
-    factors: tuple[Expr, ...] = ()
-    exponentials: tuple[Exponential, ...] = ()
+    factors: tuple[Factor, ...] = ()
     gates: tuple[Expr, ...] = ()
     late: tuple[Function, ...] = ()  # applied in turn, in the order that the program applied them
+    scales: tuple[Expr, ...] = ()  # the late factors and divisors that move
+
+    @property
+    def leaves(self) -> list[Expr | Exponential]:
+        leaves, pending = [], list(self.factors)
+        while pending:
+            if isinstance(factor := pending.pop(), Rounded):
+                pending += factor.factors
+            else:
+                leaves.append(factor)
+        return leaves
+
+    @property
+    def fits_f16(self) -> bool:
+        """Without its late factors it could leave the narrow range of f16, unless it is at most 1 or was f16."""
+        plain = [leaf for leaf in self.leaves if not isinstance(leaf, Exponential)]
+        return len(plain) <= 1 and all(isinstance(leaf, Read) and leaf.tensor.dtype is DType.F16 for leaf in plain)
 
     def times(self, other: Term) -> Term:
         parts = (getattr(self, part.name) + getattr(other, part.name) for part in dataclasses.fields(self))
@@ -88,7 +117,7 @@ class Separator:
         if node is ZERO:
             return []
         if not self.varies(node):
-            return [_late(lambda total: apply("mul", total, node))]
+            return [self._scale("mul", node)]
         if not self.moves(node):
             return [Term(factors=(node,))]
         match node:
@@ -107,9 +136,14 @@ class Separator:
             case Apply("exp" | "exp2", (Apply("where", (condition, exponent, Const(value))),)) if value == -math.inf:
                 terms = yield self._masked_exponential(node.op, condition, exponent)
             case Apply("exp" | "exp2"):
-                terms = [Term(exponentials=(self._exponential(node),))]
-            case Apply("round_f32" | "round_bf16" | "round_f16", (operand,)):
-                terms = yield operand  # the language lets a cast's rounding move across a rescaling
+                terms = [Term(factors=(self._exponential(node),))]
+            case Apply("round_f32", (operand,)):
+                terms = yield operand  # a kernel's floats are f32 already
+            case Apply("round_bf16" | "round_f16", (operand,)):
+                terms = yield operand
+                if len(terms) > 1 or (node.op == "round_f16" and not all(term.fits_f16 for term in terms)):
+                    raise Inseparable(node)
+                terms = [dataclasses.replace(term, factors=(Rounded(node.op, term.factors),)) for term in terms]
             case _:
                 raise Inseparable(node)
         if len(terms) > _MOST_TERMS or any(len(term.late) > _LONGEST_CHAIN for term in terms):
@@ -121,7 +155,10 @@ class Separator:
         dividend, divisor = node.args
         if self.varies(divisor):
             return product(node, (yield dividend), [Term(factors=(apply("div", ONE, divisor),))])
-        return product(node, (yield dividend), [_late(lambda total: apply("div", total, divisor))])
+        return product(node, (yield dividend), [self._scale("div", divisor)])
+
+    def _scale(self, op: str, amount: Expr) -> Term:
+        return Term(late=(lambda total: apply(op, total, amount),), scales=(amount,) if self.moves(amount) else ())
 
     def _choice(self, node: Apply) -> _Rule:
         """where(c, x, y) = where(c, x, 0) + where(not c, y, 0), and either can wait if c does not vary."""
@@ -177,7 +214,7 @@ class Separator:
                 result = apply(parent.op, *parent.args[:place], result, *parent.args[place + 1 :])
             return result
 
-        return Exponential(node, oriented(value), apply("abs", scale), exponent)
+        return Exponential(node, value, oriented(value), apply("abs", scale), exponent)
 
 
 def product(node: Expr, left: list[Term], right: list[Term]) -> list[Term]:

@@ -5,23 +5,27 @@ from __future__ import annotations
 import dataclasses
 
 from ...ir.errors import Span
-from ...ir.expr import Dot, Expr, Index, Reduce, Reduction
+from ...ir.expr import Dot, Expr, Index, Read, Reduce, Reduction
 from ...ir.graph import Nest
-from ...ir.types import Axis
+from ...ir.program import View
+from ...ir.types import Axis, Names, Tensor
 from ...ir.walk import Substitution, postorder, rewrite
 from ..algebra.scales import pull_scale_out
+from ..reshaping import Parts, sliced
 
 
 class Formulas:
     """Values that two patterns share come out as one node, since their indices are unified along the edges."""
 
-    def __init__(self, nest: Nest) -> None:
+    def __init__(self, nest: Nest, names: Names) -> None:
         self.nest = nest
+        self.views: dict[tuple[Tensor, Parts], View] = {}  # under which its reads are plain slices
+        self._names = names
         self._definitions = {each.tensor: each for each in nest.definitions}
         self.substitute = Substitution({each.tensor: (each.indices, each.body) for each in nest.definitions})
         stored = (each for each in nest.definitions if each.stored)
         inlined = {each: self.substitute(each.body, {}) for each in stored}
-        new = rewrite(inlined.values(), pull_scale_out)
+        new = rewrite(inlined.values(), lambda node: self._through_view(pull_scale_out(node)))
         origins = self.substitute.origins
         for node, origin in list(origins.items()):
             if (changed := new.get(node, node)) is not node and changed.args:
@@ -36,6 +40,15 @@ class Formulas:
         indices: list[Index] = [index for result in self.results for index in result.indices]
         indices += [index for reduction in self.reductions for index in reduction.over]
         return list(dict.fromkeys(index.axis for index in indices))
+
+    def _through_view(self, node: Expr) -> Expr:
+        if not isinstance(node, Read) or (found := sliced(node)) is None:
+            return node
+        source, (axes, positions) = node.tensor, found
+        if (source, axes) not in self.views:
+            tensor = Tensor(self._names.fresh(f"{source.name}_split"), source.dtype, axes)
+            self.views[source, axes] = View(tensor, source, self.nest.span)
+        return Read(self.views[source, axes].tensor, positions)
 
     def label(self, node: Expr) -> str | None:
         """The source's name for the value that `node` is an element of."""

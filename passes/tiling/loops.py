@@ -66,7 +66,10 @@ class LoopBuilder:
         scratch_names = Names()
         trial = Planner(self._formulas, self._is_cut, lambda _, name: scratch_names.fresh(name))
         folds = trial.plan((each.body for each in results), shared, is_done=lambda _: False)
-        return tuple(index for index in shared if all(index in free_in(fold.finish) for fold in folds))
+        grid = [index for index in shared if all(index in free_in(fold.finish) for fold in folds)]
+        # Cells that differ only in an index that an operand lacks read the same tile of it, so they run back to back.
+        operands = [node for node in self._formulas.nodes if isinstance(node, Read) and len(node.free) > 1]
+        return tuple(sorted(grid, key=lambda index: sum(index not in each.free for each in operands)))
 
     def _results(self, block: Block, results: list[Definition]) -> None:
         self._sweeps(block, [each.body for each in results])

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from ...ir.capacity import held_together
-from ...ir.cost import kernel_work
+from ...ir.cost import Work, kernel_work, repeats
 from ...ir.expr import Index
-from ...ir.schedule import Controller, Engine, Kernel
+from ...ir.schedule import Controller, Engine, Kernel, Range
 from ...ir.target import Target
 from ...ir.types import Axis
 
@@ -17,6 +18,7 @@ Tiles = Mapping[Axis, int]
 
 # Engines overlap, but never perfectly. This also lets a gain on an idle engine break a tie.
 _UNHIDDEN_SHARE = 0.25
+_FINEST_COUNTED = 256  # tiles along one axis
 
 
 class Model:
@@ -25,16 +27,18 @@ class Model:
     def __init__(self, kernel: Kernel, target: Target) -> None:
         self._target = target
         (grid,) = kernel.nests
-        self._grid = _axes(each.index for each in grid.ranges)
+        self._grid = grid.ranges
+        inner = len(grid.ranges)
         self._work = [
-            (work.engine, amount, _axes(work.indices), _axes(each.index for each in work.ranges[len(grid.ranges) :]))
+            (work.engine, amount, _axes(work.indices), work.ranges[inner:])
             for work, amount in kernel_work(kernel).items()
         ]
         self._loops = [
-            _axes(each.index for controller in (*around, node)[1:] for each in controller.ranges)
+            tuple(each for controller in (*around, node)[1:] for each in controller.ranges)
             for node, around in kernel.walk()
             if isinstance(node, Controller)
         ]
+        self._shares: dict[tuple[Range, ...], float] = {}
         self._groups: list[tuple[int, Counter[tuple[Axis, ...]]]] = []
         for space in target.spaces.values():
             room = int(space.capacity_bytes * space.planned_share)
@@ -67,18 +71,32 @@ class Model:
             if engine is Engine.COPY and axes and extents[-1] < axes[-1].size:
                 amount = math.ceil(amount * extents.pop() / target.burst_bytes) * target.burst_bytes
             once = amount * math.prod(extents) * target.parallel_units / rates[engine]
-            busy[engine] += once * _trips(loops, tiles)
+            busy[engine] += once * self._trips(loops, tiles)
             if target.spatial:
-                filling += once * _trips(loops[:-1], tiles) if loops else 0
+                filling += once * self._trips(loops[:-1], tiles) if loops else 0
                 draining += 0 if loops else once
-        trips = sum(_trips(loops, tiles) for loops in self._loops)
+        trips = sum(self._trips(loops, tiles) for loops in self._loops)
         cell = max(busy.values()) + _UNHIDDEN_SHARE * sum(busy.values()) + trips * target.trip_seconds + filling
-        return math.ceil(_trips(self._grid, tiles) / target.parallel_units) * cell + draining
+        return math.ceil(_all_trips(self._grid, tiles) / target.parallel_units) * cell + draining
+
+    def _trips(self, loops: tuple[Range, ...], tiles: Tiles) -> float:
+        """The iterations of some nested loops in an average cell of the grid, without the tiles that are skipped."""
+        if not any(each.visited for each in loops):
+            return _all_trips(loops, tiles)
+        # The share that runs hardly changes once tiles are small, and counting millions of them would be slow.
+        ranges = (*self._grid, *loops)
+        sizes = (max(tiles[each.index.axis], each.index.axis.size // _FINEST_COUNTED, 1) for each in ranges)
+        sized = tuple(dataclasses.replace(each, tile=size) for each, size in zip(ranges, sizes, strict=True))
+        if sized not in self._shares:
+            self._shares[sized] = repeats(Work(Engine.COPY, (), sized)) / max(
+                math.prod(each.trips for each in sized), 1
+            )
+        return _all_trips(loops, tiles) * self._shares[sized]
 
 
 def _axes(indices: Iterable[Index]) -> tuple[Axis, ...]:
     return tuple(index.axis for index in indices)
 
 
-def _trips(axes: tuple[Axis, ...], tiles: Tiles) -> int:
-    return math.prod(-(-axis.size // tiles[axis]) for axis in axes)
+def _all_trips(ranges: Iterable[Range], tiles: Tiles) -> int:
+    return math.prod(-(-each.index.axis.size // tiles[each.index.axis]) for each in ranges)

@@ -79,7 +79,13 @@ class StageCutter:
         for each in owner:
             if isinstance(each, Assign) and each.value is value and _holds_exactly(each.target, value):
                 return each.target
-        ref = Ref(self._loops.names.fresh(f"old_{node.name}" if isinstance(node, Ref) else self._loops.labels.get(node, "value")), node.dtype, node.free)
+        ref = Ref(
+            self._loops.names.fresh(
+                f"old_{node.name}" if isinstance(node, Ref) else self._loops.labels.get(node, "value")
+            ),
+            node.dtype,
+            node.free,
+        )
         owner.append(Assign(ref, value))
         return ref
 

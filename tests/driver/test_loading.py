@@ -56,7 +56,7 @@ def test_a_missing_file_has_no_line_to_point_at(tmp_path, monkeypatch):
     (tmp_path / "mine.hr").touch()
     with pytest.raises(hr.Error) as raised:
         hr.load("mien.hr")
-    assert str(raised.value) == "error: no such file: 'mien.hr'\n  did you mean 'mine.hr'?"
+    assert str(raised.value) == "mien.hr:1:1: error: no such file: 'mien.hr'\n  did you mean 'mine.hr'?"
 
 
 @pytest.mark.parametrize("after", ["parse", *PASS_NAMES])
