@@ -25,12 +25,37 @@ class Definition:
         return tuple(dict.fromkeys(read.tensor for read in reads_in([self.body])))
 
 
+SCATTER_OPS = ("add", "mul", "max", "min", "replace")
+
+
+@dataclass(frozen=True, eq=False)
+class Scatter:
+    """For each position of `indices`, in row-major order, combines `value` into a tensor at `positions`.
+
+    What falls outside the tensor is dropped.
+    """
+
+    op: str
+    indices: tuple[Index, ...]
+    positions: tuple[Expr, ...]
+    value: Expr
+
+
 @dataclass(frozen=True, eq=False)
 class Nest:
-    """Definitions that one kernel computes, producers first. The front end makes one nest for each pattern."""
+    """Definitions that one kernel computes, producers first. The front end makes one nest for each pattern.
+
+    A nest with a `scatter` has one definition, which gives its tensor's contents before the scatter.
+    """
 
     name: str
     definitions: tuple[Definition, ...]
+    scatter: Scatter | None = None
+
+    @property
+    def expressions(self) -> list[Expr]:
+        scattered = [*self.scatter.positions, self.scatter.value] if self.scatter else []
+        return [*(definition.body for definition in self.definitions), *scattered]
 
     @property
     def span(self) -> Span | None:
@@ -39,7 +64,7 @@ class Nest:
     @property
     def reads(self) -> tuple[Tensor, ...]:
         own = {definition.tensor for definition in self.definitions}
-        read = (tensor for definition in self.definitions for tensor in definition.reads)
+        read = (each.tensor for each in reads_in(self.expressions))
         return tuple(tensor for tensor in dict.fromkeys(read) if tensor not in own)
 
     @property
