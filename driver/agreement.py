@@ -60,7 +60,7 @@ def _types_in(program: Program) -> Iterator[DType]:
     """The types of its tensors, and those that only appear inside an expression."""
     definitions = [definition for nest in program.nests for definition in nest.definitions]
     tensors = [*program.inputs, *(definition.tensor for definition in definitions)]
-    roots = [definition.body for definition in definitions]
+    roots = [expression for nest in program.nests for expression in nest.expressions]
     for kernel in program.kernels:
         tensors += kernel.writes
         roots += [value for stage in kernel.stages for value in stage.values]

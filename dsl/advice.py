@@ -76,6 +76,7 @@ _NAMES = _table(
     ("isnan", "write x != x"),
     ("isinf", "write abs(x) == inf"),
     ("take take_along_axis", "write Gather(x, i, over=axis)"),
+    ("at put scatter scatter_add index_add bincount segment_sum", "write Scatter(add, base, i, updates, over=axis)"),
     ("rand random randn", "write uniform(seed, over=axes) or normal(seed, over=axes)"),
     ("print", "a program only computes: return the value to see it"),
 )

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from ..ir.errors import Span
 from ..ir.expr import Const, Expr, Read, indices_of
-from ..ir.graph import Definition, Nest
-from ..ir.program import Loop, Step
+from ..ir.graph import Definition, Nest, Scatter
+from ..ir.program import Step, View
 from ..ir.types import Axis, DType, Names, Tensor
 from .limits import Budget, check_rank
 from .promotion import element_as
@@ -20,11 +20,12 @@ from .values import Number, Operand, any_from_inputs, axes_of, read
 class Region:
     """The body of the program or of a loop. Its nests are still lists, because a result may yet join one."""
 
-    steps: list[list[Definition] | Loop] = field(default_factory=list)
+    steps: list[list[Definition] | Step] = field(default_factory=list)
     producers: dict[str, list[Definition]] = field(default_factory=dict)  # the nest of each pattern's tensor
+    scattered: set[Tensor] = field(default_factory=set)  # what scatters have made, and no result has claimed yet
 
     def close(self) -> tuple[Step, ...]:
-        return tuple(step if isinstance(step, Loop) else Nest(step[0].tensor.name, tuple(step)) for step in self.steps)
+        return tuple(Nest(step[0].tensor.name, tuple(step)) if isinstance(step, list) else step for step in self.steps)
 
 
 class GraphBuilder:
@@ -60,9 +61,23 @@ class GraphBuilder:
         self.region.steps.append(definitions)
         return stored
 
+    def scatter(self, name: str, start: Operand, scatter: Scatter, span: Span) -> Expr:
+        """Adds a nest that scatters into a copy of `start`, and gives the element that reads its result."""
+        self.budget.count_pattern(span)
+        tensor = self.tensor(name, start.dtype, start.axes)
+        definition = Definition(tensor, indices_of(tensor.axes), start.element, span)
+        self.region.steps.append(Nest(tensor.name, (definition,), scatter))
+        self.region.scattered.add(tensor)
+        return read(tensor).element
+
     def store(self, tensor: Tensor, value: Number, span: Span) -> None:
         """Defines `tensor` as `value`, converted: in the nest that produces the value if there is one, else a copy."""
         source = _whole_tensor(value)
+        if source in self.region.scattered and (source.dtype, source.axes) == (tensor.dtype, tensor.axes):
+            # Nothing may join a scatter's nest, but its tensor already holds the right bytes.
+            self.region.scattered.remove(source)
+            self.region.steps.append(View(tensor, source, span))
+            return
         nest = self.region.producers.get(source.name) if source and len(source.axes) == len(tensor.axes) else None
         body = element_as(value, tensor.dtype, span)
         if nest is None:
@@ -89,10 +104,13 @@ class GraphBuilder:
         check_rank(len(axes), span)
         if not any_from_inputs(tensors):
             # A mask such as `index(kv) <= index(seq)` will meet data, which most likely follows the declarations.
-            return tuple(sorted(axes, key=lambda axis: self._declaration_order[axis.name]))
+            return self.in_declared_order(axes)
         heaviest = max(widest_first, key=_weight).axes
         in_order = iter(heaviest)
         return tuple(next(in_order) if axis in heaviest else axis for axis in axes)
+
+    def in_declared_order(self, axes: Iterable[Axis]) -> tuple[Axis, ...]:
+        return tuple(sorted(axes, key=lambda axis: self._declaration_order[axis.name]))
 
     @contextlib.contextmanager
     def inner_region(self) -> Iterator[Region]:

@@ -16,6 +16,7 @@ from .builder import GraphBuilder
 from .calls import Argument
 from .evaluator import Evaluator
 from .promotion import element_as
+from .scatter import as_reduction
 from .scope import Scope
 from .signature import Parameter
 from .tasks import run
@@ -106,7 +107,8 @@ def _sample(evaluator: Evaluator, tensor: Tensor, node: syntax.Expression, scope
     for step in region.close():
         if not isinstance(step, Nest):
             raise Error("a sample input cannot hold a loop", span, "pass this input as an array")
-        inlined.update((part.tensor, (part.indices, part.body)) for part in step.definitions)
+        for part in step.definitions:
+            inlined[part.tensor] = part.indices, as_reduction(part, step.scatter) if step.scatter else part.body
     body = Substitution(inlined)(element_as(value, tensor.dtype, span), {})
     return Definition(tensor, indices_of(tensor.axes), body, span)
 

@@ -12,7 +12,7 @@ from .syntax import Name
 from .tasks import Task
 from .values import Value
 
-NOT_SUPPORTED_YET = ("Scatter", "f8e4m3", "f8e5m2")
+NOT_SUPPORTED_YET = ("f8e4m3", "f8e5m2")
 
 
 @dataclass(frozen=True)
@@ -78,4 +78,4 @@ def unknown_axis(name: Name, axes: list[str]) -> Error:
 
 
 def not_supported_yet(name: str, span: Span) -> Error:
-    return Error(f"'{name}' is not supported yet", span, None if name == "Scatter" else "use bf16 or f16")
+    return Error(f"'{name}' is not supported yet", span, "use bf16 or f16")

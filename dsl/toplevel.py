@@ -16,6 +16,7 @@ from .parser import parse_declarations
 from .patterns import PATTERNS
 from .reductions import REDUCTIONS
 from .scalars import SCALAR_FUNCTIONS
+from .scatter import SCATTERS
 from .scope import Binding, Deferred, Scope
 from .source import make_source
 from .tasks import Task
@@ -29,7 +30,7 @@ _KINDS = {syntax.AxisDeclaration: "an axis", syntax.Assign: "a constant", syntax
 def prelude_scope() -> Scope:
     builtins: dict[str, Value] = {"inf": math.inf, "nan": math.nan, "pi": math.pi}
     builtins |= {dtype.value: dtype for dtype in DType}
-    builtins |= {function.name: function for function in (*SCALAR_FUNCTIONS, *PATTERNS, *REDUCTIONS, *VIEWS)}
+    builtins |= {function.name: function for function in (*SCALAR_FUNCTIONS, *PATTERNS, *REDUCTIONS, *SCATTERS, *VIEWS)}
     scope = Scope(Scope(None, {name: Binding(value, None) for name, value in builtins.items()}))
     text = resources.files(__package__).joinpath("prelude.hr").read_text(encoding="utf-8")
     for function in parse_declarations(make_source("prelude.hr", text)):

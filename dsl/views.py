@@ -82,7 +82,7 @@ def _reshape(call: Call, before: Argument, after: Argument) -> Operand:
     if count != math.prod(axis.size for axis in new):
         message = f"'{call.name}' needs equal sizes, but {_sizes(old)} and {_sizes(new)}"
         raise SizeError(message, call.span, "declare one size in terms of the others")
-    positions = _positions(old, _offset(new)) if count else dict.fromkeys(old, Const(0))
+    positions = _positions(old, row_major_offset(new)) if count else dict.fromkeys(old, Const(0))
     axes = _in_place_of(old, new, x.axes)
     check_rank(len(axes), call.span)
     return dataclasses.replace(x, axes=axes, element=_element_at(x, positions, call))
@@ -93,7 +93,7 @@ def _sizes(axes: tuple[Axis, ...]) -> str:
     return f"'{names}' is {math.prod(axis.size for axis in axes)}"
 
 
-def _offset(axes: tuple[Axis, ...]) -> Expr:
+def row_major_offset(axes: tuple[Axis, ...]) -> Expr:
     """How many elements come before the current one, in row-major order."""
     offset: Expr = Index(axes[0], 0) if axes else Const(0)
     for axis in axes[1:]:
@@ -102,7 +102,7 @@ def _offset(axes: tuple[Axis, ...]) -> Expr:
 
 
 def _positions(axes: tuple[Axis, ...], offset: Expr) -> dict[Axis, Expr]:
-    """The inverse of `_offset`."""
+    """The inverse of `row_major_offset`."""
     positions = {}
     for axis in reversed(axes[1:]):
         positions[axis] = apply("mod", offset, Const(axis.size))
@@ -113,12 +113,7 @@ def _positions(axes: tuple[Axis, ...], offset: Expr) -> dict[Axis, Expr]:
 def _gather(call: Call) -> Number:
     x = as_operand(call["x"].number(), call.span)
     over = call["over"].axes_among(x.axes)
-    given = [_integer(part, "a position") for part in call["i"].parts()]
-    if len(given) != len(over):
-        message = f"Gather takes one position for each axis, and here has {len(given)} for {len(over)}"
-        raise Error(message, call["i"].span, "write Gather(x, (i, j), over=(a, b))")
-    # A constant too large for i32 is out of range, just as -1 is.
-    indices = [as_operand(-1 if isinstance(i, int) and i not in I32_RANGE else i, call.span) for i in given]
+    indices = given_positions(call, over, "Gather(x, (i, j), over=(a, b))")
     positions = {axis: index.element for axis, index in zip(over, indices, strict=True)}
 
     element: Expr = constant(0, x.dtype)
@@ -131,6 +126,16 @@ def _gather(call: Call) -> Number:
     brought = tuple(axis for axis in index_axes if axis in over or axis not in x.axes)
     result = Operand(x.dtype, _in_place_of(over, brought, x.axes), element, any_from_inputs([x, *indices]))
     return call.graph.pattern(call.result_name(), result, call.span) if index_axes else result
+
+
+def given_positions(call: Call, over: tuple[Axis, ...], usage: str) -> list[Operand]:
+    """The argument `i` of a `Gather` or a `Scatter`: one position for each axis."""
+    given = [_integer(part, "a position") for part in call["i"].parts()]
+    if len(given) != len(over):
+        message = f"{call.name} takes one position for each axis, and here has {len(given)} for {len(over)}"
+        raise Error(message, call["i"].span, f"write {usage}")
+    # A constant too large for i32 is out of range, just as -1 is.
+    return [as_operand(-1 if isinstance(i, int) and i not in I32_RANGE else i, call.span) for i in given]
 
 
 def _all(tests: list[Expr]) -> Expr:
