@@ -147,3 +147,12 @@ def show(common: flags.Common, after: flags.After = None, code: flags.Code = Fal
     options = common.options()
     lowered = function.jit(loading.load(common.file, common.entry), **options).lower()
     _print(lowered.code() if code else lowered.ir(after))
+
+
+@_command
+def explain(common: flags.Common) -> None:
+    """Say why each kernel is as it is, and what bounds it."""
+    from . import function, loading
+
+    options = common.options()
+    _print(function.jit(loading.load(common.file, common.entry), **options).lower().explain())

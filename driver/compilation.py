@@ -30,6 +30,11 @@ class Compilation:
     def last(self) -> Program:
         return list(self.stages.values())[-1]
 
+    @property
+    def untiled(self) -> Program:
+        """The nests that `tile` was given. Saved IR that was past it has kernels instead."""
+        return self.stages.get("fuse", self.first)
+
     def reached(self, pass_name: str) -> bool:
         """Whether this compilation came to the pass, and so could switch it on or off."""
         return pass_name in self.stages and is_ahead(pass_name, self.first)

@@ -20,7 +20,7 @@ SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1}
 JOULES = {"nJ": 1e-9, "uJ": 1e-6, "mJ": 1e-3, "J": 1}
 THOUSANDS = {"": 1, "k": 1e3, "M": 1e6, "G": 1e9, "T": 1e12, "P": 1e15}
 
-_COLUMNS = 80
+COLUMNS = 80
 _RULED_HEAD = box.Box("    \n    \n -  \n    \n    \n    \n    \n    \n", ascii=True)
 
 
@@ -33,7 +33,7 @@ def table(rows: Sequence[Mapping[str, str]], text_columns: Collection[str]) -> s
     for row in rows:
         grid.add_row(*map(_cell, row.values()))
     page = io.StringIO()
-    Console(file=page, width=_COLUMNS, color_system=None, force_jupyter=False, legacy_windows=False).print(grid)
+    Console(file=page, width=COLUMNS, color_system=None, force_jupyter=False, legacy_windows=False).print(grid)
     return "\n".join(line.rstrip() for line in page.getvalue().splitlines())
 
 
@@ -45,7 +45,7 @@ def _cell(text: str) -> Padding:
 
 def paragraph(text: str) -> str:
     """Paths stay in one piece, so that a terminal can link them."""
-    wrapper = textwrap.TextWrapper(_COLUMNS, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False)
+    wrapper = textwrap.TextWrapper(COLUMNS, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False)
     return wrapper.fill(printable(text))
 
 

@@ -9,6 +9,7 @@ from ..ir.errors import Error, did_you_mean
 from ..ir.printer import format_program
 from ..passes import PASS_NAMES
 from .compilation import Compilation
+from .explanation import explain
 from .report import KernelReport, describe_kernels, list_remarks
 
 
@@ -40,6 +41,10 @@ class Lowered:
     def code(self) -> str:
         """What the back end generated."""
         return self._compilation.executable.code()
+
+    def explain(self) -> str:
+        """Why each kernel boundary, fold, tile and buffer is as it is, and what bounds each kernel."""
+        return explain(self._compilation)
 
     @property
     def remarks(self) -> list[str]:

@@ -1,0 +1,88 @@
+"""`explain`: why each kernel is as it is, and what bounds it. Everything is read off the compiled program."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from ..backends import get_backend
+from ..ir.cost import program_cost, tiles_of
+from ..ir.errors import Error, Remark, Span
+from ..ir.schedule import Kernel
+from ..ir.target import Target
+from .boundaries import Boundaries
+from .compilation import Compilation
+from .layout import BYTES, scaled
+from .outline import Point, format_point
+from .recurrences import explain_folds
+from .roofline import explain_roofline
+from .tile_limits import explain_buffers, explain_tiles
+
+
+def explain(compilation: Compilation) -> str:
+    target = get_backend(compilation.backend).target(compilation.options)
+    if target is None:
+        message = f"the back end '{compilation.backend}' makes no kernels, so there is nothing to explain"
+        raise Error(message, repair="use xla or rdu")
+    return "\n\n".join(map(format_point, _sections(compilation, target))) + "\n"
+
+
+def _sections(compilation: Compilation, target: Target) -> Iterator[Point]:
+    kernels, executable = compilation.last.kernels, compilation.executable
+    boundaries = Boundaries(compilation)
+    told = {boundaries.remark_on(tensor) for kernel in kernels for tensor in kernel.writes}
+    remarks = _by_kernel([each for each in executable.program.remarks if each not in told], kernels)
+    nests = {nest.name: nest for nest in compilation.untiled.nests}
+    as_run = {kernel.name: kernel for kernel in executable.program.kernels}
+
+    yield Point(_summary(compilation, target), details=remarks[None])
+    for position, kernel in enumerate(kernels):
+        decisions = [*remarks[kernel], *_retiled(kernel, as_run.get(kernel.name, kernel))]
+        details = [
+            boundaries.explain(kernel, kernels[position - 1] if position else None),
+            *([Point("Remarks", details=decisions)] if decisions else []),
+            *explain_folds(kernel),
+            explain_tiles(kernel, nests.get(kernel.name), target, compilation),
+            *explain_buffers(kernel, target, compilation),
+            explain_roofline(kernel, target),
+        ]
+        emitter = executable.emitters.get(kernel.name, compilation.backend)
+        yield Point(f"Kernel {position + 1} of {len(kernels)}: '{kernel.name}', emitted by {emitter}", details=details)
+
+
+def _summary(compilation: Compilation, target: Target) -> str:
+    program = compilation.last
+    cost, count = program_cost(program), len(program.kernels)
+    figures = [f"{count:,} kernel{'s' * (count != 1)}"]
+    if cost.kernel_calls not in (None, count):
+        figures.append(f"{cost.kernel_calls:,} calls")
+    if cost.dram_bytes is not None:
+        figures.append(f"{scaled(cost.dram_bytes, BYTES)} of off-chip traffic")
+    origin = f" in {program.span.source.name}" if program.span else ""
+    return f"'{program.name}'{origin}, for {target.name}: {', '.join(figures)}"
+
+
+def _by_kernel(remarks: Iterable[Remark], kernels: Sequence[Kernel]) -> defaultdict[Kernel | None, list[Point]]:
+    """A remark goes to the kernel that it names, or else to one from its place in the source, or else to None."""
+    named = {kernel.name: kernel for kernel in kernels}
+    placed: defaultdict[Span | None, list[Kernel]] = defaultdict(list)
+    for kernel in kernels:
+        for span in dict.fromkeys(kernel.spans):
+            placed[span].append(kernel)
+    points: defaultdict[Kernel | None, list[Point]] = defaultdict(list)
+    for remark in remarks:
+        subject = remark.text.partition("'")[2].partition("'")[0]
+        # All the patterns of a prelude function have the place of its call, so a place may belong to several kernels.
+        near = placed[remark.span]
+        holders = [each for each in near if any(ref.name == subject for ref in each.buffers)] or near
+        home = named.get(subject) if remark.text.startswith("kernel '") else next(iter(holders), None)
+        points[home].append(Point(remark.text, remark.span))
+    return points
+
+
+def _retiled(scheduled: Kernel, as_run: Kernel) -> list[Point]:
+    """A back end that falls back may widen the tiles."""
+    before = tiles_of(scheduled)
+    changed = [f"{axis} = {tile}" for axis, tile in tiles_of(as_run).items() if tile != before.get(axis)]
+    text = f"it runs with the tiles {', '.join(changed)}; the figures below are those of the schedule"
+    return [Point(text)] if changed else []
