@@ -43,7 +43,7 @@ class KernelRun:
     cycles: int  # launches included
     copies: int  # of the pipeline, side by side on the chip
     units: Mapping[str, int]  # of all copies: "pcu", "pmu" and "address_generator"
-    bottleneck: str  # the name of a stage, or "DRAM" or "launch"
+    bottleneck: str  # the name of a stage, or "DRAM", "coalescing units" or "launch"
     dram_utilisation: float  # of the peak bandwidth
     row_hit_rate: float
     tree: Activity

@@ -18,7 +18,7 @@ from .expr import Apply, Const, Dot, Expr, Index, Read, Reduce, TileEnd, free_in
 from .graph import Nest
 from .ops import OPS
 from .program import Loop, Program, Release, Step, View, all_steps
-from .schedule import Engine, Kernel, Range, Stage, Store
+from .schedule import Combine, Engine, Kernel, Range, Stage, Store
 from .types import DType
 from .walk import postorder, refs_in
 
@@ -62,7 +62,8 @@ def stage_work(stage: Stage, ranges: tuple[Range, ...] = ()) -> Counter[Work]:
     work = arithmetic(stage.values, ranges)
     for statement in stage.statements:
         if isinstance(statement, Store):
-            work[Work(Engine.COPY, statement.indices, ranges)] += statement.tensor.dtype.size_bytes
+            accesses = 2 if isinstance(statement, Combine) and statement.op != "replace" else 1  # it reads first
+            work[Work(Engine.COPY, statement.indices, ranges)] += accesses * statement.tensor.dtype.size_bytes
         elif isinstance(read := statement.value, Read):
             work[Work(Engine.COPY, read.free, ranges)] += read.tensor.dtype.size_bytes
     return work
@@ -144,7 +145,8 @@ def repeats(work: Work) -> int:
     # Where a bound couples two loops, the outer one's tiles are listed along a dimension of their own.
     total: Any = np.ones((), dtype=object)
     firsts: dict[Index, tuple[Any, Range]] = {}
-    for each in work.ranges:
+    parts = {each.part for each in work.ranges}  # between them, they run each tile once
+    for each in (each for each in work.ranges if each.index not in parts or each.index in work.indices):
         size = each.index.axis.size
         start, stop = _visited(each, firsts) if each in skipping else (0, each.trips)
         if each.index in coupled:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from .errors import Span
@@ -56,6 +58,13 @@ class Nest:
     def expressions(self) -> list[Expr]:
         scattered = [*self.scatter.positions, self.scatter.value] if self.scatter else []
         return [*(definition.body for definition in self.definitions), *scattered]
+
+    def with_expressions(self, new: Mapping[Expr, Expr]) -> Nest:
+        definitions = tuple(dataclasses.replace(each, body=new[each.body]) for each in self.definitions)
+        scatter = self.scatter and dataclasses.replace(
+            self.scatter, positions=tuple(new[each] for each in self.scatter.positions), value=new[self.scatter.value]
+        )
+        return Nest(self.name, definitions, scatter)
 
     @property
     def span(self) -> Span | None:

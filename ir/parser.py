@@ -23,12 +23,13 @@ from .expr import (
     builtin_combiner,
     side,
 )
-from .graph import Definition, Nest
+from .graph import SCATTER_OPS, Definition, Nest, Scatter
 from .ops import OPS
 from .program import Carry, Loop, Program, Release, Step, View
 from .schedule import (
     Assign,
     Buffer,
+    Combine,
     Control,
     Controller,
     Engine,
@@ -86,7 +87,7 @@ class _Reader:
                 case "combiner":
                     self._combiner(item)
                 case "samples":
-                    samples += self._definitions(item.children)
+                    samples += self._definitions(item.children, {})
                 case _:
                     body.append(self._step(item))
         name, after, target = (token and name_of(token) for token in header.children)
@@ -116,10 +117,18 @@ class _Reader:
         first, *rest = tree.children
         match tree.data:
             case "nest":
-                definitions = self._definitions(rest)
+                lets: dict[str, Expr] = {}
+                definitions = self._definitions([line for line in rest if line.data != "scatter"], lets)
                 if not definitions:
                     raise Error("a nest needs a definition", self._span(first))
-                return Nest(name_of(first), tuple(definitions))
+                if rest[-1].data != "scatter":
+                    return Nest(name_of(first), tuple(definitions))
+                each = self._scatter(rest[-1], lets)
+                if [each.tensor] != [definition.tensor for definition in definitions]:
+                    raise Error("a scatter goes into the one tensor that its nest defines", self._span(rest[-1]))
+                return Nest(
+                    name_of(first), tuple(definitions), Scatter(each.op, each.indices, each.positions, each.value)
+                )
             case "kernel":
                 nests = tuple(self._controller(nest) for nest in rest)
                 self._refs = {}
@@ -148,8 +157,7 @@ class _Reader:
         over = self._look_up(axis[0], self._axes, "axis") if axis else None
         return Loop(self._tensor(control), over, carried, body, self._span(control))
 
-    def _definitions(self, lines: list[Node]) -> list[Definition]:
-        lets: dict[str, Expr] = {}
+    def _definitions(self, lines: list[Node], lets: dict[str, Expr]) -> list[Definition]:
         definitions = []
         for line in lines:
             value = self._expr(line.children[-1], lets)
@@ -158,7 +166,7 @@ class _Reader:
             else:
                 local, typed, _ = line.children
                 definitions.append(Definition(*self._declare(typed), value, self._span(typed), stored=local is None))
-                lets = {}
+                lets.clear()
         return definitions
 
     def _controller(self, tree: Node) -> Controller:
@@ -171,11 +179,11 @@ class _Reader:
         return Controller(Control(control), cut, states, buffers, body, self._span(control))
 
     def _range(self, tree: Node) -> Range:
-        index, tile, *intervals = tree.children
+        index, tile, part, *intervals = tree.children
         visited, interior = (
             each and Interval(*(self._expr(end, self._refs) for end in each.children)) for each in intervals
         )
-        return Range(self._index(index), self._count(tile), visited, interior)
+        return Range(self._index(index), self._count(tile), visited, interior, part and self._index(part))
 
     def _buffer(self, tree: Node) -> Buffer:
         typed, space, last = tree.children
@@ -191,6 +199,9 @@ class _Reader:
         labels: dict[Expr, str] = {}
         statements: list[Statement] = []
         for line in lines:
+            if line.data == "scatter":
+                statements.append(self._scatter(line, names))
+                continue
             target, value = line.children[0], self._expr(line.children[1], names)
             if line.data == "let":
                 names[name_of(target)] = value
@@ -204,6 +215,16 @@ class _Reader:
             raise Error("a stage must write something", self._span(name))
         count = units and self._count(units)
         return Stage(name_of(name), Engine(engine), name_of(worker), tuple(statements), labels, self._span(name), count)
+
+    def _scatter(self, tree: Node, names: Mapping[str, Expr]) -> Combine:
+        op, tensor, positions, indices, value = tree.children
+        return Combine(
+            self._tensor(tensor),
+            tuple(self._index(index) for index in indices.children) if indices else (),
+            self._expr(value, names),
+            self._look_up(op, {each: each for each in SCATTER_OPS}, "way to scatter"),
+            tuple(self._expr(position, names) for position in positions.children),
+        )
 
     def _expr(self, tree: Node, names: Mapping[str, Expr]) -> Expr:
         values: dict[int, Expr] = {}

@@ -11,7 +11,7 @@ from .expr import Apply, Combiner, Const, Dot, Expr, Index, Read, Reduce, Ref, T
 from .graph import Definition, Nest
 from .ops import OPS
 from .program import Loop, Program, Release, Step, View
-from .schedule import Assign, Buffer, Controller, Interval, Kernel, Range, Stage, Statement, Store, Update
+from .schedule import Assign, Buffer, Combine, Controller, Interval, Kernel, Range, Stage, Statement, Store, Update
 from .types import Names, Tensor
 from .walk import postorder
 
@@ -32,6 +32,8 @@ RESERVED = frozenset(
         "local",
         "carry",
         "release",
+        "part",
+        "scatter",
         "view",
         "nest",
         "kernel",
@@ -104,9 +106,9 @@ def _program(program: Program) -> Iterator[str]:
 
 
 def _combiners(program: Program) -> Iterable[Combiner]:
-    definitions = [*program.samples, *(definition for nest in program.nests for definition in nest.definitions)]
     values = [value for kernel in program.kernels for stage in kernel.stages for value in stage.values]
-    nodes = postorder([*(definition.body for definition in definitions), *values])
+    values += [expr for nest in program.nests for expr in nest.expressions]
+    nodes = postorder([*(sample.body for sample in program.samples), *values])
     return dict.fromkeys(node.combiner for node in nodes if isinstance(node, Reduce) and not node.combiner.is_builtin)
 
 
@@ -115,6 +117,11 @@ def _step(step: Step) -> Iterator[str]:
         case Nest():
             yield f"nest {_name(step.name)}:"
             yield from _indented(line for definition in step.definitions for line in _definition(definition))
+            if scatter := step.scatter:
+                lets, (*positions, value) = _expressions([*scatter.positions, scatter.value])
+                place = f"{_name(step.writes[0].name)}[{', '.join(positions)}]"
+                over = _subscript(scatter.indices) or "[]"
+                yield from _indented([*lets, f"scatter {scatter.op} {place} over {over} = {value}"])
         case Kernel():
             yield f"kernel {_name(step.name)}:"
             yield from _indented(line for nest in step.nests for line in _controller(nest))
@@ -153,7 +160,9 @@ def _range(each: Range) -> str:
             return ""
         return f" {word} ({format_expr(bounds.start, {}, 10_000)}, {format_expr(bounds.stop, {}, 10_000)})"
 
-    return f"{_index(each.index)} by {each.tile}{interval('visit', each.visited)}{interval('interior', each.interior)}"
+    part = f" part {_index(each.part)}" if each.part else ""
+    bounds = interval("visit", each.visited) + interval("interior", each.interior)
+    return f"{_index(each.index)} by {each.tile}{part}{bounds}"
 
 
 def _buffer(buffer: Buffer) -> str:
@@ -180,6 +189,11 @@ def _target(statement: Statement) -> str:
             return _name(statement.target.name)
         case Update():
             return f"next {_name(statement.target.name)}"
+        case Combine():
+            place = (
+                f"{_name(statement.tensor.name)}[{', '.join(format_expr(each, {}) for each in statement.positions)}]"
+            )
+            return f"scatter {statement.op} {place} over {_subscript(statement.indices) or '[]'}"
         case Store():
             return f"store {_name(statement.tensor.name)}: {statement.tensor.dtype}{_subscript(statement.indices)}"
         case _:

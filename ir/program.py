@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TypeAlias, TypeGuard
 
 from .errors import Remark, Span
 from .graph import Definition, Nest
@@ -114,6 +114,11 @@ class Program:
 
     def with_body(self, body: Iterable[Step], remarks: Iterable[Remark] = ()) -> Program:
         return dataclasses.replace(self, body=tuple(body), remarks=tuple(dict.fromkeys((*self.remarks, *remarks))))
+
+
+def is_plain_nest(step: Step) -> TypeGuard[Nest]:
+    """Whether the step is only definitions, which can be regrouped and rewritten one by one."""
+    return isinstance(step, Nest) and step.scatter is None
 
 
 def all_steps(body: Iterable[Step]) -> Iterator[Step]:

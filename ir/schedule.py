@@ -3,7 +3,7 @@
 Inside a kernel, an index that an enclosing controller binds stands for the positions of its current tile, and any
 other index for its whole axis. A statement acts on all those positions at once, and a reduction covers just those.
 What a ragged tile holds past the end of its axis is undefined: reductions skip it and stores drop it. So a schedule
-means the same at any tile size.
+means the same at any tile size, but for which duplicate wins in a scatter that replaces over several loops.
 """
 
 from __future__ import annotations
@@ -55,6 +55,19 @@ class Store:
     indices: tuple[Index, ...]
     value: Expr
 
+    @property
+    def place(self) -> Read:
+        """What is written, in the form of a read."""
+        return Read(self.tensor, self.positions if isinstance(self, Combine) else self.indices)
+
+
+@dataclass(frozen=True)
+class Combine(Store):
+    """A scatter: for each position of `indices` in turn, combines `value` into what the tensor holds at `positions`."""
+
+    op: str
+    positions: tuple[Expr, ...]  # indices and buffers
+
 
 Statement: TypeAlias = Assign | Update | Store
 
@@ -83,7 +96,7 @@ class Stage:
 
     @property
     def consumes(self) -> list[Ref]:
-        return refs_in(self.values)
+        return refs_in([*self.values, *(each.place for each in self.statements if isinstance(each, Store))])
 
     @property
     def produces(self) -> list[Ref]:
@@ -119,12 +132,15 @@ class Range:
 
     Only the tiles that overlap `visited` run. In those that lie wholly within `interior`, every `edge` condition on
     this index is true and need not be computed. Without them, all tiles run and no condition is known.
+    With a `part`, the visited tiles are dealt into equal runs, one for each position of that outer index, and only the
+    current one's run.
     """
 
     index: Index
     tile: int
     visited: Interval | None = None
     interior: Interval | None = None
+    part: Index | None = None
 
     @property
     def extent(self) -> int:
@@ -174,7 +190,7 @@ class Controller:
         own = {buffer.ref for each in inner for buffer in (*each.states, *each.buffers)}
         values = [
             *(bound for each in inner for bound in each.bounds),
-            *(v for each in self.stages for v in each.values),
+            *(ref for each in self.stages for ref in each.consumes),
         ]
         return [ref for ref in refs_in(values) if ref not in own]
 
@@ -189,6 +205,10 @@ class Controller:
     @property
     def stores(self) -> list[Store]:
         return [each for stage in self.stages for each in stage.statements if isinstance(each, Store)]
+
+    @property
+    def scatters(self) -> bool:
+        return any(isinstance(store, Combine) for store in self.stores)
 
     @property
     def bounds(self) -> list[Expr]:
@@ -230,7 +250,7 @@ class Kernel:
 
     @property
     def writes(self) -> tuple[Tensor, ...]:
-        return tuple(store.tensor for nest in self.nests for store in nest.stores)
+        return tuple(dict.fromkeys(store.tensor for nest in self.nests for store in nest.stores))
 
     def rebuilt(self, change: Callable[[Controller], Controller]) -> Kernel:
         """The kernel with `change` applied to each controller, inner ones first."""

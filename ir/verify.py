@@ -7,9 +7,9 @@ from typing import assert_never
 
 from .errors import Span
 from .expr import Apply, Dot, Expr, Index, Read, Reduce, Ref, TileEnd
-from .graph import Definition, Nest
+from .graph import Definition, Nest, Scatter
 from .program import Loop, Program, Release, Step, View
-from .schedule import Assign, Control, Controller, Kernel, Stage, Store, Update, engine_for
+from .schedule import Assign, Combine, Control, Controller, Kernel, Stage, Store, Update, engine_for
 from .types import DType, Tensor
 from .walk import postorder
 
@@ -91,6 +91,12 @@ class _Verifier:
 
     def _nest(self, nest: Nest, visible: set[Tensor]) -> None:
         _require(nest.writes, f"nest '{nest.name}' stores nothing", nest.span)
+        if nest.scatter:
+            _require(len(nest.definitions) == 1, "a nest with a scatter has one definition", nest.span)
+            _scattered(nest.writes[0], nest.scatter, nest.span)
+            for node in postorder(nest.expressions):
+                _require(not isinstance(node, Ref | TileEnd), "only a kernel has tiles", nest.span)
+                _operand(node, visible, nest.span)
         for definition in nest.definitions:
             _definition(definition, visible)
             if definition.stored:
@@ -135,6 +141,15 @@ def _written(tensor: Tensor, indices: tuple[Index, ...], value: Expr, span: Span
     _fills(tensor.name, tensor.dtype, indices, value, span)
 
 
+def _scattered(tensor: Tensor, scatter: Scatter | Combine, span: Span | None) -> None:
+    _require(tensor.axes and len(scatter.positions) == len(tensor.axes), "a scatter has a position for each axis", span)
+    _require(_are_distinct(scatter.indices), "a scatter goes over distinct indices", span)
+    _require(scatter.op == "replace" or tensor.dtype is not DType.BOOL, "bools can only be replaced", span)
+    _fills(tensor.name, tensor.dtype, scatter.indices, scatter.value, span)
+    for position in scatter.positions:
+        _fills("a position", DType.I32, scatter.indices, position, span)
+
+
 def _fills(name: str, dtype: DType, indices: tuple[Index, ...], value: Expr, span: Span | None) -> None:
     _require(value.dtype is dtype.computed, f"'{name}' holds {dtype} but is given {value.dtype}", span)
     for index in value.free:
@@ -156,6 +171,7 @@ class _KernelVerifier:
     def __init__(self, tensors: set[Tensor]) -> None:
         self._tensors = tensors
         self._stage_names: set[str] = set()
+        self._stored: dict[Tensor, tuple[Controller, ...]] = {}  # and the controllers around each store
         self._names: set[str] = set()
 
     def kernel(self, kernel: Kernel) -> None:
@@ -170,6 +186,10 @@ class _KernelVerifier:
         _require(all(each.tile >= 1 for each in controller.ranges), "a tile has at least one position", span)
         if controller.control is Control.PARALLEL:
             _require(not controller.states, "a parallel controller cannot carry a state", span)
+        for part in (each.part for each in controller.ranges if each.part):
+            is_dealt = any(each.index is part and each.tile == 1 for loop in outer for each in loop.ranges)
+            _require(is_dealt, f"'{part}' must be bound further out, one position at a time", span)
+            _require(len(controller.ranges) == 1 and not controller.stores, "only a plain sweep can have parts", span)
         if controller.bounds:
             self._bounds(controller, _bound_by(outer), filled)
         for buffer in (*controller.states, *controller.buffers):
@@ -214,21 +234,36 @@ class _KernelVerifier:
             _require(not isinstance(node, TileEnd) or node.index in outer, "a bound may use outer tiles only", span)
             _require(not isinstance(node, Ref) or node in filled, "a bound reads a buffer before it is filled", span)
 
+    def _store(self, store: Store, around: tuple[Controller, ...], span: Span | None) -> None:
+        name = store.tensor.name
+        _require(isinstance(store.value, Ref), "a store copies a buffer", span)
+        repeats = [index for index in _bound_by(around) if index not in store.indices and index.axis.size != 1]
+        _require(not repeats, f"'{name}' is stored in a loop over an axis it lacks", span)
+        if not isinstance(store, Combine):
+            _written(store.tensor, store.indices, store.value, span)
+            _require(store.tensor not in self._stored, f"'{name}' is stored twice", span)
+            self._stored[store.tensor] = around
+            return
+        _scattered(store.tensor, store, span)
+        _require(
+            all(isinstance(each, Index | Ref) for each in store.positions), "a position is an index or a buffer", span
+        )
+        shared = [each for each in around if each in self._stored.get(store.tensor, ())]
+        is_after = bool(shared) and shared[-1].control is Control.SEQUENTIAL and not _bound_by(shared)
+        _require(is_after, f"all of '{name}' must be stored first, under a `sequential` without a range", span)
+        _require(all(each.control is not Control.PARALLEL for each in around), "a scatter runs in order", span)
+
     def _stage(self, stage: Stage, around: tuple[Controller, ...], filled: set[Ref]) -> None:
         span = stage.span
+        for store in (each for each in stage.statements if isinstance(each, Store)):
+            self._store(store, around, span)
         _require(stage.units != 0, "a stage needs at least one unit", span)
         _require(stage.name not in self._stage_names, f"two stages are called '{stage.name}'", span)
         self._stage_names.add(stage.name)
         for ref in stage.consumes:
             _require(ref in filled, f"stage '{stage.name}' reads '{ref.name}' before it is filled", span)
         for statement in stage.statements:
-            if isinstance(statement, Store):
-                _written(statement.tensor, statement.indices, statement.value, span)
-                _require(isinstance(statement.value, Ref), "a store copies a buffer", span)
-                lacked = [index for index in _bound_by(around) if index not in statement.indices]
-                repeats = [index for index in lacked if index.axis.size != 1]
-                _require(not repeats, f"'{statement.tensor.name}' is stored in a loop over an axis it lacks", span)
-            else:
+            if not isinstance(statement, Store):
                 target = statement.target
                 _fills(target.name, target.stored, target.indices, statement.value, span)
             _require(stage.engine is engine_for(statement), f"this needs a {engine_for(statement).value} stage", span)

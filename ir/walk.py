@@ -108,9 +108,15 @@ class Substitution:
 
     This is how indices are unified along the graph's edges. Each reduction is given the lowest-numbered indices that
     capture nothing, so two reductions that differ only in the names of their indices become the same node.
+    `instead` may give another expression for a read, before that is inlined.
     """
 
-    def __init__(self, inlined: Mapping[Tensor, tuple[tuple[Index, ...], Expr]] | None = None) -> None:
+    def __init__(
+        self,
+        inlined: Mapping[Tensor, tuple[tuple[Index, ...], Expr]] | None = None,
+        instead: Callable[[Read], Expr | None] = lambda _: None,
+    ) -> None:
+        self._instead = instead
         self._inlined = inlined or {}
         self._answers: dict[_Instance, Expr] = {}
         self.origins: dict[Expr, Tensor] = {}  # the inlined tensor that each new expression is an element of
@@ -131,6 +137,8 @@ class Substitution:
         args = []
         for arg in node.args:
             args.append((yield _instance(arg, mapping)))
+        if isinstance(node, Read) and (other := self._instead(Read(node.tensor, tuple(args)))):
+            return (yield _instance(other, {}))
         if isinstance(node, Read) and node.tensor in self._inlined:
             indices, body = self._inlined[node.tensor]
             return (yield _instance(body, dict(zip(indices, args, strict=True))))

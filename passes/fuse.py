@@ -21,7 +21,7 @@ import networkx as nx
 from ..ir.errors import Refusal, Remark
 from ..ir.graph import Definition, Nest
 from ..ir.options import Options
-from ..ir.program import Program, Step, View, map_regions, map_steps
+from ..ir.program import Program, Step, View, is_plain_nest, map_regions, map_steps
 from ..ir.target import Target
 from ..ir.types import Names, Tensor
 from .grouping import Group, is_cheaper_than_its_value
@@ -42,13 +42,13 @@ def fuse(program: Program, target: Target, options: Options) -> Program:
 
 
 class _Region:
-    """The steps between loops' boundaries. A loop is one opaque reader and writer here."""
+    """The steps between loops' boundaries. A loop, a view or a scatter is one opaque reader and writer here."""
 
     def __init__(self, steps: list[Step], results: set[Tensor], target: Target, remarks: list[Remark]) -> None:
         self._results = results
         self._target = target
         self._remarks = remarks
-        self._items = [item for step in steps for item in (step.definitions if isinstance(step, Nest) else [step])]
+        self._items = [item for step in steps for item in (step.definitions if is_plain_nest(step) else [step])]
         self._patterns = {each: step for step in steps if isinstance(step, Nest) for each in step.definitions}
         self._readers: defaultdict[Tensor, dict[Group | Step, None]] = defaultdict(dict)  # ordered sets
         self._flow = nx.DiGraph()  # from each group or loop to those that read what it stores

@@ -3,7 +3,7 @@
 before:  sequential kv by 128:   one worker loads a tile, then computes on it; every buffer has one slot
 after:   metapipe kv by 128:     the loads have a worker of their own, which fills one slot while the other is read
 On a spatial target every stage gets a worker of its own, in the grid as well as in the loops.
-Legal always: a kernel never reads what it stores, and a state stays with the one stage that updates it.
+Legal but for a scatter, which reads what its kernel has stored. A state stays with the one stage that updates it.
 """
 
 from __future__ import annotations
@@ -56,6 +56,8 @@ def overlapped(kernel: Kernel, target: Target, slots: int | None) -> Kernel:
         # A grid's iterations overlap by running on different units, unless it is the stages that have the units.
         if loop.control is not Control.SEQUENTIAL and not target.spatial:
             return loop
+        if loop.scatters and len(loop.stores) > 1:
+            return loop  # the updates wait for the whole of their base
         body = tuple(with_worker(child) if isinstance(child, Stage) else child for child in loop.body)
         depths = _depths(body)
         if not depths and not target.spatial:

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ..ir.expr import Apply, Const, Dot, Expr, Index, Read, Reduce, apply
 from ..ir.graph import Nest
-from ..ir.program import Step, View
+from ..ir.program import Step, View, is_plain_nest
 from ..ir.types import Axis, Names, Tensor
 from ..ir.walk import postorder, reads_in, rebuild_reduction, rewrite, unused_indices, with_args
 
@@ -25,7 +25,7 @@ _MOST_PARTS = 32
 
 def split_merged_indices(steps: list[Step], results: set[Tensor], names: Names) -> Iterator[Step]:
     """Splits each index that a definition takes apart. What a loop or the caller reads is given back as a view."""
-    kept = results | {tensor for step in steps if not isinstance(step, Nest) for tensor in step.reads}
+    kept = results | {tensor for step in steps if not is_plain_nest(step) for tensor in step.reads}
     changed: dict[Tensor, tuple[Tensor, list[Parts]]] = {}
 
     def redirected(node: Expr) -> Expr:
@@ -37,7 +37,7 @@ def split_merged_indices(steps: list[Step], results: set[Tensor], names: Names) 
         )
 
     for step in steps:
-        if not isinstance(step, Nest):
+        if not is_plain_nest(step):
             yield step
             continue
         definitions, views = [], []

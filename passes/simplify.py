@@ -68,8 +68,7 @@ def _apply_rules(step: Step) -> Step:
 
     if not isinstance(step, Nest):
         return step
-    new = rewrite([definition.body for definition in step.definitions], first_match)
-    return Nest(step.name, tuple(dataclasses.replace(each, body=new[each.body]) for each in step.definitions))
+    return step.with_expressions(rewrite(step.expressions, first_match))
 
 
 def _live_steps(body: Iterable[Step], wanted: set[Tensor]) -> list[Step]:
@@ -95,7 +94,7 @@ def _live_definitions(nest: Nest, wanted: set[Tensor]) -> Nest:
         if definition.tensor in wanted or definition.tensor in read:
             live.append(dataclasses.replace(definition, stored=definition.stored and definition.tensor in wanted))
             read.update(definition.reads)
-    return Nest(nest.name, tuple(live[::-1]))
+    return dataclasses.replace(nest, definitions=tuple(live[::-1]))
 
 
 def _live_carries(loop: Loop, wanted: set[Tensor]) -> Loop:

@@ -10,118 +10,100 @@ is cut does `algebra` derive a fold for it, which is why the choice of tiles and
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Mapping
 
-from ..ir.capacity import require_fit
+from ..ir.capacity import overflow, require_fit
 from ..ir.errors import Remark
-from ..ir.expr import Dot, Ref
+from ..ir.expr import Index
 from ..ir.graph import Nest
 from ..ir.options import Options
 from ..ir.program import Program, Step, map_regions
 from ..ir.schedule import Controller, Kernel
-from ..ir.target import Role, Target
-from ..ir.types import Axis
-from .metapipeline import overlapped
+from ..ir.target import Target
+from ..ir.types import Axis, Names
 from .tiling.formulas import Formulas
-from .tiling.loops import LoopBuilder
-from .tiling.model import Model, Tiles
-from .tiling.roles import roles_of
-from .tiling.search import candidates, descend
-from .tiling.skipping import skip_tiles
-from .tiling.stages import StageCutter
+from .tiling.model import Tiles
+from .tiling.scatters import tile_scatter
+from .tiling.sizer import Sizer, sized
+from .tiling.splitting import dealt_out, merging_nest, part_count
+
+# Splitting a sweep costs a launch and off-chip temporaries, so it must gain this much, by the model's reckoning.
+_SPLIT_GAIN = 2
 
 
 def tile(program: Program, target: Target, options: Options) -> Program:
-    remarks: list[Remark] = []
-
-    names = program.unused_names()
-
-    def to_kernels(steps: list[Step], _: object) -> Iterator[Step]:
-        for step in steps:
-            if isinstance(step, Nest):
-                formulas = Formulas(step, names)
-                yield from formulas.views.values()
-                step = _Tiler(formulas, target, options).kernel(remarks)
-            yield step
-
-    body = map_regions(program.body, program.outputs, to_kernels)
-    return dataclasses.replace(program, target=target.name).with_body(body, remarks)
+    tiling = _Tiling(program, target, options)
+    body = map_regions(program.body, program.outputs, lambda steps, _: tiling.region(steps))
+    return dataclasses.replace(program, axes=tuple(tiling.axes), target=target.name).with_body(body, tiling.remarks)
 
 
-@dataclass(frozen=True)
-class _Draft:
-    """A kernel's structure, which depends only on which axes are whole."""
-
-    kernel: Kernel
-    remarks: list[Remark]
-
-
-class _Tiler:
-    def __init__(self, formulas: Formulas, target: Target, options: Options) -> None:
-        self._formulas = formulas
+class _Tiling:
+    def __init__(self, program: Program, target: Target, options: Options) -> None:
+        self.axes = list(program.axes)
+        self.remarks: list[Remark] = []
         self._target = target
         self._options = options
-        self._roles = roles_of(formulas, target)
-        self._has_products = any(isinstance(node, Dot) for node in formulas.reductions)
-        self._drafts: dict[frozenset[Axis], _Draft] = {}
+        self._names = program.unused_names()
+        self._other_names = Names((*(axis.name for axis in program.axes), *(nest.name for nest in program.nests)))
+        self._steps: list[Step] = []
 
-        # An axis that only the results have is a loop at any tile size; for the others, being whole removes loops.
-        reduced = {index.axis for node in formulas.reductions for index in node.over}
-        in_all_results = set.intersection(*(set(result.tensor.axes) for result in formulas.results))
-        self._removable = [axis for axis in formulas.axes if axis in reduced or axis not in in_all_results]
+    def region(self, steps: list[Step]) -> list[Step]:
+        self._steps = []
+        for step in steps:
+            if isinstance(step, Nest):
+                step = tile_scatter(step, self._kernel) if step.scatter else self._split_if_it_pays(step)
+            self._steps.append(step)
+        return self._steps
 
-    def kernel(self, remarks: list[Remark]) -> Kernel:
-        tiles = self._choose()
-        draft = self._draft(self._whole(tiles))
+    def _sizer(self, nest: Nest, fixed: Mapping[str, int], taken: tuple[str, ...]) -> Sizer:
+        formulas = Formulas(nest, self._names)
+        self._steps += formulas.views.values()
+        options = dataclasses.replace(self._options, tile={**self._options.tile, **fixed})
+        return Sizer(formulas, self._target, options, taken)
 
-        def sized(controller: Controller) -> Controller:
-            ranges = tuple(dataclasses.replace(each, tile=tiles[each.index.axis]) for each in controller.ranges)
-            return dataclasses.replace(controller, ranges=ranges)
+    def _kernel(self, nest: Nest, fixed: Mapping[str, int], taken: tuple[str, ...]) -> Kernel:
+        sizer = self._sizer(nest, fixed, taken)
+        return self._finished(sizer, sizer.choose(self._target))
 
-        kernel = draft.kernel.rebuilt(sized)
+    def _finished(self, sizer: Sizer, tiles: Tiles) -> Kernel:
+        kernel = sizer.kernel(tiles)
         require_fit(kernel, self._target)
-        remarks += draft.remarks
+        self.remarks += sizer.remarks(tiles)
         return kernel
 
-    def _choose(self) -> Tiles:
-        """Leaves room for the slots that `metapipeline` will want. Failing that, the target's rules give way."""
-        slots = self._options.buffers if self._options.pipeline else 1
-        attempts = [(slots, True), (slots or 1, True), (slots or 1, False)]
-        for attempt in dict.fromkeys(attempts):
-            tiles, fits = self._search(*attempt)
-            if fits:
-                break
-        return tiles
+    def _split_if_it_pays(self, nest: Nest) -> Kernel:
+        """If the sweep is split, the first kernel is added to the steps, and the one that merges is returned."""
+        target, sizer = self._target, self._sizer(nest, {}, ())
+        tiles = sizer.choose(target)
+        seconds, cells = sizer.seconds(tiles), sizer.kernel(tiles).nests[0].trips
+        if not self._options.fuse or cells >= target.parallel_units or seconds < _SPLIT_GAIN * target.launch_seconds:
+            return self._finished(sizer, tiles)
 
-    def _search(self, slots: int | None, keep_rules: bool) -> tuple[Tiles, bool]:
-        models: dict[frozenset[Axis], Model] = {}
+        # With parts to fill the machine, the tiles need not be small for that.
+        roomy = sizer.choose(dataclasses.replace(target, parallel_units=1))
+        whole = sizer.kernel(roomy)
+        count = part_count(whole, target)
+        if count == 1 or _SPLIT_GAIN * (sizer.seconds(roomy) / count + 2 * target.launch_seconds) > seconds:
+            return self._finished(sizer, tiles)
 
-        def cost(tiles: Tiles) -> tuple[int, float]:
-            whole = self._whole(tiles)
-            if whole not in models:
-                models[whole] = Model(overlapped(self._draft(whole).kernel, self._target, slots), self._target)
-            return models[whole].overflow_bytes(tiles), models[whole].seconds(tiles)
-
-        def choices(axis: Axis) -> list[int]:
-            if axis.name in self._options.tile:
-                return [max(min(self._options.tile[axis.name], axis.size), 1)]
-            return candidates(axis, map(self._target.rule, self._roles[axis] if keep_rules else ()))
-
-        tiles = descend({axis: choices(axis) for axis in self._formulas.axes}, cost)
-        return tiles, cost(tiles)[0] == 0
-
-    def _whole(self, tiles: Tiles) -> frozenset[Axis]:
-        return frozenset(axis for axis in self._removable if tiles[axis] == axis.size)
-
-    def _draft(self, whole: frozenset[Axis]) -> _Draft:
-        if whole not in self._drafts:
-            nest = self._formulas.nest
-            loops = LoopBuilder(self._formulas, whole)
-            grid = StageCutter(loops, self._target, self._is_matrix).controller(loops.grid)
-            spans = tuple(each.span for each in nest.definitions if each.span)
-            self._drafts[whole] = _Draft(skip_tiles(Kernel(nest.name, (grid,), spans), self._target), loops.remarks)
-        return self._drafts[whole]
-
-    def _is_matrix(self, ref: Ref) -> bool:
-        return self._has_products and sum(Role.BATCH not in self._roles[index.axis] for index in ref.indices) >= 2
+        loops = sizer.builder(roomy)
+        swept = next(
+            each
+            for child in whole.nests[0].body
+            if isinstance(child, Controller) and child.states
+            for each in child.ranges
+        )
+        part = Index(Axis(self._other_names.fresh(f"{swept.index.axis.name}_part"), count), 0)
+        fold, stores = loops.states_only(part, self._names)
+        first = dealt_out(sized(sizer.staged(loops), {**roomy, part.axis: 1}), part)
+        if overflow(first, target):
+            return self._finished(sizer, tiles)
+        self.axes.append(part.axis)
+        self._steps.append(first)
+        text = f"the sweep over '{swept.index}' is split into {count} parts, which a second kernel merges"
+        self.remarks += [
+            *loops.remarks,
+            Remark(f"{text}: the other axes give work to only {whole.nests[0].trips} units", nest.span),
+        ]
+        merging = merging_nest(sizer.formulas, fold, part, stores)
+        return self._kernel(dataclasses.replace(merging, name=self._other_names.fresh(f"{nest.name}_merge")), {}, ())

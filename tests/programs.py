@@ -11,12 +11,15 @@ _BINARY = ["{} + {}", "{} * {}", "{} - 0.5 * {}", "max({}, {})", "{} / (1 + abs(
 _ALONG = [
     "softmax({x}, over={over})",
     "softmax({x} * 0.3, over={over})",
+    "softmax(2 * tanh({x}), over={over}) ** 2",
     "log_softmax({x}, over={over})",
     "exp({x} - logsumexp({x}, over={over}))",
     "exp2((Reduce(min, {x}, over={over}) - {x}) / 2)",
     "rmsnorm({x}, over={over}, eps=0.1)",
     "layernorm({x}, over={over}, eps=0.1)",
     "{x} - mean({x}, over={over})",
+    "Zip(lambda p, q: p * tanh(q), {x}, Map(lambda p: p + uniform(3, over={over}), {x}))",
+    "softmax(where({x} > 1, -inf, {x}), over={over})",
     "{x} / (1 + Reduce(max, abs({x}), over={over}))",
     "masked_softmax({x}, {mask}, over={over})",
     "softmax(where({mask}, {x}, -inf), over={over})",
@@ -33,6 +36,11 @@ _ACROSS = [
     "Reduce(mul, 1 + tanh({x}) / 4, over={over})",
     "Reduce(lambda p, q: sqrt(p * p + q * q), {x}, over={over}, init=0.0)",
     "sum(where({mask}, {x}, 0), over={over})",
+    "-sum(softmax({x}, over={over}) * log_softmax({x}, over={over}), over={over})",
+    "mean(({x} - mean({x}, over={over})) ** 4, over={over})",
+    "sum(softmax(where({mask}, {x}, -inf), over={over}) * {x}, over={over})",
+    "Reduce(argmax, {x}, over={first}) * 0.5",
+    "Gather(log_softmax({x}, over={first}), n % size({first}), over={first})",
 ]
 _MASKS = [
     "index({0}) <= index({1})",
@@ -54,7 +62,7 @@ class Generated:
 
 @st.composite
 def programs(draw):
-    sizes = {axis: draw(st.sampled_from([1, 2, 3, 5, 7, 8])) for axis in AXES}
+    sizes = {axis: draw(st.sampled_from([5, 7, 8, 3, 2, 1])) for axis in AXES}
     shapes = draw(st.lists(st.permutations(AXES), min_size=1, max_size=3))
     values = {f"x{number}": tuple(axes[: draw(st.sampled_from([2, 2, 3, 1]))]) for number, axes in enumerate(shapes)}
     parameters = [f"{name}: f32[{', '.join(axes)}]" for name, axes in values.items()]
@@ -72,7 +80,9 @@ def programs(draw):
     head = f"def f({', '.join(parameters)}, n: i32) -> {types[0] if len(types) == 1 else '(' + ', '.join(types) + ')'}:"
     axis_line = "axis " + ", ".join(f"{axis} = {size}" for axis, size in sizes.items())
     options = {
-        "tile": draw(st.dictionaries(st.sampled_from(AXES), st.integers(1, 4), min_size=draw(st.integers(0, 3)))),
+        "tile": draw(
+            st.dictionaries(st.sampled_from(AXES), st.integers(1, 4), min_size=draw(st.sampled_from([3, 3, 2, 0])))
+        ),
         "buffers": draw(st.sampled_from([None, 1, 2, 3])),
     }
     return Generated("\n".join([axis_line, head, *lines, f"    return {', '.join(results)}", ""]), options)
@@ -82,7 +92,9 @@ def programs(draw):
 def _pattern(draw, x, x_axes, y, y_axes):
     """The text of one more value, and its axes."""
     both = tuple(dict.fromkeys(x_axes + y_axes))
-    kind = draw(st.sampled_from(["weighted", "along", "across", "product", "binary", "unary", "gather"]))
+    kind = draw(
+        st.sampled_from(["weighted", "along", "across", "product", "binary", "unary", "gather", "scatter", "weighted", "weighted"])
+    )
     if kind == "binary" or not x_axes:
         return draw(st.sampled_from(_BINARY)).format(x, y), both
     if kind == "unary":
@@ -90,11 +102,18 @@ def _pattern(draw, x, x_axes, y, y_axes):
 
     over = tuple(draw(st.permutations(x_axes))[: draw(st.sampled_from([1, 1, 1, 2]))])
     mask = "(" + draw(st.sampled_from(_MASKS)).format(over[0], draw(st.sampled_from(x_axes))) + ")"
-    fields = {"x": x, "over": f"({', '.join(over)},)", "mask": mask}
+    fields = {"x": x, "over": f"({', '.join(over)},)", "mask": mask, "first": over[0]}
     if kind == "gather":
         return f"Gather({x}, size({over[0]}) - index({over[0]}) - n % 3, over={over[0]})", x_axes
+    if kind == "scatter":
+        op, looped = draw(st.sampled_from(["add", "mul", "max", "min", "replace"])), [a for a in AXES if a != over[0]]
+        position = f"(index({looped[0]}) * 2 + index({looped[1]}) + n) % (size({over[0]}) + 2) - 1"
+        updates = y if over[0] not in y_axes else f"mean({y}, over={over[0]})"
+        return f"Scatter({op}, {x}, {position}, {updates}, over={over[0]})", x_axes
     if kind == "across":
-        return draw(st.sampled_from(_ACROSS)).format(**fields), tuple(axis for axis in x_axes if axis not in over)
+        form = draw(st.sampled_from(_ACROSS))
+        gone = over[:1] if "first" in form else over
+        return form.format(**fields), tuple(axis for axis in x_axes if axis not in gone)
     along = draw(st.sampled_from(_ALONG)).format(**fields)
     if kind == "along":
         return along, x_axes

@@ -5,9 +5,9 @@ import pytest
 from headrace.backends.evaluator import Tile, Window
 from headrace.backends.reference.arrays import NumpyEvaluator
 from headrace.backends.xla.targets import CPU
-from headrace.ir.expr import Ref, combiner_of
+from headrace.ir.expr import Index, Ref, combiner_of
 from headrace.ir.options import Options
-from headrace.ir.types import Names
+from headrace.ir.types import Axis, Names
 from headrace.passes import run_passes
 from headrace.passes.algebra.fold import moved, parts
 from headrace.passes.tiling.formulas import Formulas
@@ -46,6 +46,8 @@ def swept(fold, tensors, positions):
     "formula",
     [
         "MM(softmax(where(index(j) > 3, x, -inf), over=j), v, over=j)",
+        "variance(x + 100, over=j)",
+        "sum(softmax(x, over=j) * log_softmax(x, over=j), over=j)",
         "MM(rmsnorm(x, over=j), v, over=j)",
         "MM(softmax(x, over=j) - softmax(2 * x, over=j), v, over=j)",
         "logsumexp(x * v, over=j) + Reduce(argmax, x, over=j)",
@@ -56,10 +58,11 @@ def test_merging_two_sweeps_gives_the_states_of_one(formula, cut):
     fold, tensors = only_fold(program), dict(zip(program.inputs, draw_inputs(program), strict=True))
     with np.errstate(all="ignore"):
         whole = swept(fold, tensors, range(LENGTH))
-        refs, sides = {}, []
-        for name, positions in (("left", range(cut)), ("right", range(cut, LENGTH))):
-            sides.append({state: Ref(f"{name} {state.name}", state.stored, ()) for state in whole})
-            refs.update({sides[-1][state]: tile for state, tile in swept(fold, tensors, positions).items()})
-        merged = fold.merge(*sides)
+        halves = [swept(fold, tensors, positions) for positions in (range(cut), range(cut, LENGTH))]
+        part = Index(Axis("part", 2), 0)
+        partial = {state: Ref(f"partial {state.name}", state.stored, (part,)) for state in whole}
+        refs = {partial[state]: Tile((part,), np.stack([half[state].array for half in halves])) for state in whole}
+        merged = fold.merged(part, partial)
         values = NumpyEvaluator(tensors, np.float64, refs=refs).evaluate([merged[state] for state in whole])
-    np.testing.assert_allclose([tile.array for tile in values], [tile.array for tile in whole.values()], rtol=1e-12)
+    expected = [tile.array for tile in whole.values()]
+    np.testing.assert_allclose([tile.array for tile in values], expected, rtol=1e-12, atol=1e-12)

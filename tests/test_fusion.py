@@ -207,3 +207,26 @@ def test_a_while_loop_is_counted_as_it_runs():
     report = function.profile(check=True)
     assert report.error < 2e-4
     assert report.kernel_calls > int(np.asarray(report.outputs[1]))
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "variance(x + 1000, over=j)",
+        "MM(x - mean(x, j), x - mean(x, j), over=j)",
+        "mean((x - mean(x, j)) ** 3, j) + mean((x - mean(x, j)) * (y - mean(y, j)), j)",
+        "sum(where(y > 0, (x - sum(where(y > 0, x, 0), j) / max(sum(y > 0, j), 1)) ** 2, 0), j)",
+        "-sum(softmax(x, j) * log(softmax(x, j)), j)",
+        "-sum(softmax(x / 2, j) * log2(softmax(x / 2, j)), j)",
+        "-MM(exp(log_softmax(x, j)), log_softmax(x, j), j)",
+        "-sum(abs(y) * log_softmax(x, j), j)",
+        "sum(softmax(x, j) * (log_softmax(x, j) - log_softmax(y, j)), j)",
+        "logsumexp(x, j) - Gather(x, label, j)",
+        "-Gather(log_softmax(x, j), label, j)",
+    ],
+)
+def test_moments_entropies_and_losses_read_their_input_once(formula):
+    text = f"axis i = 3, j = 11\ndef f(x: f32[i, j], y: f32[i, j], label: i32[i]) -> f32[i]:\n    return {formula}\n"
+    lowered = check(text, tile={"j": 4, "i": 2})
+    assert (lowered.kernel_calls, sweeps(lowered, "j")) == (1, 1)
+    assert lowered.dram_bytes == 4 * (33 * (1 + ("y" in formula)) + 3 * (1 + ("label" in formula)))

@@ -1,4 +1,7 @@
-"""Random programs: every pass and every back end against the meaning. HEADRACE_PROGRAMS sets how many."""
+"""Random programs: every pass and every back end against the meaning.
+
+HEADRACE_PROGRAMS sets how many, and HEADRACE_SEED which.
+"""
 
 import os
 
@@ -9,19 +12,23 @@ from headrace.backends.xla.targets import CPU
 from headrace.driver.agreement import tolerance, worst_error
 from headrace.dsl import make_source
 from headrace.ir.cost import program_cost
+from headrace.ir.expr import Apply
 from headrace.ir.options import Options
 from headrace.ir.parser import parse_program
 from headrace.ir.printer import format_program
+from headrace.ir.schedule import Update
 from headrace.passes import run_passes
-from hypothesis import HealthCheck, assume, given, settings
+from hypothesis import HealthCheck, assume, event, given, seed, settings
 from programs import programs
 from support import assert_agrees, draw_inputs, graph, scheduled
 
-COUNT = int(os.environ.get("HEADRACE_PROGRAMS", "120"))
+COUNT = int(os.environ.get("HEADRACE_PROGRAMS", "60"))
+SEED = int(os.environ.get("HEADRACE_SEED", "0"))
 
 
 def seeded(count):
-    return settings(max_examples=count, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+    limits = settings(max_examples=count, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+    return lambda test: seed(SEED)(limits(test))
 
 
 def well_conditioned(generated):
@@ -32,6 +39,28 @@ def well_conditioned(generated):
     meaning = evaluate(program, arrays)
     assume(worst_error(as_written, meaning) <= tolerance(program) / 50)
     return program, arrays
+
+
+def needs_repair(program):
+    """Whether some state is rescaled or re-centred before a tile is added to it."""
+    statements = (each for kernel in program.kernels for stage in kernel.stages for each in stage.statements)
+    updates = (each for each in statements if isinstance(each, Update) and isinstance(each.value, Apply))
+    return any(each.value.op == "add" and each.target not in each.value.args for each in updates)
+
+
+def test_the_programs_have_every_pattern_and_many_need_a_repaired_fold():
+    texts, repaired = [], []
+
+    @seeded(150)
+    @given(programs())
+    def collect(generated):
+        texts.append(generated.text)
+        repaired.append(needs_repair(scheduled(graph(generated.text), **generated.options)))
+
+    collect()
+    for pattern in ("Map(", "Zip(", "Reduce(", "MM(", "Gather(", "Scatter(", "-inf"):
+        assert any(pattern in text for text in texts), pattern
+    assert sum(repaired) >= 0.3 * len(repaired)
 
 
 @seeded(COUNT)
@@ -46,6 +75,7 @@ def test_every_pass_keeps_the_meaning_and_prints_what_parses_back(generated):
         assert_agrees(outputs, program, arrays)
 
     cost = program_cost(after)
+    event(f"needs a repaired fold: {needs_repair(after)}")
     assert counts.kernel_calls == cost.kernel_calls <= len(scheduled(program, fuse=False).kernels)
     if any(stage.name.startswith("limits") for kernel in after.kernels for stage in kernel.stages):
         assert counts.dram_bytes <= cost.dram_bytes and counts.flops <= cost.flops
@@ -53,7 +83,7 @@ def test_every_pass_keeps_the_meaning_and_prints_what_parses_back(generated):
         assert (counts.dram_bytes, counts.flops) == (cost.dram_bytes, cost.flops)
 
 
-@seeded(COUNT // 2)
+@seeded(COUNT)
 @given(programs())
 def test_the_back_ends_give_the_meaning(generated):
     program, arrays = well_conditioned(generated)

@@ -13,7 +13,8 @@ runs = pytest.mark.skipif(
     not (HAS_MOSAIC and HAS_GPU) and jax.__version_info__ < (0, 12), reason="needs a GPU or JAX 0.12"
 )
 
-FALL_BACKS = {"conjugate_gradient", "decode", "linear_cross_entropy", "matmul"}
+FALL_BACKS = {"conjugate_gradient", "matmul"}
+SPLIT = {"decode", "linear_cross_entropy", "tpch_q6"}
 ATTENTION, ONE_HEAD = example("attention"), {"head": 1, "seq": 256}
 
 LONG_ROWS = """axis m = 128, k = 64, n = 208
@@ -64,6 +65,24 @@ CASES = {
         {"token": 128, "model": 384, "hidden": 64},
         {"tile": {"token": 128}},
     ),
+    "decoding": (example("decode"), {"kv": 512}, {"tile": {"kv": 128}}),
+    "decoding, split": (example("decode"), {"head": 1, "group": 3, "dim": 64}, {}),
+    "decoding one query": (example("decode"), {"group": 1, "kv": 256, "dim": 64}, {}),
+    "a few queries": (ATTENTION, {"head": 1, "seq": 7, "kv": 192}, {"tile": {"kv": 64}}),
+    "a loss": (example("linear_cross_entropy"), {"token": 64, "model": 64, "vocab": 600}, {}),
+    "a long softmax, split": (example("softmax"), {"rows": 1, "cols": 300_000}, {}),
+    "variance in tiles": (rows("layernorm(x + 100, over=c)"), {}, {"tile": {"c": 128}}),
+    "two attentions": (
+        attention("w: f32", "softmax(scores, t) - w * softmax(scores * 2, t)"),
+        {},
+        {"tile": {"t": 128}},
+    ),
+    "no softmax": (attention("w: f32", "sigmoid(scores) / (1 + sum(sigmoid(scores), t))"), {}, {"tile": {"t": 128}}),
+    "an offset at run time": (
+        attention("n: i32", "softmax(where(index(t) <= index(s) + n, scores, -inf), t)"),
+        {},
+        {"tile": {"t": 64}},
+    ),
     "a ragged depth": (example("linear_gelu"), {"m": 64, "k": 200, "n": 128}, {}),
     "ragged on both sides": (example("linear_gelu"), {"m": 136, "k": 64, "n": 208}, {"tile": {"m": 128, "n": 64}}),
     "a ragged sweep of stores": (LONG_ROWS, {}, {"tile": {"m": 128, "n": 64}}),
@@ -110,7 +129,7 @@ def test_every_example_lowers_for_cuda(name, fuse):
     assert ("mosaic_gpu" in lowered_for_cuda(function, graph(example(name)))) == bool(generated)
     assert sum("falls back" in remark for remark in lowered.remarks) == len(lowered.kernels) - len(generated)
     if fuse and name not in FALL_BACKS:
-        assert len(generated) == len(lowered.kernels) == 1
+        assert len(generated) == len(lowered.kernels) <= (2 if name in SPLIT else 1)
 
 
 @lowers

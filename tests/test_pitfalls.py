@@ -1,9 +1,14 @@
 """Places where compilers of this kind are known to go wrong, each at tiles of 1, 2, 3 and the chosen ones."""
 
+import dataclasses
+
 import headrace as hr
 import numpy as np
 import pytest
+from headrace.backends.rdu.target import target_for
 from headrace.backends.reference.interpreter import interpret
+from headrace.backends.xla.targets import CPU
+from headrace.ir.printer import format_program
 from support import as_tuple, graph, scheduled
 
 INF, NAN = np.inf, np.nan
@@ -61,6 +66,31 @@ CASES = {
         [[[88, 0, 0, 0]], [1, 1, 1, 1]],
         [3],
     ),
+    "a gather after a scatter": (
+        "axis j = 3, bin = 1\ndef f(x: f32[j]) -> f32[j]:\n"
+        "    return Gather(Scatter(add, full(0.0, over=bin), 0 * index(j), x, over=bin), 0 * index(j), over=bin)\n",
+        [[1, 2, 3]],
+        [6, 6, 6],
+    ),
+    "a buffer reused while it is still read": (
+        "axis j = 4, u = j\ndef f(x: f32[j]) -> f32[j]:\n"
+        "    doubled = Scatter(add, x, index(u), rename(x, j, u), over=j)\n"
+        "    return doubled + Gather(doubled, 3 - index(j), over=j)\n",
+        [[1, 2, 3, 4]],
+        [10, 10, 10, 10],
+    ),
+    "the last duplicate wins, over two axes": (
+        "axis i = 2, j = 5, bin = 3\ndef f(x: f32[j, i]) -> f32[bin]:\n"
+        "    return Scatter(replace, full(9.0, over=bin), (index(j) + 3 * index(i)) // 2 - 1, x, over=bin)\n",
+        [np.arange(10).reshape(5, 2)],
+        [1, 5, 9],
+    ),
+    "a fusion cycle": (
+        "axis j = 3, u = j\ndef f(x: f32[j]) -> f32[j]:\n"
+        "    a = exp(x)\n    return a + Scatter(add, a, index(u), rename(a, j, u), over=j)\n",
+        [[0, 0, 0]],
+        [3, 3, 3],
+    ),
     "ties across tiles": (along("Reduce(argmax, x, over=j)", "i32"), [[1, 4, 4, 4]], 1),
     "signed division": (along("x // 4 * 10 + x % 4", "i32[j]", "i32"), [[-1]], [-7]),
     "axes of size 1": (
@@ -102,3 +132,29 @@ def test_pitfall(case, tile):
     }
     for name, outputs in results.items():
         np.testing.assert_allclose(np.float64(as_tuple(outputs)[0]), expected, rtol=1e-5, err_msg=name)
+
+
+SPLIT_CASES = {
+    "an empty part": (
+        "axis j = 1\ndef f(s: f32[j], v: f32[j]) -> f32:\n    return MM(masked_softmax(s, v > 0, over=j), v, over=j)\n",
+        [np.zeros(32, np.float32), np.float32([0] * 31 + [7])],
+        7,
+    ),
+    "a narrow partial state": (along("sum(x, over=j)", "f16", "f16"), [np.float16([32000] * 16 + [-32000] * 16)], 0),
+    "variance with a large mean": (along("variance(x, over=j)", "f32"), [np.float32(10000 + np.arange(33) % 3)], 2 / 3),
+    "ties across parts": (along("Reduce(argmax, x, over=j)", "i32"), [np.float32([1] + [4] * 31)], 1),
+}
+
+
+@pytest.mark.parametrize("tile", [1, 2])
+@pytest.mark.parametrize("backend", ["numpy", "xla", "rdu"])
+@pytest.mark.parametrize("case", SPLIT_CASES)
+def test_pitfall_in_a_split_sweep(case, backend, tile):
+    """Only a target with idle units splits, so the schedule is made for one, and then run as text."""
+    text, arrays, expected = SPLIT_CASES[case]
+    own = target_for(hr.load_chip("plasticine")) if backend == "rdu" else CPU
+    roomy = dataclasses.replace(own, parallel_units=4, launch_seconds=0)
+    program = scheduled(graph(text, sizes={"j": len(arrays[0])}), roomy, tile={"j": tile})
+    assert len(program.kernels) == 2
+    result = hr.jit(hr.parse(format_program(program)), backend)(*arrays)
+    np.testing.assert_allclose(np.float64(result), expected, rtol=1e-5)

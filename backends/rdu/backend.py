@@ -127,9 +127,11 @@ class _Run:
 
         self._draw(Bar(kernel.name, "launch", "launch", self._now_cycles, chip.launch_cycles))
         self._now_cycles += chip.launch_cycles
-        may_reuse = self._request.timing_only and not stored and not depends_on_values(kernel)
+        may_reuse = self._request.timing_only and not stored
         tally = self._alike.get(kernel.name) or self._simulate(self._emulated.mappings[kernel.name], may_reuse)
-        if may_reuse:
+        if self._request.trace and kernel.name in self._alike:
+            self._remarks[f"the trace shows the stages of only the first call of kernel '{kernel.name}'"] = None
+        if may_reuse and not depends_on_values(kernel):
             self._alike[kernel.name] = tally
         self._tallies[kernel.name].update(tally)
         self._tallies[kernel.name]["calls",] += 1

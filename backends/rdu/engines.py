@@ -153,6 +153,9 @@ class MatrixModel(EngineModel):
         super().__init__(stage, extent, chip)
         nodes = list(postorder(stage.values))
         self._dots = [node for node in nodes if isinstance(node, Dot)]
+        # Scaling an accumulator and adding to it come with the product. Any more arithmetic takes the PCUs' time.
+        self._others = [node for node in nodes if not isinstance(node, Dot)]
+        self._extra_stages = max(_stages_for(nodes, chip) - 2, 0)
         is_narrow = all(dot.precision.is_narrow for dot in self._dots)
         self._columns_at_once = chip.pcu.stages if chip.pcu.systolic and is_narrow else 1
 
@@ -180,7 +183,10 @@ class MatrixModel(EngineModel):
             )
             depth = _ceiling(_positions(dot.over, count), self.chip.pcu.lanes)
             total += batch * _ceiling(rows, width[0]) * _ceiling(columns, width[1] * self._columns_at_once) * depth
-        return total
+        pcu = self.chip.pcu
+        passes = _ceiling(2, pcu.vector_inputs)  # a PCU with one input takes its two operands in turn
+        results = max(_positions(node.free, count) for node in (*self._dots, *self._others))
+        return total * passes + _ceiling(results * self._extra_stages, self.units(width) * pcu.lanes * pcu.stages)
 
     def ports(self, width: Width) -> list[Port]:
         rows, columns = width
@@ -232,7 +238,7 @@ class CopyModel(EngineModel):
 
 def places_of(stage: Stage) -> list[Read]:
     """Where each statement of a copy stage loads from, or stores to."""
-    places = (Read(each.tensor, each.indices) if isinstance(each, Store) else each.value for each in stage.statements)
+    places = (each.place if isinstance(each, Store) else each.value for each in stage.statements)
     return [place for place in places if isinstance(place, Read)]
 
 

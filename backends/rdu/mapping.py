@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ...ir.errors import Error, Refusal
 from ...ir.schedule import Controller, Kernel, Stage
-from .allocate import Allocation, Allocator, units_of
+from .allocate import Allocation, Allocator, runs_in_turn, units_of
 from .chip import Chip
 from .netlist import Kind, Net, Netlist, Unit
 from .route import Layout, place_and_route
@@ -50,11 +50,11 @@ def map_kernel(kernel: Kernel, chip: Chip) -> Mapped:
 
 def _require_owned_states(kernel: Kernel) -> None:
     """Stages are at different iterations at one time, so only the one that updates a state knows its value."""
-    for controller in kernel.controllers:
+    for controller in (each for each in kernel.controllers if not runs_in_turn(each)):
         for child in controller.body:
             for ref in set(controller.produces).intersection(child.consumes):
                 if isinstance(child, Controller) or ref not in child.produces:
-                    message = f"on this chip, only the stage that updates '{ref.name}' can read it inside its loop"
+                    message = f"on this chip, only the stage that updates '{ref.name}' can read it inside a pipeline"
                     raise Error(message, child.span or kernel.span, "pass it on through a buffer")
 
 

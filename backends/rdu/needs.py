@@ -47,6 +47,7 @@ def _within(kernel: Kernel, needs: Needs) -> None:
     needed = {each for each in statements if isinstance(each, Store) and each.tensor in needs.tensors}
     pending: list[Expr] = [bound for controller in kernel.controllers for bound in controller.bounds]
     pending += [position for read in reads_in(each.value for each in statements) for position in read.args]
+    pending += [position for each in statements if isinstance(each, Store) for position in each.place.args]
     pending += [each.value for each in needed]
     wanted: set[Statement] = set(needed)
     while pending:

@@ -12,10 +12,11 @@ import math
 from dataclasses import dataclass
 
 from ...ir.cost import kernel_cost
-from ...ir.expr import Apply, Const, Expr, Index, TileEnd
-from ...ir.schedule import Kernel
-from ...ir.walk import postorder, reads_in, refs_in
+from ...ir.expr import Expr, Index, TileEnd
+from ...ir.schedule import Kernel, Stage, extents_under
+from ...ir.walk import postorder, refs_in
 from .chip import Chip
+from .engines import places_of
 from .mapping import Mapped
 from .simulation import Setting, Tally, simulate
 
@@ -37,21 +38,20 @@ class Sample:
 
 
 def depends_on_values(kernel: Kernel) -> bool:
-    """Whether two calls could take different times. Where a slice starts makes too little difference to count."""
-    bounds = [bound for controller in kernel.controllers for bound in controller.bounds]
-    return bool(refs_in([*bounds, *(position for position in _positions(kernel) if position.free)]))
+    """Whether two calls could take different times: even where a slice starts decides which bursts it touches."""
+    return bool(refs_in([*_bounds(kernel), *(place for stage in kernel.stages for place in places_of(stage))]))
 
 
 def sample_of(mapped: Mapped, chip: Chip) -> Sample | None:
     """None if the iterations of the outermost loop may differ, or are too few to be worth it."""
     kernel = mapped.kernel
     (top,) = kernel.nests
-    if top.bounds or not top.trips or depends_on_values(kernel) or not all(map(_is_linear, _positions(kernel))):
+    has_parts = any(each.part for controller in kernel.controllers for each in controller.ranges)
+    if has_parts or top.bounds or not top.trips or refs_in(_bounds(kernel)) or not _only_slices(kernel):
         return None
 
     # The pattern repeats with the ranges outside the outermost one that is ragged, or that a bound depends on.
-    bounds = (bound for controller in kernel.controllers for bound in controller.bounds)
-    coupled = {node.index for node in postorder(bounds) if isinstance(node, TileEnd)}
+    coupled = {node.index for node in postorder(_bounds(kernel)) if isinstance(node, TileEnd)}
     ranges = [each for each in top.ranges if each.trips > 1]
     uneven = [place for place, each in enumerate(ranges) if each.is_ragged or each.index in coupled]
     last = 0
@@ -85,17 +85,17 @@ def extrapolate(mapped: Mapped, setting: Setting, sample: Sample) -> Tally:
     return simulate(mapped, setting)
 
 
-def _positions(kernel: Kernel) -> list[Expr]:
-    return [position for stage in kernel.stages for read in reads_in(stage.values) for position in read.args]
+def _bounds(kernel: Kernel) -> list[Expr]:
+    return [bound for controller in kernel.controllers for bound in controller.bounds]
 
 
-def _is_linear(position: Expr) -> bool:
-    """Whether the position steps evenly with the indices, so that all tiles have one shape in memory."""
-    return all(
-        isinstance(node, Index) or (isinstance(node, Apply) and (node.op in ("add", "sub", "neg") or _is_scaling(node)))
-        for node in postorder([position], skip=lambda node: not node.free)
-    )
-
-
-def _is_scaling(node: Apply) -> bool:
-    return node.op == "mul" and any(isinstance(arg, Const) for arg in node.args)
+def _only_slices(kernel: Kernel) -> bool:
+    """Whether all the tiles of each copy have one shape in memory. Those of a gather need not."""
+    for stage, around in kernel.walk():
+        for place in places_of(stage) if isinstance(stage, Stage) else ():
+            extents = extents_under(around)
+            for position, axis in zip(place.args, place.tensor.axes, strict=True):
+                is_slice = isinstance(position, Index) and position.axis.size <= axis.size
+                if not is_slice and any(extents.get(index, index.axis.size) > 1 for index in position.free):
+                    return False
+    return True

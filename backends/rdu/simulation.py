@@ -19,7 +19,7 @@ import simpy
 from ...ir.cost import stage_work
 from ...ir.errors import Error
 from ...ir.expr import Ref
-from ...ir.schedule import Controller, Engine, Stage, Store
+from ...ir.schedule import Combine, Controller, Engine, Stage, Store
 from ...ir.types import Tensor
 from ..evaluator import Array, Tile
 from ..reference.tiles import Point, poisoned, window_at
@@ -62,7 +62,7 @@ class _Chip:
         self.setting = setting
         self.clock = simpy.Environment()
         self.memory = Memory(setting.chip)
-        self.coalescing_units = simpy.Resource(self.clock, setting.chip.dram.coalescing_units)
+        self.coalescing_units = simpy.Resource(self.clock)  # they work on one batch together
         self.tally: Tally = collections.Counter()
         self.counters: dict[Counter, None] = {}  # those of the controllers that are running
         kernel = mapped.kernel
@@ -103,6 +103,7 @@ class _Frame:
         self._numbers = [outside.tile_numbers(each) for each in controller.ranges]
         self.trips = math.prod(len(visited) for visited, _ in self._numbers) if cells is None else len(cells)
         self.states = outside.initial(each for each in controller.states if each.ref in computed)
+        self.visible = self.states
         inner_states = (state for child in controller.body if isinstance(child, Controller) for state in child.states)
         self._buffers = [each for each in (*controller.buffers, *inner_states) if each.ref in computed]
         self._slots: dict[tuple[Ref, int], Tile] = {}
@@ -116,7 +117,7 @@ class _Frame:
     def point(self, trip: int, tiles: tuple[int, ...]) -> Point:
         outside = self._outside
         windows = {each.index: window_at(each, tile) for each, tile in zip(self._controller.ranges, tiles, strict=True)}
-        refs = {**outside.refs, **self.states}
+        refs = {**outside.refs, **self.visible}
         here = Point(outside.tensors, {**outside.windows, **windows}, refs)
         for buffer in self._buffers:
             slot = buffer.ref, trip % buffer.slots
@@ -148,6 +149,7 @@ class _Pipeline:
         start, frame = self._clock.now, _Frame(controller, outside, self._chip.computed, cells)
         if controller in self._chip.in_turn:
             for iteration in frame.iterations():
+                frame.visible = dict(frame.states)  # an update shows only in the next iteration
                 for child in controller.body:
                     yield from self._fire(child, frame, *iteration)
         else:
@@ -217,7 +219,6 @@ class _Pipeline:
                 (stage, "busy"): cycles,
                 (stage, "work"): work_cycles,
                 (stage, "steps"): allocation.models[stage].steps(allocation.widths[stage], here.count),
-                ("dram_bytes",): effort[Engine.COPY],
                 ("flops",): effort[Engine.MATRIX] + effort[Engine.VECTOR],
             }
         )
@@ -231,7 +232,8 @@ class _Pipeline:
         for statement, place in zip(stage.statements, chip.places[stage], strict=True):
             where = touched(place, chip.setting.bases[place.tensor], here)
             is_write, is_sparse = isinstance(statement, Store), not isinstance(where, Block)
-            batches += [(batch, is_write, is_sparse) for batch in chip.memory.batches(where)]
+            directions = (False, True) if isinstance(statement, Combine) and statement.op != "replace" else (is_write,)
+            batches += [(batch, each, is_sparse) for batch in chip.memory.batches(where) for each in directions]
         start, sent, total = int(clock.now), 0, sum(batch.bursts for batch, _, _ in batches)
         ends: list[int] = []
         for batch, is_write, is_sparse in batches:
@@ -239,10 +241,15 @@ class _Pipeline:
             ready = max(has_room, start + work_cycles * sent // max(total, 1))
             if ready > clock.now:
                 yield clock.timeout(ready - clock.now)
-            if is_sparse:  # a coalescing unit sends on one burst in a cycle
-                with chip.coalescing_units.request() as unit:
-                    yield unit
-                    yield clock.timeout(batch.bursts)
+            if is_sparse:  # each coalescing unit sends on one burst in a cycle
+                cycles = math.ceil(batch.bursts / chip.setting.chip.dram.coalescing_units)
+                chip.tally["coalescing",] += cycles
+                with chip.coalescing_units.request() as turn:
+                    yield turn
+                    yield clock.timeout(cycles)
             ends.append(chip.memory.serve(batch, is_write, int(clock.now)))
             sent += batch.bursts
         yield clock.timeout(max([*ends, clock.now]) - clock.now)
+        # Many addresses of a gather can fall in one burst, which then moves once.
+        wanted_bytes = here.effort(chip.work[stage])[Engine.COPY]
+        chip.tally["dram_bytes",] += min(wanted_bytes, total * chip.setting.chip.dram.burst_bytes)

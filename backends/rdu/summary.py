@@ -46,9 +46,11 @@ def energy_joules(mapped: Mapped, tally: Tally, chip: Chip) -> float:
 
 
 def _bottleneck(mapped: Mapped, tally: Tally) -> str:
-    """The busiest stage. If that is a copy which mostly waits for its data, the DRAM."""
+    """The busiest stage. If that is a copy which mostly waits for its data, what it waits for."""
     busiest = max(mapped.kernel.stages, key=lambda stage: tally[stage, "busy"])
     is_waiting = busiest.engine is Engine.COPY and tally[busiest, "work"] < 0.9 * tally[busiest, "busy"]
+    if is_waiting and tally["coalescing",] > 0.75 * tally["cycles",]:
+        return "coalescing units"
     return "DRAM" if is_waiting else busiest.name
 
 

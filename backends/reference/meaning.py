@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ...ir.expr import Apply, Index, Read
-from ...ir.graph import Definition, Nest
-from ...ir.program import Program, all_steps
+from ...ir.graph import Definition, Nest, Scatter
+from ...ir.program import Program, all_steps, is_plain_nest
 from ...ir.schedule import Kernel
 from ...ir.types import Tensor
 from ...ir.walk import postorder
@@ -18,6 +18,7 @@ from ..evaluator import Array
 from ..memory import require_memory
 from .arrays import NumpyEvaluator
 from .regions import run_steps
+from .scatter import scatter_into
 
 _FLOAT64_BYTES = 8
 _UNCHECKED_BYTES = 1 << 24  # asking the system costs more than allocating this much
@@ -38,6 +39,8 @@ def evaluate(program: Program, arrays: Sequence[Array], trips: Counter[str] | No
             for tensor in definition.reads:
                 if last_readers.get(tensor) is definition:
                     del tensors[tensor]
+        if nest.scatter:
+            tensors[nest.writes[0]] = _scattered(tensors[nest.writes[0]], nest.scatter, tensors)
 
     with np.errstate(all="ignore"):
         run_steps(program.body, tensors, launch, Counter() if trips is None else trips)
@@ -57,6 +60,14 @@ def _compute(definition: Definition, tensors: Mapping[Tensor, Array]) -> Array:
     return evaluator.spread(tile, evaluator.dims(definition.indices)).reshape(definition.tensor.shape)
 
 
+def _scattered(base: Array, scatter: Scatter, tensors: Mapping[Tensor, Array]) -> Array:
+    evaluator, result = NumpyEvaluator(tensors, np.float64), np.array(base, order="C")
+    tiles = evaluator.evaluate([*scatter.positions, scatter.value])
+    *positions, values = (evaluator.spread(tile, evaluator.dims(scatter.indices)) for tile in tiles)
+    scatter_into(result, scatter.op, positions, values)
+    return result
+
+
 def _working_bytes(definition: Definition) -> int:
     """Room for the largest array that the definition makes, and for one operand or temporary beside it."""
     made = [node.free for node in postorder([definition.body]) if isinstance(node, Apply | Read)]
@@ -74,7 +85,7 @@ def _require_room(definition: Definition) -> None:
 
 def _last_readers(program: Program) -> dict[Tensor, Definition]:
     """For each tensor that no loop and no result needs, the definition after which it can go."""
-    others = [step for step in all_steps(program.body) if not isinstance(step, Nest)]
+    others = [step for step in all_steps(program.body) if not is_plain_nest(step)]
     kept = {*program.outputs, *(tensor for step in others for tensor in step.reads)}
     definitions = [definition for step in program.body if isinstance(step, Nest) for definition in step.definitions]
     return {tensor: definition for definition in definitions for tensor in definition.reads if tensor not in kept}

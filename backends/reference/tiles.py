@@ -11,10 +11,11 @@ import numpy as np
 from ...ir.cost import Work
 from ...ir.errors import Error
 from ...ir.expr import Apply, Expr, Index, Ref, TileEnd
-from ...ir.schedule import Assign, Buffer, Engine, Interval, Range, Statement, Store
+from ...ir.schedule import Assign, Buffer, Combine, Engine, Interval, Range, Statement, Store
 from ...ir.types import DType, Tensor
 from ..evaluator import Array, Tile, Window
 from .arrays import NumpyEvaluator
+from .scatter import scatter_into
 
 _POISON = {DType.I32: -(2**31), DType.BOOL: True}  # for the types that have no NaN
 
@@ -76,6 +77,9 @@ class Point(NumpyEvaluator):
 
         (start, stop), (inner_start, inner_stop) = positions(each.visited, (0, size)), positions(each.interior, (0, 0))
         visited = range(start // each.tile, -(-stop // each.tile) if start < stop else 0)
+        if each.part:
+            length = -(-len(visited) // each.part.axis.size)
+            visited = visited[self.window(each.part).start * length :][:length]
         return visited, range(-(-inner_start // each.tile), inner_stop // max(each.extent, 1))
 
     def initial(self, states: Iterable[Buffer]) -> dict[Ref, Tile]:
@@ -89,7 +93,12 @@ class Point(NumpyEvaluator):
         """Writes into the buffers' slots and the tensors, and returns the next values of states."""
         updates = {}
         for statement, value in zip(statements, self.evaluate([each.value for each in statements]), strict=True):
-            if isinstance(statement, Store):
+            if isinstance(statement, Combine):
+                dims = self.dims(statement.indices)
+                tiles = [*self.evaluate(statement.positions), value]
+                *positions, values = (np.asarray(self.spread(tile, dims)[self.inside(dims)]) for tile in tiles)
+                scatter_into(self.tensors[statement.tensor], statement.op, positions, values)
+            elif isinstance(statement, Store):
                 indices = statement.indices
                 tile = self.spread(value, self.dims(indices)).reshape(self.shape(indices))
                 starts = (self.window(index).start for index in indices)

@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ...ir.expr import Combiner, Index, Read, Ref
-from ...ir.schedule import Assign, Control, Controller, Kernel, Stage, Store
+from ...ir.expr import Combiner, Const, Index, Read, Ref
+from ...ir.schedule import Assign, Combine, Control, Controller, Kernel, Stage, Store
 from ...ir.types import DType, Tensor
 from ..evaluator import Array, Tile, Window, aligned, split_dot
 from .scalars import REDUCERS
+from .scatter import scattered
 from .stages import JaxEvaluator, rounded
 from .trips import Number, Stretch, Trips, repeat
 
@@ -99,7 +100,17 @@ class _Emitter:
         self, stage: Stage, here: _Tiles, refs: dict[Ref, Tile], results: dict[str, Array], updates: dict[Ref, Array]
     ) -> None:
         for statement, value in zip(stage.statements, here.compute(stage.values), strict=True):
-            if isinstance(statement, Store):
+            if isinstance(statement, Combine):
+                tensor, dims = statement.tensor, here.dims(statement.indices)
+                counts = here.covering(here.node(Const(True), []), statement.indices, Const(False))
+                *positions, values, counts = (
+                    here.spread(each, dims) for each in (*here.evaluate(statement.positions), value, counts)
+                )
+                array = self.unpacked(results[tensor.name], tensor)
+                results[tensor.name] = self.packed(
+                    scattered(array, statement.op, positions, values.astype(array.dtype), counts)
+                )
+            elif isinstance(statement, Store):
                 indices, name = statement.indices, statement.tensor.name
                 tile = here.spread(value, here.dims(indices)).astype(statement.tensor.dtype.numpy)
                 starts = [here.integer(here.window(index).start) for index in indices]

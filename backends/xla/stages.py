@@ -63,7 +63,7 @@ def rounded(product: Array) -> Array:
 
 
 def _products_before_a_shift(values: list[Expr]) -> set[Expr]:
-    """The products that may be about to cancel: in an exponent, or against something with fewer indices.
+    """The products that may be about to cancel: in an exponent, as a mean, or against something with fewer indices.
 
     Such a product must be rounded just as it was when its maximum was taken. A fused multiply-add would keep its
     extra bits, and with large values exp(x - peak) would then overflow.
@@ -72,7 +72,8 @@ def _products_before_a_shift(values: list[Expr]) -> set[Expr]:
     for node in postorder(values):
         if isinstance(node, Apply) and node.op in ("add", "sub") and node.dtype is DType.F32:
             narrow, wide = sorted(node.args, key=lambda arg: len(arg.free))
-            if len(narrow.free) < len(wide.free) and not isinstance(narrow, Const):
+            is_mean = node.op == "sub" and isinstance(node.args[1], Apply) and node.args[1].op == "div"
+            if is_mean or (len(narrow.free) < len(wide.free) and not isinstance(narrow, Const)):
                 products.update(_products(node.args))
         elif isinstance(node, Apply) and node.op in ("exp", "exp2"):
             products.update(_products(node.args[0].args))

@@ -39,7 +39,7 @@ class Trips:
 
     def __init__(self, controller: Controller, outside: Evaluator) -> None:
         self._ranges = controller.ranges
-        self._reduces = bool(controller.states)
+        self._reduces = bool(controller.states) or controller.scatters
         self._outside = outside
         count = controller.trips
         if count > LARGEST_SIZE:
@@ -50,6 +50,10 @@ class Trips:
             first, last = self._positions(visited)
             self.start = _quotient(first, self._ranges[0].tile)
             self.stop = _select(first < last, _ceiling(last, self._ranges[0].tile), self.start)
+        if len(self._ranges) == 1 and (part := self._ranges[0].part):
+            length = _ceiling(self.stop - self.start, part.axis.size)
+            self.start = _least(self.start + outside.window(part).start * length, self.stop)
+            self.stop = _least(self.start + length, self.stop)
 
     def stretches(self, split_ragged: bool) -> list[Stretch]:
         """The interior and the edges. With `split_ragged`, a ragged tile is an edge even where there is no mask."""

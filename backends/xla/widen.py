@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 from ...ir.capacity import buffer_bytes
 from ...ir.expr import Index
-from ...ir.schedule import Controller, Kernel
+from ...ir.schedule import Combine, Controller, Kernel
 
 _BUDGET_BYTES = 2**30
 
@@ -16,9 +16,15 @@ def widened(kernel: Kernel, fixed: Collection[str]) -> Kernel:
     """Doubles the tiles of all axes but the `fixed` ones in turn, as far as the budget goes.
 
     A schedule means the same at any tile size, so nothing else has to change.
+    Only a split sweep's parts, and the order of a scatter that replaces, must stay as they are.
     """
     growing = dict.fromkeys(each.index for controller in kernel.controllers for each in controller.ranges)
-    growing = dict.fromkeys(index for index in growing if index.axis.name not in fixed)
+    replaces = (
+        each for nest in kernel.nests for each in nest.stores if isinstance(each, Combine) and each.op == "replace"
+    )
+    ordered = [index for each in replaces for index in [i for i in each.indices if i not in each.positions][:-1]]
+    ordered += [each.part for controller in kernel.controllers for each in controller.ranges if each.part]
+    growing = dict.fromkeys(index for index in growing if index.axis.name not in fixed and index not in ordered)
     while growing:
         for index in list(growing):
             doubled = _doubled(kernel, index)

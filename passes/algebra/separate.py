@@ -4,9 +4,10 @@ A value *varies* if it depends on a reduced index, and *moves* if it needs the f
 the same sweep. A summand that does both cannot be computed as it stands. Each rule below takes one operation apart,
 until the summand is a sum of terms of the form
 
-    late(where(gates, factors * exp(slope * (value - pivot)), 0))
+    late(where(gates, product of factors, 0))
 
-in which nothing inside `late(...)` moves, and `late` is linear and does not vary, so it can be applied to the sum.
+`late` is linear and does not vary, so it can be applied to the sum. A factor either does not move, or is an `Affine`
+or an `Exponential`, which `expansion.py` can write about a running pivot.
 """
 
 from __future__ import annotations
@@ -31,18 +32,28 @@ _LONGEST_CHAIN = 100  # of operations that are put off, since they are composed 
 
 
 @dataclass(frozen=True, eq=False)
-class Exponential:
-    """`exp(exponent(value))`, for an exponent that is `slope * value` plus something that moves.
+class Affine:
+    """`slope * source` plus something that moves. For any pivot, that is `slope * (source - pivot) + at(pivot)`."""
 
-    For any pivot, that is `exp(slope * (value - pivot)) * exp(exponent(pivot))`. The first factor does not move, and
-    with the largest value as the pivot it cannot overflow. The slope is never negative.
+    node: Expr  # as the program wrote it
+    source: Expr  # the one thing in it that varies
+    slope: Expr
+    at: Function
+
+
+@dataclass(frozen=True, eq=False)
+class Exponential:
+    """`exp(exponent)`, which for any pivot is `exp(slope * (source - pivot)) * exp(exponent.at(pivot))`.
+
+    The first factor does not move, and with the right extreme of the source as the pivot, it cannot overflow.
     """
 
     node: Apply  # as the program wrote it: exp or exp2
-    source: Expr  # the one thing in the exponent that varies
-    value: Expr  # the source, negated if its slope was negative
-    slope: Expr
-    exponent: Function
+    exponent: Affine
+
+    def oriented(self, x: Expr) -> Expr:
+        """Negates under a negative slope, so that the right extreme is always a maximum. It is its own inverse."""
+        return apply("where", apply("lt", self.exponent.slope, ZERO), apply("neg", x), x)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +64,7 @@ class Rounded:
     factors: tuple[Factor, ...]
 
 
-Factor: TypeAlias = Expr | Exponential | Rounded
+Factor: TypeAlias = Expr | Affine | Exponential | Rounded
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +75,7 @@ class Term:
     scales: tuple[Expr, ...] = ()  # the late factors and divisors that move
 
     @property
-    def leaves(self) -> list[Expr | Exponential]:
+    def leaves(self) -> list[Expr | Affine | Exponential]:
         leaves, pending = [], list(self.factors)
         while pending:
             if isinstance(factor := pending.pop(), Rounded):
@@ -98,11 +109,15 @@ _Rule: TypeAlias = Generator[Expr, list[Term], list[Term]]  # yields an operand,
 class Separator:
     def __init__(self, summands: Collection[Expr], over: Collection[Index], running: Mapping[Expr, object]) -> None:
         self._over = frozenset(over)
+        self._running = running
         self._moving: set[Expr] = set()
-        for node in postorder(summands):
-            if node in running or not self._moving.isdisjoint(node.args):
-                self._moving.add(node)
         self._answers: dict[Expr, list[Term]] = {}
+        self._find_moving(summands)
+
+    def _find_moving(self, roots: Collection[Expr]) -> None:
+        for node in postorder(roots, skip=self.moves):
+            if node in self._running or not self._moving.isdisjoint(node.args):
+                self._moving.add(node)
 
     def moves(self, node: Expr) -> bool:
         return node in self._moving
@@ -131,17 +146,26 @@ class Separator:
                 # Splitting `x - mean` like this would expand about 0 and cancel badly, so both sides must be mixed.
                 left_terms, right_terms = (yield operands[0]), (yield operands[1])
                 terms = left_terms + (right_terms if node.op == "add" else _negated(right_terms))
+            case Apply("add" | "sub"):
+                terms = [Term(factors=(self._affine(node),))]
+            case Apply("log" | "log2"):
+                terms = yield self._without_logarithm(node)
             case Apply("where", (condition, _, _)) if not (self.varies(condition) and self.moves(condition)):
                 terms = yield from self._choice(node)
             case Apply("exp" | "exp2", (Apply("where", (condition, exponent, Const(value))),)) if value == -math.inf:
                 terms = yield self._masked_exponential(node.op, condition, exponent)
             case Apply("exp" | "exp2"):
-                terms = [Term(factors=(self._exponential(node),))]
+                terms = [Term(factors=(Exponential(node, self._affine(node.args[0])),))]
             case Apply("round_f32", (operand,)):
                 terms = yield operand  # a kernel's floats are f32 already
             case Apply("round_bf16" | "round_f16", (operand,)):
                 terms = yield operand
-                if len(terms) > 1 or (node.op == "round_f16" and not all(term.fits_f16 for term in terms)):
+                has_affine = any(isinstance(leaf, Affine) for term in terms for leaf in term.leaves)
+                if (
+                    len(terms) > 1
+                    or has_affine
+                    or (node.op == "round_f16" and not all(term.fits_f16 for term in terms))
+                ):
                     raise Inseparable(node)
                 terms = [dataclasses.replace(term, factors=(Rounded(node.op, term.factors),)) for term in terms]
             case _:
@@ -176,13 +200,31 @@ class Separator:
         """exp(where(c, x, -inf)) = where(c, exp(x), 0)"""
         power = apply(op, exponent)
         masked = apply("where", condition, power, ZERO)
-        self._moving.update([masked, power] if self.moves(exponent) else [masked])
+        self._find_moving([masked])
         return masked
 
-    def _exponential(self, node: Apply) -> Exponential:
-        """Follows the exponent down to the one value in it that varies, through operations that keep it affine."""
+    def _without_logarithm(self, node: Apply) -> Expr:
+        """log(exp(x) / t) = x - log(t), and likewise for a factor."""
+        (value,), offsets = node.args, []
+        while isinstance(value, Apply) and value.op in ("mul", "div", "round_f32"):
+            varying, *others = sorted(value.args, key=self.varies, reverse=True)
+            if any(map(self.varies, others)) or (value.op == "div" and varying is not value.args[0]):
+                raise Inseparable(node)
+            offsets += [("add" if value.op == "mul" else "sub", apply(node.op, other)) for other in others]
+            value = varying
+        if not (isinstance(value, Apply) and value.op in ("exp", "exp2")):
+            raise Inseparable(node)
+        bases = {"exp": 1.0, "log": 1.0, "exp2": math.log(2), "log2": math.log(2)}
+        result, ratio = value.args[0], bases[value.op] / bases[node.op]
+        for op, operand in [*([("mul", Const(ratio))] if ratio != 1 else []), *reversed(offsets)]:
+            result = apply(op, result, operand)
+        self._find_moving([result])
+        return result
+
+    def _affine(self, node: Expr) -> Affine:
+        """Follows a value down to the one thing in it that varies, through operations that keep it affine."""
         path: list[tuple[Apply, int]] = []
-        value = node.args[0]
+        value = node
         scale: Expr = ONE
         is_last = False
         while not is_last and (self.moves(value) or scaled(value)):
@@ -204,17 +246,13 @@ class Separator:
             path.append((value, place))
             value = value.args[place]
 
-        def oriented(x: Expr) -> Expr:
-            return apply("where", apply("lt", scale, ZERO), apply("neg", x), x)
-
-        def exponent(pivot: Expr) -> Expr:
+        def at(pivot: Expr) -> Expr:
             # The program's own operations, in its own order: regrouping them would cancel differently.
-            result = oriented(pivot)
             for parent, place in reversed(path):
-                result = apply(parent.op, *parent.args[:place], result, *parent.args[place + 1 :])
-            return result
+                pivot = apply(parent.op, *parent.args[:place], pivot, *parent.args[place + 1 :])
+            return pivot
 
-        return Exponential(node, value, oriented(value), apply("abs", scale), exponent)
+        return Affine(node, value, scale, at)
 
 
 def product(node: Expr, left: list[Term], right: list[Term]) -> list[Term]:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import dataclasses
 
 from ...ir.errors import Span
-from ...ir.expr import Dot, Expr, Index, Read, Reduce, Reduction
+from ...ir.expr import Const, Dot, Expr, Index, Read, Reduce, Reduction, apply, free_in, reduce
 from ...ir.graph import Nest
 from ...ir.program import View
 from ...ir.types import Axis, Names, Tensor
-from ...ir.walk import Substitution, postorder, rewrite
+from ...ir.walk import Substitution, postorder, reads_in, rewrite, unused_indices
 from ..algebra.scales import pull_scale_out
 from ..reshaping import Parts, sliced
 
@@ -22,7 +22,17 @@ class Formulas:
         self.views: dict[tuple[Tensor, Parts], View] = {}  # under which its reads are plain slices
         self._names = names
         self._definitions = {each.tensor: each for each in nest.definitions}
-        self.substitute = Substitution({each.tensor: (each.indices, each.body) for each in nest.definitions})
+        reductions = (node for node in postorder(nest.expressions) if isinstance(node, Reduce))
+        self._swept = {
+            (read.tensor, place)
+            for node in reductions
+            for read in reads_in(node.args)
+            for place, position in enumerate(read.args)
+            if position in node.over
+        }
+        self.substitute = Substitution(
+            {each.tensor: (each.indices, each.body) for each in nest.definitions}, self._picked
+        )
         stored = (each for each in nest.definitions if each.stored)
         inlined = {each: self.substitute(each.body, {}) for each in stored}
         new = rewrite(inlined.values(), lambda node: self._through_view(pull_scale_out(node)))
@@ -40,6 +50,22 @@ class Formulas:
         indices: list[Index] = [index for result in self.results for index in result.indices]
         indices += [index for reduction in self.reductions for index in reduction.over]
         return list(dict.fromkeys(index.axis for index in indices))
+
+    def _picked(self, read: Read) -> Expr | None:
+        """x[t, label[t]] = sum(j) where(j == label[t], x[t, j], 0), which is free in a sweep that passes x anyway."""
+        for place, position in enumerate(read.args):
+            others = [*read.args[:place], *read.args[place + 1 :]]
+            is_one_for_each_row = set(position.free) <= set(free_in(others))
+            if (
+                (read.tensor, place) in self._swept
+                and read.dtype.is_float
+                and is_one_for_each_row
+                and reads_in([position])
+            ):
+                (index,) = unused_indices([Index(read.tensor.axes[place], 0)], taken=read.free)
+                element = Read(read.tensor, (*others[:place], index, *others[place:]))
+                return reduce("add", (index,), apply("where", apply("eq", index, position), element, Const(0.0)))
+        return None
 
     def _through_view(self, node: Expr) -> Expr:
         if not isinstance(node, Read) or (found := sliced(node)) is None:

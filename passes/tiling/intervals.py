@@ -79,7 +79,7 @@ class Analysis:
         ours, other = (greater, lesser) if is_floor else (lesser, greater)
         if self._index in other.free or not _is_small(ours):
             return None
-        limits = self._extremes(other) if _is_small(other) else self._at_run_time(other)
+        limits = self._extremes(other) if _is_small(other) else self._shifted(other) or self._at_run_time(other)
         if limits is None:
             return None
         low, high = (_plus(limit, gap if is_floor else -gap) for limit in limits)
@@ -114,6 +114,29 @@ class Analysis:
         if is_floor:
             return Extent(Interval(low, stop), Interval(high, stop))
         return Extent(Interval(start, _plus(high, 1)), Interval(start, _plus(low, 1)))
+
+    def _shifted(self, expr: Expr) -> Extremes | None:
+        """The extremes of positions plus one run-time integer, in scalar arithmetic. If that is huge, anything goes."""
+        shifts: list[tuple[Expr, int]] = []
+        positions: list[Expr] = []
+        pending = [(expr, 1)]
+        while pending and len(positions) < _DEEPEST_CONDITION and len(shifts) < 2:
+            node, sign = pending.pop()
+            if _is_small(node):
+                positions.append(node if sign > 0 else apply("neg", node))
+            elif isinstance(node, Apply) and node.op in ("add", "sub"):
+                pending += [(node.args[0], sign), (node.args[1], sign if node.op == "add" else -sign)]
+            else:
+                shifts.append((node, sign))
+        if pending or not positions or len(shifts) != 1 or not _is_small(known := apply_all("add", positions)):
+            return None
+        ((shift, sign),) = shifts
+        if not (span := self._extremes(known)) or not (ends := self._at_run_time(shift)):
+            return None
+        low, high = ends if sign > 0 else (apply("neg", ends[1]), apply("neg", ends[0]))
+        is_safe = apply("le", apply("max", high, apply("neg", low)), Const(SAFE_MAGNITUDE))
+        least = apply("where", is_safe, _plus(span[0], low), Const(-2 * SAFE_MAGNITUDE))
+        return clamped(least), clamped(apply("where", is_safe, _plus(span[1], high), Const(2 * SAFE_MAGNITUDE)))
 
     def _extremes(self, expr: Expr) -> Extremes | None:
         """The extremes of a function of positions that is monotonic in each."""

@@ -15,7 +15,7 @@ from ...ir.expr import Apply, Const, Dot, Expr, Index, Read, Reduce, Reduction, 
 from ...ir.graph import Definition
 from ...ir.printer import format_expr
 from ...ir.schedule import Assign, Control, Statement, Store, Update
-from ...ir.types import Axis, DType, Names
+from ...ir.types import Axis, DType, Names, Tensor
 from ...ir.walk import postorder, rebuild_reduction, replace, with_args
 from ..algebra.fold import Fold, moved, parts
 from .formulas import Formulas
@@ -41,15 +41,35 @@ class Block:
 
 
 class LoopBuilder:
-    def __init__(self, formulas: Formulas, whole: Collection[Axis]) -> None:
+    def __init__(self, formulas: Formulas, whole: Collection[Axis], taken: tuple[str, ...]) -> None:
+        self.taken = taken  # names that the rest of the kernel has
         self._formulas = formulas
         self._whole = whole
-        self.names = Names(tuple(axis.name for axis in formulas.axes))
+        self.names = Names((*taken, *(axis.name for axis in formulas.axes)))
         self.labels: dict[Expr, str] = {}
         self._derived: dict[Expr, str | Expr] = {}
         self._planner = Planner(formulas, self._is_cut, self._name_for)
         self.grid = Block(Control.PARALLEL, self._grid_indices(), None)
-        self._results(self.grid, formulas.results)
+
+    def all_results(self) -> None:
+        self._results(self.grid, self._formulas.results)
+
+    def states_only(self, part: Index, names: Names) -> tuple[Fold, dict[Ref, Store]]:
+        """Builds just the nest's one sweep, in a grid that has `part` too, and stores its states in new tensors."""
+        grid = self.grid
+        grid.indices = (*grid.indices, part)
+        (fold,) = self._sweeps(grid, [each.body for each in self._formulas.results], finish=False)
+        stores = {}
+        for state in (state for accumulator in fold.accumulators.values() for state in accumulator.states):
+            indices = (*(index for index in grid.indices if index not in state.indices), *state.indices)
+            tensor = Tensor(names.fresh(f"{state.name}_parts"), state.stored, tuple(index.axis for index in indices))
+            stores[state] = self._store(grid, tensor, indices, state)
+        return fold, stores
+
+    def _store(self, block: Block, tensor: Tensor, indices: tuple[Index, ...], formula: Expr) -> Store:
+        tile = Ref(self.names.fresh(f"{tensor.name}_tile"), tensor.dtype, indices)
+        block.body += [Assign(tile, self._value(formula, block)), store := Store(tensor, indices, tile)]
+        return store
 
     @property
     def remarks(self) -> list[Remark]:
@@ -79,25 +99,26 @@ class LoopBuilder:
             remaining = [index for index in result.indices if self._is_cut(index) and index not in looped]
             if remaining:
                 inner.setdefault(remaining[0], []).append(result)
-                continue
-            tile = Ref(self.names.fresh(f"{result.tensor.name}_tile"), result.tensor.dtype, result.indices)
-            block.body += [Assign(tile, self._value(result.body, block)), Store(result.tensor, result.indices, tile)]
+            else:
+                self._store(block, result.tensor, result.indices, result.body)
         for index, group in inner.items():
             loop = Block(Control.SEQUENTIAL, (index,), block)
             self._results(loop, group)
             block.body.append(loop)
 
-    def _sweeps(self, block: Block, roots: Iterable[Expr]) -> None:
+    def _sweeps(self, block: Block, roots: Iterable[Expr], finish: bool = True) -> list[Fold]:
         chain = block.chain
         looped = [index for each in chain for index in each.indices]
-        for fold in self._planner.plan(roots, looped, lambda node: any(node in each.computed for each in chain)):
+        folds = self._planner.plan(roots, looped, lambda node: any(node in each.computed for each in chain))
+        for fold in folds:
             loop = Block(Control.SEQUENTIAL, fold.over, block)
             self._derived |= fold.labels
             self._step(loop, fold)
             block.body.append(loop)
             block.computed.update({state: state for state in loop.states})
-            for reduction, finish in fold.finish.items():
-                block.computed[reduction] = self._labelled(self._value(finish, block), reduction)
+            for reduction, formula in fold.finish.items() if finish else ():
+                block.computed[reduction] = self._labelled(self._value(formula, block), reduction)
+        return folds
 
     def _step(self, loop: Block, fold: Fold) -> None:
         self._sweeps(loop, (arg for takes in fold.accumulators for arg in takes.args))

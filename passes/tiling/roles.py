@@ -54,7 +54,8 @@ def _vector_roles(formulas: Formulas, target: Target) -> Iterable[tuple[Index, R
         yield contiguous, Role.LANES
     else:
         yield contiguous, Role.COLUMNS
-        yield _longest(others), Role.ROWS
+        reduced = {index for node in formulas.reductions for index in node.over}
+        yield _longest([index for index in others if index not in reduced] or others), Role.ROWS
 
 
 def _wide(indices: Iterable[Index]) -> list[Index]:

@@ -21,7 +21,7 @@ class StageCutter:
         self._loops = loops
         self._target = target
         self._is_matrix = is_matrix
-        self._stage_names = Names()
+        self._stage_names = Names(loops.taken)
 
     def controller(self, block: Block) -> Controller:
         """Its ranges have tiles of 1 for now: the stages are the same at any size."""

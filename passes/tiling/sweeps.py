@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from ...ir.expr import Dot, Expr, Index, Read, Reduce, Reduction
 from ...ir.walk import postorder, rebuild_reduction, unused_indices
+from ..algebra.expansion import join
 from ..algebra.fold import Fold
 from .formulas import Formulas
 
@@ -52,7 +53,10 @@ class Planner:
         return [sweep.fold for sweep in sweeps]
 
     def _join(self, sweep: Sweep, reduction: Reduction, moving: list[Expr]) -> bool:
-        """A reduction joins a sweep of the same length that reads some of its data, whatever the axes are called."""
+        """A reduction joins a sweep of the same length that reads some of its data, whatever the axes are called.
+
+        It also joins one over the same axes, if it needs that sweep or has the shape of something in it.
+        """
         over = sweep.fold.over
         own = list(filter(self._is_cut, reduction.over))
         has_same_axes = sorted(index.axis.name for index in own) == sorted(index.axis.name for index in over)
@@ -65,9 +69,12 @@ class Planner:
         args = [self._formulas.substitute(arg, mapping) for arg in reduction.args]
         varying = postorder(args, skip=lambda node: set(over).isdisjoint(node.free))
         reads = {node for node in varying if isinstance(node, Read)}
-        if sweep.fold.finish and sweep.reads.isdisjoint(reads) and not (moving and has_same_axes):
+        is_alike = has_same_axes and (
+            moving or any(set(each.free) == set(reduction.free) for each in sweep.fold.finish)
+        )
+        if sweep.fold.finish and sweep.reads.isdisjoint(reads) and not is_alike:
             return False
-        obstacle = sweep.fold.add(reduction, rebuild_reduction(reduction, (*over, *whole), args))
+        obstacle = join(sweep.fold, reduction, rebuild_reduction(reduction, (*over, *whole), args))
         if obstacle is not None:
             self.second_sweeps.append(SecondSweep(reduction, moving[-1], obstacle))
             return False

@@ -214,7 +214,7 @@ def test_timing_alone_computes_what_feeds_a_while():
     ("name", "sizes", "tile"),
     [
         ("attention", {"batch": 5, "head": 20, "seq": 256, "dim": 64}, {"seq": 128, "kv": 128, "head": 1, "batch": 1}),
-        ("softmax", {"rows": 16003, "cols": 1024}, {"rows": 32}),
+        ("layernorm", {"token": 8003, "model": 512}, {"token": 32}),
     ],
 )
 def test_a_sample_of_the_iterations_gives_the_cycles_of_them_all(name, sizes, tile, monkeypatch):
@@ -222,10 +222,10 @@ def test_a_sample_of_the_iterations_gives_the_cycles_of_them_all(name, sizes, ti
     monkeypatch.setattr(sampling, "_LEAST_DRAM_SWEEPS", 2)
     runs = []
     simulate = sampling.simulate
-    monkeypatch.setattr(sampling, "simulate", lambda *each: runs.append(len(each[2])) or simulate(*each))
+    monkeypatch.setattr(sampling, "simulate", lambda *each: runs.append(each[2:]) or simulate(*each))
     function = hr.jit(hr.parse(example(name)), "rdu", sizes=sizes, tile=tile)
     quick, whole = function.profile(timing_only=True), function.profile()
-    assert len(runs) >= 3
+    assert len(runs) >= 3 and all(runs)
     assert quick.cycles == pytest.approx(whole.cycles, rel=0.01)
     assert (
         (quick.dram_bytes, quick.flops) == (whole.dram_bytes, whole.flops) == (function.lower().dram_bytes, whole.flops)
@@ -247,3 +247,35 @@ def test_the_code_is_the_mapping():
     code = hr.jit(hr.parse(STRIPS), "rdu").lower().code()
     assert "matrix multiply: 2 x 2 PCUs; a tile takes 32768 + " in code
     assert all(f"fills {name} * 2 in" in code for name in ("a_strip", "b_strip", "block"))
+
+
+SLICES_IN_A_LOOP = """axis l = 8, c = 12
+def f(x: f32[l, c], s: f32[c]) -> f32[c]:
+    for i in l:
+        s += Gather(x, i, over=l)
+    return s
+"""
+SHIFTED_OUT = "axis n = 400_000\ndef f(x: f32[n]) -> f32[n]:\n    return Gather(x, index(n) - 200_000, over=n)\n"
+
+
+@pytest.mark.parametrize(("text", "tile"), [(SLICES_IN_A_LOOP, {}), (SHIFTED_OUT, {"n": 512})], ids=["loop", "gather"])
+def test_timing_alone_reuses_nothing_that_differs(text, tile):
+    function = hr.jit(hr.parse(text), "rdu", tile=tile)
+    assert function.profile(timing_only=True).cycles == function.profile().cycles
+
+
+def test_gathered_rows_are_bound_by_the_coalescing_units_when_there_are_few():
+    text = """axis t = 512, v = 4096, d = 1024
+def f(table: f32[v, d]) -> f32[t, d]:
+    return Gather(table, index(t) * 7, over=v)
+"""
+    few, many = (timed(text, {"dram.coalescing_units": units, "launch_cycles": 0}, "sn40l") for units in (1, 50))
+    assert few.kernels[0]["bottleneck"] == "coalescing units"
+    assert few.cycles > 3 * many.cycles
+
+
+def test_arithmetic_in_a_matrix_stage_is_paid_for():
+    product = "dot f32(a_strip, b_strip over k)"
+    text = STRIPS.replace("k = 128", "k = 16").replace(product, "tanh(" * 90 + product + ")" * 90)
+    report = timed(text)
+    assert report.flops <= report.cycles * 4 * 16 * 6

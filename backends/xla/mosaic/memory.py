@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +13,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ....ir.expr import Index
 from ....ir.types import DType
-from ...evaluator import Tile
+from ...evaluator import Array, Tile
+from ..trips import Number, repeat
 from .plan import MATRIX_ROWS
 from .registers import Registers
 from .transfers import Transfer, Unsupported
@@ -50,18 +52,54 @@ def window_of(array: Any, transfer: Transfer, here: Registers, multiples: tuple[
 
 def load(array: Any, transfer: Transfer, here: Registers) -> Tile:
     """Straight into registers."""
+    if rows := here.short_rows(transfer.dims):
+        return _load_by_rows(array, transfer, here, rows)
     source, dims = _oriented(array, transfer, here)
     return Tile(dims, plgpu.load(source, layout=here.layout(dims), optimized=False) if dims else source[...])
 
 
 def store(array: Any, transfer: Transfer, here: Registers, tile: Tile) -> None:
     """Straight from registers."""
+    if rows := here.short_rows(transfer.dims):
+        _store_by_rows(array, transfer, here, rows, tile)
+        return
     target, dims = _oriented(array, transfer, here)
     value = here.laid_out(here.spread(tile, dims), dims)
     if dims and here.has_rows and hasattr(plgpu, "store"):
         plgpu.store(target, value, optimized=False)  # since JAX 0.12, a plain store must fill whole sectors
     else:
         target[...] = value
+
+
+def _load_by_rows(array: Any, transfer: Transfer, here: Registers, rows: range) -> Tile:
+    """Each row is loaded alone, and selected into a tile of zeros."""
+    dims, narrower = here.dims(transfer.dims), _without_rows(transfer, here)
+    wide = jnp.float32 if transfer.tensor.dtype.is_float else jnp.int32
+
+    def add_row(row: Number, tile: Array) -> Array:
+        there, is_row = here.at_row(row)
+        values = load(array, narrower, there)
+        chosen = here.apply("where", [is_row, Tile(values.dims, values.array.astype(wide)), Tile(dims, tile)], dims)
+        return here.laid_out(chosen.array, dims)
+
+    tile = repeat(rows.start, rows.stop, add_row, here.spread(Tile((), wide(0)), dims))
+    return Tile(dims, tile.astype(array.dtype))
+
+
+def _store_by_rows(array: Any, transfer: Transfer, here: Registers, rows: range, tile: Tile) -> None:
+    """Each row is picked out by a sum in which all the others are zero."""
+    dims, narrower, values = tile.dims, _without_rows(transfer, here), here.widen(tile)
+
+    def store_row(row: Number, _: None) -> None:
+        there, is_row = here.at_row(row)
+        only = here.apply("where", [is_row, values, Tile((), jnp.zeros((), values.array.dtype))], dims)
+        store(array, narrower, there, Tile(dims[1:], jnp.sum(only.array, axis=0).astype(array.dtype)))
+
+    repeat(rows.start, rows.stop, store_row, None)
+
+
+def _without_rows(transfer: Transfer, here: Registers) -> Transfer:
+    return dataclasses.replace(transfer, dims=here.dims(transfer.dims)[1:])
 
 
 def fill_through_registers(array: Any, transfer: Transfer, here: Registers, memory: Any) -> None:

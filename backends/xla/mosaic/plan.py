@@ -3,10 +3,12 @@
 A tile in registers takes one of two forms. If none has more than one dimension, a single warpgroup spreads each over
 its 128 threads. Otherwise every two-dimensional tile must share one index, the *rows*, and takes the tensor cores'
 layout. One or two compute warpgroups then divide the rows between them, and each runs the same stages.
+Fewer than 64 rows are padded to 64.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Mapping
 
@@ -14,7 +16,7 @@ from ....ir.expr import Apply, Dot, Expr, Index, Reduce, Ref, free_in
 from ....ir.schedule import Assign, Control, Controller, Engine, Kernel, Stage, Store, extents_under
 from ....ir.types import DType
 from ....ir.walk import postorder, refs_in
-from .transfers import Unsupported, loads_of, stores_of
+from .transfers import Transfer, Unsupported, loads_of, stores_of
 
 THREADS = 128  # in a warpgroup
 MATRIX_ROWS = 64  # of one tensor-core instruction
@@ -31,6 +33,8 @@ class Plan:
         self.kernel = kernel
         if any(0 in tensor.shape for tensor in (*kernel.reads, *kernel.writes)):
             raise Unsupported("it has an empty array")
+        if self.top.scatters:
+            raise Unsupported("it scatters")
         if any(tensor.dtype is DType.BOOL for tensor in kernel.writes):
             raise Unsupported("it stores bools")
         if len({stage.worker for stage in kernel.stages if stage.engine is not Engine.COPY}) > 1:
@@ -38,13 +42,22 @@ class Plan:
         self.extents = _extents(kernel)
         self.loads = {each.ref: each for each in loads_of(kernel, self.extents)}
         self.stores = {each.tensor: each for each in stores_of(kernel, self.extents)}
-        self.has_loader = any(load.is_early for load in self.loads.values())
-        self.addressing = self._addressing()
 
         values = self._in_registers()
         self.in_registers = set(values)
         self.rows = self._rows(values)
-        self.workers = 2 if self.rows and self.extents[self.rows] % (2 * MATRIX_ROWS) == 0 else 1
+        height = self.extents[self.rows] if self.rows else 0
+        self.is_padded = 0 < height < MATRIX_ROWS
+        if self.is_padded:  # the padding is made in registers, so such tiles do not pass through shared memory
+            self.loads = {ref: self._in_registers_if_padded(each) for ref, each in self.loads.items()}
+            self.stores = {tensor: self._in_registers_if_padded(each) for tensor, each in self.stores.items()}
+        self.has_loader = any(load.is_early for load in self.loads.values())
+        self.addressing = self._addressing()
+
+        # Warps combine their parts of a reduction through one scratch area, which two warpgroups cannot share.
+        reductions = (node for node in values if isinstance(node, Reduce | Dot) and self.wide(node.over))
+        crosses_warps = any(self.rows in node.over or not self.wide(node.free) for node in reductions)
+        self.workers = 2 if height and height % (2 * MATRIX_ROWS) == 0 and not crosses_warps else 1
         for node in values:
             self._check(node)
 
@@ -94,6 +107,11 @@ class Plan:
             return 1
         widest = _WIDEST_ACCESS_BYTES // max((each.tensor.dtype.size_bytes for each in transfers), default=4)
         return math.gcd(widest, self.extents[index] // THREADS, index.axis.size, *(each.pitch for each in transfers))
+
+    def _in_registers_if_padded(self, transfer: Transfer) -> Transfer:
+        return (
+            dataclasses.replace(transfer, is_shared=False, is_early=False) if self.rows in transfer.dims else transfer
+        )
 
     def _addressing(self) -> set[Ref]:
         """The scalars behind addresses and bounds, which the loading warpgroup computes for itself."""
@@ -150,7 +168,9 @@ class Plan:
         def merit(index: Index) -> tuple[bool, ...]:
             is_in_computed = all(index in arg.free or arg in self.loads for dot in products for arg in dot.args)
             is_outer = all(index is not each.dims[-1] for each in self.stores.values() if len(each.dims) == 2)
+            others = (self.extents[each] for dims in spans for each in dims if each is not index)
             return (
+                all(extent % 8 == 0 for extent in others),
                 index not in reduced,
                 is_in_computed,
                 self.extents[index] % MATRIX_ROWS == 0,
@@ -159,22 +179,17 @@ class Plan:
             )
 
         rows = max(common, key=merit)
-        if self.extents[rows] % MATRIX_ROWS:
+        if self.extents[rows] % MATRIX_ROWS and self.extents[rows] > MATRIX_ROWS:
             raise Unsupported(f"its tile along '{rows}' has {self.extents[rows]} rows, not a multiple of {MATRIX_ROWS}")
-        for index in {index for dims in spans for index in dims if self.extents[index] % 8}:
+        for index in {index for dims in spans for index in dims if index is not rows and self.extents[index] % 8}:
             raise Unsupported(f"its tile along '{index}' has {self.extents[index]} columns, not a multiple of 8")
         return rows
 
     def _check(self, node: Expr) -> None:
-        if isinstance(node, Reduce) and not node.combiner.is_builtin:
+        if isinstance(node, Reduce) and not node.combiner.is_builtin and self.wide(node.over):
             raise Unsupported(f"'{node.combiner.name}' is not one of add, mul, max and min")
         if isinstance(node, Dot) and self.uses_tensor_cores(node):
             self._check_product(node)
-        elif isinstance(node, Reduce | Dot) and self.rows and self.wide(node.over):
-            # Warps combine their parts through one scratch area, which warpgroups cannot share.
-            crosses_warps = self.rows in node.over or not self.wide(node.free)
-            if crosses_warps and (self.workers > 1 or self.has_loader):
-                raise Unsupported(f"it reduces across the rows of a tile, along '{node.over[0]}'")
 
     def _check_product(self, dot: Dot) -> None:
         if dot.precision not in (DType.BF16, DType.F16):

@@ -55,6 +55,19 @@ class Registers(JaxEvaluator):
     def has_rows(self) -> bool:
         return self._plan.rows is not None
 
+    def short_rows(self, dims: tuple[Index, ...]) -> range | None:
+        """The rows that are not padding, if a tile of these dimensions has any that are."""
+        rows = self._plan.rows
+        return range(self._plan.extents[rows]) if self._plan.is_padded and rows in dims else None
+
+    def at_row(self, row: Array) -> tuple[Registers, Tile]:
+        """An evaluator for just one of the rows, and which of ours that is."""
+        rows = self._plan.rows
+        assert rows
+        position = self.integer(self.window(rows).start + row)
+        is_row = self.apply("eq", [self.node(rows, []), Tile((), position)])
+        return Registers(self._plan, {**self.windows, rows: Window(position, 1)}, dict(self.refs)), is_row
+
     def holds_pairs(self, dims: tuple[Index, ...]) -> bool:
         return self.has_rows and any(index is not self._plan.rows for index in dims)
 

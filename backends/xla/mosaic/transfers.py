@@ -55,7 +55,7 @@ def stores_of(kernel: Kernel, extents: Mapping[Index, int]) -> Iterator[Transfer
     for stage, around in _copies(kernel):
         for each in stage.statements:
             if isinstance(each, Store) and isinstance(each.value, Ref):
-                yield _transfer(kernel, extents, around, each.value, Read(each.tensor, each.indices))
+                yield _transfer(kernel, extents, around, each.value, each.place)
 
 
 def _copies(kernel: Kernel) -> list[tuple[Stage, tuple[Controller, ...]]]:

@@ -24,7 +24,7 @@ from ..trips import Number, Stretch, Trips, repeat, window
 from . import memory
 from .channels import Inbound, Outbound
 from .grid import Share
-from .plan import Plan
+from .plan import MATRIX_ROWS, Plan
 from .registers import InShared, Registers
 
 
@@ -82,12 +82,14 @@ class Worker:
     ) -> Registers:
         """An evaluator for the whole block's tiles, or for one compute warpgroup's `part` of their rows."""
         rows = self._plan.rows
-        if rows and part is not None and self._plan.workers > 1:
-            whole, extent = (
-                windows.get(rows) or Window(0, rows.axis.size),
-                self._plan.extents[rows] // self._plan.workers,
-            )
-            windows = {**windows, rows: Window(whole.start + part * extent, extent, whole.valid_start)}
+        if rows and part is not None and (self._plan.workers > 1 or self._plan.is_padded):
+            whole = windows.get(rows) or Window(0, rows.axis.size)
+            if self._plan.is_padded:
+                own = Window(whole.start, MATRIX_ROWS, whole.valid_start, valid_stop=whole.start + whole.extent)
+            else:
+                extent = whole.extent // self._plan.workers
+                own = Window(whole.start + part * extent, extent, whole.valid_start)
+            windows = {**windows, rows: own}
         return Registers(self._plan, windows, refs, interior)
 
     def _controller(

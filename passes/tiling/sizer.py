@@ -1,0 +1,114 @@
+"""Chooses the tiles of one nest, and builds its kernel for them."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+
+from ...ir.errors import Remark
+from ...ir.expr import Dot, Ref
+from ...ir.options import Options
+from ...ir.schedule import Controller, Kernel
+from ...ir.target import Role, Target
+from ...ir.types import Axis
+from ..metapipeline import overlapped
+from .formulas import Formulas
+from .loops import LoopBuilder
+from .model import Model, Tiles
+from .roles import roles_of
+from .search import candidates, descend
+from .skipping import skip_tiles
+from .stages import StageCutter
+
+
+@dataclass(frozen=True)
+class _Draft:
+    """A kernel's structure, which depends only on which axes are whole."""
+
+    kernel: Kernel
+    remarks: list[Remark]
+
+
+class Sizer:
+    """`taken` holds the names that another part of the same kernel has."""
+
+    def __init__(self, formulas: Formulas, target: Target, options: Options, taken: tuple[str, ...]) -> None:
+        self.formulas = formulas
+        self._target = target
+        self._options = options
+        self._taken = taken
+        self._roles = roles_of(formulas, target)
+        self._has_products = any(isinstance(node, Dot) for node in formulas.reductions)
+        self._drafts: dict[frozenset[Axis], _Draft] = {}
+
+        # An axis that only the results have is a loop at any tile size; for the others, being whole removes loops.
+        reduced = {index.axis for node in formulas.reductions for index in node.over}
+        in_all_results = set.intersection(*(set(result.tensor.axes) for result in formulas.results))
+        self._removable = [axis for axis in formulas.axes if axis in reduced or axis not in in_all_results]
+
+    def choose(self, target: Target) -> Tiles:
+        """Leaves room for the slots that `metapipeline` will want. Failing that, the target's rules give way."""
+        slots = self._options.buffers if self._options.pipeline else 1
+        for attempt in dict.fromkeys([(slots, True), (slots or 1, True), (slots or 1, False)]):
+            tiles, fits = self._search(target, *attempt)
+            if fits:
+                break
+        return tiles
+
+    def kernel(self, tiles: Tiles) -> Kernel:
+        return sized(self._draft(tiles).kernel, tiles)
+
+    def remarks(self, tiles: Tiles) -> list[Remark]:
+        return self._draft(tiles).remarks
+
+    def seconds(self, tiles: Tiles) -> float:
+        return Model(self._draft(tiles).kernel, self._target).seconds(tiles)
+
+    def builder(self, tiles: Tiles) -> LoopBuilder:
+        return LoopBuilder(self.formulas, self._whole(tiles), self._taken)
+
+    def staged(self, loops: LoopBuilder) -> Kernel:
+        """The kernel for some loops, with tiles of 1."""
+        nest = self.formulas.nest
+        grid = StageCutter(loops, self._target, self._is_matrix).controller(loops.grid)
+        spans = tuple(each.span for each in nest.definitions if each.span)
+        return skip_tiles(Kernel(nest.name, (grid,), spans), self._target)
+
+    def _search(self, target: Target, slots: int | None, keep_rules: bool) -> tuple[Tiles, bool]:
+        models: dict[frozenset[Axis], Model] = {}
+
+        def cost(tiles: Tiles) -> tuple[int, float]:
+            whole = self._whole(tiles)
+            if whole not in models:
+                models[whole] = Model(overlapped(self._draft(tiles).kernel, target, slots), target)
+            return models[whole].overflow_bytes(tiles), models[whole].seconds(tiles)
+
+        def choices(axis: Axis) -> list[int]:
+            if axis.name in self._options.tile:
+                return [max(min(self._options.tile[axis.name], axis.size), 1)]
+            return candidates(axis, map(target.rule, self._roles[axis] if keep_rules else ()))
+
+        tiles = descend({axis: choices(axis) for axis in self.formulas.axes}, cost)
+        return tiles, cost(tiles)[0] == 0
+
+    def _whole(self, tiles: Tiles) -> frozenset[Axis]:
+        return frozenset(axis for axis in self._removable if tiles[axis] == axis.size)
+
+    def _draft(self, tiles: Tiles) -> _Draft:
+        if (whole := self._whole(tiles)) not in self._drafts:
+            loops = self.builder(tiles)
+            loops.all_results()
+            self._drafts[whole] = _Draft(self.staged(loops), loops.remarks)
+        return self._drafts[whole]
+
+    def _is_matrix(self, ref: Ref) -> bool:
+        sides = sum(Role.BATCH not in self._roles.get(index.axis, {Role.BATCH}) for index in ref.indices)
+        return self._has_products and sides >= 2
+
+
+def sized(kernel: Kernel, tiles: Tiles) -> Kernel:
+    def with_tiles(controller: Controller) -> Controller:
+        ranges = tuple(dataclasses.replace(each, tile=tiles[each.index.axis]) for each in controller.ranges)
+        return dataclasses.replace(controller, ranges=ranges)
+
+    return kernel.rebuilt(with_tiles)
