@@ -26,7 +26,9 @@ def lattice(patterns: int) -> str:
     """Rows of values, each read by two in the next row."""
     names = [f"v{number}" for number in range(WIDTH)]
     first = [f"    {name} = x * {number + 2}\n" for number, name in enumerate(names)]
-    row = f"    {', '.join(names)} = {', '.join(f'{names[number - 1]} + {name}' for number, name in enumerate(names))}\n"
+    row = (
+        f"    {', '.join(names)} = {', '.join(f'{names[number - 1]} + {name}' for number, name in enumerate(names))}\n"
+    )
     return HEAD + "".join(first) + row * (patterns // WIDTH - 2) + f"    return {' + '.join(names)}\n"
 
 

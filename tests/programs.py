@@ -93,7 +93,9 @@ def _pattern(draw, x, x_axes, y, y_axes):
     """The text of one more value, and its axes."""
     both = tuple(dict.fromkeys(x_axes + y_axes))
     kind = draw(
-        st.sampled_from(["weighted", "along", "across", "product", "binary", "unary", "gather", "scatter", "weighted", "weighted"])
+        st.sampled_from(
+            ["weighted", "along", "across", "product", "binary", "unary", "gather", "scatter", "weighted", "weighted"]
+        )
     )
     if kind == "binary" or not x_axes:
         return draw(st.sampled_from(_BINARY)).format(x, y), both

@@ -17,6 +17,10 @@ FALL_BACKS = {"conjugate_gradient", "matmul"}
 SPLIT = {"decode", "linear_cross_entropy", "tpch_q6"}
 ATTENTION, ONE_HEAD = example("attention"), {"head": 1, "seq": 256}
 
+GROUPED = """axis h = 4, kh = 2, s = 64, t = 128, d = 64
+def f(q: bf16[h, s, d], k: bf16[kh, t, d], v: bf16[kh, t, d]) -> bf16[h, s, d]:
+    return MM(softmax(MM(q, Gather(k, index(h) // 2, kh), d) / 8, t), Gather(v, index(h) // 2, kh), t)
+"""
 LONG_ROWS = """axis m = 128, k = 64, n = 208
 def f(x: bf16[m, k], w: bf16[n, k]) -> bf16[m, n]:
     return softmax(MM(x, w, k) / 8, over=n)
@@ -83,6 +87,13 @@ CASES = {
         {},
         {"tile": {"t": 64}},
     ),
+    "a bias with odd rows": (attention("bias: bf16[s, t]", "softmax(scores + bias, t)"), {"s": 67, "t": 131}, {}),
+    "an odd mask of keys": (attention("mask: bool[b, t]", "masked_softmax(scores, mask, t)"), {"t": 131}, {}),
+    "a bias by distance": (attention("w: f32[t]", "softmax(scores + Gather(w, index(s) - index(t), t), t)"), {}, {}),
+    "grouped heads": (GROUPED, {}, {}),
+    "a few keys, and narrow heads": (ATTENTION, {"head": 2, "seq": 70, "kv": 37, "dim": 20}, {}),
+    "everything tiny": (ATTENTION, {"head": 2, "seq": 5, "kv": 7, "dim": 3}, {}),
+    "gathered rows": (rows("Gather(x, cast(y * 99, i32), over=c) + x % 0.7 + x // 0.3"), {}, {}),
     "a ragged depth": (example("linear_gelu"), {"m": 64, "k": 200, "n": 128}, {}),
     "ragged on both sides": (example("linear_gelu"), {"m": 136, "k": 64, "n": 208}, {"tile": {"m": 128, "n": 64}}),
     "a ragged sweep of stores": (LONG_ROWS, {}, {"tile": {"m": 128, "n": 64}}),

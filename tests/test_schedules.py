@@ -87,12 +87,23 @@ def flops(name, target, entry=None, **sizes):
     return program_cost(scheduled(graph(example(name), entry, sizes), target)).flops
 
 
-def test_a_causal_mask_skips_tiles():
-    assert flops("attention", HOPPER, "causal", seq=4096) < 0.6 * flops("attention", HOPPER, "full", seq=4096)
+@pytest.mark.parametrize("target", [CPU, HOPPER], ids=["cpu", "hopper"])
+def test_a_causal_mask_skips_tiles(target):
+    assert flops("attention", target, "causal", seq=4096) < 0.6 * flops("attention", target, "full", seq=4096)
 
 
-def test_a_window_makes_the_work_linear():
-    assert flops("window_cap", HOPPER, seq=65536) < 2.1 * flops("window_cap", HOPPER, seq=32768)
+@pytest.mark.parametrize("target", [CPU, HOPPER], ids=["cpu", "hopper"])
+def test_a_window_makes_the_work_linear(target):
+    assert flops("window_cap", target, seq=32768) < 2.1 * flops("window_cap", target, seq=16384)
+
+
+@pytest.mark.parametrize("shift", [-(2**31), -5, 3, 2**29 + 1, 2**31 - 4])
+def test_a_shift_known_at_run_time_may_even_wrap(shift):
+    text = """axis i = 9, j = 11
+def f(x: f32[i, j], n: i32) -> f32[i]:
+    return sum(where(index(j) <= index(i) + n, x, 0), over=j)
+"""
+    assert "visit" in check(text, [np.ones((9, 11), np.float32), np.int32(shift)], tile={"i": 2, "j": 2}).ir()
 
 
 def test_a_bound_known_at_run_time_skips_tiles():

@@ -6,10 +6,12 @@ import dataclasses
 from collections.abc import Collection
 
 from ...ir.capacity import buffer_bytes
-from ...ir.expr import Index
+from ...ir.expr import Index, TileEnd
 from ...ir.schedule import Combine, Controller, Kernel
+from ...ir.walk import postorder
 
 _BUDGET_BYTES = 2**30
+_WIDEST_SKIPPING_TILE = 512
 
 
 def widened(kernel: Kernel, fixed: Collection[str]) -> Kernel:
@@ -28,17 +30,20 @@ def widened(kernel: Kernel, fixed: Collection[str]) -> Kernel:
     while growing:
         for index in list(growing):
             doubled = _doubled(kernel, index)
-            is_whole = all(
-                each.trips <= 1
-                for controller in kernel.controllers
-                for each in controller.ranges
-                if each.index is index
-            )
-            if is_whole or sum(buffer_bytes(doubled).values()) > _BUDGET_BYTES:
+            if _is_wide_enough(kernel, index) or sum(buffer_bytes(doubled).values()) > _BUDGET_BYTES:
                 del growing[index]
             else:
                 kernel = doubled
     return kernel
+
+
+def _is_wide_enough(kernel: Kernel, index: Index) -> bool:
+    """Whole; or, where tiles are skipped, as wide as still lets most of them go."""
+    ranges = [each for controller in kernel.controllers for each in controller.ranges]
+    ends = postorder(end for each in ranges if each.visited for end in each.visited.ends)
+    skipping = {each.index for each in ranges if each.visited} | {end.index for end in ends if isinstance(end, TileEnd)}
+    widest = _WIDEST_SKIPPING_TILE if index in skipping else index.axis.size
+    return all(each.trips <= 1 or each.tile >= widest for each in ranges if each.index is index)
 
 
 def _doubled(kernel: Kernel, index: Index) -> Kernel:

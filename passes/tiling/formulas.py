@@ -11,6 +11,7 @@ from ...ir.program import View
 from ...ir.types import Axis, Names, Tensor
 from ...ir.walk import Substitution, postorder, reads_in, rewrite, unused_indices
 from ..algebra.scales import pull_scale_out
+from ..identities import simplified
 from ..reshaping import Parts, sliced
 
 
@@ -35,7 +36,7 @@ class Formulas:
         )
         stored = (each for each in nest.definitions if each.stored)
         inlined = {each: self.substitute(each.body, {}) for each in stored}
-        new = rewrite(inlined.values(), lambda node: self._through_view(pull_scale_out(node)))
+        new = rewrite(inlined.values(), lambda node: self._through_view(pull_scale_out(simplified(node))))
         origins = self.substitute.origins
         for node, origin in list(origins.items()):
             if (changed := new.get(node, node)) is not node and changed.args:

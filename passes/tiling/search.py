@@ -47,13 +47,17 @@ def descend(choices: Mapping[Axis, list[int]], cost: Callable[[Tiles], tuple[int
 
 
 def _nearby(point: tuple[int, ...], counts: list[int]) -> Iterator[tuple[int, ...]]:
-    """Any other size for one axis; or more of one axis, by a step or all the way, for less of another."""
+    """Any other size for one axis; a step for two together; or more of one, by a step or whole, for less of another."""
 
     def moved(changes: dict[int, int]) -> tuple[int, ...]:
         return tuple(changes.get(axis, place) for axis, place in enumerate(point))
 
     for axis, count in enumerate(counts):
         yield from (moved({axis: place}) for place in range(count))
+    for pair in itertools.combinations(range(len(point)), 2):
+        for step in (-1, 1):
+            if all(0 <= point[axis] + step < counts[axis] for axis in pair):
+                yield moved({axis: point[axis] + step for axis in pair})
     for grown, shrunk in itertools.permutations(range(len(point)), 2):
         if point[grown] + 1 < counts[grown] and point[shrunk] > 0:
             yield moved({grown: point[grown] + 1, shrunk: point[shrunk] - 1})

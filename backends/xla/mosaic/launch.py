@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -20,6 +21,7 @@ from ..executable import Launch
 from .channels import Inbound, Outbound
 from .grid import block_count
 from .memory import array_dtype, array_shape
+from .padding import padded
 from .plan import Plan
 from .shared import load_forms, store_forms
 from .transfers import Unsupported
@@ -34,8 +36,9 @@ def generate(kernel: Kernel) -> Launch | Refusal:
     # It is the real lowering even where the caller will use Mosaic's interpreter, which accepts more.
     with plgpu.force_gpu_interpret_mode(None):
         try:
-            call = jax.jit(_kernel_call(Plan(kernel)))
-            traced = call.trace(*map(_array_type, kernel.reads))
+            longer = padded(kernel)
+            call = jax.jit(_kernel_call(Plan(longer.kernel, longer.lengths)))
+            traced = call.trace(*map(_array_type, longer.kernel.reads))
         except Unsupported as refusal:
             return Refusal(str(refusal))
         try:
@@ -44,16 +47,21 @@ def generate(kernel: Kernel) -> Launch | Refusal:
             summary = textwrap.shorten(str(failure).strip().partition("\n")[0], 140) or type(failure).__name__
             return Refusal(f"Mosaic GPU cannot lower it ({summary})")
 
-    def launch(tensors: Mapping[Tensor, Array]) -> Mapping[Tensor, Array]:
-        results = call(
-            *(tensors[each].reshape(array_shape(each.shape)).astype(array_dtype(each.dtype)) for each in kernel.reads)
-        )
-        return {each: result.reshape(each.shape) for each, result in zip(kernel.writes, results, strict=True)}
+    def operand(array: Array, tensor: Tensor) -> Array:
+        if array.shape != tensor.shape:
+            array = jnp.pad(array, [(0, new - old) for old, new in zip(array.shape, tensor.shape, strict=True)])
+        return array.reshape(array_shape(tensor.shape)).astype(array_dtype(tensor.dtype))
 
-    masks = [each.name for each in kernel.reads if each.dtype is DType.BOOL]
-    texts = (
-        f"kernel '{kernel.name}' takes one more launch, to turn the bools of '{name}' into bytes" for name in masks
-    )
+    def launch(tensors: Mapping[Tensor, Array]) -> Mapping[Tensor, Array]:
+        results = call(*(operand(tensors[each], longer.tensors[each]) for each in kernel.reads))
+        return {
+            each: result.reshape(longer.tensors[each].shape)[tuple(map(slice, each.shape))]
+            for each, result in zip(kernel.writes, results, strict=True)
+        }
+
+    chores = [f"turn the bools of '{each.name}' into bytes" for each in kernel.reads if each.dtype is DType.BOOL]
+    chores += [f"pad '{old.name}' to {new.shape}" for old, new in longer.tensors.items() if old != new]
+    texts = (f"kernel '{kernel.name}' takes one more launch, to {chore}" for chore in chores)
     return Launch("mosaic_gpu", launch, tuple(Remark(text, kernel.span) for text in texts))
 
 

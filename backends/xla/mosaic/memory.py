@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,10 +12,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ....ir.expr import Index
-from ....ir.types import DType
+from ....ir.expr import Const, Expr, Index, apply
+from ....ir.types import LARGEST_SIZE, DType
 from ...evaluator import Array, Tile
 from ..trips import Number, repeat
+from .gather import gather
 from .plan import MATRIX_ROWS
 from .registers import Registers
 from .transfers import Transfer, Unsupported
@@ -52,6 +54,8 @@ def window_of(array: Any, transfer: Transfer, here: Registers, multiples: tuple[
 
 def load(array: Any, transfer: Transfer, here: Registers) -> Tile:
     """Straight into registers."""
+    if not transfer.is_sliced or _is_misaligned(transfer, here):
+        return _gathered(array, transfer, here)
     if rows := here.short_rows(transfer.dims):
         return _load_by_rows(array, transfer, here, rows)
     source, dims = _oriented(array, transfer, here)
@@ -60,6 +64,8 @@ def load(array: Any, transfer: Transfer, here: Registers) -> Tile:
 
 def store(array: Any, transfer: Transfer, here: Registers, tile: Tile) -> None:
     """Straight from registers."""
+    if _is_misaligned(transfer, here):
+        raise Unsupported(f"the rows of '{transfer.tensor.name}' have an odd length")
     if rows := here.short_rows(transfer.dims):
         _store_by_rows(array, transfer, here, rows, tile)
         return
@@ -102,9 +108,20 @@ def _without_rows(transfer: Transfer, here: Registers) -> Transfer:
     return dataclasses.replace(transfer, dims=here.dims(transfer.dims)[1:])
 
 
+def _gathered(array: Any, transfer: Transfer, here: Registers) -> Tile:
+    """Any index map, at any alignment, one element at a time."""
+    if math.prod(array.shape) > LARGEST_SIZE:
+        raise Unsupported(f"'{transfer.tensor.name}' is too large to gather from")
+    offset: Expr = Const(0)
+    for position, size in zip(transfer.positions, transfer.tensor.shape, strict=True):
+        inside = apply("min", apply("max", position, Const(0)), Const(size - 1))  # the access must not fault
+        offset = apply("add", apply("mul", offset, Const(size)), inside)
+    dims = here.dims(transfer.dims)
+    return Tile(dims, gather(array, here.spread(here.evaluate([offset])[0], dims), here.layout(dims)))
+
+
 def fill_through_registers(array: Any, transfer: Transfer, here: Registers, memory: Any) -> None:
     """Loads a tile that the copy engine cannot, and puts zeros where its positions do not count."""
-    _require_pairs(transfer)
     source = window_of(array, transfer, here)
     for rows, columns in _chunks(source.shape, transfer):
         chunk = plgpu.load(source.at[rows, columns], layout=plgpu.Layout.WGMMA, optimized=False)
@@ -112,18 +129,15 @@ def fill_through_registers(array: Any, transfer: Transfer, here: Registers, memo
             window = here.window(index)
             if window.valid_start is not None:
                 offsets = plgpu.broadcasted_iota(jnp.int32, chunk.shape, dimension, layout=plgpu.Layout.WGMMA)
-                chunk = jnp.where(
-                    offsets >= window.valid_start - window.start - cut.start, chunk, jnp.zeros_like(chunk)
-                )
+                counts = offsets >= window.valid_start - window.start - cut.start
+                chunk = jnp.where(counts, chunk, jnp.zeros_like(chunk))
         memory[rows, columns] = chunk
 
 
 def _chunks(shape: tuple[int, ...], transfer: Transfer) -> Iterator[tuple[slice, slice]]:
     """Pieces small enough for the few registers that the loading warpgroup has."""
-    if shape[0] % MATRIX_ROWS:
-        raise Unsupported(
-            f"a tile of '{transfer.tensor.name}' is too ragged for the copy engine, and too short for registers"
-        )
+    if shape[0] % MATRIX_ROWS or not transfer.has_aligned_pairs:
+        raise Unsupported(f"a tile of '{transfer.tensor.name}' is too ragged for the copy engine and for registers")
     width = 64 if shape[1] % 64 == 0 else shape[1]
     for row in range(0, shape[0], MATRIX_ROWS):
         for column in range(0, shape[1], width):
@@ -132,12 +146,10 @@ def _chunks(shape: tuple[int, ...], transfer: Transfer) -> Iterator[tuple[slice,
 
 def _oriented(array: Any, transfer: Transfer, here: Registers) -> tuple[Any, tuple[Index, ...]]:
     window, dims = window_of(array, transfer, here), here.dims(transfer.dims)
-    if here.holds_pairs(dims) and transfer.is_contiguous and dims[-1] is transfer.dims[-1]:
-        _require_pairs(transfer)
     return window if dims == transfer.dims else window.transpose((1, 0)), dims
 
 
-def _require_pairs(transfer: Transfer) -> None:
-    """In the tensor cores' layout a thread moves two neighbours at once, from an address that must be aligned."""
-    if transfer.pitch % 2 or transfer.dims[-1].axis.size % 2:
-        raise Unsupported(f"the rows of '{transfer.tensor.name}' have an odd length")
+def _is_misaligned(transfer: Transfer, here: Registers) -> bool:
+    dims = here.dims(transfer.dims)
+    is_paired = here.holds_pairs(dims) and transfer.is_contiguous and dims[-1] is transfer.dims[-1]
+    return is_paired and not transfer.has_aligned_pairs

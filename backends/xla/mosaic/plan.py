@@ -28,7 +28,8 @@ _INEXACT = {"tanh", "log", "log2"}  # with `approx_math`, for an f32 result
 
 
 class Plan:
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, lengths: Mapping[Index, int]) -> None:
+        self.lengths = lengths  # along the indices that `padding.py` has lengthened, the positions that count
         (self.top,) = kernel.nests
         self.kernel = kernel
         if any(0 in tensor.shape for tensor in (*kernel.reads, *kernel.writes)):
@@ -48,9 +49,8 @@ class Plan:
         self.rows = self._rows(values)
         height = self.extents[self.rows] if self.rows else 0
         self.is_padded = 0 < height < MATRIX_ROWS
-        if self.is_padded:  # the padding is made in registers, so such tiles do not pass through shared memory
-            self.loads = {ref: self._in_registers_if_padded(each) for ref, each in self.loads.items()}
-            self.stores = {tensor: self._in_registers_if_padded(each) for tensor, each in self.stores.items()}
+        self.loads = {ref: self._routed(each) for ref, each in self.loads.items()}
+        self.stores = {tensor: self._routed(each) for tensor, each in self.stores.items()}
         self.has_loader = any(load.is_early for load in self.loads.values())
         self.addressing = self._addressing()
 
@@ -103,15 +103,16 @@ class Plan:
     def vector_width(self, index: Index) -> int:
         """How many neighbours along a one-dimensional tile a thread holds, so that it moves them in one access."""
         transfers = [each for each in (*self.loads.values(), *self.stores.values()) if index in each.dims]
+        transfers = [each for each in transfers if each.is_sliced]
         if not all(each.is_contiguous for each in transfers):
             return 1
         widest = _WIDEST_ACCESS_BYTES // max((each.tensor.dtype.size_bytes for each in transfers), default=4)
         return math.gcd(widest, self.extents[index] // THREADS, index.axis.size, *(each.pitch for each in transfers))
 
-    def _in_registers_if_padded(self, transfer: Transfer) -> Transfer:
-        return (
-            dataclasses.replace(transfer, is_shared=False, is_early=False) if self.rows in transfer.dims else transfer
-        )
+    def _routed(self, transfer: Transfer) -> Transfer:
+        """Padded rows are made in registers, and odd ones are read there one by one: neither passes shared memory."""
+        is_direct = self.rows in transfer.dims and (self.is_padded or not transfer.has_aligned_pairs)
+        return dataclasses.replace(transfer, is_shared=False, is_early=False) if is_direct else transfer
 
     def _addressing(self) -> set[Ref]:
         """The scalars behind addresses and bounds, which the loading warpgroup computes for itself."""
@@ -140,6 +141,7 @@ class Plan:
         fed = (node for node in nodes if not (isinstance(node, Dot) and self.uses_tensor_cores(node)))
         read = {*computed, *(arg for node in fed for arg in node.args), *(each.ref for each in self.stores.values())}
         is_staged = {ref for ref, load in self.loads.items() if load.is_shared and ref not in read}
+        nodes += postorder(each for load in self.loads.values() if not load.is_sliced for each in load.positions)
         return [node for node in dict.fromkeys([*nodes, *self.kernel.buffers]) if node not in is_staged]
 
     def _rows(self, values: list[Expr]) -> Index | None:

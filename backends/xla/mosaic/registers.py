@@ -152,7 +152,7 @@ class Registers(JaxEvaluator):
         b = _oriented(right, (depth, dims[1]))
         if isinstance(left.array, InShared):  # a shared tile has zeros wherever its positions do not count
             a = _oriented(left, (rows, depth))
-        elif self.window(depth).valid_start is None:
+        elif self.window(depth).valid_start is None and self.window(depth).valid_stop is None:
             a = left.array
         else:
             a = self.covering(self.widen(left), dot.over, Const(0.0)).array.astype(dot.precision.numpy)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ...evaluator import Array
-from ..scalars import OPERATIONS, Operations, integer_power
+from ..scalars import OPERATIONS, Operations, integer_divmod, integer_power
 
 
 def _not(x: Array) -> Array:
@@ -21,6 +21,13 @@ def _not(x: Array) -> Array:
 def _floor(x: Array) -> Array:
     nearest = lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
     return jnp.where(nearest > x, nearest - 1.0, nearest)
+
+
+def _float_mod(x: Array, y: Array) -> Array:
+    """Its error is that of rounding x. An infinite divisor leaves x as it is, or gives itself if the signs differ."""
+    return jnp.where(
+        (jnp.abs(y) == math.inf) & (jnp.abs(x) < math.inf), jnp.where(x * y < 0, y, x), x - _floor(x / y) * y
+    )
 
 
 def _log1p(x: Array) -> Array:
@@ -59,6 +66,8 @@ def _power(base: Array, exponent: Array) -> Array:
 MOSAIC_OPERATIONS: Operations = {
     **OPERATIONS,
     "not": _not,
+    "floordiv": lambda x, y: integer_divmod(x, y)[0] if x.dtype == jnp.int32 else _floor(x / y),
+    "mod": lambda x, y: integer_divmod(x, y)[1] if x.dtype == jnp.int32 else _float_mod(x, y),
     "erf": _erf,
     "floor": _floor,
     "pow": _power,

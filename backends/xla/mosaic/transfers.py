@@ -27,6 +27,7 @@ class Transfer:
     slots: int
     is_shared: bool
     is_repeated: bool  # whether it happens more than once in a block
+    is_sliced: bool  # if not, each element is loaded from an address of its own
     is_early: bool = False  # whether the loading warpgroup does it
 
     @property
@@ -39,6 +40,11 @@ class Transfer:
         """Whether the tile's last dimension is the array's, axes of size 1 aside."""
         spanning = [position for position, axis in zip(self.positions, self.tensor.axes, strict=True) if axis.size > 1]
         return bool(self.dims) and spanning[-1] is self.dims[-1]
+
+    @property
+    def has_aligned_pairs(self) -> bool:
+        """In the tensor cores' layout a thread moves two neighbours at once, from an address that must be aligned."""
+        return self.pitch % 2 == 0 and self.dims[-1].axis.size % 2 == 0
 
 
 def loads_of(kernel: Kernel, extents: Mapping[Index, int]) -> Iterator[Transfer]:
@@ -66,14 +72,15 @@ def _transfer(
     kernel: Kernel, extents: Mapping[Index, int], around: tuple[Controller, ...], ref: Ref, place: Read
 ) -> Transfer:
     tensor, buffer, top = place.tensor, kernel.buffers[ref], around[0]
-    dims: list[Index] = []
-    for position, axis in zip(place.args, tensor.axes, strict=True):
-        if any(extents[index] > 1 for index in position.free):
-            if not isinstance(position, Index) or position.axis.size > axis.size or position in dims:
-                raise Unsupported(f"a tile of '{tensor.name}' is gathered, not sliced")
-            dims.append(position)
+    dims = [index for index in place.free if extents[index] > 1]
+    varying = [
+        (each, axis) for each, axis in zip(place.args, tensor.axes, strict=True) if not set(dims).isdisjoint(each.free)
+    ]
+    is_sliced = [
+        each for each, axis in varying if isinstance(each, Index) and each.axis.size <= axis.size
+    ] == dims and len(varying) == len(dims)
     if ref.stored is not tensor.dtype or set(dims) != {index for index in ref.indices if extents[index] > 1}:
         raise Unsupported(f"the copy between '{ref.name}' and '{tensor.name}' converts or broadcasts")
-    is_shared = buffer.space == HOPPER.staging.name and len(dims) == 2
+    is_shared = buffer.space == HOPPER.staging.name and len(dims) == 2 and is_sliced
     is_once = len(around) == 1 and top.control is Control.PARALLEL and not any(each.is_ragged for each in top.ranges)
-    return Transfer(ref, tensor, place.args, tuple(dims), buffer.slots, is_shared, is_repeated=not is_once)
+    return Transfer(ref, tensor, place.args, tuple(dims), buffer.slots, is_shared, not is_once, is_sliced)

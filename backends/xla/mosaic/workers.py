@@ -82,6 +82,10 @@ class Worker:
     ) -> Registers:
         """An evaluator for the whole block's tiles, or for one compute warpgroup's `part` of their rows."""
         rows = self._plan.rows
+        lengthened = {
+            index: Window(0, index.axis.size, valid_stop=length) for index, length in self._plan.lengths.items()
+        }
+        windows = {**windows, **lengthened}
         if rows and part is not None and (self._plan.workers > 1 or self._plan.is_padded):
             whole = windows.get(rows) or Window(0, rows.axis.size)
             if self._plan.is_padded:
