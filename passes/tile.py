@@ -27,7 +27,9 @@ from .tiling.scatters import tile_scatter
 from .tiling.sizer import Sizer, sized
 from .tiling.splitting import dealt_out, merging_nest, part_count
 
-# Splitting a sweep costs a launch and off-chip temporaries, so it must gain this much, by the model's reckoning.
+# Splitting a sweep costs a launch and off-chip temporaries, so by the model's reckoning the kernel must be this many
+# launches long, and get this many times faster.
+_LAUNCHES_WORTH_SPLITTING = 25
 _SPLIT_GAIN = 2
 
 
@@ -76,7 +78,8 @@ class _Tiling:
         target, sizer = self._target, self._sizer(nest, {}, ())
         tiles = sizer.choose(target)
         seconds, cells = sizer.seconds(tiles), sizer.kernel(tiles).nests[0].trips
-        if not self._options.fuse or cells >= target.parallel_units or seconds < _SPLIT_GAIN * target.launch_seconds:
+        is_short = seconds < _LAUNCHES_WORTH_SPLITTING * target.launch_seconds
+        if not self._options.fuse or cells >= target.parallel_units or is_short:
             return self._finished(sizer, tiles)
 
         # With parts to fill the machine, the tiles need not be small for that.

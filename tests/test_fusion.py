@@ -230,3 +230,17 @@ def test_moments_entropies_and_losses_read_their_input_once(formula):
     lowered = check(text, tile={"j": 4, "i": 2})
     assert (lowered.kernel_calls, sweeps(lowered, "j")) == (1, 1)
     assert lowered.dram_bytes == 4 * (33 * (1 + ("y" in formula)) + 3 * (1 + ("label" in formula)))
+
+
+def test_decoding_is_split_only_where_the_heads_leave_units_idle():
+    sizes = {"head": 8, "kv": 32768}
+    few, many = (scheduled(graph(example("decode"), sizes={**sizes, "batch": batch}), HOPPER) for batch in (1, 64))
+    assert (len(few.kernels), len(many.kernels)) == (2, 1)
+    assert "split into 16 parts" in few.remarks[0].text
+
+
+@on_both_targets
+def test_the_logits_of_a_loss_never_leave_the_chip(target):
+    sizes = {"token": 8192, "model": 2048, "vocab": 128256}
+    cost = program_cost(scheduled(graph(example("linear_cross_entropy"), sizes=sizes), target))
+    assert cost.kernel_calls <= 2 and cost.temporary_bytes < 2**20

@@ -70,11 +70,11 @@ CASES = {
         {"tile": {"token": 128}},
     ),
     "decoding": (example("decode"), {"kv": 512}, {"tile": {"kv": 128}}),
-    "decoding, split": (example("decode"), {"head": 1, "group": 3, "dim": 64}, {}),
+    "decoding, split": (example("decode"), {"head": 1, "group": 3, "kv": 8192, "dim": 64}, {}),
     "decoding one query": (example("decode"), {"group": 1, "kv": 256, "dim": 64}, {}),
     "a few queries": (ATTENTION, {"head": 1, "seq": 7, "kv": 192}, {"tile": {"kv": 64}}),
     "a loss": (example("linear_cross_entropy"), {"token": 64, "model": 64, "vocab": 600}, {}),
-    "a long softmax, split": (example("softmax"), {"rows": 1, "cols": 300_000}, {}),
+    "a long sum, split": (example("tpch_q6"), {"record": 200_000}, {}),
     "variance in tiles": (rows("layernorm(x + 100, over=c)"), {}, {"tile": {"c": 128}}),
     "two attentions": (
         attention("w: f32", "softmax(scores, t) - w * softmax(scores * 2, t)"),

@@ -23,10 +23,10 @@ _LEAST_TRIPS_IN_A_PART = 4
 
 
 def part_count(kernel: Kernel, target: Target) -> int:
-    """How many parts would fill the machine. It is 1 unless the kernel has just one sweep, over one index."""
+    """How many parts would fill the machine. It is 1 unless the kernel has just one loop: a fold over one index."""
     (grid,) = kernel.nests
-    sweeps = [child for child in grid.body if isinstance(child, Controller) and child.states]
-    if len(sweeps) != 1 or len(sweeps[0].ranges) != 1 or not grid.trips:
+    sweeps = [child for child in grid.body if isinstance(child, Controller)]
+    if len(sweeps) != 1 or not sweeps[0].states or len(sweeps[0].ranges) != 1 or not grid.trips:
         return 1
     return max(min(target.parallel_units // grid.trips, sweeps[0].trips // _LEAST_TRIPS_IN_A_PART), 1)
 
