@@ -213,6 +213,9 @@ def test_a_while_loop_is_counted_as_it_runs():
     "formula",
     [
         "variance(x + 1000, over=j)",
+        "variance(x / 255, over=j)",
+        "sum(where(y > 0, x - sum(where(y > 0, x, 0), j) / max(sum(y > 0, j), 1), 0) ** 2, j)",
+        "-sum(abs(y) * (x - logsumexp(x, j)), j)",
         "MM(x - mean(x, j), x - mean(x, j), over=j)",
         "mean((x - mean(x, j)) ** 3, j) + mean((x - mean(x, j)) * (y - mean(y, j)), j)",
         "sum(where(y > 0, (x - sum(where(y > 0, x, 0), j) / max(sum(y > 0, j), 1)) ** 2, 0), j)",
@@ -244,3 +247,12 @@ def test_the_logits_of_a_loss_never_leave_the_chip(target):
     sizes = {"token": 8192, "model": 2048, "vocab": 128256}
     cost = program_cost(scheduled(graph(example("linear_cross_entropy"), sizes=sizes), target))
     assert cost.kernel_calls <= 2 and cost.temporary_bytes < 2**20
+
+
+def test_a_second_sweep_in_an_inner_loop_is_remarked_too():
+    text = """axis s = 3, t = 9, e = 5
+def f(x: f32[s, t], v: f32[t, e]) -> f32[s, e]:
+    p = softmax(x, t)
+    return MM(where(p > 0.1, p, 0), v, t)
+"""
+    assert sum("needs a second sweep" in remark for remark in check(text, tile={"t": 4, "e": 2}).remarks) == 1

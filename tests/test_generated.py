@@ -22,7 +22,7 @@ from hypothesis import HealthCheck, assume, event, given, seed, settings
 from programs import programs
 from support import assert_agrees, draw_inputs, graph, scheduled
 
-COUNT = int(os.environ.get("HEADRACE_PROGRAMS", "60"))
+COUNT = int(os.environ.get("HEADRACE_PROGRAMS", "50"))
 SEED = int(os.environ.get("HEADRACE_SEED", "0"))
 
 

@@ -141,6 +141,7 @@ def test_every_example_lowers_for_cuda(name, fuse):
     assert sum("falls back" in remark for remark in lowered.remarks) == len(lowered.kernels) - len(generated)
     if fuse and name not in FALL_BACKS:
         assert len(generated) == len(lowered.kernels) <= (2 if name in SPLIT else 1)
+        assert not any("one more launch" in remark for remark in lowered.remarks)
 
 
 @lowers

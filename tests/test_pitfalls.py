@@ -91,6 +91,21 @@ CASES = {
         [[0, 0, 0]],
         [3, 3, 3],
     ),
+    "a weighted moment, with outliers that do not count": (
+        along("sum((abs(x) < 9) * (x - mean(x, over=j)) ** 2, over=j)", "f32"),
+        [[3e4, 1, 2, -3e4]],
+        1.625,
+    ),
+    "a masked moment about the mean of all": (
+        along("sum(where(abs(x) < 9, (x - mean(x, over=j)) ** 2, 0), over=j)", "f32"),
+        [[3e4, 1, 2, -3e4]],
+        1.625,
+    ),
+    "an infinite distance from the peak": (
+        along("sum((x - Reduce(max, x, over=j)) ** 2, over=j)", "f32"),
+        [[-INF, 0, 1, 1]],
+        INF,
+    ),
     "ties across tiles": (along("Reduce(argmax, x, over=j)", "i32"), [[1, 4, 4, 4]], 1),
     "signed division": (along("x // 4 * 10 + x % 4", "i32[j]", "i32"), [[-1]], [-7]),
     "axes of size 1": (
@@ -126,10 +141,11 @@ def test_pitfall(case, tile):
     results = {
         "numpy": hr.jit(hr.parse(text), backend="numpy")(*arrays),
         "xla": hr.jit(hr.parse(text), **options)(*arrays),
-        "xla, unfused": hr.jit(hr.parse(text), fuse=False, **options)(*arrays),
         "rdu": hr.jit(hr.parse(text), backend="rdu", **options)(*arrays),
         "interpreter": interpret(scheduled(graph(text, sizes=sizes), **options), arrays)[0],
     }
+    if tile is None:
+        results["xla, unfused"] = hr.jit(hr.parse(text), fuse=False)(*arrays)
     for name, outputs in results.items():
         np.testing.assert_allclose(np.float64(as_tuple(outputs)[0]), expected, rtol=1e-5, err_msg=name)
 

@@ -203,3 +203,9 @@ def test_mutated_text_raises_nothing_but_our_error():
         except hr.Error:
             refused += 1
     assert 200 < refused < 400
+
+
+@pytest.mark.parametrize("mask", ["abs(index(i) - index(j)) < 4", "index(i) // 8 == index(j) // 8"])
+def test_bands_and_blocks_skip_tiles(mask):
+    text = f"axis i = 61, j = i\ndef f(x: f32[i, j]) -> f32[i]:\n    return logsumexp(where({mask}, x, -inf), over=j)\n"
+    assert check(text, tile={"i": 4, "j": 4}).dram_bytes < 61 * 61 * 4 / 4

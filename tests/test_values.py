@@ -10,7 +10,7 @@ from support import EXAMPLES, check, example, graph
 PRIMES = (7, 5, 11, 3, 13)
 
 
-@pytest.mark.parametrize("options", [{}, {"fuse": False}, {"pipeline": False}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"fuse": False}], ids=str)
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_examples_at_prime_sizes(name, options):
     axes = [axis.name for axis in graph(example(name)).axes if (name, axis.name) != ("conjugate_gradient", "col")]

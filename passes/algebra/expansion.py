@@ -15,9 +15,9 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ...ir.expr import Const, Dot, Expr, Reduce, Reduction, Ref, apply, apply_all, combiner_of, reduce
+from ...ir.expr import Const, Dot, Expr, Read, Reduce, Reduction, Ref, apply, apply_all, combiner_of, constant, reduce
 from ...ir.types import DType
-from ...ir.walk import rebuild_reduction
+from ...ir.walk import postorder, rebuild_reduction, replace
 from .fold import Fold, moved
 from .separate import ONE, ZERO, Affine, Exponential, Factor, Inseparable, Rounded, Separator, Term
 
@@ -70,7 +70,7 @@ class _Sum:
         self._fold = fold
         self._reduction = reduction
         self._terms = terms
-        self._gates = [gate for term in terms for gate in term.gates]
+        self._gates = list(dict.fromkeys(gate for term in terms for gate in term.gates))
         self._powers = {leaf: term for term in terms for leaf in term.leaves if isinstance(leaf, Exponential)}
         self._affines = [leaf for term in terms for leaf in term.leaves if isinstance(leaf, Affine)]
 
@@ -84,8 +84,7 @@ class _Sum:
         # Each degree is one more accumulator, which is no bargain if it takes a matrix product of its own.
         is_product = len({frozenset(arg.free) for arg in reduction.args}) > 1
         for affine in self._affines:
-            is_centred = self._power_of(affine) or self._centre(affine, self._gates, ("max", "min", "add"))
-            if is_product or len(self._affines) > _HIGHEST_DEGREE or not is_centred:
+            if is_product or len(self._affines) > _HIGHEST_DEGREE or not self._has_safe_pivot(affine):
                 raise Inseparable(affine.node)
 
     def accumulate(self, original: Reduction) -> Expr:
@@ -161,6 +160,31 @@ class _Sum:
                 if takes.args[0] in sources or apply("finite", takes.args[0]) in sources:
                     return takes
         return None
+
+    def _has_safe_pivot(self, affine: Affine) -> bool:
+        """The binomial theorem cancels badly if the pivot strays from the values that carry the weight."""
+        weights = [leaf for term in self._terms for leaf in term.leaves if not isinstance(leaf, Affine)]
+        if power := self._power_of(affine):
+            return all(each is power for each in weights) or len(self._affines) == 1
+        takes = self._centre(affine, self._gates, ("max", "min", "add"))
+        if takes and combiner_of(takes).name == "add":  # their own mean, if all of them count alike
+            return not weights and takes.args[0] is _gated(affine.source, self._gates, ZERO)
+        # Deviations from an extreme all have one sign. Their higher powers would turn an infinity into NaN.
+        return takes is not None and len(self._affines) == 1 and self._moves_with(affine, takes)
+
+    def _moves_with(self, affine: Affine, takes: Reduction) -> bool:
+        """Whether the program subtracts the extreme itself, not a multiple: shifting both then changes nothing."""
+        state = self._fold.accumulators[takes].states[0]
+        outcomes = []
+        for shift in (Const(1.0), Const(1e6)):
+            value = affine.at(shift)
+            unknowns = (node for node in postorder([value]) if isinstance(node, Read | Reduce | Dot))
+            guesses: dict[Expr, Expr] = {
+                node: shift if self._fold.finish.get(node) is state else constant(1, node.dtype) for node in unknowns
+            }
+            outcomes.append(replace([value], guesses)[value])
+        near, far = outcomes
+        return isinstance(near, Const) and isinstance(far, Const) and abs(near.value - far.value) < 1e-6
 
     def _power_of(self, affine: Affine) -> Exponential | None:
         return next((power for power in self._powers if power.exponent.source is affine.source), None)

@@ -18,7 +18,7 @@ from collections.abc import Callable, Collection, Generator, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from ...ir.expr import Apply, Const, Expr, Index, Read, apply
+from ...ir.expr import Apply, Const, Expr, Index, Read, Reduce, apply
 from ...ir.types import DType
 from ...ir.walk import postorder, solve
 from .scales import scaled
@@ -221,13 +221,20 @@ class Separator:
         self._find_moving([result])
         return result
 
+    def _is_summed(self, value: Expr) -> bool:
+        """Whether the sweep sums these values as they are, perhaps under a mask."""
+        sums = (each.args[0] for each in self._running if isinstance(each, Reduce) and each.combiner.name == "add")
+        return any(
+            each is value or (isinstance(each, Apply) and each.op == "where" and each.args[1] is value) for each in sums
+        )
+
     def _affine(self, node: Expr) -> Affine:
         """Follows a value down to the one thing in it that varies, through operations that keep it affine."""
         path: list[tuple[Apply, int]] = []
         value = node
         scale: Expr = ONE
         is_last = False
-        while not is_last and (self.moves(value) or scaled(value)):
+        while not is_last and (self.moves(value) or (scaled(value) and not self._is_summed(value))):
             is_last = not self.moves(value)  # `scales.py` took this one constant out of the maximum as well
             places = [place for place, arg in enumerate(value.args) if self.varies(arg)]
             if not isinstance(value, Apply) or len(places) != 1:

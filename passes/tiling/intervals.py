@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from ...ir.expr import Apply, Const, Expr, Index, TileEnd, apply, apply_all
 from ...ir.schedule import Interval
+from ...ir.types import DType
 from ...ir.walk import postorder
 
 # Positions and constants are trusted only while this far from wrapping, so that solving for an index cannot wrap.
@@ -47,6 +48,12 @@ class Analysis:
                 case Apply("and" | "or", operands):
                     left, right = (self.extent(each, holds, depth + 1) for each in operands)
                     return self._both(left, right) if (condition.op == "and") == holds else self._either(left, right)
+                case Apply("eq" | "ne", (one, other)) if one.dtype is DType.I32:
+                    is_equal = apply("and", apply("ge", one, other), apply("le", one, other))
+                    return self.extent(is_equal, holds == (condition.op == "eq"), depth + 1)
+                case Apply("lt" | "le" | "gt" | "ge", (Apply("abs", (inner,)), limit)) if _is_small(inner):
+                    sides = (apply(condition.op, each, limit) for each in (inner, apply("neg", inner)))
+                    return self.extent(apply("and" if condition.op in ("lt", "le") else "or", *sides), holds, depth + 1)
                 case Apply("lt" | "le" | "gt" | "ge", (left_side, right_side)) if not left_side.dtype.is_float:
                     op = condition.op if holds else _NEGATED[condition.op]
                     greater, lesser = (left_side, right_side) if op in ("gt", "ge") else (right_side, left_side)
@@ -172,8 +179,8 @@ def _is_small(expr: Expr, slack: int = 1) -> bool:
     for node in postorder([expr], skip=_is_clamped):
         args = [sizes.get(arg, SAFE_MAGNITUDE + 1) for arg in node.args]
         match node:
-            case Const(value):
-                sizes[node] = abs(int(value))
+            case Const(int(value)):
+                sizes[node] = abs(value)
             case Index(axis) | TileEnd(Index(axis)):
                 sizes[node] = axis.size
             case Apply("add" | "sub"):

@@ -86,6 +86,7 @@ class LoopBuilder:
         scratch_names = Names()
         trial = Planner(self._formulas, self._is_cut, lambda _, name: scratch_names.fresh(name))
         folds = trial.plan((each.body for each in results), shared, is_done=lambda _: False)
+        self._planner.second_sweeps += trial.second_sweeps  # one that ends up in an inner loop is not refused again
         grid = [index for index in shared if all(index in free_in(fold.finish) for fold in folds)]
         # Cells that differ only in an index that an operand lacks read the same tile of it, so they run back to back.
         operands = [node for node in self._formulas.nodes if isinstance(node, Read) and len(node.free) > 1]

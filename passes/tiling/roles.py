@@ -50,7 +50,10 @@ def _vector_roles(formulas: Formulas, target: Target) -> Iterable[tuple[Index, R
     if not largest:
         return
     *others, contiguous = largest
-    if contiguous.axis.size >= target.rule(Role.LANES).multiple or not others:
+    lanes = target.rule(Role.LANES).multiple
+    if not others and 4 * contiguous.axis.size <= lanes:
+        return  # a handful of numbers go one at a time
+    if contiguous.axis.size >= lanes or not others:
         yield contiguous, Role.LANES
     else:
         yield contiguous, Role.COLUMNS

@@ -29,8 +29,9 @@ def padded(kernel: Kernel) -> Padded:
     cut = {each.index for each in ranges if each.trips > 1}
     dots = [node for stage in kernel.stages for node in postorder(stage.values) if isinstance(node, Dot)]
     tall = [dot for dot in dots if dot.precision.is_narrow and sum(index.axis.size > 1 for index in dot.free) > 1]
-    results = [each.indices[-1] for nest in kernel.nests for each in nest.stores if each.indices]
-    sides = (index for dot in tall for index in (*dot.over, *(each for each in dot.free if each in results)))
+    results = [each.indices for nest in kernel.nests for each in nest.stores if each.indices]
+    sides = [index for dot in tall for index in dot.over]
+    sides += [indices[-1] for dot in tall for indices in results if _has_columns_last(dot, indices)]
     short = [
         index
         for index in sides
@@ -58,6 +59,13 @@ def padded(kernel: Kernel) -> Padded:
         tensors[place.tensor] = wanted
     lengths = {new: old.axis.size for old, new in longer.items()}
     return Padded(kernel.rebuilt(_Lengthener(longer, tensors).controller), lengths, tensors)
+
+
+def _has_columns_last(dot: Dot, indices: tuple[Index, ...]) -> bool:
+    """Whether a result has its last index from one operand of the product, and an earlier one from the other."""
+    left, right = (set(arg.free) for arg in dot.args)
+    own = [set(indices) & (left - right), set(indices) & (right - left)]
+    return all(own) and indices[-1] in own[0] | own[1]
 
 
 @dataclass(frozen=True)
