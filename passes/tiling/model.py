@@ -9,10 +9,11 @@ from collections.abc import Iterable, Mapping
 
 from ...ir.capacity import held_together
 from ...ir.cost import Work, kernel_work, repeats
-from ...ir.expr import Index
+from ...ir.expr import Index, TileEnd
 from ...ir.schedule import Controller, Engine, Kernel, Range
 from ...ir.target import Target
 from ...ir.types import Axis
+from ...ir.walk import postorder
 
 Tiles = Mapping[Axis, int]
 
@@ -38,6 +39,8 @@ class Model:
             for node, around in kernel.walk()
             if isinstance(node, Controller)
         ]
+        bounds = postorder(bound for controller in kernel.controllers for bound in controller.bounds)
+        self._coupled = {node.index for node in bounds if isinstance(node, TileEnd)}
         self._shares: dict[tuple[Range, ...], float] = {}
         self._groups: list[tuple[int, Counter[tuple[Axis, ...]]]] = []
         for space in target.spaces.values():
@@ -84,7 +87,7 @@ class Model:
         if not any(each.visited for each in loops):
             return _all_trips(loops, tiles)
         # The share that runs hardly changes once tiles are small, and counting millions of them would be slow.
-        ranges = (*self._grid, *loops)
+        ranges = [each for each in (*self._grid, *loops) if each.visited or each.index in self._coupled]
         sizes = (max(tiles[each.index.axis], each.index.axis.size // _FINEST_COUNTED, 1) for each in ranges)
         sized = tuple(dataclasses.replace(each, tile=size) for each, size in zip(ranges, sizes, strict=True))
         if sized not in self._shares:
