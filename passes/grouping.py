@@ -29,7 +29,7 @@ MOST_INDEX_MAPS = 16
 _SERIAL_WORK = 4
 
 # A reduction ends a stage, and may bring a repair with it.
-_OPERATIONS_IN_A_REDUCTION = 8
+_OPERATIONS_IN_A_REDUCTION = 12
 
 
 @dataclass(frozen=True)

@@ -256,3 +256,15 @@ def f(x: f32[s, t], v: f32[t, e]) -> f32[s, e]:
     return MM(where(p > 0.1, p, 0), v, t)
 """
     assert sum("needs a second sweep" in remark for remark in check(text, tile={"t": 4, "e": 2}).remarks) == 1
+
+
+def test_one_reduction_under_a_binder_and_in_a_loop_of_the_same_axis():
+    text = """axis a = 8, b = 5
+def f(x: f32[b, a], y: f32[a, b]) -> (f32[b], f32[b]):
+    rows = MM(dropout(softmax(x, over=a), 0.3, 5, over=a), x, over=a)
+    noisy = Zip(lambda p, q: p * tanh(q), x, Map(lambda p: p + uniform(3, over=(b, a)), x))
+    overall = MM(masked_softmax(rows, index(b) // 3 == index(b) // 3, over=b), rows, over=b)
+    return MM(noisy, overall + y, over=a), rows
+"""
+    check(text)
+    check(text, tile={"a": 3, "b": 2})

@@ -76,7 +76,7 @@ class Planner:
             return False
         obstacle = join(sweep.fold, reduction, rebuild_reduction(reduction, (*over, *whole), args))
         if obstacle is not None:
-            self.second_sweeps.append(SecondSweep(reduction, moving[-1], obstacle))
+            self.second_sweeps.append(SecondSweep(reduction, (moving or list(sweep.fold.finish))[-1], obstacle))
             return False
         sweep.reads |= reads
         return True

@@ -279,3 +279,14 @@ def test_arithmetic_in_a_matrix_stage_is_paid_for():
     text = STRIPS.replace("k = 128", "k = 16").replace(product, "tanh(" * 90 + product + ")" * 90)
     report = timed(text)
     assert report.flops <= report.cycles * 4 * 16 * 6
+
+
+def test_many_reductions_are_cut_into_kernels_that_fit():
+    text = """axis a = 7, b = 2, c = 5
+def f(x: f32[c], y: f32[a, b, c], z: f32[c, a]) -> (f32[a], f32[a], f32[c, a]):
+    spread = MM(layernorm(z, over=a, eps=0.1), z, over=a)
+    best = Reduce(argmax, MM(rmsnorm(x, over=c, eps=0.1), y, over=c), over=b) * 0.5
+    mixed = sum(dropout(softmax(y, over=(c, b)), 0.3, 5, over=(c, b)) * spread, over=(c, b))
+    return dropout(softmax(mixed, over=a), 0.3, 5, over=a), best, z
+"""
+    assert hr.jit(hr.parse(text), "rdu", tile={"a": 2, "b": 2, "c": 1}, buffers=3).profile(check=True).error < 2e-4
