@@ -42,6 +42,12 @@ _ACROSS = [
     "Reduce(argmax, {x}, over={first}) * 0.5",
     "Gather(log_softmax({x}, over={first}), n % size({first}), over={first})",
 ]
+_ENDINGS = [
+    "logsumexp({x}, over={over})",
+    "variance({x}, over={over})",
+    "MM(softmax({x}, over={over}), cos({x}), over={over})",
+    "-sum(softmax({x}, over={over}) * log_softmax({x}, over={over}), over={over})",
+]
 _MASKS = [
     "index({0}) <= index({1})",
     "index({0}) > index({1}) - 2",
@@ -72,12 +78,19 @@ def programs(draw):
     parameters = [f"{name}: f32[{', '.join(axes)}]" for name, axes in values.items()]
 
     lines = []
-    for number in range(draw(st.integers(1, 6))):
+    for number in range(draw(st.integers(1, 5))):
         names = list(values)[::-1]  # the simplest choice is the newest value, which makes chains
         x, y = draw(st.sampled_from([names[0], *names])), draw(st.sampled_from(names[::-1]))
         text, axes = draw(_pattern(x, values[x], y, values[y]))
         values[f"v{number}"] = axes
         lines.append(f"    v{number} = {text}")
+
+    # Most programs end in a sum that needs an earlier reduction of the same sweep.
+    last = list(values)[-1] if values[list(values)[-1]] else "x0"
+    if ending := draw(st.sampled_from([*_ENDINGS, None, None])):
+        over = max(values[last], key=sizes.get)
+        values["end"] = tuple(axis for axis in values[last] if axis != over)
+        lines.append(f"    end = {ending.format(x=last, over=over)}")
 
     results = dict.fromkeys([list(values)[-1], *draw(st.lists(st.sampled_from(list(values)), max_size=2))])
     types = [f"f32[{', '.join(draw(st.permutations(values[name])))}]" if values[name] else "f32" for name in results]
