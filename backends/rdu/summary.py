@@ -55,18 +55,16 @@ def _bottleneck(mapped: Mapped, tally: Tally) -> str:
 
 
 def _activity(node: Child, mapped: Mapped, tally: Tally) -> Activity:
-    cycles = (tally[node, state] // mapped.copies for state in ("busy", "starved", "blocked"))
-    busy, starved, blocked = cycles
     units: Counter[str] = Counter()
+    children: tuple[Activity, ...] = ()
     if isinstance(node, Stage):
-        allocation, kind, children = mapped.allocation, node.engine.value, ()
+        kind, allocation = node.engine.value, mapped.allocation
         model = allocation.models[node]
         units[model.kind.value] = model.units(allocation.widths[node])
         units[Kind.PMU.value] = sum(allocation.storage[ref].pmus for ref in node.produces)
-        return Activity(node.name, kind, tally[node, "firings"], busy, starved, blocked, dict(+units), children)
-    inner = tuple(_activity(child, mapped, tally) for child in node.body)
-    for child in inner:
-        units.update(child.units)
-    return Activity(
-        name_of(node), node.control.value, tally[node, "firings"], busy, starved, blocked, dict(units), inner
-    )
+    else:
+        kind, children = node.control.value, tuple(_activity(child, mapped, tally) for child in node.body)
+        for child in children:
+            units.update(child.units)
+    busy, starved, blocked = (tally[node, state] // mapped.copies for state in ("busy", "starved", "blocked"))
+    return Activity(name_of(node), kind, tally[node, "firings"], busy, starved, blocked, dict(+units), children)
