@@ -123,7 +123,8 @@ def _skipping(loop: Controller, around: tuple[Controller, ...], loads: Mapping[E
     for position, each in enumerate(loop.ranges):
         if each.visited:
             share = _share_run((*outer, *loop.ranges[:position]), each)
-            yield Point(f"skips the tiles outside {between(each, each.visited)}: {share}")
+            gap = f", and those within {between(each, each.gap)}" if each.gap else ""
+            yield Point(f"skips the tiles outside {between(each, each.visited)}{gap}: {share}")
         if each.interior:
             yield Point(f"needs no mask in the tiles within {between(each, each.interior)}")
 
@@ -143,7 +144,7 @@ def _bound(end: Expr, filled: Mapping[Expr, Expr], loads: Mapping[Expr, str]) ->
 
 
 def _share_run(outer: tuple[Range, ...], each: Range) -> str:
-    if each.visited and refs_in(each.visited.ends):
-        return "how many run is known only at run time, and the counts here take them all"
+    if refs_in(each.skipping_bounds):
+        return "how many run is known only at run time, so the counts here are upper bounds"
     run = repeats(Work(Engine.COPY, (), (*outer, each)))
     return f"{run:,} of {repeats(Work(Engine.COPY, (), outer)) * each.trips:,} run"

@@ -18,7 +18,7 @@ from .expr import Apply, Const, Dot, Expr, Index, Read, Reduce, TileEnd, free_in
 from .graph import Nest
 from .ops import OPS
 from .program import Loop, Program, Release, Step, View, all_steps
-from .schedule import Combine, Engine, Kernel, Range, Stage, Store
+from .schedule import Combine, Engine, Kernel, Range, Stage, Store, coupled_by
 from .types import DType
 from .walk import postorder, refs_in
 
@@ -139,8 +139,7 @@ def repeats(work: Work) -> int:
     bound = {each.index for each in work.ranges}
     whole = math.prod(index.axis.size for index in work.indices if index not in bound)
     skipping = [each for each in work.ranges if each.visited and not refs_in(each.visited.ends)]
-    ends = (end for each in skipping if each.visited for end in each.visited.ends)
-    coupled = {node.index for node in postorder(ends) if isinstance(node, TileEnd)}
+    coupled = coupled_by(end for each in skipping for end in each.skipping_bounds)
 
     # Where a bound couples two loops, the outer one's tiles are listed along a dimension of their own.
     total: Any = np.ones((), dtype=object)
@@ -148,22 +147,23 @@ def repeats(work: Work) -> int:
     parts = {each.part for each in work.ranges}  # between them, they run each tile once
     for each in (each for each in work.ranges if each.index not in parts or each.index in work.indices):
         size = each.index.axis.size
-        start, stop = _visited(each, firsts) if each in skipping else (0, each.trips)
+        ends = _visited(each, firsts) if each in skipping else [0, each.trips, each.trips, each.trips]
         if each.index in coupled:
             number = np.arange(each.trips).reshape(-1, *[1] * len(firsts))
             firsts[each.index] = np.minimum(number * each.tile, size - each.extent), each
-            start, stop = np.clip(number, start, stop), np.clip(number + 1, start, stop)
+            ends = [np.clip(end, number, number + 1) for end in ends]
         if each.index in work.indices:
-            start, stop = np.minimum(start * each.tile, size), np.minimum(stop * each.tile, size)
-        total = total * np.asarray(stop - start).astype(object)  # Python's integers do not overflow
+            ends = [np.minimum(end * each.tile, size) for end in ends]
+        start, pause, resume, stop = ends
+        total = total * np.asarray(pause - start + stop - resume).astype(object)  # Python's integers do not overflow
     return whole * int(np.sum(total))
 
 
-def _visited(each: Range, firsts: Mapping[Index, tuple[Any, Range]]) -> tuple[Any, Any]:
-    """The number of the first tile that runs, and of the one after the last."""
-    assert each.visited
+def _visited(each: Range, firsts: Mapping[Index, tuple[Any, Range]]) -> list[Any]:
+    """The numbers of the tiles at which the loop starts, pauses for its gap, resumes and stops."""
     values: dict[Expr, Any] = {}
-    for node in postorder(each.visited.ends):
+    bounds = each.skipping_bounds[: 2 if refs_in(each.skipping_bounds) else None]
+    for node in postorder(bounds):
         if isinstance(node, TileEnd):
             first, outer = firsts[node.index]
             values[node] = (first + (outer.extent - 1 if node.last else 0)).astype(np.int32)
@@ -172,5 +172,8 @@ def _visited(each: Range, firsts: Mapping[Index, tuple[Any, Range]]) -> tuple[An
         elif isinstance(node, Apply):
             with np.errstate(all="ignore"):
                 values[node] = OPS[node.op].meaning(*(values[arg] for arg in node.args))
-    start, stop = (np.clip(values[end], 0, each.index.axis.size).astype(np.int64) for end in each.visited.ends)
-    return start // each.tile, np.where(stop > start, -(-stop // each.tile), start // each.tile)
+    low, high, *gap = (np.clip(values[end], 0, each.index.axis.size).astype(np.int64) for end in bounds)
+    start = low // each.tile
+    stop = np.where(high > low, -(-high // each.tile), start)
+    pause = np.clip(-(-gap[0] // each.tile), start, stop) if gap else stop
+    return [start, pause, np.clip(gap[1] // each.tile, pause, stop) if gap else stop, stop]

@@ -180,10 +180,10 @@ class _Reader:
 
     def _range(self, tree: Node) -> Range:
         index, tile, part, *intervals = tree.children
-        visited, interior = (
+        visited, gap, interior = (
             each and Interval(*(self._expr(end, self._refs) for end in each.children)) for each in intervals
         )
-        return Range(self._index(index), self._count(tile), visited, interior, part and self._index(part))
+        return Range(self._index(index), self._count(tile), visited, interior, part and self._index(part), gap)
 
     def _buffer(self, tree: Node) -> Buffer:
         typed, space, last = tree.children

@@ -49,6 +49,7 @@ RESERVED = frozenset(
         "in",
         "over",
         "visit",
+        "except",
         "interior",
         "first",
         "last",
@@ -161,7 +162,7 @@ def _range(each: Range) -> str:
         return f" {word} ({format_expr(bounds.start, {}, 10_000)}, {format_expr(bounds.stop, {}, 10_000)})"
 
     part = f" part {_index(each.part)}" if each.part else ""
-    bounds = interval("visit", each.visited) + interval("interior", each.interior)
+    bounds = interval("visit", each.visited) + interval("except", each.gap) + interval("interior", each.interior)
     return f"{_index(each.index)} by {each.tile}{part}{bounds}"
 
 

@@ -11,12 +11,12 @@ from __future__ import annotations
 import dataclasses
 import enum
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from .errors import Span
-from .expr import Const, Dot, Expr, Index, Read, Ref
+from .expr import Const, Dot, Expr, Index, Read, Ref, TileEnd
 from .types import Tensor
 from .walk import postorder, reads_in, refs_in
 
@@ -130,8 +130,9 @@ class Interval:
 class Range:
     """An index, cut into tiles.
 
-    Only the tiles that overlap `visited` run. In those that lie wholly within `interior`, every `edge` condition on
-    this index is true and need not be computed. Without them, all tiles run and no condition is known.
+    Only the tiles that overlap `visited` run, less those that lie wholly within its `gap`. In those that lie wholly
+    within `interior`, every `edge` condition is true and need not be computed. Without these, all tiles run and no
+    condition is known.
     With a `part`, the visited tiles are dealt into equal runs, one for each position of that outer index, and only the
     current one's run.
     """
@@ -141,6 +142,12 @@ class Range:
     visited: Interval | None = None
     interior: Interval | None = None
     part: Index | None = None
+    gap: Interval | None = None
+
+    @property
+    def skipping_bounds(self) -> list[Expr]:
+        """The bounds that decide which tiles run."""
+        return [end for interval in (self.visited, self.gap) if interval for end in interval.ends]
 
     @property
     def extent(self) -> int:
@@ -212,8 +219,8 @@ class Controller:
 
     @property
     def bounds(self) -> list[Expr]:
-        intervals = [interval for each in self.ranges for interval in (each.visited, each.interior) if interval]
-        return [end for interval in intervals for end in interval.ends]
+        interiors = (end for each in self.ranges if each.interior for end in each.interior.ends)
+        return [*(end for each in self.ranges for end in each.skipping_bounds), *interiors]
 
 
 @dataclass(frozen=True, eq=False)
@@ -241,6 +248,10 @@ class Kernel:
         return [node for node, _ in self.walk() if isinstance(node, Controller)]
 
     @property
+    def bounds(self) -> list[Expr]:
+        return [bound for controller in self.controllers for bound in controller.bounds]
+
+    @property
     def buffers(self) -> dict[Ref, Buffer]:
         return {buffer.ref: buffer for each in self.controllers for buffer in (*each.states, *each.buffers)}
 
@@ -260,6 +271,11 @@ class Kernel:
             return change(dataclasses.replace(controller, body=body))
 
         return dataclasses.replace(self, nests=tuple(map(rebuild, self.nests)))
+
+
+def coupled_by(bounds: Iterable[Expr]) -> set[Index]:
+    """The outer indices whose tiles these bounds depend on."""
+    return {node.index for node in postorder(bounds) if isinstance(node, TileEnd)}
 
 
 def extents_under(controllers: tuple[Controller, ...]) -> dict[Index, int]:

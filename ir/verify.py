@@ -227,6 +227,7 @@ class _KernelVerifier:
         skips = any(each.visited for each in controller.ranges)
         _require(not (controller.stores and skips), "a loop that stores must visit every tile", span)
         _require(len(controller.ranges) == 1, "only a controller with one range can have bounds", span)
+        _require(skips or not controller.ranges[0].gap, "a gap lies within a range that is visited", span)
         for bound in controller.bounds:
             _require(bound.dtype is DType.I32 and not bound.free, "a bound is an i32 scalar", span)
         for node in postorder(controller.bounds):

@@ -39,6 +39,9 @@ _ACROSS = [
     "-sum(softmax({x}, over={over}) * log_softmax({x}, over={over}), over={over})",
     "mean(({x} - mean({x}, over={over})) ** 4, over={over})",
     "sum(softmax(where({mask}, {x}, -inf), over={over}) * {x}, over={over})",
+    "-sum(Map(lambda p: where(p > 0, p * log(p), 0), softmax(where({mask}, {x}, -inf), over={over})), over={over})",
+    "sum(Map(lambda p: where(p == 0, 0, p * log(p)), relu({x}) / sum(relu({x}), over={over})), over={over})",
+    "sum(softmax(sin({x}), {over}) * ({x} - sum(softmax(sin({x}), {over}) * {x}, {over})) ** 2, {over})",
     "Reduce(argmax, {x}, over={first}) * 0.5",
     "Gather(log_softmax({x}, over={first}), n % size({first}), over={first})",
 ]
@@ -61,6 +64,8 @@ _MASKS = [
     "index({0}) < n",
     "index({0}) >= index({1}) + n - 4",
     "index({0}) % 3 != 1",
+    "(index({0}) < 1) | (abs(index({0}) - index({1})) < 2) | (index({1}) < 1)",
+    "(index({0}) <= index({1})) & ((index({0}) > index({1}) - n % 3) | (index({0}) < 2))",
 ]
 
 

@@ -97,6 +97,18 @@ def test_a_window_makes_the_work_linear(target):
     assert flops("window_cap", target, seq=32768) < 2.1 * flops("window_cap", target, seq=16384)
 
 
+@pytest.mark.parametrize("extra", ["(index(j) < 4)", "(index(j) < 4) | (index(i) < 4)"], ids=["sink", "global"])
+def test_a_window_with_a_few_distant_tokens_is_linear_too(extra):
+    text = f"""axis i = 40, j = i, d = 8
+def f(q: bf16[i, d], k: bf16[j, d]) -> bf16[i, d]:
+    is_visible = (index(j) <= index(i) + 5) & ((abs(index(i) - index(j)) < size(d)) | {extra})
+    return MM(masked_softmax(MM(q, k, d), is_visible, j), k, j)
+"""
+    assert "except" in check(text, tile={"i": 3, "j": 3}).ir()
+    short, long = (program_cost(scheduled(graph(text, sizes={"i": n, "d": 64}), HOPPER)).flops for n in (16384, 32768))
+    assert long < 2.1 * short
+
+
 @pytest.mark.parametrize("shift", [-(2**31), -5, 3, 2**29 + 1, 2**31 - 4])
 def test_a_shift_known_at_run_time_may_even_wrap(shift):
     text = """axis i = 9, j = 11

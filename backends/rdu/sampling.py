@@ -12,9 +12,9 @@ import math
 from dataclasses import dataclass
 
 from ...ir.cost import kernel_cost
-from ...ir.expr import Expr, Index, TileEnd
-from ...ir.schedule import Kernel, Stage, extents_under
-from ...ir.walk import postorder, refs_in
+from ...ir.expr import Index
+from ...ir.schedule import Kernel, Stage, coupled_by, extents_under
+from ...ir.walk import refs_in
 from .chip import Chip
 from .engines import places_of
 from .mapping import Mapped
@@ -39,7 +39,7 @@ class Sample:
 
 def depends_on_values(kernel: Kernel) -> bool:
     """Whether two calls could take different times: even where a slice starts decides which bursts it touches."""
-    return bool(refs_in([*_bounds(kernel), *(place for stage in kernel.stages for place in places_of(stage))]))
+    return bool(refs_in([*kernel.bounds, *(place for stage in kernel.stages for place in places_of(stage))]))
 
 
 def sample_of(mapped: Mapped, chip: Chip) -> Sample | None:
@@ -47,11 +47,11 @@ def sample_of(mapped: Mapped, chip: Chip) -> Sample | None:
     kernel = mapped.kernel
     (top,) = kernel.nests
     has_parts = any(each.part for controller in kernel.controllers for each in controller.ranges)
-    if has_parts or top.bounds or not top.trips or refs_in(_bounds(kernel)) or not _only_slices(kernel):
+    if has_parts or top.bounds or not top.trips or refs_in(kernel.bounds) or not _only_slices(kernel):
         return None
 
     # The pattern repeats with the ranges outside the outermost one that is ragged, or that a bound depends on.
-    coupled = {node.index for node in postorder(_bounds(kernel)) if isinstance(node, TileEnd)}
+    coupled = coupled_by(kernel.bounds)
     ranges = [each for each in top.ranges if each.trips > 1]
     uneven = [place for place, each in enumerate(ranges) if each.is_ragged or each.index in coupled]
     last = 0
@@ -83,10 +83,6 @@ def extrapolate(mapped: Mapped, setting: Setting, sample: Sample) -> Tally:
             return whole
         times, shorter, earlier_cycles = 2 * times, longer, whole["cycles",]
     return simulate(mapped, setting)
-
-
-def _bounds(kernel: Kernel) -> list[Expr]:
-    return [bound for controller in kernel.controllers for bound in controller.bounds]
 
 
 def _only_slices(kernel: Kernel) -> bool:

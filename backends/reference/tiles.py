@@ -67,7 +67,7 @@ class Point(NumpyEvaluator):
             totals[each.engine] += amount * math.prod(map(self.count, each.indices))
         return totals
 
-    def tile_numbers(self, each: Range) -> tuple[range, range]:
+    def tile_numbers(self, each: Range) -> tuple[Sequence[int], range]:
         """The tiles of an inner loop that run from here, and those that lie in its interior."""
         size = each.index.axis.size
 
@@ -76,7 +76,10 @@ class Point(NumpyEvaluator):
             return tuple(min(max(int(end), 0), size) for end in ends)
 
         (start, stop), (inner_start, inner_stop) = positions(each.visited, (0, size)), positions(each.interior, (0, 0))
-        visited = range(start // each.tile, -(-stop // each.tile) if start < stop else 0)
+        visited: Sequence[int] = range(start // each.tile, -(-stop // each.tile) if start < stop else 0)
+        if each.gap:
+            pause, resume = positions(each.gap, (0, 0))
+            visited = [number for number in visited if not pause <= number * each.tile <= resume - each.tile]
         if each.part:
             length = -(-len(visited) // each.part.axis.size)
             visited = visited[self.window(each.part).start * length :][:length]

@@ -35,7 +35,10 @@ class Stretch:
 
 
 class Trips:
-    """Numbers the iterations of all the controller's ranges together, the last range fastest."""
+    """Numbers the iterations of all the controller's ranges together, the last range fastest.
+
+    The tiles in a gap have no numbers, so the trips that run are always consecutive.
+    """
 
     def __init__(self, controller: Controller, outside: Evaluator) -> None:
         self._ranges = controller.ranges
@@ -46,13 +49,24 @@ class Trips:
             raise Error(f"a loop would have {count:,} iterations", controller.span, "use larger tiles")
         self.start: Number = 0
         self.stop: Number = count
-        if len(self._ranges) == 1 and (visited := self._ranges[0].visited):
-            first, last = self._positions(visited)
-            self.start = _quotient(first, self._ranges[0].tile)
-            self.stop = _select(first < last, _ceiling(last, self._ranges[0].tile), self.start)
-        if len(self._ranges) == 1 and (part := self._ranges[0].part):
-            length = _ceiling(self.stop - self.start, part.axis.size)
-            self.start = _least(self.start + outside.window(part).start * length, self.stop)
+        self._pause: Number = 0  # the first tile of the gap
+        self._skipped: Number = 0
+        if len(self._ranges) == 1:
+            self._narrow(self._ranges[0])
+
+    def _narrow(self, only: Range) -> None:
+        if only.visited:
+            first, last = self._positions(only.visited)
+            self.start = _quotient(first, only.tile)
+            self.stop = _select(first < last, _ceiling(last, only.tile), self.start)
+        if only.gap:
+            first, last = self._positions(only.gap)
+            self._pause = _clip(_ceiling(first, only.tile), self.start, self.stop)
+            self._skipped = _clip(_quotient(last, only.tile), self._pause, self.stop) - self._pause
+            self.stop -= self._skipped
+        if only.part:
+            length = _ceiling(self.stop - self.start, only.part.axis.size)
+            self.start = _least(self.start + self._outside.window(only.part).start * length, self.stop)
             self.stop = _least(self.start + length, self.stop)
 
     def stretches(self, split_ragged: bool) -> list[Stretch]:
@@ -62,8 +76,8 @@ class Trips:
             return [Stretch(self.start, self.stop, is_masked=is_ragged)]
         (only,) = self._ranges
         first, last = self._positions(only.interior) if only.interior else (0, only.index.axis.size)
-        start = _clip(_ceiling(first, only.tile), self.start, self.stop)
-        stop = _clip(_quotient(last, only.extent), start, self.stop)
+        start = _clip(self._trip_at(_ceiling(first, only.tile)), self.start, self.stop)
+        stop = _clip(self._trip_at(_quotient(last, only.extent)), start, self.stop)
         stretches = [
             Stretch(self.start, start, is_masked=is_ragged),
             Stretch(start, stop, is_interior=only.interior is not None),
@@ -73,11 +87,19 @@ class Trips:
 
     def windows(self, trip: Number, is_masked: bool = False) -> dict[Index, Window]:
         windows = {}
+        if not _are_known_equal(self._skipped, 0):
+            trip = trip + _select(trip >= self._pause, self._skipped, 0)
         for place, each in reversed(list(enumerate(self._ranges))):
             number = _remainder(trip, each.trips) if place else trip
             windows[each.index] = window(each, number, is_masked)
             trip = _quotient(trip, each.trips) if place else 0
         return windows
+
+    def _trip_at(self, tile: Number) -> Number:
+        """The first trip that runs this tile or a later one."""
+        if _are_known_equal(self._skipped, 0):
+            return tile
+        return _greatest(tile - self._skipped, _least(tile, self._pause))
 
     def _positions(self, interval: Interval) -> tuple[Number, Number]:
         def position(end: Expr) -> Number:

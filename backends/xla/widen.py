@@ -6,9 +6,8 @@ import dataclasses
 from collections.abc import Collection
 
 from ...ir.capacity import buffer_bytes
-from ...ir.expr import Index, TileEnd
-from ...ir.schedule import Combine, Controller, Kernel
-from ...ir.walk import postorder
+from ...ir.expr import Index
+from ...ir.schedule import Combine, Controller, Kernel, coupled_by
 
 _BUDGET_BYTES = 2**30
 _WIDEST_SKIPPING_TILE = 512
@@ -40,8 +39,8 @@ def widened(kernel: Kernel, fixed: Collection[str]) -> Kernel:
 def _is_wide_enough(kernel: Kernel, index: Index) -> bool:
     """Whole; or, where tiles are skipped, as wide as still lets most of them go."""
     ranges = [each for controller in kernel.controllers for each in controller.ranges]
-    ends = postorder(end for each in ranges if each.visited for end in each.visited.ends)
-    skipping = {each.index for each in ranges if each.visited} | {end.index for end in ends if isinstance(end, TileEnd)}
+    skipping = {each.index for each in ranges if each.visited}
+    skipping |= coupled_by(end for each in ranges for end in each.skipping_bounds)
     widest = _WIDEST_SKIPPING_TILE if index in skipping else index.axis.size
     return all(each.trips <= 1 or each.tile >= widest for each in ranges if each.index is index)
 

@@ -12,14 +12,29 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ...ir.expr import Const, Dot, Expr, Read, Reduce, Reduction, Ref, apply, apply_all, combiner_of, constant, reduce
+from ...ir.expr import (
+    Apply,
+    Const,
+    Dot,
+    Expr,
+    Read,
+    Reduce,
+    Reduction,
+    Ref,
+    apply,
+    apply_all,
+    combiner_of,
+    constant,
+    reduce,
+)
 from ...ir.types import DType
 from ...ir.walk import postorder, rebuild_reduction, replace
 from .fold import Fold, moved
-from .separate import ONE, ZERO, Affine, Exponential, Factor, Inseparable, Rounded, Separator, Term
+from .separate import Separator
+from .terms import ONE, ZERO, Affine, Exponential, Factor, Inseparable, Rounded, Term
 
 _HIGHEST_DEGREE = 4
 
@@ -84,7 +99,9 @@ class _Sum:
         # Each degree is one more accumulator, which is no bargain if it takes a matrix product of its own.
         is_product = len({frozenset(arg.free) for arg in reduction.args}) > 1
         for affine in self._affines:
-            if is_product or len(self._affines) > _HIGHEST_DEGREE or not self._has_safe_pivot(affine):
+            if is_product or len(self._affines) > _HIGHEST_DEGREE:
+                raise Inseparable(affine.node)
+            if not self._has_safe_pivot(affine) and not self._may_be_centred(affine):
                 raise Inseparable(affine.node)
 
     def accumulate(self, original: Reduction) -> Expr:
@@ -122,7 +139,10 @@ class _Sum:
 
     def _moments(self, original: Reduction, weight: Expr, repair: Expr, settling: Expr) -> Expr:
         """Sums the weight times every selection of the deviations from their pivots."""
-        pivots = [self._pivot_for(affine) for affine in self._affines]
+        pivots = [
+            self._pivot_for(affine) if self._has_safe_pivot(affine) else self._weighted_mean(affine, weight, repair)
+            for affine in self._affines
+        ]
         deviations = [apply("sub", each.source, pivot.after) for each, pivot in zip(self._affines, pivots, strict=True)]
         shifts = [apply("finite", apply("sub", pivot.before, pivot.after)) for pivot in pivots]
         self._fold.labels |= dict.fromkeys(deviations, "deviation") | dict.fromkeys(shifts, "shift")
@@ -171,6 +191,33 @@ class _Sum:
             return not weights and takes.args[0] is _gated(affine.source, self._gates, ZERO)
         # Deviations from an extreme all have one sign. Their higher powers would turn an infinity into NaN.
         return takes is not None and len(self._affines) == 1 and self._moves_with(affine, takes)
+
+    def _may_be_centred(self, affine: Affine) -> bool:
+        """Whether an infinite source gives NaN as the program is written too, so that a weighted mean can be the pivot.
+
+        It does if the program's own centre is a sum of the source, or if the source is the logarithm of a weight.
+        """
+        sums = (node for node in postorder([affine.at(ZERO)]) if node in self._fold.finish)
+        summed = (arg for node in sums if isinstance(node, Reduce | Dot) and _is_sum(node) for arg in node.args)
+        match affine.source:
+            case Apply("log" | "log2", (Apply("abs", (weight,)),)) if len(self._affines) == 1:
+                return any(weight in term.leaves for term in self._terms)
+        return affine.source in _factors(summed)
+
+    def _weighted_mean(self, affine: Affine, weight: Expr, repair: Expr) -> _Pivot:
+        """The mean so far of the source, weighted as its terms are. It costs two more accumulators."""
+        size = weight if weight is ONE else apply("abs", weight)
+        mass, moment = (
+            self._fold.accumulate(takes, takes, name, lambda old: _product([old, repair]))[0]
+            for name, summand in (("mass", size), ("weighted", _product([size, affine.source])))
+            for takes in [reduce("add", self._reduction.over, _gated(summand, self._gates, ZERO))]
+        )
+        before, after = (
+            apply("where", apply("gt", below, ZERO), apply("finite", apply("div", above, below)), ZERO)
+            for above, below in ((moment, mass), (moved(moment), moved(mass)))
+        )
+        self._fold.labels[after] = "centre"
+        return _Pivot(before, after)
 
     def _moves_with(self, affine: Affine, takes: Reduction) -> bool:
         """Whether the program subtracts the extreme itself, not a multiple: shifting both then changes nothing."""
@@ -229,6 +276,24 @@ class _Sum:
 def _finite(extreme: Ref) -> _Pivot:
     """While all values so far are -inf, subtracting their maximum itself would give NaN."""
     return _Pivot(apply("finite", extreme), apply("finite", moved(extreme)))
+
+
+def _is_sum(reduction: Reduction) -> bool:
+    return combiner_of(reduction).name == "add"
+
+
+def _factors(products: Iterable[Expr]) -> set[Expr]:
+    """What these are multiples of, under a mask or not."""
+    found, pending = set(), list(products)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            match node:
+                case Apply("mul" | "round_f32"):
+                    pending += node.args
+                case Apply("div", (x, _)) | Apply("where", (_, x, Const(0))):
+                    pending.append(x)
+    return found
 
 
 def _selections(places: tuple[int, ...]) -> Iterator[tuple[int, ...]]:

@@ -1,106 +1,25 @@
 """Splits the summand of a reduction into what can be summed now and what must wait for the end of the sweep.
 
-A value *varies* if it depends on a reduced index, and *moves* if it needs the final value of another reduction in
-the same sweep. A summand that does both cannot be computed as it stands. Each rule below takes one operation apart,
-until the summand is a sum of terms of the form
-
-    late(where(gates, product of factors, 0))
-
-`late` is linear and does not vary, so it can be applied to the sum. A factor either does not move, or is an `Affine`
-or an `Exponential`, which `expansion.py` can write about a running pivot.
+A summand that both varies and moves, in the words of `terms.py`, cannot be computed as it stands. Each rule below
+takes one operation apart, until only terms are left.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Generator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Generator, Mapping
 from typing import TypeAlias
 
-from ...ir.expr import Apply, Const, Expr, Index, Read, Reduce, apply
-from ...ir.types import DType
+from ...ir.expr import Apply, Const, Expr, Index, Reduce, apply
 from ...ir.walk import postorder, solve
+from .guards import Guard
+from .logarithms import Logarithm
 from .scales import scaled
-
-Function: TypeAlias = Callable[[Expr], Expr]
-
-ZERO, ONE = Const(0.0), Const(1.0)
+from .terms import ONE, ZERO, Affine, Exponential, Inseparable, Rounded, Term, negated, only_if, product
 
 _MOST_TERMS = 8  # each one costs an accumulator
 _LONGEST_CHAIN = 100  # of operations that are put off, since they are composed as nested calls
-
-
-@dataclass(frozen=True, eq=False)
-class Affine:
-    """`slope * source` plus something that moves. For any pivot, that is `slope * (source - pivot) + at(pivot)`."""
-
-    node: Expr  # as the program wrote it
-    source: Expr  # the one thing in it that varies
-    slope: Expr
-    at: Function
-
-
-@dataclass(frozen=True, eq=False)
-class Exponential:
-    """`exp(exponent)`, which for any pivot is `exp(slope * (source - pivot)) * exp(exponent.at(pivot))`.
-
-    The first factor does not move, and with the right extreme of the source as the pivot, it cannot overflow.
-    """
-
-    node: Apply  # as the program wrote it: exp or exp2
-    exponent: Affine
-
-    def oriented(self, x: Expr) -> Expr:
-        """Negates under a negative slope, so that the right extreme is always a maximum. It is its own inverse."""
-        return apply("where", apply("lt", self.exponent.slope, ZERO), apply("neg", x), x)
-
-
-@dataclass(frozen=True, eq=False)
-class Rounded:
-    """A cast, moved from after a late factor to before it, as the language allows."""
-
-    op: str
-    factors: tuple[Factor, ...]
-
-
-Factor: TypeAlias = Expr | Affine | Exponential | Rounded
-
-
-@dataclass(frozen=True, eq=False)
-class Term:
-    factors: tuple[Factor, ...] = ()
-    gates: tuple[Expr, ...] = ()
-    late: tuple[Function, ...] = ()  # applied in turn, in the order that the program applied them
-    scales: tuple[Expr, ...] = ()  # the late factors and divisors that move
-
-    @property
-    def leaves(self) -> list[Expr | Affine | Exponential]:
-        leaves, pending = [], list(self.factors)
-        while pending:
-            if isinstance(factor := pending.pop(), Rounded):
-                pending += factor.factors
-            else:
-                leaves.append(factor)
-        return leaves
-
-    @property
-    def fits_f16(self) -> bool:
-        """Without its late factors it could leave the narrow range of f16, unless it is at most 1 or was f16."""
-        plain = [leaf for leaf in self.leaves if not isinstance(leaf, Exponential)]
-        return len(plain) <= 1 and all(isinstance(leaf, Read) and leaf.tensor.dtype is DType.F16 for leaf in plain)
-
-    def times(self, other: Term) -> Term:
-        parts = (getattr(self, part.name) + getattr(other, part.name) for part in dataclasses.fields(self))
-        return Term(*parts)
-
-
-class Inseparable(Exception):
-    """No rule takes this node apart."""
-
-    def __init__(self, node: Expr) -> None:
-        super().__init__()
-        self.node = node
 
 
 _Rule: TypeAlias = Generator[Expr, list[Term], list[Term]]  # yields an operand, and is sent that operand's terms
@@ -141,17 +60,19 @@ class Separator:
             case Apply("div", (_, divisor)) if not (self.varies(divisor) and self.moves(divisor)):
                 terms = yield from self._quotient(node)
             case Apply("neg", (operand,)):
-                terms = _negated((yield operand))
+                terms = negated((yield operand))
             case Apply("add" | "sub", operands) if all(self.varies(each) and self.moves(each) for each in operands):
                 # Splitting `x - mean` like this would expand about 0 and cancel badly, so both sides must be mixed.
                 left_terms, right_terms = (yield operands[0]), (yield operands[1])
-                terms = left_terms + (right_terms if node.op == "add" else _negated(right_terms))
+                terms = left_terms + (right_terms if node.op == "add" else negated(right_terms))
             case Apply("add" | "sub"):
                 terms = [Term(factors=(self._affine(node),))]
             case Apply("log" | "log2"):
-                terms = yield self._without_logarithm(node)
+                terms = yield from self._logarithm(node)
             case Apply("where", (condition, _, _)) if not (self.varies(condition) and self.moves(condition)):
                 terms = yield from self._choice(node)
+            case Apply("where"):
+                terms = yield from self._guarded(node)
             case Apply("exp" | "exp2", (Apply("where", (condition, exponent, Const(value))),)) if value == -math.inf:
                 terms = yield self._masked_exponential(node.op, condition, exponent)
             case Apply("exp" | "exp2"):
@@ -188,13 +109,17 @@ class Separator:
         """where(c, x, y) = where(c, x, 0) + where(not c, y, 0), and either can wait if c does not vary."""
         condition, chosen, otherwise = node.args
 
-        def only_if(holds: Expr) -> list[Term]:
-            if self.varies(holds):
-                return [Term(gates=(holds,))]
-            return [_late(lambda total: apply("where", holds, total, ZERO))]
+        def where(holds: Expr) -> list[Term]:
+            return [Term(gates=(holds,)) if self.varies(holds) else only_if(holds)]
 
-        terms = product(node, (yield chosen), only_if(condition))
-        return terms + product(node, (yield otherwise), only_if(apply("not", condition)))
+        terms = product(node, (yield chosen), where(condition))
+        return terms + product(node, (yield otherwise), where(apply("not", condition)))
+
+    def _guarded(self, node: Apply) -> _Rule:
+        """where(p > 0, p * log(p), 0): a condition that varies and moves, but only keeps out the zeros of a factor."""
+        guard = Guard.of(node)
+        tested, terms = (yield guard.tested), (yield guard.value)
+        return guard.applied(tested, terms)
 
     def _masked_exponential(self, op: str, condition: Expr, exponent: Expr) -> Expr:
         """exp(where(c, x, -inf)) = where(c, exp(x), 0)"""
@@ -203,23 +128,13 @@ class Separator:
         self._find_moving([masked])
         return masked
 
-    def _without_logarithm(self, node: Apply) -> Expr:
-        """log(exp(x) / t) = x - log(t), and likewise for a factor."""
-        (value,), offsets = node.args, []
-        while isinstance(value, Apply) and value.op in ("mul", "div", "round_f32"):
-            varying, *others = sorted(value.args, key=self.varies, reverse=True)
-            if any(map(self.varies, others)) or (value.op == "div" and varying is not value.args[0]):
-                raise Inseparable(node)
-            offsets += [("add" if value.op == "mul" else "sub", apply(node.op, other)) for other in others]
-            value = varying
-        if not (isinstance(value, Apply) and value.op in ("exp", "exp2")):
+    def _logarithm(self, node: Apply) -> _Rule:
+        """The logarithm of a product is a sum."""
+        logarithm = Logarithm.of(node, self.varies)
+        if logarithm.of_magnitudes and self.moves(logarithm.varying):
             raise Inseparable(node)
-        bases = {"exp": 1.0, "log": 1.0, "exp2": math.log(2), "log2": math.log(2)}
-        result, ratio = value.args[0], bases[value.op] / bases[node.op]
-        for op, operand in [*([("mul", Const(ratio))] if ratio != 1 else []), *reversed(offsets)]:
-            result = apply(op, result, operand)
-        self._find_moving([result])
-        return result
+        self._find_moving([logarithm.as_sum])
+        return (yield logarithm.as_sum) + logarithm.undefined()
 
     def _is_summed(self, value: Expr) -> bool:
         """Whether the sweep sums these values as they are, perhaps under a mask."""
@@ -260,18 +175,3 @@ class Separator:
             return pivot
 
         return Affine(node, value, scale, at)
-
-
-def product(node: Expr, left: list[Term], right: list[Term]) -> list[Term]:
-    """(a + b) * c = a * c + b * c. Multiplying out two sums could cancel badly, so that is refused."""
-    if len(left) > 1 and len(right) > 1:
-        raise Inseparable(node)
-    return [one.times(other) for one in left for other in right]
-
-
-def _late(function: Function) -> Term:
-    return Term(late=(function,))
-
-
-def _negated(terms: list[Term]) -> list[Term]:
-    return [term.times(_late(lambda total: apply("neg", total))) for term in terms]

@@ -24,10 +24,11 @@ Extremes = tuple[Expr, Expr]  # the least and the greatest value over the enclos
 
 @dataclass(frozen=True)
 class Extent:
-    """A condition is false outside `possible`, and true inside `certain` if there is one."""
+    """A condition is false outside `possible` and inside `gap`, and true inside `certain`."""
 
     possible: Interval
     certain: Interval | None
+    gap: Interval | None = None
 
 
 class Analysis:
@@ -41,7 +42,8 @@ class Analysis:
 
     def extent(self, condition: Expr, holds: bool, depth: int = 0) -> Extent:
         """Where `condition` has the value `holds`."""
-        if depth < _DEEPEST_CONDITION and self._index in condition.free:
+        is_ours = self._index in condition.free
+        if depth < _DEEPEST_CONDITION and (is_ours or all(index in self._outer for index in condition.free)):
             match condition:
                 case Apply("not", (operand,)):
                     return self.extent(operand, not holds, depth + 1)
@@ -57,7 +59,8 @@ class Analysis:
                 case Apply("lt" | "le" | "gt" | "ge", (left_side, right_side)) if not left_side.dtype.is_float:
                     op = condition.op if holds else _NEGATED[condition.op]
                     greater, lesser = (left_side, right_side) if op in ("gt", "ge") else (right_side, left_side)
-                    if found := self._comparison(greater, lesser, gap=int(op in ("gt", "lt"))):
+                    solve = self._comparison if is_ours else self._outer_comparison
+                    if found := solve(greater, lesser, int(op in ("gt", "lt"))):
                         return found
         return Extent(self.everywhere, None)
 
@@ -68,7 +71,7 @@ class Analysis:
 
     def _both(self, left: Extent, right: Extent) -> Extent:
         certain = self.intersection(left.certain, right.certain) if left.certain and right.certain else None
-        return Extent(self.intersection(left.possible, right.possible), certain)
+        return Extent(self.intersection(left.possible, right.possible), certain, left.gap or right.gap)
 
     def _either(self, left: Extent, right: Extent) -> Extent:
         def hull(one: Interval, other: Interval) -> Interval:
@@ -76,12 +79,33 @@ class Analysis:
             start = self.everywhere.start if self.everywhere.start in starts else _extreme("min", starts)
             return Interval(start, self.everywhere.stop if self.everywhere.stop in stops else _extreme("max", stops))
 
-        if left.certain and right.certain and left.certain.start is right.certain.start:
-            return Extent(hull(left.possible, right.possible), hull(left.certain, right.certain))
-        return Extent(hull(left.possible, right.possible), left.certain or right.certain)
+        # Of two stretches, one that slides with the outer tiles tends to be the longer, and the later.
+        early, late = sorted((left, right), key=self._lateness)
+        certain = late.certain or early.certain
+        if early.certain and late.certain and early.certain.start is late.certain.start:
+            certain = hull(early.certain, late.certain)
+        before_late = late.gap or Interval(self.everywhere.start, late.possible.start)
+        gap = self.intersection(Interval(early.possible.stop, self.everywhere.stop), before_late)
+        is_empty = early.possible.stop is self.everywhere.stop or gap.stop is self.everywhere.start
+        return Extent(hull(left.possible, right.possible), certain, None if is_empty else gap)
 
-    def _comparison(self, greater: Expr, lesser: Expr, gap: int) -> Extent | None:
-        """Solves `greater >= lesser + gap` for the index, which must be on one side only."""
+    def _lateness(self, extent: Extent) -> tuple[bool, ...]:
+        start, stop = extent.possible.ends
+        return bool(extent.gap), stop is self.everywhere.stop, start is not self.everywhere.start, bool(start.args)
+
+    def _outer_comparison(self, greater: Expr, lesser: Expr, margin: int) -> Extent | None:
+        """`greater >= lesser + margin`, where neither has the index, holds all along it or nowhere."""
+        if not (_is_small(greater) and _is_small(lesser)):
+            return None
+        if not (ours := self._extremes(greater)) or not (theirs := self._extremes(lesser)):
+            return None
+        start, stop = self.everywhere.ends
+        may, must = (apply("ge", ours[end], _plus(theirs[1 - end], margin)) for end in (1, 0))
+        possible, certain = (Interval(start, apply("where", holds, stop, start)) for holds in (may, must))
+        return Extent(possible, certain)
+
+    def _comparison(self, greater: Expr, lesser: Expr, margin: int) -> Extent | None:
+        """Solves `greater >= lesser + margin` for the index, which must be on one side only."""
         is_floor = self._index in greater.free  # whether the other side bounds ours from below
         ours, other = (greater, lesser) if is_floor else (lesser, greater)
         if self._index in other.free or not _is_small(ours):
@@ -89,7 +113,7 @@ class Analysis:
         limits = self._extremes(other) if _is_small(other) else self._shifted(other) or self._at_run_time(other)
         if limits is None:
             return None
-        low, high = (_plus(limit, gap if is_floor else -gap) for limit in limits)
+        low, high = (_plus(limit, margin if is_floor else -margin) for limit in limits)
 
         # Undo the operations around the index one by one, doing the opposite to the limit.
         while isinstance(ours, Apply):

@@ -9,17 +9,16 @@ from collections.abc import Iterable, Mapping
 
 from ...ir.capacity import held_together
 from ...ir.cost import Work, kernel_work, repeats
-from ...ir.expr import Index, TileEnd
-from ...ir.schedule import Controller, Engine, Kernel, Range
+from ...ir.expr import Index
+from ...ir.schedule import Controller, Engine, Kernel, Range, coupled_by
 from ...ir.target import Target
 from ...ir.types import Axis
-from ...ir.walk import postorder
 
 Tiles = Mapping[Axis, int]
 
 # Engines overlap, but never perfectly. This also lets a gain on an idle engine break a tie.
 _UNHIDDEN_SHARE = 0.25
-_FINEST_COUNTED = 256  # tiles along one axis
+_MOST_COUNTED = 2048  # combinations of the outer tiles that bounds depend on
 
 
 class Model:
@@ -39,8 +38,7 @@ class Model:
             for node, around in kernel.walk()
             if isinstance(node, Controller)
         ]
-        bounds = postorder(bound for controller in kernel.controllers for bound in controller.bounds)
-        self._coupled = {node.index for node in bounds if isinstance(node, TileEnd)}
+        self._coupled = coupled_by(kernel.bounds)
         self._shares: dict[tuple[Range, ...], float] = {}
         self._groups: list[tuple[int, Counter[tuple[Axis, ...]]]] = []
         for space in target.spaces.values():
@@ -88,7 +86,9 @@ class Model:
             return _all_trips(loops, tiles)
         # The share that runs hardly changes once tiles are small, and counting millions of them would be slow.
         ranges = [each for each in (*self._grid, *loops) if each.visited or each.index in self._coupled]
-        sizes = (max(tiles[each.index.axis], each.index.axis.size // _FINEST_COUNTED, 1) for each in ranges)
+        finest = round(_MOST_COUNTED ** (1 / max(len(self._coupled), 1)))
+        least = {index: index.axis.size // finest for index in self._coupled}
+        sizes = (max(tiles[each.index.axis], least.get(each.index, 1)) for each in ranges)
         sized = tuple(dataclasses.replace(each, tile=size) for each, size in zip(ranges, sizes, strict=True))
         if sized not in self._shares:
             self._shares[sized] = repeats(Work(Engine.COPY, (), sized)) / max(

@@ -90,7 +90,9 @@ class _Skipper:
             return loop, ()
         visited = functools.reduce(analysis.intersection, (extent.possible for extent in extents.values()))
         interior = functools.reduce(analysis.intersection, certain.values())
-        cut = dataclasses.replace(cut, visited=None if visited == analysis.everywhere else visited, interior=interior)
+        gap = next((extent.gap for extent in extents.values() if extent.gap), None)
+        skips = gap or visited != analysis.everywhere
+        cut = dataclasses.replace(cut, visited=visited if skips else None, gap=gap, interior=interior)
         values = dict(certain.keys())
         edges = {node: values[formula] for node, formula in flat.items() if formula in values and node.args}
         body = tuple(_with_edges(child, edges) if isinstance(child, Stage) else child for child in loop.body)
