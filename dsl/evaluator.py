@@ -6,6 +6,7 @@ Every method that can nest is a task (see `tasks.py`), so `yield` here reads as 
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 from collections.abc import Generator, Mapping, Sequence
 from typing import assert_never
 
@@ -14,6 +15,7 @@ from ..ir.types import Axis, DType
 from . import advice, syntax
 from .builder import GraphBuilder
 from .calls import Argument, Call, hidden_axis, match_arguments
+from .limits import MAX_NESTING, too_deep_in_itself
 from .loops import run_loop
 from .scalars import OPERATIONS
 from .scope import Deferred, Scope
@@ -29,6 +31,7 @@ class Evaluator:
         self.graph = graph
         self._prelude = prelude
         self._active: set[tuple[object, ...]] = set()  # the calls under way, to notice recursion
+        self._depths: Counter[syntax.Function] = Counter()  # how many of those each function has
 
     def enter(self, entry: syntax.Function, scope: Scope) -> Task[Argument]:
         """Runs the entry's body, in a scope that holds its parameters."""
@@ -169,16 +172,21 @@ class Evaluator:
         activation = (function, closure.scope, *passed)
         if activation in self._active:
             raise _recursion(closure, span)
+        # A recursion that makes a new lambda each time round never repeats a call, so only its depth gives it away.
+        if self._depths[function] >= MAX_NESTING:
+            raise too_deep_in_itself(function.name, site)
         optional = {parameter.name.text for parameter in function.parameters if parameter.default}
         matched = match_arguments(function.name, _parameters(closure), optional, arguments, span)
 
         self._active.add(activation)
+        self._depths[function] += 1
         scope = Scope(closure.scope, site=site if self._is_prelude(closure) else None)
         if target is None and closure.scope is self._prelude:
             target = Name(function.name, span)  # "softmax" says more than "zip" does
         yield self._bind_parameters(closure, matched, scope)
         returned: Argument | None = yield self.execute(function.body, scope, target)
         self._active.remove(activation)
+        self._depths[function] -= 1
         if returned is None:
             raise _no_return(function)
         return returned.value

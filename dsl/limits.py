@@ -51,6 +51,11 @@ def too_deep(what: str, span: Span) -> Error:
     return Error(f"nesting over {MAX_NESTING} levels of {what}", span, "write it in several flatter steps")
 
 
+def too_deep_in_itself(function: str, span: Span) -> Error:
+    message = f"'{function}' calls itself over {MAX_NESTING} levels deep, and recursion cannot be inlined"
+    return Error(message, span, "repeat work with 'for' or 'while'")
+
+
 def too_many_bits(span: Span) -> Error:
     return Error(f"this integer constant needs more than {MAX_CONSTANT_BITS} bits", span, "write a float, such as 1e30")
 

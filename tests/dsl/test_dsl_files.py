@@ -112,11 +112,14 @@ def test_limits(text, message):
     assert caught.value.span
 
 
+TWICE = "def twice(h): return lambda a: h(h(a))\n"
+
+
 @pytest.mark.parametrize(
     ("limit", "text", "message"),
     [
         ("MAX_PATTERNS", chain(7, "g(g(x)) * x"), "patterns"),
-        ("MAX_CALLS", "def g(h, x): return g(lambda a: h(a), x)\n" + returning("g(exp, x)"), "calls"),
+        ("MAX_CALLS", TWICE + returning(8 * "twice(" + "exp" + 8 * ")" + "(x)"), "200 calls"),
         ("MAX_STEPS", returning("x + " + "*".join("1" * 200)), "too large"),
     ],
     ids=range(3),
@@ -125,6 +128,33 @@ def test_limits_that_are_counted_while_inlining(limit, text, message, monkeypatc
     monkeypatch.setattr(limits, limit, 200)
     with pytest.raises(Error, match=message):
         module(text)
+
+
+@pytest.mark.parametrize(
+    ("definition", "call"),
+    [
+        ("def g(h): return h(h)", "g(g)"),
+        ("def g(h, x): return g(lambda a: h(a), x)", "g(exp, x)"),
+        ("def g(h): return h(lambda k: h(k))", "g(g)"),
+        ("def g(h): return (lambda s: s(s))(lambda s: h(lambda a: s(s)(a)))", "g(lambda r: lambda a: r(a + 1))(x)"),
+    ],
+)
+def test_a_runaway_recursion_is_refused_long_before_the_calls_run_out(definition, call, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_CALLS", 1000)
+    with pytest.raises(Error, match="calls itself") as caught:
+        module(f"{definition}\n{returning(call)}")
+    assert caught.value.span
+
+
+def test_a_function_may_be_entered_again_up_to_the_limit():
+    def wrapped(depth):
+        steps = "".join(f"    h{level + 1} = wrap(h{level})\n" for level in range(depth))
+        entry = f"def f(x: f32[n]) -> f32[n]:\n    h0 = exp\n{steps}    return h{depth}(h{depth}(x))\n"
+        return "def wrap(h): return lambda a: h(a)\n" + entry
+
+    module(wrapped(limits.MAX_NESTING))
+    with pytest.raises(Error, match="over 100 levels deep"):
+        module(wrapped(limits.MAX_NESTING + 1))
 
 
 @pytest.mark.parametrize("text", MANUAL, ids=range(len(MANUAL)))
