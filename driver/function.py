@@ -120,10 +120,12 @@ class Function:
         return compile_program(elaborate(self._program, settings, arguments), settings.backend, settings.options)
 
     def _arrays_in_order(self, positional: Sequence[Any], named: Mapping[str, Any]) -> list[Array | None]:
-        if not named and len(positional) == len(self._parameters):  # the usual call, kept short
-            return list(map(as_array, positional, self._parameters))
-        arguments = bind(self._program, positional, named)
-        return [as_array(arguments[each], each) if each in arguments else None for each in self._parameters]
+        """None for a parameter that was left out. Every call comes this way, so a right one is spared `bind`."""
+        rest = self._parameters[len(positional) :]
+        if len(positional) > len(self._parameters) or (named and not named.keys() <= {each.name for each in rest}):
+            bind(self._program, positional, named)  # raises the error that says what is wrong
+        arrays = list(map(as_array, positional, self._parameters))
+        return arrays + [as_array(named[each.name], each) if each.name in named else None for each in rest]
 
     def _specialise(self, arrays: Sequence[Array | None]) -> _Specialisation:
         arguments = {each: array for each, array in zip(self._parameters, arrays, strict=True) if array is not None}

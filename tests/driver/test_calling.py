@@ -97,6 +97,20 @@ def test_it_works_under_jit_and_vmap():
     np.testing.assert_array_equal(batched, [2 * X + Y, Y - 2 * X])
 
 
+def test_a_later_call_is_checked_and_converted_like_the_first(axpy):
+    x, y, scale = jnp.asarray(X), jnp.asarray(Y), jnp.float32(3)
+    np.testing.assert_array_equal(axpy(x, y, scale), 3 * X + Y)
+    np.testing.assert_array_equal(axpy(x, scale=scale, y=y), 3 * X + Y)
+    assert axpy(x.astype(jnp.bfloat16), y=y.astype(jnp.int32), scale=scale).dtype == axpy(x, y, scale).dtype
+    for named, message in [
+        ({"y": y, "scale": None}, "not NoneType"),
+        ({"y": y, "x": x}, "given twice"),
+        ({"y": y * 1j, "scale": scale}, "real numbers"),
+    ]:
+        with pytest.raises(hr.Error, match=message):
+            axpy(x, **named)
+
+
 def test_numpy_refuses_a_tracer():
     with pytest.raises(hr.Error, match="traced by JAX"):
         jax.jit(copier("f32"))(jnp.ones(2))
