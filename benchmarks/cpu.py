@@ -1,4 +1,4 @@
-"""Fused attention on a CPU: its peak memory, and its speed beside `jax.jit` of the plain formula.
+"""Fused attention on a CPU: its peak memory, its speed beside `jax.jit` of the plain formula, and the cost of a call.
 
 Run it as `python benchmarks/cpu.py`. It needs a Unix, for the peak resident size of a child process.
 """
@@ -53,7 +53,20 @@ def speed() -> None:
         print(f"  {name:18} {seconds * 1000:7.0f} ms  {medians['jax.jit'] / seconds:5.2f}x")
 
 
+def call_overhead() -> None:
+    import headrace as hr
+    import jax.numpy as jnp
+    from timing import added_host_microseconds
+
+    attention = hr.jit(hr.load("attention"))
+    inputs = 3 * [jnp.ones((1, 1, 2, 2), jnp.bfloat16)]  # so small that the arithmetic takes no time
+    by_position = added_host_microseconds(attention, inputs)
+    by_name = added_host_microseconds(lambda q, k, v: attention(q=q, k=k, v=v), inputs)
+    print(f"a later call adds {by_position:.0f} µs to a plain jitted function's, or {by_name:.0f} µs with keywords")
+
+
 if __name__ == "__main__":
     os.environ["JAX_PLATFORMS"] = "cpu"
     peak_memory()
     speed()
+    call_overhead()
