@@ -1,111 +1,194 @@
-"""Times generated kernels beside their peers on a Hopper GPU, in one run: `python benchmarks/gpu.py [NAME ...]`.
+"""Checks and times generated kernels beside their peers on a Hopper GPU: `python benchmarks/gpu.py [ROW ...]`.
 
-Each result is first checked against the plain formula in float32. Times are kernel times from CUDA's profiler: the
-median of 5 rounds of 10 calls, with ours and the peer's taking turns so that both meet the same clocks.
+Every contender's result is first compared with the plain formula in float64. A time is the sum of a call's kernels, by
+CUDA's profiler: the median of 5 rounds of up to 10 calls, with the contenders taking turns so that all meet the same
+clocks. Progress goes to stderr and Markdown to stdout. The exit status is 1 if ours failed in any row.
 """
 
 from __future__ import annotations
 
+import argparse
+import contextlib
 import functools
+import gc
+import importlib
+import os
 import statistics
 import sys
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from importlib import resources
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import headrace as hr
 import jax
 import jax.numpy as jnp
-from jax.experimental.mosaic.gpu.profiler import Cupti
+from gpu_peers import Contender, flip, jax_peers, words_to_move
+from gpu_table import COLUMNS, OURS, UNFUSED, Findings, Outcome, report
+from gpu_workloads import Row, normal, rows
+from timing import added_host_microseconds, time_round
 
-ROUNDS, CALLS = 5, 10
-TOLERANCE = 1e-2
-
-
-@dataclass(frozen=True)
-class Workload:
-    name: str
-    ours: Any
-    inputs: tuple[jax.Array, ...]
-    expected: Callable[[], jax.Array]
-    peer_name: str
-    peer: Callable[..., jax.Array]
-    peer_inputs: tuple[jax.Array, ...]
+ROUNDS = 5
+TORCH_COLUMNS = ("FlexAttention", "PyTorch", "torch.compile")
+SMALL = 32  # what --small divides the long axes by
 
 
-def example(name: str, entry: str | None = None) -> Any:
-    return hr.parse(resources.files("headrace.examples").joinpath(f"{name}.hr").read_text(), entry=entry)
+def main() -> int:
+    arguments = read_arguments()
+    # JAX reads this when it first uses the GPU, and would otherwise leave PyTorch a quarter of the memory.
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    left_out = {*arguments.without, *((UNFUSED, *TORCH_COLUMNS) if arguments.quick else ())}
+    torch_side = None if left_out.issuperset(TORCH_COLUMNS) else import_torch_side()
+    if jax.default_backend() != "gpu" and not arguments.small:
+        raise SystemExit("JAX has no GPU here; --small tries the benchmark out without one")
+
+    shrink = SMALL if arguments.small else 1
+    versions = [f"JAX {jax.__version__}", *([torch_side.versions()] if torch_side else [])]
+    heading = f"{jax.devices()[0].device_kind}, {', '.join(versions)}. {ceilings(shrink)}"
+    log(heading)
+
+    table = []
+    for name in arguments.rows or rows():
+        start, row = time.perf_counter(), rows(shrink)[name]
+        peers = [*jax_peers(row.workload), *(torch_side.torch_peers(row.workload) if torch_side else ())]
+        table.append(measure(row, peers, left_out, {"tile": dict(arguments.tile), "buffers": arguments.buffers}))
+        log(f"{name}, {time.perf_counter() - start:.0f} s: {'; '.join(map(summary, table[-1].outcomes))}")
+        gc.collect()
+        if torch_side:
+            with contextlib.suppress(RuntimeError):  # after a fault on the device, the rows so far are still wanted
+                torch_side.release()
+    print(f"{heading}\n\n{report(table)}")
+    return 0 if all(findings.passed for findings in table) else 1
 
 
-def normal(seed: int, *shape: int) -> jax.Array:
-    return jax.random.normal(jax.random.key(seed), shape, jnp.bfloat16)
+def read_arguments() -> argparse.Namespace:
+    def tile(text: str) -> tuple[str, int]:
+        axis, size = text.split("=")
+        return axis, int(size)
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"by default all: {', '.join(rows())}")
+    parser.add_argument("--quick", action="store_true", help="only ours, fused, and the peers that JAX runs")
+    parser.add_argument("--without", action="append", default=[], choices=COLUMNS[1:], help="leave a column out")
+    parser.add_argument("--tile", action="append", default=[], type=tile, metavar="AXIS=N", help="for ours, fused")
+    parser.add_argument("--buffers", type=int, metavar="N", help="for ours, fused")
+    parser.add_argument("--small", action="store_true", help="tiny sizes on any device; the times mean nothing")
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.rows if name not in rows()]:
+        parser.error(f"there is no row '{unknown[0]}'; choose from {', '.join(rows())}")
+    return arguments
 
 
-def attention(entry: str) -> Workload:
-    q, k, v = (normal(seed, 4, 16, 4096, 128) for seed in range(3))
-    is_causal = entry == "causal"
-
-    def plain(*batch: jax.Array) -> jax.Array:
-        queries, keys, values = (each.astype(jnp.float32) for each in batch)
-        scores = jnp.einsum("hid,hjd->hij", queries, keys, precision="highest") / queries.shape[-1] ** 0.5
-        if is_causal:
-            scores = jnp.where(jnp.tri(scores.shape[-1], dtype=bool), scores, -jnp.inf)
-        return jnp.einsum("hij,hjd->hid", jax.nn.softmax(scores), values, precision="highest")
-
-    return Workload(
-        f"attention {entry}",
-        hr.jit(example("attention", entry)),
-        (q, k, v),
-        lambda: jax.lax.map(lambda batch: plain(*batch), (q, k, v)),
-        "cuDNN",
-        functools.partial(jax.nn.dot_product_attention, is_causal=is_causal, implementation="cudnn"),
-        tuple(each.swapaxes(1, 2) for each in (q, k, v)),  # the layout that cuDNN is given, made beforehand
-    )
+def import_torch_side() -> Any:
+    try:
+        return importlib.import_module("gpu_torch")
+    except ImportError as problem:
+        log(f"Leaving out PyTorch's peers: {problem}")
+        return None
 
 
-def softmax() -> Workload:
-    x = normal(0, 16384, 8192)
-    ours = hr.jit(example("softmax"), types={"x": "bf16", "out0": "bf16"})
-    # The profiler does not see a memcpy. Flipping the same bytes as 32-bit words is a kernel that runs as fast.
-    words = x.view(jnp.uint32)
-    return Workload(
-        "softmax short", ours, (x,), lambda: jax.nn.softmax(x.astype(jnp.float32)), "copy", jnp.invert, (words,)
-    )
+def ceilings(shrink: int) -> str:
+    """What the card can do at best. Measuring it also starts CUDA, which no row's first call should pay for."""
+
+    def seconds(function: Callable[..., Any], *arrays: jax.Array) -> float:
+        call = functools.partial(function, *arrays)
+        jax.block_until_ready(call())
+        return statistics.median(time_round(call, jax.block_until_ready).microseconds for _ in range(ROUNDS)) / 1e6
+
+    moved_bytes, side = 2**31 // shrink**2, 8192 // shrink
+    bandwidth = moved_bytes / seconds(flip, words_to_move(moved_bytes))
+    rate = 2 * side**3 / seconds(jax.jit(jnp.matmul), normal(0, (side, side)), normal(1, (side, side)))
+    return f"A copy moves {bandwidth / 1e12:.2f} TB/s, and a bf16 matrix product reaches {rate / 1e12:.0f} TFLOP/s."
 
 
-WORKLOADS: dict[str, Callable[[], Workload]] = {
-    "full": functools.partial(attention, "full"),
-    "causal": functools.partial(attention, "causal"),
-    "softmax": softmax,
-}
+def measure(row: Row, peers: Sequence[Contender], left_out: set[str], options: dict[str, Any]) -> Findings:
+    findings, workload = Findings(row), row.workload
+    with noting_failure(findings):
+        inputs = jax.block_until_ready(workload.inputs())
+        expected = workload.reference(inputs)
+        ours = workload.ours(**options)
+        contenders = [Contender(OURS, ours), Contender(UNFUSED, workload.ours(fuse=False)), *peers]
+        contenders = [each for each in contenders if each.column not in left_out]
+        findings.outcomes = race(contenders, inputs, expected, workload.tolerance)
+        if findings.passed:
+            lowered = ours.lower(*inputs)
+            emitters = Counter(kernel.emitter for kernel in lowered.kernels)
+            findings.emitters = ", ".join(f"{count} `{emitter}`" for emitter, count in emitters.items())
+            findings.notes += [remark for remark in lowered.remarks if "falls back" in remark]
+            findings.added_host_microseconds = added_host_microseconds(ours, inputs)
+    return findings
 
 
-def microseconds(function: Callable[..., Any], inputs: tuple[jax.Array, ...]) -> float:
-    _, milliseconds = Cupti(finalize=False).measure(function, iterations=CALLS)(*inputs)  # type: ignore[no-untyped-call]
-    return 1000 * float(statistics.median(milliseconds))
+def race(contenders: Sequence[Contender], inputs: Sequence[Any], expected: Any, tolerance: float) -> list[Outcome]:
+    """Checks each contender, then times those that are right."""
+    outcomes = [Outcome(contender.column) for contender in contenders]
+    entered = []
+    for contender, outcome in zip(contenders, outcomes, strict=True):
+        with blaming(outcome):
+            call = functools.partial(contender.run, *jax.block_until_ready(contender.arrange(*inputs)))
+            start = time.perf_counter()
+            result = call()
+            contender.wait(result)
+            outcome.first_call_seconds = time.perf_counter() - start
+            if contender.restore:
+                outcome.error = float(worst_error(contender.restore(result), expected))
+                if not outcome.error < tolerance:  # NaN fails too
+                    outcome.failure, outcome.reason = "wrong", f"its error is {outcome.error:.1e}"
+            del result
+            entered.append((call, contender.wait, outcome))
+    for _ in range(ROUNDS):
+        for call, wait, outcome in entered:
+            if not outcome.failure:
+                with blaming(outcome):
+                    outcome.rounds.append(time_round(call, wait))
+    return outcomes
 
 
-def rows(names: list[str]) -> Iterator[str]:
-    yield f"{'workload':18} {'emitter':11} {'error':>8} {'ours, µs':>9} {'peer':>6} {'peer, µs':>9} {'speed':>6}"
-    for name in names:
-        load = WORKLOADS[name]()
-        expected = load.expected()
-        error = float(jnp.linalg.norm(load.ours(*load.inputs) - expected) / jnp.linalg.norm(expected))
-        if not error < TOLERANCE:
-            raise SystemExit(f"{load.name}: the error is {error:.2e}")
-        contenders = [
-            (jax.jit(lambda *arrays, ours=load.ours: ours(*arrays)), load.inputs),
-            (jax.jit(load.peer), load.peer_inputs),
-        ]
-        rounds = [[microseconds(*each) for each in contenders] for _ in range(ROUNDS)]
-        ours, peer = (statistics.median(times) for times in zip(*rounds, strict=True))
-        emitters = ",".join(kernel.emitter for kernel in load.ours.lower(*load.inputs).kernels)
-        times = f"{ours:9.1f} {load.peer_name:>6} {peer:9.1f} {peer / ours:6.2f}"
-        yield f"{load.name:18} {emitters:11} {error:8.1e} {times}"
+@jax.jit
+def worst_error(results: Any, expected: Any) -> jax.Array:
+    """The norm of the difference over the norm of the reference, for the result where that is largest."""
+
+    def error(result: jax.Array, wanted: jax.Array) -> jax.Array:
+        if result.shape != wanted.shape:
+            raise ValueError(f"its result has shape {result.shape}, not {wanted.shape}")
+        return jnp.sqrt(jnp.sum((result.astype(wanted.dtype) - wanted) ** 2) / jnp.sum(wanted**2))
+
+    return functools.reduce(jnp.maximum, jax.tree.leaves(jax.tree.map(error, results, expected)))
+
+
+@contextlib.contextmanager
+def blaming(outcome: Outcome) -> Iterator[None]:
+    """One contender's failure must not end the run."""
+    try:
+        yield
+    except Exception as problem:
+        is_memory = "out of memory" in str(problem).lower() or "RESOURCE_EXHAUSTED" in str(problem)
+        outcome.failure, outcome.reason = "out of memory" if is_memory else "failed", describe(problem)
+
+
+@contextlib.contextmanager
+def noting_failure(findings: Findings) -> Iterator[None]:
+    """Nor must one row's."""
+    try:
+        yield
+    except Exception as problem:
+        findings.notes.append(describe(problem))
+
+
+def describe(problem: Exception) -> str:
+    return f"{type(problem).__name__}: {' '.join(str(problem).split())[:200]}"
+
+
+def summary(outcome: Outcome) -> str:
+    """The time in µs, then what the table leaves out: the error and the first call of every contender."""
+    if outcome.failure:
+        return f"{outcome.column} {outcome.failure}"
+    error = "" if outcome.error is None else f"{outcome.error:.0e}, "
+    return f"{outcome.column} {outcome.microseconds:.1f} ({error}{outcome.first_call_seconds:.1f} s)"
+
+
+def log(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
 
 
 if __name__ == "__main__":
-    print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}")
-    for row in rows(sys.argv[1:] or list(WORKLOADS)):
-        print(row, flush=True)
+    sys.exit(main())
