@@ -24,10 +24,16 @@ def tile_bytes(ref: Ref, extents: Mapping[Index, int]) -> int:
     return ref.stored.size_bytes * math.prod(extents.get(index, index.axis.size) for index in ref.indices)
 
 
-def buffer_bytes(kernel: Kernel) -> dict[Buffer, int]:
-    """The room that each buffer takes, all of its slots together."""
+def buffer_bytes(kernel: Kernel, target: Target | None = None) -> dict[Buffer, int]:
+    """The room that each buffer takes, all of its slots together, and with the padding that it may get on a target."""
+
+    def room(buffer: Buffer, extents: Mapping[Index, int]) -> int:
+        if space := target and target.spaces.get(buffer.space):
+            extents = {index: space.padded(extents.get(index, index.axis.size)) for index in buffer.ref.indices}
+        return buffer.slots * tile_bytes(buffer.ref, extents)
+
     return {
-        buffer: buffer.slots * tile_bytes(buffer.ref, extents_under((*around, node)))
+        buffer: room(buffer, extents_under((*around, node)))
         for node, around in kernel.walk()
         if isinstance(node, Controller)
         for buffer in (*node.states, *node.buffers)
@@ -63,7 +69,7 @@ def held_together(kernel: Kernel, space: Space) -> list[tuple[Buffer, ...]]:
 
 
 def overflow(kernel: Kernel, target: Target) -> Overflow | None:
-    sizes = buffer_bytes(kernel)
+    sizes = buffer_bytes(kernel, target)
     for space in target.spaces.values():
         for group in held_together(kernel, space):
             if (needed := sum(sizes[buffer] for buffer in group)) > space.capacity_bytes:

@@ -18,6 +18,10 @@ class Space:
     capacity_bytes: int
     recycled: bool = False
     planned_share: float = 1.0  # how much `tile` fills by choice, where the back end has other uses for the rest
+    side_multiple: int = 1  # what a tile's sides may be padded to here
+
+    def padded(self, side: int) -> int:
+        return side if side == 1 else -(-side // self.side_multiple) * self.side_multiple
 
 
 class Role(enum.Enum):
@@ -54,6 +58,7 @@ class Target:
     burst_bytes: int  # the least that one off-chip access moves
     widest_tile: int  # how much of one axis `fuse` may expect a tile to cover
     tile_rules: Mapping[Role, TileRule] = field(default_factory=dict)
+    most_slots: int | None = None  # that a load is given, room allowing, where it takes longer than an iteration
     spatial: bool = False  # whether every stage has units, and so a worker, of its own
     most_operations: int | None = None  # that one kernel can hold, on a machine that lays them out side by side
     most_streams: int | None = None  # likewise for loads and stores

@@ -50,6 +50,7 @@ class _Region:
         self._remarks = remarks
         self._items = [item for step in steps for item in (step.definitions if is_plain_nest(step) else [step])]
         self._patterns = {each: step for step in steps if isinstance(step, Nest) for each in step.definitions}
+        self._producers = {each.tensor: each for each in self._items if isinstance(each, Definition)}
         self._readers: defaultdict[Tensor, dict[Group | Step, None]] = defaultdict(dict)  # ordered sets
         self._flow = nx.DiGraph()  # from each group or loop to those that read what it stores
 
@@ -86,7 +87,9 @@ class _Region:
         willing = [group for group, refusal in verdicts.items() if refusal is None]
         must_store = definition.tensor in self._results or len(willing) < len(readers)
 
-        if not must_store and (len(willing) <= 1 or is_cheaper_than_its_value(definition)):
+        if not must_store and (
+            len(willing) <= 1 or is_cheaper_than_its_value(definition, self._producers, self._target)
+        ):
             for group in willing:
                 self._add(group, definition, store=False)
             return

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from ..ir.cost import arithmetic
@@ -27,6 +27,9 @@ MOST_INDEX_MAPS = 16
 
 # A reduction may make its nest serial if the rest of the nest is no more than this many times its own work.
 _SERIAL_WORK = 4
+
+_LONGEST_CONE = 32  # of patterns that are looked through for the sources of a value
+_PRICE_OF_GROWTH = 4  # in times its traffic, for storing a value that is larger than its sources
 
 # A reduction ends a stage, and may bring a repair with it.
 _OPERATIONS_IN_A_REDUCTION = 12
@@ -136,8 +139,8 @@ class Group:
                 if self._is_starved(used, _domain(definition)):
                     return Refusal("its reader's kernel would have no axis left to run in parallel")
         times = self._evaluations(uses) / max(math.prod(definition.tensor.shape), 1)
-        saved = 2 * definition.tensor.size_bytes / self._target.dram_bytes_per_second + self._target.launch_seconds
-        if times > 1 and (times - 1) * self._seconds(definition) > saved:
+        allowance = _storing_seconds(definition.tensor, definition.reads, self._target)
+        if times > 1 and (times - 1) * _seconds(definition, self._target) > allowance:
             return Refusal(f"computing it {times:.3g} times over would cost more than storing it")
         return None
 
@@ -196,23 +199,47 @@ class Group:
             counts[key] = max(counts.get(key, 0), elements * repeats)
         return sum(counts.values())
 
-    def _seconds(self, definition: Definition) -> float:
-        """The time to compute the value once, beyond the time to read it."""
-        target = self._target
-        rates = {Engine.MATRIX: target.matrix_flops_per_second, Engine.VECTOR: target.vector_flops_per_second}
-        work = arithmetic([definition.body]).items()
-        computing = sum(flops * _positions(each.indices) / rates[each.engine] for each, flops in work)
-        extra_bytes = sum(tensor.size_bytes for tensor in definition.reads) - definition.tensor.size_bytes
-        return computing + max(extra_bytes, 0) / target.dram_bytes_per_second
-
     def _is_long(self, size: int) -> bool:
         return size > self._target.widest_tile
 
 
-def is_cheaper_than_its_value(definition: Definition) -> bool:
-    """Whether it reads less than it would write, as a mask or an outer product does. Each reader then has a copy."""
-    operand_bytes = sum(tensor.size_bytes for tensor in definition.reads)
-    return not _reduced(definition) and operand_bytes < definition.tensor.size_bytes
+def is_cheaper_than_its_value(definition: Definition, producers: Mapping[Tensor, Definition], target: Target) -> bool:
+    """Whether it comes, cheaply, from less than it would write, as a mask or a matrix of scores does.
+
+    Each reader then has a copy. Operands that are as large as it is count for what they come from in turn.
+    """
+    value, cone, sources = definition.tensor, [definition], set()
+    for member in cone:
+        for tensor in member.reads:
+            if tensor not in producers or math.prod(tensor.shape) < math.prod(value.shape):
+                sources.add(tensor)
+            elif producers[tensor] not in cone:
+                cone.append(producers[tensor])
+        if len(cone) > _LONGEST_CONE:
+            return False
+    is_smaller = sum(tensor.size_bytes for tensor in sources) < value.size_bytes
+    return is_smaller and sum(_computing_seconds(each, target) for each in cone) <= _storing_seconds(
+        value, sources, target
+    )
+
+
+def _storing_seconds(value: Tensor, sources: Iterable[Tensor], target: Target) -> float:
+    """What computing a value again may cost. One that outgrows its sources takes memory as well as time."""
+    outgrows = value.size_bytes > sum(tensor.size_bytes for tensor in sources)
+    traffic = 2 * value.size_bytes / target.dram_bytes_per_second
+    return traffic * (_PRICE_OF_GROWTH if outgrows else 1) + target.launch_seconds
+
+
+def _seconds(definition: Definition, target: Target) -> float:
+    """The time to compute the value once, beyond the time to read it."""
+    extra_bytes = sum(tensor.size_bytes for tensor in definition.reads) - definition.tensor.size_bytes
+    return _computing_seconds(definition, target) + max(extra_bytes, 0) / target.dram_bytes_per_second
+
+
+def _computing_seconds(definition: Definition, target: Target) -> float:
+    rates = {Engine.MATRIX: target.matrix_flops_per_second, Engine.VECTOR: target.vector_flops_per_second}
+    work = arithmetic([definition.body]).items()
+    return sum(flops * _positions(each.indices) / rates[each.engine] for each, flops in work)
 
 
 def _levels(indices: Iterable[Index], depth: int) -> tuple[_Level, ...]:

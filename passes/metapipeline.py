@@ -9,6 +9,7 @@ Legal but for a scatter, which reads what its kernel has stored. A state stays w
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterator
 
 from ..ir.capacity import overflow
 from ..ir.errors import Remark
@@ -27,8 +28,8 @@ def metapipeline(program: Program, target: Target, options: Options) -> Program:
             return step
         if options.buffers:
             return overlapped(step, target, options.buffers)
-        for slots in (None, 2):
-            if (found := overflow(kernel := overlapped(step, target, slots), target)) is None:
+        for kernel in _deepest_first(step, target):
+            if (found := overflow(kernel, target)) is None:
                 return kernel
         text = (
             f"kernel '{step.name}' keeps one slot for each buffer: '{found and found.space.name}' has no room for more"
@@ -39,8 +40,16 @@ def metapipeline(program: Program, target: Target, options: Options) -> Program:
     return program.with_body(map_steps(program.body, overlap_kernel), remarks)
 
 
-def overlapped(kernel: Kernel, target: Target, slots: int | None) -> Kernel:
-    """The kernel with every loop that can be a metapipeline made one. `slots` overrides the usual depth."""
+def _deepest_first(kernel: Kernel, target: Target) -> Iterator[Kernel]:
+    yield from (overlapped(kernel, target, None, spare) for spare in range((target.most_slots or 2) - 2, -1, -1))
+    yield overlapped(kernel, target, slots=2)
+
+
+def overlapped(kernel: Kernel, target: Target, slots: int | None, spare: int = 0) -> Kernel:
+    """The kernel with every loop that can be a metapipeline made one.
+
+    `slots` overrides the usual depth, and `spare` adds to it.
+    """
     buffers = kernel.buffers
 
     def with_worker(stage: Stage) -> Stage:
@@ -52,10 +61,17 @@ def overlapped(kernel: Kernel, target: Target, slots: int | None) -> Kernel:
             return stage
         return dataclasses.replace(stage, worker=target.workers[stage.engine])
 
+    def feed(grid: Controller) -> Controller:
+        """An inner loop's loader can fetch the grid's tiles too, while a unit finishes the iteration before."""
+        if len({stage.worker for stage in grid.stages}) == 1:
+            return grid
+        body = tuple(with_worker(child) if isinstance(child, Stage) else child for child in grid.body)
+        return dataclasses.replace(grid, body=body)
+
     def overlap(loop: Controller) -> Controller:
         # A grid's iterations overlap by running on different units, unless it is the stages that have the units.
         if loop.control is not Control.SEQUENTIAL and not target.spatial:
-            return loop
+            return feed(loop) if loop.control is Control.PARALLEL and target.most_slots else loop
         if loop.scatters and len(loop.stores) > 1:
             return loop  # the updates wait for the whole of their base
         body = tuple(with_worker(child) if isinstance(child, Stage) else child for child in loop.body)
@@ -66,7 +82,7 @@ def overlapped(kernel: Kernel, target: Target, slots: int | None) -> Kernel:
         def deepened(buffer: Buffer) -> Buffer:
             if buffer.ref not in depths:
                 return buffer
-            return dataclasses.replace(buffer, slots=slots or max(min(depths[buffer.ref], loop.trips), 1))
+            return dataclasses.replace(buffer, slots=slots or max(min(depths[buffer.ref] + spare, loop.trips), 1))
 
         control = Control.PARALLEL if loop.control is Control.PARALLEL else Control.METAPIPE
         return dataclasses.replace(loop, control=control, buffers=tuple(map(deepened, loop.buffers)), body=body)

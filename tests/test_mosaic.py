@@ -40,6 +40,10 @@ def f(q: bf16[s, b, d], k: bf16[t, b, d], v: bf16[t, b, d], {parameter}) -> bf16
 """
 
 
+def with_operands(keys, values="v", parameter="w: bf16[t, b]"):
+    return attention(parameter, "softmax(scores, t)").replace("MM(k,", f"MM({keys},").replace("MM(v,", f"MM({values},")
+
+
 def rows(formula, dtype="f32"):
     return f"axis r = 3, c = 256\ndef f(x: {dtype}[r, c], y: {dtype}[r, c]) -> {dtype}[r, c]:\n    return {formula}\n"
 
@@ -93,6 +97,24 @@ CASES = {
     "grouped heads": (GROUPED, {}, {}),
     "a few keys, and narrow heads": (ATTENTION, {"head": 2, "seq": 70, "kv": 37, "dim": 20}, {}),
     "everything tiny": (ATTENTION, {"head": 2, "seq": 5, "kv": 7, "dim": 3}, {}),
+    "three warpgroups": (ATTENTION, {"head": 1, "seq": 300}, {"tile": {"seq": 192, "kv": 64}}),
+    "head size 72": (ATTENTION, {"head": 1, "seq": 131, "dim": 72}, {"tile": {"seq": 128, "kv": 64}}),
+    "an odd head size": (ATTENTION, {"head": 1, "seq": 9, "kv": 150, "dim": 67}, {"tile": {"kv": 64}}),
+    "tiles of 3 and 20": (ATTENTION, {"head": 1, "seq": 7, "kv": 50, "dim": 16}, {"tile": {"seq": 3, "kv": 20}}),
+    "computed operands": (with_operands("rmsnorm(k, d)", "v * w"), {"b": 1, "t": 200}, {"tile": {"s": 128, "t": 128}}),
+    "keys that are values": (with_operands("k", "k"), {"b": 1}, {"tile": {"t": 64}}),
+    "paged keys": (with_operands("Gather(k, w, t)", parameter="w: i32[t]"), {"b": 1}, {"tile": {"s": 128, "t": 64}}),
+    "keys in f32": (with_operands("w", parameter="w: f32[d, t]"), {"b": 1}, {"tile": {"t": 64}}),
+    "a window and a sink": (
+        attention("w: f32", "softmax(where((index(t) < 2) | (abs(index(t) - index(s)) < 9), scores, -inf), t)"),
+        {"b": 1, "s": 320, "t": 317},
+        {"tile": {"s": 64, "t": 64}},
+    ),
+    "a bias with a prime number of rows": (attention("w: f32[s, t]", "softmax(scores + w, t)"), {"b": 1, "s": 67}, {}),
+    "heads last": (GROUPED.replace("[h, s, d]", "[s, d, h]"), {"s": 5, "d": 16}, {}),
+    "a result of bools": (rows("x > y").replace("-> f32", "-> bool"), {}, {}),
+    "a remainder by a constant": (rows("where(index(c) % 3 == index(r), x, y)"), {}, {}),
+    "short lanes": (rows("softmax(x, c)"), {"c": 100}, {"tile": {"r": 1}}),
     "gathered rows": (rows("Gather(x, cast(y * 99, i32), over=c) + x % 0.7 + x // 0.3"), {}, {}),
     "a ragged depth": (example("linear_gelu"), {"m": 64, "k": 200, "n": 128}, {}),
     "ragged on both sides": (example("linear_gelu"), {"m": 136, "k": 64, "n": 208}, {"tile": {"m": 128, "n": 64}}),
@@ -104,6 +126,7 @@ CASES = {
     "softmax unfused": (example("softmax"), {"rows": 2, "cols": 256}, {"fuse": False}),
     "softmax of an odd width": (example("softmax"), {"rows": 3, "cols": 1001}, {}),
     "softmax of narrow rows": (example("softmax"), {"rows": 128, "cols": 40}, {}),
+    "narrow rows, ragged": (example("softmax"), {"rows": 200, "cols": 40}, {"tile": {"rows": 128}}),
     "softmax down the columns": (rows("softmax(x, over=r)"), {}, {}),
     "softmax of large products": (rows("softmax(1e12 * x * y, over=c)"), {}, {}),
     "softmax of large products, in tiles": (rows("softmax(1e12 * x * y, over=c)"), {}, {"tile": {"c": 128}}),
@@ -168,13 +191,36 @@ def test_the_interpreter_would_see_a_race(monkeypatch):
     from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 
     # With no barrier between them, the two warpgroups' stores of a ragged tile and its neighbour overlap.
-    monkeypatch.setattr(Worker, "_finish_stores", lambda *_: None)
-    text, sizes, options = CASES["ragged"]
+    monkeypatch.setattr(Worker, "finish_stores", lambda *_: None)
+    text, sizes, options = CASES["narrow rows, ragged"]
     with pytest.raises(hr.Error) as caught:
         run_generated(text, draw_inputs(graph(text, sizes=sizes)), **options)
     gpu_callbacks.reset_gpu_interpret_mode_state()
     jax.effects_barrier()
     assert "race" in str(caught.value.__cause__).lower()
+
+
+@runs
+@pytest.mark.parametrize(
+    ("text", "sizes"),
+    [(ATTENTION, {"head": 2, "seq": 340}), (example("linear_gelu"), {"m": 1100, "k": 128, "n": 128})],
+    ids=["from both ends", "in bands"],
+)
+def test_a_persistent_grid_runs_every_tile_once(monkeypatch, text, sizes):
+    monkeypatch.setattr("headrace.backends.xla.mosaic.grid._multiprocessors", lambda: 2)
+    program = graph(text, sizes=sizes)
+    arrays = draw_inputs(program)
+    tile = {"seq": 128, "kv": 128} if "seq" in sizes else {"m": 128, "k": 64, "n": 64}
+    assert_agrees(run_generated(text, arrays, tile=tile), program, arrays)
+
+
+@runs
+@pytest.mark.parametrize("scale", [1e3, 1e9, 1e18])
+def test_huge_scores_still_pick_one_key(scale):
+    program = graph(ATTENTION, "full", {"head": 1, "seq": 64, "kv": 128})
+    q, k, v = draw_inputs(program)
+    arrays = [(q * scale).astype(q.dtype), (k * scale).astype(k.dtype), v]
+    assert_agrees(run_generated(ATTENTION, arrays, "full", tile={"kv": 64}), program, arrays)
 
 
 @runs

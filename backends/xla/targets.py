@@ -24,8 +24,8 @@ CPU = Target(
 
 HOPPER = Target(
     name="hopper",
-    local=Space("registers", 192 * 2**10, recycled=True),  # of 256 KiB; the rest is for addresses and temporaries
-    staging=Space("shared", 222 * 2**10),  # of 227 KiB; the rest is for barriers and reductions across warps
+    local=Space("registers", 198 * 2**10, recycled=True),  # of 256 KiB; the rest is for addresses and temporaries
+    staging=Space("shared", 222 * 2**10, side_multiple=64),  # of 227 KiB; the rest is for barriers and reductions
     workers={Engine.COPY: "loader", Engine.MATRIX: "compute", Engine.VECTOR: "compute"},
     parallel_units=132,
     dram_bytes_per_second=3e12,
@@ -36,12 +36,13 @@ HOPPER = Target(
     burst_bytes=64,
     widest_tile=256,
     tile_rules={
-        Role.ROWS: TileRule(multiple=64, most=128, whole_multiple=64),  # 64 rows for each of two warpgroups
-        Role.COLUMNS: TileRule(multiple=64, most=256, whole_multiple=8),
-        Role.DEPTH: TileRule(multiple=64, most=256, whole_multiple=16),
+        Role.ROWS: TileRule(multiple=64, most=192, whole_multiple=64),  # 64 rows for each of three warpgroups
+        Role.COLUMNS: TileRule(multiple=64, most=256),
+        Role.DEPTH: TileRule(multiple=64, most=256),
         Role.LANES: TileRule(multiple=128, most=16384, whole_multiple=128),  # a warpgroup has 128 threads
         Role.BATCH: TileRule(most=1),
     },
+    most_slots=4,
 )
 
 TARGETS = {target.name: target for target in (CPU, HOPPER)}

@@ -1,11 +1,12 @@
 """The iterations of a controller, as `lax` loops. All the emitters share this.
 
-Neither XLA nor Mosaic can mask a load, so a ragged last tile slides back until it fits inside its axis. A store then
-writes some values twice, in turn; a reduction masks the positions that the tile before has covered.
+Where a load cannot be masked, a ragged last tile slides back until it fits inside its axis. A store then writes some
+values twice, in turn; a reduction masks the positions that the tile before has covered.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -85,15 +86,26 @@ class Trips:
         ]
         return [each for each in stretches if not _are_known_equal(each.start, each.stop)]
 
-    def windows(self, trip: Number, is_masked: bool = False) -> dict[Index, Window]:
-        windows = {}
+    def peeled(self) -> tuple[Stretch, list[Stretch]]:
+        """The first trip, which there must be, and the stretches of the others."""
+        stretches, second = self.stretches(split_ragged=True), self.start + 1
+        leading = stretches[0]
+        if not (isinstance(leading.start, int) and isinstance(leading.stop, int)):  # then it may be empty
+            leading = Stretch(self.start, second, is_masked=any(each.is_masked for each in stretches))
+        others = [dataclasses.replace(each, start=_greatest(each.start, second)) for each in stretches]
+        return dataclasses.replace(leading, stop=second), others
+
+    def tile_numbers(self, trip: Number) -> dict[Range, Number]:
+        numbers = {}
         if not _are_known_equal(self._skipped, 0):
             trip = trip + _select(trip >= self._pause, self._skipped, 0)
         for place, each in reversed(list(enumerate(self._ranges))):
-            number = _remainder(trip, each.trips) if place else trip
-            windows[each.index] = window(each, number, is_masked)
+            numbers[each] = _remainder(trip, each.trips) if place else trip
             trip = _quotient(trip, each.trips) if place else 0
-        return windows
+        return numbers
+
+    def windows(self, trip: Number, is_masked: bool = False) -> dict[Index, Window]:
+        return {each.index: window(each, number, is_masked) for each, number in self.tile_numbers(trip).items()}
 
     def _trip_at(self, tile: Number) -> Number:
         """The first trip that runs this tile or a later one."""

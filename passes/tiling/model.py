@@ -11,7 +11,7 @@ from ...ir.capacity import held_together
 from ...ir.cost import Work, kernel_work, repeats
 from ...ir.expr import Index
 from ...ir.schedule import Controller, Engine, Kernel, Range, coupled_by
-from ...ir.target import Target
+from ...ir.target import Space, Target
 from ...ir.types import Axis
 
 Tiles = Mapping[Axis, int]
@@ -40,22 +40,23 @@ class Model:
         ]
         self._coupled = coupled_by(kernel.bounds)
         self._shares: dict[tuple[Range, ...], float] = {}
-        self._groups: list[tuple[int, Counter[tuple[Axis, ...]]]] = []
+        self._groups: list[tuple[Space, Counter[tuple[Axis, ...]]]] = []
         for space in target.spaces.values():
-            room = int(space.capacity_bytes * space.planned_share)
             for group in held_together(kernel, space):
                 element_bytes: Counter[tuple[Axis, ...]] = Counter()
                 for buffer in group:
                     element_bytes[_axes(buffer.ref.indices)] += buffer.slots * buffer.ref.stored.size_bytes
-                if (room, element_bytes) not in self._groups[-4:]:
-                    self._groups.append((room, element_bytes))
+                if (space, element_bytes) not in self._groups[-4:]:
+                    self._groups.append((space, element_bytes))
 
     def overflow_bytes(self, tiles: Tiles) -> int:
-        excess = (
-            sum(size * math.prod(tiles[axis] for axis in axes) for axes, size in element_bytes.items()) - capacity
-            for capacity, element_bytes in self._groups
-        )
-        return max([0, *excess])
+        excess = [0]
+        for space, element_bytes in self._groups:
+            sizes = (
+                size * math.prod(space.padded(tiles[axis]) for axis in axes) for axes, size in element_bytes.items()
+            )
+            excess.append(sum(sizes) - int(space.capacity_bytes * space.planned_share))
+        return max(excess)
 
     def seconds(self, tiles: Tiles) -> float:
         """The cells of the grid run in waves, one on each unit, and a unit has its share of every rate."""

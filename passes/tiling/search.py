@@ -11,16 +11,15 @@ from .model import Tiles
 
 
 def candidates(axis: Axis, rules: Iterable[TileRule]) -> list[int]:
-    """The tiles worth trying, smallest first: about a power of two, evened out so that the last is not mostly empty."""
+    """The tiles worth trying, smallest first: powers of two and the limit, evened out to fill the last tile."""
     rules = list(rules)
     multiple = max((rule.multiple for rule in rules), default=1)
     most = min((rule.most for rule in rules), default=axis.size)
     sizes = set()
-    limit = multiple
-    while limit < axis.size and limit <= most:
-        trips = -(-axis.size // limit)
-        sizes.add(-(-axis.size // (trips * multiple)) * multiple)
-        limit *= 2
+    for limit in (*(multiple << doublings for doublings in range(axis.size.bit_length())), most // multiple * multiple):
+        if 0 < limit < axis.size and limit <= most:
+            trips = -(-axis.size // limit)
+            sizes.add(-(-axis.size // (trips * multiple)) * multiple)
     if not sizes or (axis.size <= most and all(axis.size % rule.whole_multiple == 0 for rule in rules)):
         sizes.add(max(axis.size, 1))
     return sorted(sizes)

@@ -70,7 +70,7 @@ class Sizer:
     def staged(self, loops: LoopBuilder) -> Kernel:
         """The kernel for some loops, with tiles of 1."""
         nest = self.formulas.nest
-        grid = StageCutter(loops, self._target, self._is_matrix).controller(loops.grid)
+        grid = StageCutter(loops, self._target, self._is_staged).controller(loops.grid)
         spans = tuple(each.span for each in nest.definitions if each.span)
         return skip_tiles(Kernel(nest.name, (grid,), spans), self._target)
 
@@ -101,9 +101,11 @@ class Sizer:
             self._drafts[whole] = _Draft(self.staged(loops), loops.remarks)
         return self._drafts[whole]
 
-    def _is_matrix(self, ref: Ref) -> bool:
-        sides = sum(Role.BATCH not in self._roles.get(index.axis, {Role.BATCH}) for index in ref.indices)
-        return self._has_products and sides >= 2
+    def _is_staged(self, ref: Ref, is_copied: bool) -> bool:
+        """A matrix that is loaded or stored, or a computed operand without the rows, which all the units need."""
+        roles = [self._roles.get(index.axis, {Role.BATCH}) for index in ref.indices]
+        is_matrix = self._has_products and sum(Role.BATCH not in each for each in roles) >= 2
+        return is_matrix and (is_copied or (ref.stored.is_narrow and not any(Role.ROWS in each for each in roles)))
 
 
 def sized(kernel: Kernel, tiles: Tiles) -> Kernel:

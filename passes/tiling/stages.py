@@ -17,10 +17,10 @@ from .loops import Block, LoopBuilder
 class StageCutter:
     """Every stage gets the same worker and every buffer one slot; `metapipeline` changes that."""
 
-    def __init__(self, loops: LoopBuilder, target: Target, is_matrix: Callable[[Ref], bool]) -> None:
+    def __init__(self, loops: LoopBuilder, target: Target, is_staged: Callable[[Ref, bool], bool]) -> None:
         self._loops = loops
         self._target = target
-        self._is_matrix = is_matrix
+        self._is_staged = is_staged  # of a buffer, given whether the copy engine fills or empties it
         self._stage_names = Names(loops.taken)
 
     def controller(self, block: Block) -> Controller:
@@ -34,7 +34,7 @@ class StageCutter:
         copied = {each.value if isinstance(each, Store) else each.target for each in statements if _is_copy(each)}
 
         def space(ref: Ref) -> str:
-            return (self._target.staging if ref in copied and self._is_matrix(ref) else self._target.local).name
+            return (self._target.staging if self._is_staged(ref, ref in copied) else self._target.local).name
 
         states = tuple(Buffer(ref, space(ref), initial=initial) for ref, initial in block.states.items())
         buffers = tuple(Buffer(each.target, space(each.target)) for each in statements if isinstance(each, Assign))

@@ -1,46 +1,118 @@
 """Deals the iterations of a kernel's outermost controller to thread blocks.
 
-A ragged tile slides back over its neighbour, and both store the positions that they share. Two blocks doing that
-would race, so the block that has the last full tile of an axis takes the ragged one too, afterwards.
+The iterations are grouped into *shares*, most of them of one iteration each. There is a block for each share; or, in a
+*persistent* grid, one for each multiprocessor, whose loader then fetches a share's tiles while the last is finished.
 """
 
 from __future__ import annotations
 
+import enum
 import math
+from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ....ir.schedule import Control, Controller, Range
+from ....ir.schedule import Control, Range, coupled_by
+from ....ir.walk import refs_in
 from ...evaluator import Array
-from ..trips import Number
+from ..targets import HOPPER
+from ..trips import Carried, Number, repeat
+from .plan import Plan
+
+_BAND = 8  # tiles, along the outer of two indices that both have an operand to share
+_LEAST_OCCUPANCY = 0.9  # of the multiprocessors, for uneven work to be dealt out in advance
 
 
-def block_count(top: Controller) -> int:
-    return math.prod(map(_blocks_along, top.ranges)) if top.control is Control.PARALLEL else 1
+class _Way(enum.Enum):
+    SINGLE = "a share is one tile"
+    SLID = "the ragged tile stores over its neighbour, so the same block runs it afterwards"
+    FOLDED = "under a mask the work grows along the index, so a share has a tile from each end"
 
 
-class Share:
-    """The iterations of one block."""
+class Grid:
+    def __init__(self, plan: Plan) -> None:
+        ranges = plan.top.ranges if plan.top.control is Control.PARALLEL else ()
+        self._ways = {each: _Way.SLID if plan.sides.slides(each) else _Way.SINGLE for each in ranges}
+        deciding = [end for loop in plan.kernel.controllers for each in loop.ranges for end in each.skipping_bounds]
+        self._is_uneven = bool(deciding)
+        self.blocks, units = self._shares, _multiprocessors()
 
-    def __init__(self, top: Controller, block: Array) -> None:
-        self._ranges = top.ranges[::-1]
-        self._firsts: list[Number] = []
-        self._counts: list[Number] = []
-        for each in self._ranges:
-            blocks = _blocks_along(each)
-            self._firsts.append(lax.rem(block, jnp.int32(blocks)) if blocks > 1 else 0)
-            self._counts.append(jnp.where(self._firsts[-1] == blocks - 1, 2, 1) if each.is_ragged else 1)
-            block = lax.div(block, jnp.int32(blocks)) if blocks > 1 else block
-        self.count: Number = math.prod(self._counts)
+        # With several compute warpgroups, one block fills a multiprocessor.
+        if plan.has_loader and plan.workers > 1 and not refs_in(deciding) and self.blocks > units:
+            coupled = [each for each in ranges if each.index in coupled_by(deciding) and each.trips > 1]
+            self._ways |= dict.fromkeys(coupled[-1:], _Way.FOLDED)
+            if not coupled or self._shares >= _LEAST_OCCUPANCY * units * math.ceil(self._shares / units):
+                self.blocks, self._is_uneven = min(self._shares, units), False
+            else:
+                self._ways |= dict.fromkeys(coupled[-1:], _Way.SINGLE)
 
-    def tile_numbers(self, iteration: Number) -> dict[Range, Number]:
-        numbers = {}
-        for each, first, count in zip(self._ranges, self._firsts, self._counts, strict=True):
-            numbers[each] = first + (iteration & (count - 1)) if each.is_ragged else first
-            iteration = iteration >> (count - 1) if each.is_ragged else iteration
-        return numbers
+        varying = [each for each in ranges if each.trips > 1][-2:]
+        is_shared = (any(each.index not in ref.indices for ref in plan.inbound) for each in varying)
+        self._banded = varying if len(varying) == 2 and all(is_shared) else []
+
+    def run(
+        self, block: Array, body: Callable[[dict[Range, Number], Array | bool, Carried], Carried], carried: Carried
+    ) -> Carried:
+        """Calls `body` for each of a block's iterations, with its tiles and whether it overlaps an earlier one."""
+
+        def share(turn: Number, carried: Carried) -> Carried:
+            number = block + turn * self.blocks
+            # Under a mask the last shares tend to be the longest, so they start first.
+            firsts = self._places(self._shares - 1 - number if self._is_uneven else number)
+            counts = {each: self._count(each, first) for each, first in firsts.items()}
+
+            def iteration(step: Number, carried: Carried) -> Carried:
+                numbers, overlaps = {}, _Way.SLID in self._ways.values() and step > 0
+                for each, first in firsts.items():
+                    numbers[each] = self._tile(each, first, step & (counts[each] - 1))
+                    step = step >> (counts[each] - 1)
+                return body(numbers, overlaps, carried)
+
+            return repeat(0, math.prod(counts.values()), iteration, carried)
+
+        turns = 1 if self.blocks == self._shares else lax.div(self._shares - 1 - block, jnp.int32(self.blocks)) + 1
+        return repeat(0, turns, share, carried)
+
+    @property
+    def _shares(self) -> int:
+        return math.prod(map(self._along, self._ways))
+
+    def _along(self, each: Range) -> int:
+        return {_Way.SINGLE: each.trips, _Way.SLID: each.trips - 1, _Way.FOLDED: -(-each.trips // 2)}[self._ways[each]]
+
+    def _count(self, each: Range, first: Number) -> Number:
+        if self._ways[each] is _Way.SINGLE:
+            return 1
+        if self._ways[each] is _Way.SLID:
+            return jnp.where(first == each.trips - 2, 2, 1)
+        return jnp.where(2 * first == each.trips - 1, 1, 2) if each.trips % 2 else 2
+
+    def _tile(self, each: Range, first: Number, second: Number) -> Number:
+        if self._ways[each] is _Way.FOLDED:
+            return jnp.where(second == 1, first, each.trips - 1 - first)
+        return first + second if self._ways[each] is _Way.SLID else first
+
+    def _places(self, share: Array) -> dict[Range, Number]:
+        """Row-major, or in bands: then the blocks that run together cover a square, whose operands stay in the L2."""
+        places: dict[Range, Number] = {each: 0 for each in self._ways if self._along(each) == 1}
+        if self._banded:
+            outer, inner = self._banded
+            height, width = self._along(outer), self._along(inner)
+            share, place = _divmod(share, height * width)
+            band, place = _divmod(place, _BAND * width)
+            places[inner], row = _divmod(place, jnp.minimum(_BAND, height - band * _BAND))
+            places[outer] = band * _BAND + row
+        for each in reversed([each for each in self._ways if each not in places]):
+            share, places[each] = _divmod(share, self._along(each))
+        return places
 
 
-def _blocks_along(each: Range) -> int:
-    return each.trips - each.is_ragged
+def _divmod(x: Array, y: Number) -> tuple[Array, Array]:
+    return lax.div(x, jnp.int32(y)), lax.rem(x, jnp.int32(y))
+
+
+def _multiprocessors() -> int:
+    """Cards differ in how many they have."""
+    return int(getattr(jax.devices()[0], "core_count", HOPPER.parallel_units))

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import re
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -19,16 +18,15 @@ from ....ir.types import LARGEST_SIZE, DType, Tensor
 from ...evaluator import Array
 from ..executable import Launch
 from .channels import Inbound, Outbound
-from .grid import block_count
-from .memory import array_dtype, array_shape
-from .padding import padded
+from .elements import array_dtype, array_shape
+from .grid import Grid
 from .plan import Plan
-from .shared import load_forms, store_forms
+from .shared import InShared
 from .transfers import Unsupported
 from .workers import Block, Worker
 
-# A multiprocessor has 512 registers for each thread of a warpgroup. The loader hands most of its third to the others.
-_LOADER_REGISTERS, _COMPUTE_REGISTERS = 40, 232
+# A multiprocessor has 512 registers for each thread of a warpgroup. The loader hands most of its share to the others.
+_REGISTERS = {2: (40, 232), 3: (32, 160)}  # by the number of compute warpgroups: the loader's, and each of theirs
 
 
 def generate(kernel: Kernel) -> Launch | Refusal:
@@ -36,33 +34,37 @@ def generate(kernel: Kernel) -> Launch | Refusal:
     # It is the real lowering even where the caller will use Mosaic's interpreter, which accepts more.
     with plgpu.force_gpu_interpret_mode(None):
         try:
-            longer = padded(kernel)
-            call = jax.jit(_kernel_call(Plan(longer.kernel, longer.lengths)))
-            traced = call.trace(*map(_array_type, longer.kernel.reads))
+            plan = Plan(kernel)
+            call = jax.jit(lambda *arrays: _kernel_call(plan)(*arrays))
+            call.trace(*map(_array_type, kernel.reads)).lower(lowering_platforms=("cuda",))
         except Unsupported as refusal:
             return Refusal(str(refusal))
-        try:
-            traced.lower(lowering_platforms=("cuda",))
         except Exception as failure:  # it reports its limits with every kind of exception
             summary = textwrap.shorten(str(failure).strip().partition("\n")[0], 140) or type(failure).__name__
             return Refusal(f"Mosaic GPU cannot lower it ({summary})")
 
-    def operand(array: Array, tensor: Tensor) -> Array:
-        if array.shape != tensor.shape:
-            array = jnp.pad(array, [(0, new - old) for old, new in zip(array.shape, tensor.shape, strict=True)])
-        return array.reshape(array_shape(tensor.shape)).astype(array_dtype(tensor.dtype))
-
     def launch(tensors: Mapping[Tensor, Array]) -> Mapping[Tensor, Array]:
-        results = call(*(operand(tensors[each], longer.tensors[each]) for each in kernel.reads))
-        return {
-            each: result.reshape(longer.tensors[each].shape)[tuple(map(slice, each.shape))]
-            for each, result in zip(kernel.writes, results, strict=True)
-        }
+        arrays = (
+            tensors[each].reshape(array_shape(each.shape)).astype(array_dtype(each.dtype)) for each in kernel.reads
+        )
+        results = zip(kernel.writes, call(*arrays), strict=True)
+        return {each: result.reshape(each.shape).astype(each.dtype.numpy) for each, result in results}
 
-    chores = [f"turn the bools of '{each.name}' into bytes" for each in kernel.reads if each.dtype is DType.BOOL]
-    chores += [f"pad '{old.name}' to {new.shape}" for old, new in longer.tensors.items() if old != new]
-    texts = (f"kernel '{kernel.name}' takes one more launch, to {chore}" for chore in chores)
-    return Launch("mosaic_gpu", launch, tuple(Remark(text, kernel.span) for text in texts))
+    return Launch(
+        "mosaic_gpu", launch, tuple(Remark(f"kernel '{kernel.name}' {text}", kernel.span) for text in _costs(plan))
+    )
+
+
+def _costs(plan: Plan) -> Iterator[str]:
+    """Where the generated kernel does more than its schedule shows."""
+    for tensor in (*plan.kernel.reads, *plan.kernel.writes):
+        if tensor.dtype is DType.BOOL:
+            yield f"takes one more launch, to convert '{tensor.name}' between bools and bytes"
+    by_threads = (
+        load for ref, load in plan.loads.items() if load.is_early and load.is_staged and ref not in plan.inbound
+    )
+    for name in dict.fromkeys(load.tensor.name for load in by_threads):
+        yield f"does not load '{name}' ahead: the copy engine moves only slices whose rows are multiples of 16 bytes"
 
 
 def _array_type(tensor: Tensor) -> Any:
@@ -70,33 +72,35 @@ def _array_type(tensor: Tensor) -> Any:
 
 
 def _kernel_call(plan: Plan) -> Any:
-    kernel, blocks = plan.kernel, block_count(plan.top)
-    if blocks > LARGEST_SIZE:
-        raise Unsupported(f"its grid has {blocks:,} blocks")
-    loads, stores = load_forms(plan), store_forms(plan)
+    kernel, grid, forms = plan.kernel, Grid(plan), plan.forms
+    if grid.blocks > LARGEST_SIZE:
+        raise Unsupported(f"its grid has {grid.blocks:,} blocks")
 
-    def body(*refs: Any, inbound: Any, outbound: Any, meeting: Any) -> None:
+    def body(*refs: Any, inbound: Any, outbound: Any, operands: Any, meeting: Any) -> None:
         arrays = dict(zip((*kernel.reads, *kernel.writes), refs, strict=True))
-        number = lax.axis_index("block")
-        if any(controller.bounds for controller in kernel.controllers):
-            number = blocks - 1 - number  # under a mask the last blocks tend to be the longest, so they start first
-        ins = [Inbound(form, arrays[form.transfer.tensor], *room) for form, room in zip(loads, inbound, strict=True)]
-        outs = [Outbound(form, arrays[form.transfer.tensor], room) for form, room in zip(stores, outbound, strict=True)]
-        by_ref, by_tensor = (
-            {each.transfer.ref: each for each in ins},
-            {each.form.transfer.tensor: each for each in outs},
-        )
-        _start_workers(Block(plan, number, arrays, by_ref, by_tensor, meeting))
+        ins = {
+            ref: Inbound(plan.loads[ref], forms[ref], arrays[plan.loads[ref].tensor], *inbound[ref.name])
+            for ref in plan.inbound
+        }
+        outs = {
+            tensor: Outbound(plan.stores[tensor], form, arrays[tensor], outbound[tensor.name])
+            for tensor, form in plan.outbound.items()
+        }
+        prepared = {ref: InShared(forms[ref], operands[ref.name][0]) for ref in plan.prepared}
+        _start_workers(Block(plan, grid, lax.axis_index("block"), arrays, ins, outs, prepared, meeting))
 
     return plgpu.kernel(
         body,
         out_type=tuple(map(_array_type, kernel.writes)),
         scratch_types={
-            "inbound": [Inbound.allocations(form, plan.workers) for form in loads],
-            "outbound": [form.allocation for form in stores],
+            "inbound": {
+                ref.name: Inbound.allocations(forms[ref], plan.loads[ref].slots, plan.workers) for ref in plan.inbound
+            },
+            "outbound": {tensor.name: form.allocation(plan.workers) for tensor, form in plan.outbound.items()},
+            "operands": {ref.name: forms[ref].allocation(1) for ref in plan.prepared},
             "meeting": plgpu.Barrier(num_arrivals=plan.workers) if plan.workers > 1 else None,
         },
-        grid=(blocks,),
+        grid=(grid.blocks,),
         grid_names=("block",),
         num_threads=plan.workers + plan.has_loader,
         thread_name="warpgroup",
@@ -114,12 +118,12 @@ def _start_workers(block: Block) -> None:
 
     def compute() -> None:
         if plan.workers > 1:
-            plgpu.set_max_registers(_COMPUTE_REGISTERS, action="increase")
+            plgpu.set_max_registers(_REGISTERS[plan.workers][1], action="increase")
         Worker(block, number).run()
 
     def load() -> None:
         if plan.workers > 1:
-            plgpu.set_max_registers(_LOADER_REGISTERS, action="decrease")
+            plgpu.set_max_registers(_REGISTERS[plan.workers][0], action="decrease")
         Worker(block, None).run()
 
     pl.when(warpgroup < plan.workers)(compute)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import math
+import itertools
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,24 +12,23 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ....ir.expr import Apply, Combiner, Const, Dot, Expr, Index, Read, Ref, apply
+from ....ir.expr import Apply, Combiner, Const, Dot, Expr, Index, Read, Ref, TileEnd
 from ....ir.types import DType
 from ....ir.walk import postorder, replace, rewrite
 from ...evaluator import Array, Tile, Window
 from ..scalars import REDUCERS
 from ..stages import JaxEvaluator
+from ..trips import Number
 from .plan import Plan
+from .rewrites import as_multiply_add, in_base_two
 from .scalars import MOSAIC_OPERATIONS
-
-
-@dataclass(frozen=True)
-class InShared:
-    """Stands in a `Tile` for an array that is still in shared memory. The tile's dimensions are in memory order."""
-
-    memory: Any
+from .shared import Cuts, InShared
+from .sides import Sides
 
 
 class Registers(JaxEvaluator):
+    """It covers the whole of the block's tiles, until `narrow` gives it a share of their rows."""
+
     operations = MOSAIC_OPERATIONS
 
     def __init__(
@@ -39,62 +37,65 @@ class Registers(JaxEvaluator):
         self._products: dict[Ref, Tile] = {}
         super().__init__(windows, ChainMap(self._products, refs), interior)
         self._plan = plan
-        self.while_multiplying: Callable[[], None] = lambda: None  # runs between a product's start and its end
+        self._contracted: set[Expr] = set()  # the products that are meant to join a multiply-add
+        self.rows = plan.sides.rows
+        self.offset: Number = 0  # of its first row in the block's tiles
+
+    def narrow(self, rows: Index, share: Number, height: int) -> None:
+        whole, self.rows, self.offset = self.window(rows), rows, share * height
+        own = Window(whole.start + self.offset, height, whole.valid_start, whole.valid_stop)
+        self.windows = {**self.windows, rows: own}
+
+    def window(self, index: Index) -> Window:
+        return self.windows.get(index) or self._plan.sides.whole(index)
 
     def dims(self, indices: Iterable[Index]) -> tuple[Index, ...]:
-        return tuple(sorted(super().dims(indices), key=lambda index: index is not self._plan.rows))
+        return tuple(sorted(super().dims(indices), key=lambda index: index is not self.rows))
 
     def layout(self, dims: tuple[Index, ...]) -> Any:
-        if self._plan.rows is None:
+        if self.rows is None:
             return plgpu.Layout.WG_STRIDED(self.shape(dims), vec_size=self._plan.vector_width(dims[0]))
         if len(dims) == 2:
             return plgpu.Layout.WGMMA
-        return plgpu.Layout.WGMMA.reduce(1 if dims[0] is self._plan.rows else 0)
-
-    @property
-    def has_rows(self) -> bool:
-        return self._plan.rows is not None
-
-    def short_rows(self, dims: tuple[Index, ...]) -> range | None:
-        """The rows that are not padding, if a tile of these dimensions has any that are."""
-        rows = self._plan.rows
-        return range(self._plan.extents[rows]) if self._plan.is_padded and rows in dims else None
-
-    def at_row(self, row: Array) -> tuple[Registers, Tile]:
-        """An evaluator for just one of the rows, and which of ours that is."""
-        rows = self._plan.rows
-        assert rows
-        position = self.integer(self.window(rows).start + row)
-        is_row = self.apply("eq", [self.node(rows, []), Tile((), position)])
-        return Registers(self._plan, {**self.windows, rows: Window(position, 1)}, dict(self.refs)), is_row
-
-    def holds_pairs(self, dims: tuple[Index, ...]) -> bool:
-        return self.has_rows and any(index is not self._plan.rows for index in dims)
+        return plgpu.Layout.WGMMA.reduce(1 if dims[0] is self.rows else 0)
 
     def laid_out(self, array: Array, dims: tuple[Index, ...]) -> Array:
         return plgpu.layout_cast(array, self.layout(dims)) if dims else array
 
     def compute(self, values: list[Expr]) -> list[Tile]:
-        new = rewrite(values, _in_base_two) if self._plan.may_approximate else {}
+        new = rewrite(values, self._cheaper) if self._plan.may_approximate else {}
         return super().compute([new.get(value, value) for value in values])
+
+    def _cheaper(self, node: Expr) -> Expr:
+        node = in_base_two(node)
+        if self._plan.sides.products and (power := as_multiply_add(node, self._plan.product_results)):
+            self._contracted.add(power.args[0].args[0])
+            return power
+        return node
+
+    def settled(self, node: Expr, tile: Tile) -> Tile:
+        return tile if node in self._contracted else super().settled(node, tile)
 
     def evaluate(self, exprs: Sequence[Expr]) -> list[Tile]:
         """Tensor-core products go first: they take their operands as they lie, and add into what they are added to."""
-        found = {node: each for node in postorder(exprs) if (each := _product_in(node, self._plan))}
+        found = {node: each for node in postorder(exprs) if (each := product_in(node, self._plan.sides))}
         outside = postorder(exprs, skip=found.__contains__)
         outermost = [
             node for node in dict.fromkeys([*exprs, *(arg for each in outside for arg in each.args)]) if node in found
         ]
         results: dict[Expr, Expr] = {}
         for node in outermost:
-            dot, addend = found[node]
-            tile = self._multiply(dot, self.evaluate([addend])[0] if addend else None)
+            tile = self._multiply(*found[node])
             ref = results[node] = Ref(f"#{len(self._products)}", DType.F32, node.free)
             self._products[ref] = tile
         new = replace(exprs, results)
         return super().evaluate([new[expr] for expr in exprs])
 
     def node(self, node: Expr, args: list[Tile]) -> Tile:
+        if isinstance(node, TileEnd):
+            length = self._plan.sides.tiles[node.index]
+            first = jnp.minimum(self.window(node.index).start, node.index.axis.size - length)
+            return Tile((), self.integer(first + (length - 1 if node.last else 0)))
         if isinstance(node, Apply) and node.op == "div" and self._divides_by_reciprocal(node, args):
             args = [args[0], self.apply("div", [Tile((), jnp.float32(1)), args[1]])]
             tile = self.apply("mul", args, self.dims(node.free))
@@ -111,12 +112,37 @@ class Registers(JaxEvaluator):
         raise AssertionError("loads belong to `memory.py`")
 
     def widen(self, tile: Tile) -> Tile:
-        if isinstance(tile.array, InShared):
+        if isinstance(shared := tile.array, InShared):
             dims = self.dims(tile.dims)
-            tile = Tile(dims, plgpu.load(_oriented(tile, dims), layout=self.layout(dims), optimized=False))
+            pieces = (shared.piece(dims, cuts) for cuts in self._pieces(dims, [shared], self.offset))
+            loaded = [plgpu.load(piece, layout=self.layout(dims), optimized=False) for piece in pieces]
+            tile = Tile(dims, jnp.concatenate(loaded, axis=1) if len(loaded) > 1 else loaded[0])
         if tile.array.dtype == jnp.int8:
             return Tile(tile.dims, tile.array.astype(jnp.int32) != 0)
         return super().widen(tile)
+
+    def write(self, shared: InShared, tile: Tile, offset: Number) -> None:
+        """Puts our rows into a shared tile, from its row `offset` on."""
+        rows, columns = tile.dims
+        value = self.laid_out(tile.array, tile.dims)
+        for cuts in self._pieces(tile.dims, [shared], offset):
+            part = _columns(value, *cuts[columns])
+            if shared.form.dims[0] is not rows:
+                part = plgpu.layout_cast(part, plgpu.Layout.WGMMA_TRANSPOSED)
+            shared.piece(tile.dims, cuts)[...] = part
+
+    def _pieces(self, dims: tuple[Index, ...], tiles: Sequence[InShared], offset: Number) -> list[Cuts]:
+        """Cuts our rows, along the other dimensions, into pieces that lie within one slab of each of the tiles."""
+        choices: list[list[tuple[Number, int]]] = []
+        for index, extent in zip(dims, self.shape(dims), strict=True):
+            step = min([extent, *(each.longest_piece(index) for each in tiles if index in each.form.dims)])
+            choices.append([(offset, extent)] if index is self.rows else [(at, step) for at in range(0, extent, step)])
+        return [dict(zip(dims, cuts, strict=True)) for cuts in itertools.product(*choices)]
+
+    def elementwise(self, op: str, arrays: Sequence[Array]) -> Array:
+        """Mosaic cannot select among tiles by a scalar, and these operations might."""
+        selects = op in ("where", "floordiv", "mod", "pow")
+        return super().elementwise(op, jnp.broadcast_arrays(*arrays) if selects else arrays)
 
     def align(self, tile: Tile, dims: tuple[Index, ...]) -> Array:
         return self.spread(tile, dims) if tile.dims else tile.array
@@ -142,51 +168,57 @@ class Registers(JaxEvaluator):
             return 2.0**-100 < abs(divisor.value) < 2.0**100
         return self._plan.is_narrow and len(args[1].dims) < len(args[0].dims)
 
-    def _multiply(self, dot: Dot, addend: Tile | None) -> Tile:
-        rows, (depth,) = self._plan.rows, self.dims(dot.over)
-        assert rows is not None
-        left, right = (
-            self.refs[arg] for arg in sorted(dot.args, key=lambda arg: rows not in arg.free) if isinstance(arg, Ref)
-        )
+    def as_operand(self, ref: Ref, depth: Index) -> Tile:
+        """A tile for the tensor cores: in their format, and zero where its depth does not count."""
+        tile = self.refs[ref]
+        if self.window(depth).valid_stop is not None:
+            tile = self.covering(self.widen(tile), (depth,), Const(0.0))
+        return Tile(tile.dims, tile.array.astype(ref.stored.numpy))
+
+    def start_product(self, dot: Dot, accumulator: Any) -> int:
+        """Has the tensor cores add a product to an accumulator, and returns how many requests that took."""
+        left, right = self._plan.sides.operands(dot)
+        (rows, columns), (depth,) = self.dims(dot.free), self.dims(dot.over)
+        a, b = self.refs[left].array, self.refs[right].array
+        shared = [each for each in (a, b) if isinstance(each, InShared)]  # the copy engine pads these with zeros
+        a = a if isinstance(a, InShared) else self.as_operand(left, depth).array
+        pieces = self._pieces((rows, depth, columns), shared, self.offset)
+        for cuts in pieces:
+            start, width = cuts[columns]
+            plgpu.wgmma(
+                accumulator if width == accumulator.shape[1] else accumulator.at[:, start : start + width],
+                a.piece((rows, depth), cuts) if isinstance(a, InShared) else _columns(a, *cuts[depth]),
+                b.piece((depth, columns), cuts),
+            )
+        return len(pieces)
+
+    def accumulator(self, dot: Dot) -> Any:
+        return plgpu.ACC(self.shape(self.dims(dot.free)), jnp.float32)
+
+    def _multiply(self, dot: Dot, addend: Expr | None) -> Tile:
         dims = self.dims(dot.free)
-        b = _oriented(right, (depth, dims[1]))
-        if isinstance(left.array, InShared):  # a shared tile has zeros wherever its positions do not count
-            a = _oriented(left, (rows, depth))
-        elif self.window(depth).valid_start is None and self.window(depth).valid_stop is None:
-            a = left.array
-        else:
-            a = self.covering(self.widen(left), dot.over, Const(0.0)).array.astype(dot.precision.numpy)
 
         def into(accumulator: Any) -> None:
-            plgpu.wgmma(accumulator, a, b)
-            self.while_multiplying()
+            self.start_product(dot, accumulator)
 
         def afresh(accumulator: Any) -> Array:
             into(accumulator)
             return accumulator[...]
 
         if addend is None:
-            return Tile(dims, pl.run_scoped(afresh, plgpu.ACC(self.shape(dims), jnp.float32)))
-        return Tile(dims, pl.run_state(into)(plgpu.ACC.init(self.spread(addend, dims))))
+            return Tile(dims, pl.run_scoped(afresh, self.accumulator(dot)))
+        return Tile(dims, pl.run_state(into)(plgpu.ACC.init(self.spread(self.evaluate([addend])[0], dims))))
 
 
-def _in_base_two(node: Expr) -> Expr:
-    """exp(x * c) = exp2(x * (c * log2(e))). The hardware has only exp2, so this saves a multiplication."""
-    match node:
-        case Apply("exp", (Apply("mul", (x, Const(scale))),)) if abs(scale) < 2.0**100:
-            return apply("exp2", apply("mul", x, Const(scale * math.log2(math.e))))
-    return node
-
-
-def _product_in(node: Expr, plan: Plan) -> tuple[Dot, Expr | None] | None:
+def product_in(node: Expr, sides: Sides) -> tuple[Dot, Expr | None] | None:
     """A tensor-core product, alone or with what it is added to."""
     match node:
-        case Dot() if plan.uses_tensor_cores(node):
+        case Dot() if sides.uses_tensor_cores(node):
             return node, None
-        case Apply("add", (addend, Dot() as dot)) if plan.uses_tensor_cores(dot):
+        case Apply("add", (addend, Dot() as dot)) if sides.uses_tensor_cores(dot):
             return dot, addend
     return None
 
 
-def _oriented(tile: Tile, dims: tuple[Index, ...]) -> Any:
-    return tile.array.memory if tile.dims == dims else tile.array.memory.transpose((1, 0))
+def _columns(array: Array, start: Number, width: int) -> Array:
+    return array if width == array.shape[1] else array[:, start : start + width]

@@ -1,85 +1,120 @@
-"""Lays tiles out in shared memory, and finds which of them the copy engine can move."""
+"""Lays tiles out in shared memory, and finds which of them the copy engine can move.
+
+The tensor cores want a tile in swizzled blocks of 8 rows. The copy engine can cut an array into such blocks only if
+they divide it. Otherwise the tile is kept as *slabs*, each one block wide: the blocks of a slab are just its rows in
+order, which the copy engine moves at any length.
+"""
 
 from __future__ import annotations
 
-import dataclasses
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ....ir.expr import Dot
-from .memory import array_dtype
-from .plan import Plan
-from .transfers import Transfer, Unsupported
+from ....ir.expr import Index
+from ....ir.types import DType
+from ..trips import Number
+from .elements import array_dtype, is_interpreted
+from .sides import MATRIX_ROWS, Sides
+from .transfers import Transfer
 
-_BLOCK_ROWS = 8
+BLOCK_ROWS = 8
 _SWIZZLES_BYTES = (128, 64, 32)
 _LONGEST_SIDE = 256  # of a tile for the copy engine
+_ALIGNMENT_BYTES = 16  # of the rows that it moves
+
+Cuts = Mapping[Index, tuple[Number, int]]  # where a piece starts within its tile, and its length
 
 
 @dataclass(frozen=True)
 class SharedForm:
-    """A tile is kept in `parts`, one for each warpgroup that has rows of its own, and a part in swizzled blocks."""
-
-    transfer: Transfer
-    parts: int
-    part_shape: tuple[int, ...]
+    dims: tuple[Index, ...]  # in memory order
+    shape: tuple[int, ...]
+    dtype: DType
     swizzle_bytes: int
-    is_bulk: bool  # whether the copy engine can move it
+    has_slabs: bool = False
 
     @property
-    def block(self) -> tuple[int, int]:
-        return _BLOCK_ROWS, self.swizzle_bytes // self.transfer.tensor.dtype.size_bytes
+    def block_columns(self) -> int:
+        return self.swizzle_bytes // self.dtype.size_bytes
 
     @property
-    def allocation(self) -> Any:
-        shape = (self.transfer.slots * self.parts, *self.part_shape)
-        transforms = (plgpu.TilingTransform(self.block), plgpu.SwizzleTransform(self.swizzle_bytes))
-        return plgpu.SMEM(shape, array_dtype(self.transfer.tensor.dtype), transforms=transforms)
+    def slab_columns(self) -> int:
+        return self.block_columns if self.has_slabs else self.shape[1]
+
+    @property
+    def slabs(self) -> int:
+        return self.shape[1] // self.slab_columns
+
+    def allocation(self, count: int) -> Any:
+        """Room for `count` tiles. Slabs are seen in two ways: in blocks, and by the copy engine as rows."""
+        shape, dtype = (count, self.slabs, self.shape[0], self.slab_columns), array_dtype(self.dtype)
+        swizzle = plgpu.SwizzleTransform(self.swizzle_bytes)
+        blocks = plgpu.SMEM(shape, dtype, transforms=(plgpu.TilingTransform((BLOCK_ROWS, self.block_columns)), swizzle))
+        if not self.has_slabs or is_interpreted():
+            return (blocks,)
+        return plgpu.RefUnion(blocks, plgpu.SMEM(shape, dtype, transforms=(swizzle,)))
 
 
-def load_forms(plan: Plan) -> list[SharedForm]:
-    forms = {}
-    for load in plan.loads.values():
-        if load.is_shared:
-            if (form := _form(plan, load)) is None:
-                raise Unsupported(
-                    f"the rows of a tile of '{load.tensor.name}' are not contiguous multiples of 32 bytes"
-                )
-            forms[load.ref] = form
+@dataclass(frozen=True)
+class InShared:
+    """Stands in a `Tile` for an array that is still in shared memory."""
 
-    # The two operands of a product must be swizzled alike.
-    products = (node for node in plan.in_registers if isinstance(node, Dot))
-    paired = {arg for dot in products if all(arg in forms for arg in dot.args) for arg in dot.args}
-    narrowest = min((form.swizzle_bytes for ref, form in forms.items() if ref in paired), default=0)
-    return [
-        dataclasses.replace(form, swizzle_bytes=narrowest) if ref in paired else form for ref, form in forms.items()
-    ]
+    form: SharedForm
+    memory: Any
+    slot: Number = 0
 
+    def longest_piece(self, index: Index) -> int:
+        return self.form.slab_columns if index is self.form.dims[1] else self.form.shape[0]
 
-def store_forms(plan: Plan) -> list[SharedForm]:
-    """A result that the copy engine cannot move goes straight from the registers."""
-    forms = (_form(plan, store) for store in plan.stores.values() if store.is_shared)
-    return [form for form in forms if form and form.is_bulk]
+    def piece(self, dims: tuple[Index, ...], cuts: Cuts) -> Any:
+        """A reference to a part of one slab, with these dimensions."""
+        (top, height), (left, width) = (cuts[index] for index in self.form.dims)
+        rows = slice(None) if height == self.form.shape[0] else _slice(top, height)
+        if width == self.form.slab_columns:
+            piece = self.memory.at[self.slot, left // width if self.form.slabs > 1 else 0, rows]
+        else:
+            piece = self.memory.at[self.slot, 0, rows, _slice(left, width)]
+        return piece if dims == self.form.dims else piece.transpose((1, 0))
 
 
-def _form(plan: Plan, transfer: Transfer) -> SharedForm | None:
-    parts = plan.workers if plan.rows in transfer.dims else 1
-    shape = tuple(plan.extents[index] // (parts if index is plan.rows else 1) for index in transfer.dims)
-    element_bytes = transfer.tensor.dtype.size_bytes
-    if not transfer.is_contiguous or shape[0] % _BLOCK_ROWS:
+def _slice(start: Number, length: int) -> Any:
+    return pl.ds(start if isinstance(start, int) else pl.multiple_of(start, length), length)
+
+
+def operand_form(dims: tuple[Index, ...], dtype: DType, sides: Sides) -> SharedForm | None:
+    """The tensor cores step through a product's depth by the swizzle's width, whichever side of the tile that is."""
+    shape = tuple(sides.extents[index] for index in dims)
+    fitting = (swizzle for swizzle in _SWIZZLES_BYTES if math.gcd(*shape) * dtype.size_bytes % swizzle == 0)
+    return next((SharedForm(dims, shape, dtype, swizzle) for swizzle in fitting), None)
+
+
+def bulk_form(transfer: Transfer, sides: Sides) -> SharedForm | None:
+    """The form in which the copy engine can move a tile, if there is one."""
+    dtype = transfer.tensor.dtype
+    if not (transfer.is_staged and transfer.is_sliced and transfer.is_contiguous):
         return None
-    # The tensor cores step through a product's depth by the swizzle's width, whichever side of the tile that is.
-    side = math.gcd(*shape) if transfer.ref in plan.loads and shape[0] % 16 == 0 else shape[1]
-    fitting = [swizzle for swizzle in _SWIZZLES_BYTES if side * element_bytes % swizzle == 0]
-    if not fitting:
+    if transfer.pitch * dtype.size_bytes % _ALIGNMENT_BYTES or (transfer.is_store and dtype is DType.BOOL):
         return None
+    if any(_overhangs_data(transfer, index, sides) for index in transfer.dims):
+        return None
+    if (form := operand_form(transfer.dims, dtype, sides)) is None:
+        return None
+    rows, columns = map(transfer.length, transfer.dims)
+    if rows % BLOCK_ROWS == 0 and columns % form.block_columns == 0:
+        return form
+    splits_rows = transfer.dims[1] is sides.rows and form.block_columns != MATRIX_ROWS
+    if splits_rows or form.shape[0] > _LONGEST_SIDE:
+        return None
+    return SharedForm(form.dims, form.shape, dtype, form.swizzle_bytes, has_slabs=True)
 
-    # The copy engine sees the array in the same blocks, so they must divide it, and every tile must start on one.
-    axes = dict(zip(transfer.positions, transfer.tensor.axes, strict=True))
-    rows, columns = (math.gcd(axes[index].size, index.axis.size) for index in transfer.dims)
-    dividing = [swizzle for swizzle in fitting if columns * element_bytes % swizzle == 0]
-    is_bulk = bool(dividing) and rows % _BLOCK_ROWS == 0 and max(shape) <= _LONGEST_SIDE
-    return SharedForm(transfer, parts, shape, (dividing if is_bulk else fitting)[0], is_bulk)
+
+def _overhangs_data(transfer: Transfer, index: Index, sides: Sides) -> bool:
+    """Whether a tile's padding lies inside the array, where the copy engine would neither read zeros nor hold back."""
+    if index in sides.cut and sides.is_padded(index):
+        return True
+    return index.axis.size < transfer.length(index) and index.axis.size % sides.extents[index] != 0

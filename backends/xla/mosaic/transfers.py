@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from ....ir.expr import Expr, Index, Read, Ref
-from ....ir.schedule import Assign, Control, Controller, Engine, Kernel, Stage, Store
+from ....ir.schedule import Assign, Control, Engine, Kernel, Stage, Store
 from ....ir.types import Tensor
 from ..targets import HOPPER
 
@@ -25,10 +24,10 @@ class Transfer:
     positions: tuple[Expr, ...]
     dims: tuple[Index, ...]  # the tile's, in the array's order
     slots: int
-    is_shared: bool
-    is_repeated: bool  # whether it happens more than once in a block
-    is_sliced: bool  # if not, each element is loaded from an address of its own
-    is_early: bool = False  # whether the loading warpgroup does it
+    is_store: bool
+    is_staged: bool  # whether the schedule puts it in shared memory
+    is_sliced: bool  # if not, each element has an address of its own
+    is_early: bool  # whether the schedule gives it to the loading warpgroup
 
     @property
     def pitch(self) -> int:
@@ -46,41 +45,33 @@ class Transfer:
         """In the tensor cores' layout a thread moves two neighbours at once, from an address that must be aligned."""
         return self.pitch % 2 == 0 and self.dims[-1].axis.size % 2 == 0
 
+    def length(self, index: Index) -> int:
+        """Of the array, along one of a slice's dimensions."""
+        return self.tensor.shape[self.positions.index(index)]
 
-def loads_of(kernel: Kernel, extents: Mapping[Index, int]) -> Iterator[Transfer]:
+
+def transfers_of(kernel: Kernel, tiles: Mapping[Index, int]) -> Iterator[Transfer]:
     computing = {stage.worker for stage in kernel.stages if stage.engine is not Engine.COPY}
-    for stage, around in _copies(kernel):
-        can_run_ahead = stage.worker not in computing and around[-1].control is Control.METAPIPE
-        for each in stage.statements:
-            if isinstance(each, Assign) and isinstance(each.value, Read):
-                load = _transfer(kernel, extents, around, each.target, each.value)
-                yield dataclasses.replace(load, is_early=load.is_shared and can_run_ahead)
-
-
-def stores_of(kernel: Kernel, extents: Mapping[Index, int]) -> Iterator[Transfer]:
-    for stage, around in _copies(kernel):
-        for each in stage.statements:
-            if isinstance(each, Store) and isinstance(each.value, Ref):
-                yield _transfer(kernel, extents, around, each.value, each.place)
-
-
-def _copies(kernel: Kernel) -> list[tuple[Stage, tuple[Controller, ...]]]:
-    return [(node, around) for node, around in kernel.walk() if isinstance(node, Stage) and node.engine is Engine.COPY]
+    for stage, around in kernel.walk():
+        if isinstance(stage, Stage) and stage.engine is Engine.COPY:
+            is_early = stage.worker not in computing and around[-1].control is not Control.SEQUENTIAL
+            for each in stage.statements:
+                if isinstance(each, Store) and isinstance(each.value, Ref):
+                    yield _transfer(kernel, tiles, each.value, each.place, is_store=True, is_early=False)
+                elif isinstance(each, Assign) and isinstance(each.value, Read):
+                    yield _transfer(kernel, tiles, each.target, each.value, is_store=False, is_early=is_early)
 
 
 def _transfer(
-    kernel: Kernel, extents: Mapping[Index, int], around: tuple[Controller, ...], ref: Ref, place: Read
+    kernel: Kernel, tiles: Mapping[Index, int], ref: Ref, place: Read, is_store: bool, is_early: bool
 ) -> Transfer:
-    tensor, buffer, top = place.tensor, kernel.buffers[ref], around[0]
-    dims = [index for index in place.free if extents[index] > 1]
-    varying = [
-        (each, axis) for each, axis in zip(place.args, tensor.axes, strict=True) if not set(dims).isdisjoint(each.free)
-    ]
-    is_sliced = [
-        each for each, axis in varying if isinstance(each, Index) and each.axis.size <= axis.size
-    ] == dims and len(varying) == len(dims)
-    if ref.stored is not tensor.dtype or set(dims) != {index for index in ref.indices if extents[index] > 1}:
+    tensor, buffer = place.tensor, kernel.buffers[ref]
+    dims = tuple(index for index in place.free if tiles[index] > 1)
+    if ref.stored is not tensor.dtype or set(dims) != {index for index in ref.indices if tiles[index] > 1}:
         raise Unsupported(f"the copy between '{ref.name}' and '{tensor.name}' converts or broadcasts")
-    is_shared = buffer.space == HOPPER.staging.name and len(dims) == 2 and is_sliced
-    is_once = len(around) == 1 and top.control is Control.PARALLEL and not any(each.is_ragged for each in top.ranges)
-    return Transfer(ref, tensor, place.args, tuple(dims), buffer.slots, is_shared, not is_once, is_sliced)
+    varying = [(each, size) for each, size in zip(place.args, tensor.shape, strict=True) if set(dims) & set(each.free)]
+    is_sliced = tuple(each for each, _ in varying) == dims and all(
+        index.axis.size <= size for index, (_, size) in zip(dims, varying, strict=True)
+    )
+    is_staged = buffer.space == HOPPER.staging.name and len(dims) == 2
+    return Transfer(ref, tensor, place.args, dims, buffer.slots, is_store, is_staged, is_sliced, is_early)

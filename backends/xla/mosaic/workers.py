@@ -7,25 +7,30 @@ the buffers' slots holds it back: that is the overlap.
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ....ir.expr import Index, Ref
-from ....ir.schedule import Assign, Control, Controller, Engine, Stage, Store
+from ....ir.expr import Ref
+from ....ir.schedule import Assign, Control, Controller, Engine, Range, Stage, Statement, Store
 from ....ir.types import Tensor
-from ...evaluator import Array, Tile, Window
-from ..trips import Number, Stretch, Trips, repeat, window
+from ...evaluator import Array, Tile
+from ..trips import Number
 from . import memory
 from .channels import Inbound, Outbound
-from .grid import Share
-from .plan import MATRIX_ROWS, Plan
-from .registers import InShared, Registers
+from .grid import Grid
+from .loops import Child, Loop, Trip
+from .plan import Plan
+from .registers import Registers
+from .rotation import RotatedLoop, rotation_of
+from .shared import InShared
+from .sides import MATRIX_ROWS
 
 
 @dataclass(frozen=True)
@@ -33,201 +38,166 @@ class Block:
     """What the warpgroups of one thread block have in common."""
 
     plan: Plan
+    grid: Grid
     number: Array
     arrays: Mapping[Tensor, Any]
     inbound: Mapping[Ref, Inbound]
     outbound: Mapping[Tensor, Outbound]
-    meeting: Any  # the barrier at which two compute warpgroups wait for each other
-
-
-class _Carried(NamedTuple):
-    states: list[Array]
-    counts: dict[str, Array]  # the tiles that have gone through each shared buffer, by its name
+    operands: Mapping[Ref, InShared]
+    meeting: Any  # the barrier at which the compute warpgroups wait for each other
 
 
 class Worker:
     """`number` says which compute warpgroup this is, or is None for the loading one."""
 
-    def __init__(self, block: Block, number: Array | int | None) -> None:
+    def __init__(self, block: Block, number: Number | None) -> None:
+        self.plan = block.plan
+        self.inbound = block.inbound
+        self.computes = number is not None
         self._block = block
-        self._plan = block.plan
-        self._number = number
+        self._number: Number = 0 if number is None else number
 
     def run(self) -> None:
-        top = self._plan.top
-        counts = {ref.name: jnp.int32(0) for ref in self._block.inbound}
+        top, sides = self.plan.top, self.plan.sides
+        outside = Trip(top, {}, {}, {ref.name: jnp.int32(0) for ref in self.inbound})
+
+        def iteration(tiles: dict[Range, Number], overlaps: Array | bool, counts: dict[str, Array]) -> dict[str, Array]:
+            self.finish_stores(overlaps)
+            windows = {each.index: sides.window(each, number, may_be_ragged=True) for each, number in tiles.items()}
+            trip = Trip(top, windows, {}, dict(counts))
+            self.steps(top.body, trip)
+            return trip.counts_after(self.inbound)
+
         if top.control is Control.PARALLEL:
-            share = Share(top, self._block.number)
-
-            def iteration(number: Number, counts: dict[str, Array]) -> dict[str, Array]:
-                self._finish_stores(number > 0)
-                windows = {each.index: window(each, tile) for each, tile in share.tile_numbers(number).items()}
-                self._body(top, windows, {}, counts := dict(counts), interior=False)
-                return counts
-
-            counts = repeat(0, share.count, iteration, counts)
+            outside.counts = self._block.grid.run(self._block.number, iteration, outside.counts)
         else:
-            self._controller(top, {}, {}, counts)
-        for ref, channel in self._block.inbound.items():
-            self._as_producer(channel, functools.partial(channel.drain, counts[ref.name]))
-        if self._block.outbound and self._number is not None:
+            self._loop(top, outside)
+        for ref, channel in self.inbound.items():
+            self._as_producer(channel, functools.partial(channel.drain, outside.counts[ref.name]))
+        if self._block.outbound and self.computes:
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-    def _view(
-        self,
-        windows: Mapping[Index, Window],
-        refs: dict[Ref, Tile],
-        part: Array | int | None = None,
-        interior: bool = False,
-    ) -> Registers:
-        """An evaluator for the whole block's tiles, or for one compute warpgroup's `part` of their rows."""
-        rows = self._plan.rows
-        lengthened = {
-            index: Window(0, index.axis.size, valid_stop=length) for index, length in self._plan.lengths.items()
-        }
-        windows = {**windows, **lengthened}
-        if rows and part is not None and (self._plan.workers > 1 or self._plan.is_padded):
-            whole = windows.get(rows) or Window(0, rows.axis.size)
-            if self._plan.is_padded:
-                own = Window(whole.start, MATRIX_ROWS, whole.valid_start, valid_stop=whole.start + whole.extent)
-            else:
-                extent = whole.extent // self._plan.workers
-                own = Window(whole.start + part * extent, extent, whole.valid_start)
-            windows = {**windows, rows: own}
-        return Registers(self._plan, windows, refs, interior)
+    def view(self, trip: Trip) -> Registers:
+        """An evaluator for this warpgroup's rows."""
+        here, sides = Registers(self.plan, trip.windows, trip.refs, trip.is_interior), self.plan.sides
+        if sides.rows and self.computes and self.plan.workers > 1:
+            here.narrow(sides.rows, self._number, sides.extents[sides.rows] // self.plan.workers)
+        return here
 
-    def _controller(
-        self, controller: Controller, windows: Mapping[Index, Window], refs: dict[Ref, Tile], counts: dict[str, Array]
-    ) -> None:
-        """Adds the controller's final states to `refs`, and advances `counts`."""
-        trips = Trips(controller, self._view(windows, refs))
-        here = self._view(windows, refs, self._number)
-        own = [each for each in controller.states if each.initial and self._number is not None]
-        states = {each.ref: here.held(each.ref, *here.evaluate([each.initial])) for each in own if each.initial}
-        filled = [ref.name for stage in controller.stages for ref in stage.produces if ref in self._block.inbound]
-
-        def iteration(stretch: Stretch, trip: Number, carried: _Carried) -> _Carried:
-            if any(each.is_ragged for each in controller.ranges) and controller.stores:
-                self._finish_stores(trip > 0 if len(controller.ranges) > 1 else trip == controller.ranges[0].trips - 1)
-            inner = refs | {
-                ref: Tile(states[ref].dims, array) for ref, array in zip(states, carried.states, strict=True)
-            }
-            inner_windows, inner_counts = {**windows, **trips.windows(trip, stretch.is_masked)}, dict(carried.counts)
-            updates = self._body(controller, inner_windows, inner, inner_counts, stretch.is_interior)
-            return _Carried([here.laid_out(updates[ref], states[ref].dims) for ref in states], inner_counts)
-
-        carried = _Carried([state.array for state in states.values()], {name: counts[name] for name in filled})
-        takes_turns = self._number is not None and bool(self._plan.turns(controller))
-        if takes_turns:  # the second warpgroup sits out the first turn, and the first one the last
-            pl.when(self._number == 1)(self._meet)
-        for stretch in trips.stretches(split_ragged=True):
-            carried = repeat(stretch.start, stretch.stop, functools.partial(iteration, stretch), carried)
-        if takes_turns:
-            pl.when(self._number == 0)(self._meet)
-        counts.update(carried.counts)
-        refs.update({ref: Tile(states[ref].dims, array) for ref, array in zip(states, carried.states, strict=True)})
-
-    def _body(
-        self,
-        controller: Controller,
-        windows: Mapping[Index, Window],
-        refs: dict[Ref, Tile],
-        counts: dict[str, Array],
-        interior: bool,
-    ) -> dict[Ref, Array]:
-        """One iteration. A shared tile is waited for just before its first reader, and given back after its last."""
-        updates: dict[Ref, Array] = {}
-        channels = {
-            each.ref: self._block.inbound[each.ref] for each in controller.buffers if each.ref in self._block.inbound
-        }
-        turns = self._plan.turns(controller) if self._number is not None else {}
-        readers = {ref: _readers(controller, ref) for ref in channels}
-        for child in controller.body:
-            if isinstance(child, Stage):
-                for ref in (ref for ref in child.produces if ref in channels):
-                    view = functools.partial(self._view, windows, refs)
-                    with jax.named_scope(child.name):
-                        self._as_producer(channels[ref], functools.partial(channels[ref].fill, counts[ref.name], view))
-            for ref in channels if self._number is not None else ():
-                if child is readers[ref][0]:
-                    refs[ref] = channels[ref].take(counts[ref.name], self._number)
+    def steps(self, children: Sequence[Child], trip: Trip, unrounded: Collection[Ref] = ()) -> None:
+        for child in children:
             if isinstance(child, Controller):
-                self._controller(child, windows, refs, counts)
+                self.acquire(child, trip)
+                self._loop(child, trip)
             else:
-                here = self._view(windows, refs, self._number, interior)
-                if turns.get(child) is Engine.MATRIX:
-                    here.while_multiplying = self._meet
                 with jax.named_scope(child.name):
-                    self._stage(child, here, refs, updates)
-                if turns.get(child) is Engine.VECTOR:
-                    self._meet()
-            for ref in channels if self._number is not None else ():
-                if child is readers[ref][-1]:
-                    channels[ref].release(counts[ref.name], was_read_by_threads=ref in self._plan.in_registers)
-        counts.update({ref.name: counts[ref.name] + 1 for ref in channels})
-        return updates
+                    self._fill(child, trip)
+                    self.acquire(child, trip)
+                    self._stage(child, trip, unrounded)
+            self.release(child, trip)
 
-    def _stage(self, stage: Stage, here: Registers, refs: dict[Ref, Tile], updates: dict[Ref, Array]) -> None:
-        statements = list(stage.statements)
-        if self._number is None:
-            statements = [
-                each for each in statements if isinstance(each, Assign) and each.target in self._plan.addressing
-            ]
-        if stage.engine is not Engine.COPY:
+    def acquire(self, child: Child, trip: Trip) -> None:
+        """A shared tile is waited for just before its first reader."""
+        for ref, readers in self._readers(trip.controller).items():
+            if child is readers[0]:
+                self.inbound[ref].wait(trip.counts[ref.name])
+            if child in readers:
+                trip.refs[ref] = self.inbound[ref].tile(trip.counts[ref.name])
+
+    def release(self, child: Child, trip: Trip) -> None:
+        """It is given back just after its last."""
+        for ref, readers in self._readers(trip.controller).items():
+            if child is readers[-1]:
+                self.inbound[ref].release(trip.counts[ref.name], self.plan.is_read_by_threads(ref))
+
+    def finish_stores(self, is_overlapping: Array | bool) -> None:
+        """Before a tile that slides back over an earlier one is stored, the earlier one's stores must be done."""
+        if self.computes and self.plan.workers > 1:
+            pl.when(is_overlapping)(self._meet)
+
+    def _readers(self, controller: Controller) -> dict[Ref, list[Child]]:
+        """A tile that nobody reads is taken and given back where it is filled."""
+        return {
+            ref: [child for child in controller.body if ref in self.plan.reads(child)] or [stage]
+            for stage in controller.body
+            for ref in stage.produces
+            if ref in self.inbound and self.computes
+        }
+
+    def _loop(self, controller: Controller, outside: Trip) -> None:
+        rotation = rotation_of(controller, self.plan) if self.computes else None
+        (RotatedLoop(self, controller, outside, rotation) if rotation else Loop(self, controller, outside)).run()
+
+    def _fill(self, stage: Stage, trip: Trip) -> None:
+        for ref in (ref for ref in stage.produces if ref in self.inbound):
+            whole = Registers(self.plan, trip.windows, trip.refs)
+            self._as_producer(
+                self.inbound[ref], functools.partial(self.inbound[ref].fill, trip.counts[ref.name], whole)
+            )
+
+    def _stage(self, stage: Stage, trip: Trip, unrounded: Collection[Ref]) -> None:
+        def is_ours(each: Statement) -> bool:
+            is_addressing = isinstance(each, Assign) and each.target in self.plan.addressing
+            return self.plan.is_computed(each) if self.computes else is_addressing
+
+        here, statements = self.view(trip), list(filter(is_ours, stage.statements))
+        if stage.engine is Engine.COPY:
+            for each in statements:
+                if isinstance(each, Store):
+                    self._store(each, here)
+                else:
+                    trip.refs[each.target] = self._load(each.target, here)
+        else:
             for each, value in zip(statements, here.compute([each.value for each in statements]), strict=True):
                 assert not isinstance(each, Store)
-                if isinstance(each, Assign):
-                    refs[each.target] = here.held(each.target, value)
-                else:
-                    updates[each.target] = here.held(each.target, value).array
-            return
-        for each in statements:
-            if isinstance(each, Store):
-                self._store(each, here)
-            elif each.target not in self._block.inbound:
-                load = self._plan.loads[each.target]
-                refs[each.target] = memory.load(self._block.arrays[load.tensor], load, here)
+                is_exact = each.target in unrounded and value.dims == here.dims(each.target.indices)
+                held = value if is_exact else here.held(each.target, value)
+                (trip.refs if isinstance(each, Assign) else trip.updates)[each.target] = held
+        for ref in (ref for ref in stage.produces if ref in self.plan.prepared and self.computes):
+            self._prepare(ref, trip)
 
-    def _meet(self) -> None:
-        plgpu.barrier_arrive(self._block.meeting)
-        plgpu.barrier_wait(self._block.meeting)
+    def _prepare(self, ref: Ref, trip: Trip) -> None:
+        """The warpgroups take turns at 64 rows of a right operand, once all are done with the last one."""
+        preparation, shared = self.plan.prepared[ref], self._block.operands[ref]
+        shares, workers = self.plan.sides.extents[preparation.dims[0]] // MATRIX_ROWS, self.plan.workers
 
-    def _finish_stores(self, is_overlapping: Array | bool) -> None:
-        """Before a tile that slides back over an earlier one is stored, the earlier one's stores must be done."""
+        def share(turn: Array, _: None) -> None:
+            refs = dict(trip.refs)
+            here = Registers(self.plan, trip.windows, refs)
+            here.narrow(preparation.dims[0], turn * workers + self._number, MATRIX_ROWS)
+            for each in preparation.statements:
+                is_loaded = each.target in self.plan.loads
+                value = self._load(each.target, here) if is_loaded else here.compute([each.value])[0]
+                refs[each.target] = value if is_loaded else here.held(each.target, value)
+            here.write(shared, here.as_operand(ref, preparation.depth), here.offset)
 
-        def finish() -> None:
-            if self._block.outbound:
-                plgpu.wait_smem_to_gmem(0)
-            if self._plan.workers > 1:
-                self._meet()
+        self._meet()
+        lax.fori_loop(0, lax.div(jnp.int32(shares + workers - 1 - self._number), jnp.int32(workers)), share, None)
+        plgpu.commit_smem()
+        self._meet()
+        trip.refs[ref] = Tile(shared.form.dims, shared)
 
-        if self._number is not None:
-            pl.when(is_overlapping)(finish)
+    def _load(self, ref: Ref, here: Registers) -> Tile:
+        load = self.plan.loads[ref]
+        return memory.load(self._block.arrays[load.tensor], load, here)
 
     def _store(self, statement: Store, here: Registers) -> None:
-        assert self._number is not None
-        transfer = self._plan.stores[statement.tensor]
+        transfer = self.plan.stores[statement.tensor]
         tile = here.refs[transfer.ref]
-        if isinstance(tile.array, InShared):
+        if isinstance(tile.array, InShared) or tile.array.dtype == jnp.int8:
             tile = here.held(transfer.ref, here.widen(tile))
         if statement.tensor in self._block.outbound:
             self._block.outbound[statement.tensor].send(tile, here, self._number)
         else:
             write = functools.partial(memory.store, self._block.arrays[statement.tensor], transfer, here, tile)
-            write() if self._plan.rows in transfer.dims else self._on_first(write)
+            pl.when(here.rows in transfer.dims or self._number == 0)(write)
 
-    def _as_producer(self, channel: Inbound, action: Any) -> None:
+    def _meet(self) -> None:
+        if self.plan.workers > 1:
+            plgpu.barrier_arrive(self._block.meeting)
+            plgpu.barrier_wait(self._block.meeting)
+
+    def _as_producer(self, channel: Inbound, action: Callable[[], None]) -> None:
         """A load that is not the loading warpgroup's is made by the first compute warpgroup, for all of them."""
-        if self._number is None and channel.transfer.is_early:
-            action()
-        elif self._number is not None and not channel.transfer.is_early:
-            self._on_first(action)
-
-    def _on_first(self, action: Any) -> None:
-        pl.when(self._number == 0)(action)
-
-
-def _readers(controller: Controller, ref: Ref) -> list[Stage | Controller]:
-    """The children that read a buffer. One that nobody reads is taken and given back where it is filled."""
-    reading = [child for child in controller.body if ref in child.consumes]
-    return reading or [child for child in controller.body if isinstance(child, Stage) and ref in child.produces]
+        if self.computes != channel.transfer.is_early:
+            pl.when(self._number == 0)(action)

@@ -1,0 +1,92 @@
+"""One worker's way through the iterations of a controller, and what it carries from each to the next."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+from ....ir.expr import Index, Ref
+from ....ir.schedule import Controller, Stage
+from ...evaluator import Array, Tile, Window
+from ..trips import Number, Stretch, Trips, repeat
+from .registers import Registers
+
+if TYPE_CHECKING:
+    from .workers import Worker
+
+Child: TypeAlias = Stage | Controller
+
+
+@dataclass
+class Trip:
+    """One iteration of a controller. `counts` has the tiles that have gone through each shared buffer, by its name."""
+
+    controller: Controller
+    windows: dict[Index, Window]
+    refs: dict[Ref, Tile]
+    counts: dict[str, Array]
+    is_interior: bool = False
+    updates: dict[Ref, Tile] = field(default_factory=dict)
+
+    def counts_after(self, shared: Collection[Ref], trips: int = 1) -> dict[str, Array]:
+        own = {each.ref.name for each in self.controller.buffers if each.ref in shared}
+        return {name: count + trips if name in own else count for name, count in self.counts.items()}
+
+
+class Carried(NamedTuple):
+    values: dict[str, Array]  # in registers, by the name of their buffer
+    counts: dict[str, Array]
+
+
+class Loop:
+    def __init__(self, worker: Worker, controller: Controller, outside: Trip) -> None:
+        self.worker = worker
+        self.controller = controller
+        self.outside = outside
+        self.here = worker.view(outside)
+        self.trips = Trips(controller, Registers(worker.plan, outside.windows, outside.refs))
+        self.states = [each for each in controller.states if worker.computes]
+
+    def run(self) -> None:
+        """Adds the final states to the trip outside, and advances its counts."""
+        here, stages = self.here, self.controller.stages
+        initial = {
+            each.ref.name: here.held(each.ref, *here.evaluate([each.initial])).array
+            for each in self.states
+            if each.initial
+        }
+        filled = [ref.name for stage in stages for ref in stage.produces if ref in self.worker.inbound]
+        final = self.sweep(Carried(initial, {name: self.outside.counts[name] for name in filled}))
+        self.outside.counts.update(final.counts)
+        self.outside.refs.update(self.tiles(final))
+
+    def sweep(self, carried: Carried) -> Carried:
+        for stretch in self.trips.stretches(split_ragged=True):
+            carried = repeat(stretch.start, stretch.stop, functools.partial(self._iteration, stretch), carried)
+        return carried
+
+    def _iteration(self, stretch: Stretch, number: Number, carried: Carried) -> Carried:
+        ranges = self.controller.ranges
+        if self.controller.stores and any(map(self.worker.plan.sides.slides, ranges)):
+            self.worker.finish_stores(number > 0 if len(ranges) > 1 else number == ranges[0].trips - 1)
+        trip = self.trip(stretch, number, carried)
+        self.worker.steps(self.controller.body, trip)
+        return self.carried(trip, trip.updates)
+
+    def trip(self, stretch: Stretch, number: Number, carried: Carried) -> Trip:
+        sides, may_be_ragged = self.worker.plan.sides, stretch.is_masked or not self.controller.states
+        tiles = self.trips.tile_numbers(number)
+        windows = self.outside.windows | {each.index: sides.window(each, tiles[each], may_be_ragged) for each in tiles}
+        refs = self.outside.refs | self.tiles(carried)
+        return Trip(self.controller, windows, refs, dict(carried.counts), stretch.is_interior)
+
+    def tiles(self, carried: Carried) -> dict[Ref, Tile]:
+        refs = (each.ref for each in (*self.controller.states, *self.controller.buffers))
+        values = carried.values
+        return {ref: Tile(self.here.dims(ref.indices), values[ref.name]) for ref in refs if ref.name in values}
+
+    def carried(self, trip: Trip, tiles: dict[Ref, Tile]) -> Carried:
+        values = {ref.name: self.here.laid_out(tile.array, tile.dims) for ref, tile in tiles.items()}
+        return Carried(values, trip.counts_after(self.worker.inbound))

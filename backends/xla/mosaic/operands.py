@@ -1,0 +1,64 @@
+"""Right operands that the copy engine cannot deliver: computed, converted, gathered or misaligned ones.
+
+The tensor cores read a right operand only from shared memory. So the compute warpgroups *prepare* it: they run the
+statements that lead to it, with one of its own sides as the rows, and write the result there.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from ....ir.expr import Dot, Expr, Index, Reduce, Ref
+from ....ir.schedule import Assign, Kernel
+from ....ir.walk import postorder, refs_in
+from .sides import MATRIX_ROWS, Sides
+from .transfers import Unsupported
+
+
+@dataclass(frozen=True)
+class Preparation:
+    dims: tuple[Index, ...]  # its rows first
+    depth: Index
+    statements: tuple[Assign, ...]  # the last one fills the operand
+
+    @property
+    def consumes(self) -> list[Ref]:
+        return refs_in(each.value for each in self.statements)
+
+
+def preparations(kernel: Kernel, sides: Sides, delivered: Collection[Ref]) -> dict[Ref, Preparation]:
+    rights = {sides.operands(dot)[1]: dot for dot in sides.products}
+    return {ref: _preparation(kernel, sides, dot, delivered) for ref, dot in rights.items() if ref not in delivered}
+
+
+def _preparation(kernel: Kernel, sides: Sides, dot: Dot, delivered: Collection[Ref]) -> Preparation:
+    _, operand = sides.operands(dot)
+    assigns = [each for stage in kernel.stages for each in stage.statements if isinstance(each, Assign)]
+    wanted, statements = {operand}, list[Assign]()
+    for each in reversed(assigns):
+        if each.target in wanted:
+            wanted.remove(each.target)
+            wanted.update(ref for ref in refs_in([each.value]) if sides.wide(ref.indices) and ref not in delivered)
+            statements.insert(0, each)
+    nodes = list(postorder(each.value for each in statements))
+    if wanted or any(node in sides.products for node in nodes):
+        raise Unsupported(f"'{operand.name}', the right operand of a product, comes from a sweep or another product")
+
+    dims = sides.wide(operand.indices)
+    usable = [index for index in dims if _can_be_rows(index, nodes, sides)]
+    if not usable:
+        raise Unsupported(f"the tiles that '{operand.name}' is computed from have no index in common")
+    contiguous = {each.dims[-1] for each in sides.transfers if each.ref in nodes and len(each.dims) == 2}
+    rows = max(usable, key=lambda index: (index not in contiguous, sides.extents[index] % MATRIX_ROWS == 0))
+    (depth,) = sides.wide(dot.over)
+    return Preparation(tuple(sorted(dims, key=lambda index: index is not rows)), depth, tuple(statements))
+
+
+def _can_be_rows(index: Index, nodes: Iterable[Expr], sides: Sides) -> bool:
+    """Whether each row can be computed alone."""
+    for node in nodes:
+        span = sides.span(node)
+        if len(span) > 1 + (index in span) or (isinstance(node, Reduce | Dot) and index in node.over):
+            return False
+    return True

@@ -1,0 +1,169 @@
+"""Overlaps a loop's tensor-core stages with its vector stages, within one warpgroup.
+
+before:  for t:   head(t);  wait;  vector(t);  tail(t);  wait
+after:   head(0);  wait;  vector(0)
+         for t:   head(t);  tail(t - 1);  wait for the head;  vector(t);  wait for the tail
+         tail(last);  wait
+The head and the tail are products. Legal when the tail comes last, and only adds to a state that no other stage reads.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import jax
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from ....ir.expr import Apply, Const, Dot, Expr, Ref
+from ....ir.schedule import Assign, Control, Controller, Engine, Stage, Update
+from ....ir.walk import postorder
+from ...evaluator import Tile
+from ..trips import Number, Stretch, repeat
+from .loops import Carried, Loop, Trip
+from .plan import Plan
+from .registers import product_in
+from .sides import THREADS
+
+if TYPE_CHECKING:
+    from .workers import Worker
+
+_MOST_TILE_BYTES_IN_A_THREAD = 4 * 200  # of 255 registers
+
+
+@dataclass(frozen=True)
+class _Product:
+    stage: Stage
+    target: Ref
+    dot: Dot
+    addend: Expr | None
+
+
+@dataclass(frozen=True)
+class Rotation:
+    head: _Product
+    tail: _Product
+    handed: tuple[Ref, ...]  # in registers, from one trip's vector stages to its tail in the next
+
+
+def rotation_of(loop: Controller, plan: Plan) -> Rotation | None:
+    stages = [child for child in loop.body if isinstance(child, Stage)]
+    matrix = [stage for stage in stages if stage.engine is Engine.MATRIX]
+    if loop.control is not Control.METAPIPE or len(stages) < len(loop.body) or len(matrix) < 2 or loop.stores:
+        return None
+    head, tail = _product(matrix[0], Assign, plan), _product(stages[-1], Update, plan)
+    if not head or not tail or head.addend or any(tail.target in stage.consumes for stage in stages[:-1]):
+        return None
+    if not all(isinstance(node, Apply | Const | Ref) for node in postorder([tail.addend] if tail.addend else [])):
+        return None
+
+    # Two trips' tiles are held at once, so the loader must be able to run ahead.
+    shared = [each for each in loop.buffers if each.ref in plan.forms]
+    if not all(each.ref in plan.inbound and plan.loads[each.ref].is_early and each.slots > 1 for each in shared):
+        return None
+    handed = tuple(each.ref for each in loop.buffers if each.ref in tail.stage.consumes and each not in shared)
+    held = (head.target, *handed, *loop.produces)
+    tile_bytes = sum(
+        ref.stored.size_bytes * math.prod(map(plan.sides.extents.__getitem__, ref.indices)) for ref in held
+    )
+    is_roomy = tile_bytes <= _MOST_TILE_BYTES_IN_A_THREAD * THREADS * plan.workers
+    reads_other_states = any(ref in loop.produces and ref is not tail.target for ref in tail.stage.consumes)
+    return Rotation(head, tail, handed) if is_roomy and not reads_other_states else None
+
+
+def _product(stage: Stage, kind: type[Assign | Update], plan: Plan) -> _Product | None:
+    first = stage.statements[0]
+    if len(stage.statements) > 1 or not isinstance(first, Assign | Update) or not isinstance(first, kind):
+        return None
+    found = product_in(first.value, plan.sides)
+    return _Product(stage, first.target, *found) if found else None
+
+
+class RotatedLoop(Loop):
+    def __init__(self, worker: Worker, controller: Controller, outside: Trip, rotation: Rotation) -> None:
+        super().__init__(worker, controller, outside)
+        self._head, self._tail, self._handed = rotation.head, rotation.tail, rotation.handed
+        place = controller.body.index(self._head.stage)
+        self._before, self._after = controller.body[:place], controller.body[place + 1 : -1]
+
+    def sweep(self, carried: Carried) -> Carried:
+        has_trips = self.trips.stop > self.trips.start
+        if isinstance(has_trips, bool):
+            return self._sweep(carried) if has_trips else carried
+        swept: Carried = lax.cond(has_trips, self._sweep, lambda same: same, carried)
+        return swept
+
+    def _sweep(self, carried: Carried) -> Carried:
+        first, others = self.trips.peeled()
+        trip = self.trip(first, first.start, carried)
+        self.worker.steps(self.controller.body[:-1], trip, self._handed)
+        carried = self._handing_over(trip, trip.refs[self._tail.target])
+        for stretch in others:
+            carried = repeat(stretch.start, stretch.stop, functools.partial(self._rotated, stretch), carried)
+        last = self._previous(carried)
+        self.worker.steps([self._tail.stage], last)
+        return self.carried(last, {ref: last.refs[ref] for ref in self.controller.produces} | last.updates)
+
+    def _rotated(self, stretch: Stretch, number: Number, carried: Carried) -> Carried:
+        worker, head, tail = self.worker, self._head, self._tail
+
+        def with_head(head_sum: Any) -> Carried:
+            trip = self.trip(stretch, number, carried)
+            worker.steps(self._before, trip, self._handed)
+            self._start(head, trip, head_sum)
+            rest: Carried = pl.run_scoped(functools.partial(with_tail, trip, head_sum), self.here.accumulator(tail.dot))
+            return rest
+
+        def with_tail(trip: Trip, head_sum: Any, tail_sum: Any) -> Carried:
+            previous = self._previous(carried)
+            requests = self._start(tail, previous, tail_sum)
+            trip.refs[head.target] = self._finish(head, trip, head_sum, unfinished=requests)
+            worker.steps(self._after, trip, self._handed)
+            _pin(trip.refs, self._handed)
+            _pin(trip.updates, tuple(trip.updates))
+            return self._handing_over(trip, self._finish(tail, previous, tail_sum, unfinished=0))
+
+        result: Carried = pl.run_scoped(with_head, self.here.accumulator(head.dot))
+        return result
+
+    def _start(self, product: _Product, trip: Trip, accumulator: Any) -> int:
+        here = self.worker.view(trip)
+        with jax.named_scope(product.stage.name):
+            if product.addend:
+                accumulator[...] = here.spread(here.compute([product.addend])[0], here.dims(product.dot.free))
+            self.worker.acquire(product.stage, trip)
+            return here.start_product(product.dot, accumulator)
+
+    def _finish(self, product: _Product, trip: Trip, accumulator: Any, unfinished: int) -> Tile:
+        """The tensor cores serve requests in order, so this waits until only later ones are `unfinished`."""
+        total = plgpu.wgmma_accumulator_load(accumulator, wait_n=unfinished)
+        self.worker.release(product.stage, trip)
+        return self.here.held(product.target, Tile(self.here.dims(product.dot.free), total))
+
+    def _handing_over(self, trip: Trip, state: Tile) -> Carried:
+        """The tail's operand is rounded only now, into the registers that the last tail has just finished reading."""
+        here, dot = self.worker.view(trip), self._tail.dot
+        tiles = {
+            ref: here.as_operand(ref, *here.dims(dot.over))
+            if ref in dot.args
+            else here.held(ref, here.widen(trip.refs[ref]))
+            for ref in self._handed
+        }
+        return self.carried(trip, tiles | trip.updates | {self._tail.target: state})
+
+    def _previous(self, carried: Carried) -> Trip:
+        """What is left of the last trip for its tail, which needs none of its positions."""
+        trip = Trip(self.controller, self.outside.windows, self.outside.refs | self.tiles(carried), carried.counts)
+        trip.counts = trip.counts_after(self.worker.inbound, trips=-1)
+        return trip
+
+
+def _pin(tiles: dict[Ref, Tile], refs: tuple[Ref, ...]) -> None:
+    """Keeps the compilers below us from putting the work on these tiles off until after the next wait."""
+    refs = tuple(ref for ref in refs if tiles[ref].dims)
+    arrays = lax.optimization_barrier([tiles[ref].array for ref in refs]) if refs else []
+    tiles.update({ref: Tile(tiles[ref].dims, array) for ref, array in zip(refs, arrays, strict=True)})
