@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Collection
 
 import jax
 
@@ -13,7 +14,7 @@ from ...ir.schedule import Kernel
 from ...ir.target import Target
 from . import portable
 from .executable import Compiled, Launch, is_hopper
-from .targets import CPU, HOPPER, TARGETS
+from .targets import CPU, HOPPER, TARGETS, TPU
 from .widen import widened
 
 _FIRST_JAX_WITH_MOSAIC = (0, 11, 2)
@@ -25,7 +26,8 @@ class Xla:
 
     def target(self, options: Options) -> Target:
         if options.target is None:
-            return HOPPER if is_hopper(jax.devices()[0]) else CPU
+            device = jax.devices()[0]
+            return TPU if device.platform == "tpu" else HOPPER if is_hopper(device) else CPU
         if options.target not in TARGETS:
             repair = did_you_mean(options.target, TARGETS) or f"use {' or '.join(TARGETS)}"
             raise Error(f"the back end 'xla' has no target '{options.target}'", repair=repair)
@@ -39,7 +41,11 @@ class Xla:
         def prepare(step: Step) -> Step:
             if not isinstance(step, Kernel):
                 return step
-            generated = _generate(step) if program.target == HOPPER.name else None
+            generated = None
+            if program.target == HOPPER.name:
+                generated = _generate_for_gpu(step)
+            elif program.target == TPU.name:
+                step, generated = _generate_for_tpu(step, fixed=options.tile)
             if isinstance(generated, Launch):
                 launches[step.name] = generated
                 remarks.extend(generated.remarks)
@@ -55,9 +61,19 @@ class Xla:
         return Compiled(program.with_body(body, remarks), launches)
 
 
-def _generate(kernel: Kernel) -> Launch | Refusal:
+def _generate_for_gpu(kernel: Kernel) -> Launch | Refusal:
     if jax.__version_info__ < _FIRST_JAX_WITH_MOSAIC:
         return Refusal(f"generating GPU kernels takes JAX 0.11.2 and Python 3.12, and this is JAX {jax.__version__}")
     from .mosaic import generate  # older versions of JAX lack what it imports
 
     return generate(kernel)
+
+
+def _generate_for_tpu(kernel: Kernel, fixed: Collection[str]) -> tuple[Kernel, Launch | Refusal]:
+    """Also returns the kernel that was generated, whose tiles may have more rows."""
+    from .tpu import generate, thickened  # Pallas is slow to import
+
+    thick = thickened(kernel, fixed)
+    if thick is not kernel and isinstance(generated := generate(thick), Launch):
+        return thick, generated
+    return kernel, generate(kernel)

@@ -110,6 +110,9 @@ class Compiled:
             if "mosaic_gpu" in self.emitters.values() and not is_hopper(device):
                 message = f"this program was compiled for a Hopper GPU, but the device here is '{device.device_kind}'"
                 raise Error(message, program.span, "it can be lowered and shown here, or run on 'numpy'") from failure
+            if "pallas_tpu" in self.emitters.values() and device.platform != "tpu":
+                message = f"this program was compiled for a TPU, but the device here is '{device.device_kind}'"
+                raise Error(message, program.span, "it can be lowered and shown here, or run on 'numpy'") from failure
             if "RESOURCE_EXHAUSTED" in str(failure):
                 raise Error(f"the device ran out of memory in '{program.name}'", program.span) from failure
             raise

@@ -44,4 +44,30 @@ HOPPER = Target(
     },
 )
 
-TARGETS = {target.name: target for target in (CPU, HOPPER)}
+# A TPU v5e, whose one core has 128 MiB. Mosaic keeps a stage's intermediate values there too, so most is left to it.
+_VMEM = Space("vmem", 96 * 2**20, planned_share=1 / 8)
+
+TPU = Target(
+    name="tpu",
+    local=_VMEM,
+    staging=_VMEM,
+    workers={Engine.COPY: "loader", Engine.MATRIX: "compute", Engine.VECTOR: "compute"},
+    parallel_units=1,
+    dram_bytes_per_second=819e9,
+    matrix_flops_per_second=197e12,
+    vector_flops_per_second=6e12,  # this and the two times are estimates; the two rates above are Google's
+    launch_seconds=5e-6,
+    trip_seconds=0.4e-6,
+    burst_bytes=512,
+    widest_tile=1024,
+    tile_rules={
+        # Any side of a product may be the last axis of some array, and copies cut that at multiples of 128.
+        Role.ROWS: TileRule(multiple=128, most=512),
+        Role.COLUMNS: TileRule(multiple=128, most=1024),
+        Role.DEPTH: TileRule(multiple=128, most=1024),
+        Role.LANES: TileRule(multiple=128, most=16384),
+        Role.BATCH: TileRule(most=1),
+    },
+)
+
+TARGETS = {target.name: target for target in (CPU, HOPPER, TPU)}

@@ -1,0 +1,108 @@
+"""Allocates a kernel's memory, and wraps it as a JAX function."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from ....ir.capacity import buffer_bytes
+from ....ir.errors import Refusal, Remark
+from ....ir.expr import Ref
+from ....ir.schedule import Controller, Kernel, extents_under
+from ....ir.types import LARGEST_SIZE, Tensor
+from ...evaluator import Array
+from ..executable import Launch
+from ..targets import TPU
+from .loops import Core
+from .memory import Channel, Scalars, State
+from .plan import Plan
+from .transfers import Transfer, Unsupported, sides_of
+
+_SPARE_VMEM_BYTES = 24 * 2**20  # for the values inside a stage, beyond as much again as the buffers take
+
+
+def generate(kernel: Kernel) -> Launch | Refusal:
+    # Lowering needs no TPU, and meets the limits that the plan does not know while we can still fall back.
+    # It is the real lowering even where the caller will use the interpreter, which accepts more.
+    with pltpu.force_tpu_interpret_mode(None):
+        try:
+            plan = Plan(kernel)
+            call = jax.jit(lambda *arrays: _kernel_call(plan)(*arrays))
+            traced = call.trace(*(plan.forms[each].type for each in plan.loads))
+        except Unsupported as refusal:
+            return Refusal(str(refusal))
+        try:
+            traced.lower(lowering_platforms=("tpu",))
+        except Exception as failure:  # it reports its limits with every kind of exception
+            summary = textwrap.shorten(str(failure).strip().partition("\n")[0], 140) or type(failure).__name__
+            return Refusal(f"Pallas cannot lower it for a TPU ({summary})")
+
+    # Pallas would batch a kernel by cutting its arrays into blocks, which it cannot do to those left in HBM.
+    mappable = jax.custom_batching.sequential_vmap(call) if plan.loads else call
+
+    def launch(tensors: Mapping[Tensor, Array]) -> Mapping[Tensor, Array]:
+        results = mappable(*(plan.forms[each].packed(tensors[each.tensor]) for each in plan.loads))
+        return {each.tensor: plan.forms[each].unpacked(array) for each, array in zip(plan.stores, results, strict=True)}
+
+    texts = (
+        f"kernel '{kernel.name}' takes one more launch, to hold '{each.tensor.name}' as {form.type.dtype}"
+        f"{list(form.type.shape)}"
+        for each, form in plan.forms.items()
+        if not form.is_free
+    )
+    return Launch("pallas_tpu", launch, tuple(Remark(text, kernel.span) for text in texts))
+
+
+def _kernel_call(plan: Plan) -> Any:
+    kernel, cells = plan.kernel, plan.top.trips if plan.has_grid else 1
+    if cells > LARGEST_SIZE:
+        raise Unsupported(f"its grid has {cells:,} cells")
+    states = _state_allocations(plan)
+
+    def body(*refs: Any) -> None:
+        *arrays, rings, rooms = refs
+        ends = {
+            each: Channel(each, array, *ring) if each.sides else Scalars(each, array)
+            for each, array, ring in zip(plan.transfers, arrays, rings, strict=True)
+        }
+        loads, stores = {each.ref: ends[each] for each in plan.loads}, {each.tensor: ends[each] for each in plan.stores}
+        Core(plan, loads, stores, {ref: State(ref, room) for ref, room in zip(states, rooms, strict=True)}).run()
+
+    held_bytes = sum(buffer_bytes(kernel).values())
+    return pl.pallas_call(
+        body,
+        out_shape=[plan.forms[each].type for each in plan.stores],
+        grid=(cells,),
+        in_specs=list(map(_left_whole, plan.loads)),
+        out_specs=list(map(_left_whole, plan.stores)),
+        scratch_shapes=[
+            [Channel.allocations(each) if each.sides else () for each in plan.transfers],
+            [*states.values()],
+        ],
+        compiler_params=pltpu.CompilerParams(
+            dimension_semantics=("parallel" if plan.has_independent_cells else "arbitrary",),
+            vmem_limit_bytes=min(2 * held_bytes, TPU.local.capacity_bytes) + _SPARE_VMEM_BYTES,
+        ),
+        name="headrace_" + re.sub(r"[^A-Za-z0-9_]", "_", kernel.name),
+    )
+
+
+def _left_whole(transfer: Transfer) -> Any:
+    """Without a block shape, Pallas does no pipelining of its own: that is for the schedule to decide."""
+    return pl.BlockSpec(memory_space=pl.ANY if transfer.sides else pltpu.SMEM)
+
+
+def _state_allocations(plan: Plan) -> dict[Ref, Any]:
+    allocations = {}
+    for node, around in plan.kernel.walk():
+        for ref in node.produces if isinstance(node, Controller) else ():
+            extents = extents_under(around)
+            sides = {index: extents.get(index, index.axis.size) for index in sides_of(ref.indices, around)}
+            allocations[ref] = State.allocation(ref, plan.register_shape(sides))
+    return allocations

@@ -1,0 +1,127 @@
+"""Stages on a TPU's scalar, vector and matrix units.
+
+A tile with no sides is a scalar. Any other is an array of two dimensions, in the shape that the plan gives it.
+"""
+
+from __future__ import annotations
+
+
+from collections.abc import Mapping, Sequence
+
+import jax.numpy as jnp
+from jax import lax
+
+from ....ir.expr import Combiner, Dot, Expr, Index, Read, Ref, TileEnd, builtin_combiner
+from ....ir.types import DType
+from ...evaluator import Array, Tile, Window, split_dot
+from ..scalars import OPERATIONS, REDUCERS
+from ..stages import JaxEvaluator
+from .plan import Plan
+from .transfers import LANES, Unsupported
+
+_SCALAR_UNIT_FLOATS = {"add", "sub", "mul", "max", "min", "lt", "le", "gt", "ge", "eq", "ne", "where", "round_f32"}
+
+
+class Tiles(JaxEvaluator):
+    operations = {**OPERATIONS, "round_bf16": lambda x: x.astype(jnp.bfloat16).astype(jnp.float32)}  # noqa: RUF012
+
+    def __init__(
+        self, plan: Plan, windows: Mapping[Index, Window], refs: Mapping[Ref, Tile], interior: bool = False
+    ) -> None:
+        super().__init__(windows, refs, interior)
+        self._plan = plan
+
+    def register_shape(self, dims: tuple[Index, ...]) -> tuple[int, ...]:
+        return self._plan.register_shape(dict(zip(dims, self.shape(dims), strict=True)))
+
+    def turned(self, tile: Tile) -> Tile:
+        """A row as a column, or the reverse, if that is how the plan holds it."""
+        is_right = tile.array.shape == self.register_shape(tile.dims)
+        return tile if is_right else Tile(tile.dims, _transposed(tile.array))
+
+    def node(self, node: Expr, args: list[Tile]) -> Tile:
+        if isinstance(node, TileEnd):
+            # Bounds are about the tile that ends with its axis, and ours may reach on into the padding.
+            window = self.window(node.index)
+            start = jnp.minimum(self.integer(window.start), node.index.axis.size - window.extent)
+            return Tile((), start + (window.extent - 1 if node.last else 0))
+        if isinstance(node, Dot) and not any(self._is_masked(index) for index in node.over):
+            # With nothing to mask, the operands go to the matrix unit in the type that they are stored in.
+            left, right = (self.refs[arg] for arg in node.args if isinstance(arg, Ref))
+            if _is_matrix_product(left, right, self.dims(node.over)):
+                return self.dot(node.precision, left, right, self.dims(node.over))
+        return self.turned(super().node(node, args))
+
+    def held(self, ref: Ref, tile: Tile) -> Tile:
+        """Only a tile with two sides is kept in 16 bits, which pair up its rows."""
+        dims = self.dims(ref.indices)
+        if len(dims) == 2 or not ref.stored.is_narrow:
+            return super().held(ref, tile)
+        return Tile(dims, self.elementwise("round_bf16", [self.spread(tile, dims)]))
+
+    def positions(self, index: Index) -> Array:
+        start, shape = self.integer(self.window(index).start), self.register_shape(self.dims([index]))
+        return start + lax.broadcasted_iota(jnp.int32, shape, shape.index(max(shape))) if shape else start
+
+    def read(self, node: Read, positions: list[Tile]) -> Tile:
+        raise Unsupported(f"it reads '{node.tensor.name}' without a copy of its own")
+
+    def elementwise(self, op: str, arrays: Sequence[Array]) -> Array:
+        is_scalar = not any(array.shape for array in arrays)
+        if is_scalar and arrays[0].dtype == jnp.float32 and op not in _SCALAR_UNIT_FLOATS:
+            return super().elementwise(op, [jnp.full((1, LANES), array) for array in arrays])[0, 0]
+        return super().elementwise(op, arrays)
+
+    def align(self, tile: Tile, dims: tuple[Index, ...]) -> Array:
+        if len(dims) > 2:
+            raise Unsupported("it has a tile of more than two dimensions")
+        if not tile.dims or tile.dims == dims:
+            return tile.array
+        is_upright = tile.array.shape[0] > 1
+        return tile.array if (tile.dims[0] is dims[0]) == is_upright else _transposed(tile.array)
+
+    def spread(self, tile: Tile, dims: tuple[Index, ...]) -> Array:
+        return jnp.broadcast_to(self.align(tile, dims), self.register_shape(dims))
+
+    def reduce(self, combiner: Combiner, arrays: Sequence[Array], axes: tuple[int, ...]) -> list[Array]:
+        if combiner.name not in ("add", "max", "min"):
+            raise Unsupported(f"'{combiner.name}' is not one of add, max and min")
+        (array,) = arrays
+        for axis in (array.shape.index(array.size),) if 1 in array.shape else axes:
+            array = REDUCERS[combiner.name](array, axis=axis, keepdims=True).astype(array.dtype)
+        return [array[0, 0] if array.size == 1 else array]
+
+    def dot(self, precision: DType, left: Tile, right: Tile, over: tuple[Index, ...]) -> Tile:
+        if not _is_matrix_product(left, right, over):
+            terms = self.apply("mul", [left, right])
+            axes = tuple(map(terms.dims.index, over))
+            (total,) = (
+                self.reduce(builtin_combiner("add", precision.computed), [terms.array], axes) if over else [terms.array]
+            )
+            return Tile(tuple(index for index in terms.dims if index not in over), total)
+        if not precision.is_float:
+            raise Unsupported(f"the matrix unit does not multiply {precision}")
+        _, rows, columns = split_dot(left, right, over)
+        product = lax.dot_general(
+            left.array.astype(precision.numpy),
+            right.array.astype(precision.numpy),
+            (([left.dims.index(*over)], [right.dims.index(*over)]), ([], [])),
+            # By default the matrix unit would round f32 operands to bf16.
+            precision=lax.Precision.DEFAULT if precision.is_narrow else lax.Precision.HIGHEST,
+            preferred_element_type=jnp.float32,
+        )
+        return Tile((*rows, *columns), product)
+
+    def _is_masked(self, index: Index) -> bool:
+        window = self.window(index)
+        return window.valid_start is not None or window.valid_stop is not None
+
+
+def _is_matrix_product(left: Tile, right: Tile, over: tuple[Index, ...]) -> bool:
+    """Any other product is a multiplication and a sum, on the vector unit."""
+    shared = tuple(index for index in left.dims if index in right.dims)
+    return len(left.dims) == len(right.dims) == 2 and len(over) == 1 and shared == over
+
+
+def _transposed(array: Array) -> Array:
+    return jnp.where(array, jnp.int32(1), jnp.int32(0)).T != 0 if array.dtype == jnp.bool_ else array.T

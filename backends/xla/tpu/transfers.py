@@ -1,0 +1,155 @@
+"""The loads and stores of a kernel, and the form that each needs its array in.
+
+A TPU keeps the last two axes of an array in blocks of 8 rows (16 of bf16) by 128 lanes, and a DMA moves whole blocks.
+So the sides of a tile must be its array's last axes, and those must be cut, and end, where a block does.
+An array that is not like that is rearranged or padded by XLA, outside the kernel.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ....ir.expr import Index, Read, Ref
+from ....ir.schedule import Assign, Control, Controller, Kernel, Range, Stage, Store, extents_under
+from ....ir.types import DType, Tensor
+from ...evaluator import Array
+
+LANES = 128
+SUBLANES = 8  # rows of 32-bit words in a block
+
+
+class Unsupported(Exception):
+    """The reason that a kernel cannot be generated."""
+
+
+def round_up(number: Array, multiple: int) -> Array:
+    """For a power of two."""
+    return (number + (multiple - 1)) & -multiple
+
+
+def word_dtype(dtype: DType) -> Any:
+    """The 32-bit type that holds a value in memory. Bools exist only in the mask registers."""
+    return jnp.float32 if dtype.is_float else jnp.int32
+
+
+@dataclass(frozen=True, eq=False)
+class Transfer:
+    """One load or store. A tile with no sides is a scalar, and its whole array is kept in SMEM."""
+
+    ref: Ref
+    place: Read
+    sides: tuple[Index, ...]  # the indices along which the tile is longer than 1, in the array's order
+    cuts: Mapping[Index, Range]  # the loops around it that take more than one trip
+    slots: int = 1  # more, for a load that is issued ahead
+
+    @property
+    def tensor(self) -> Tensor:
+        return self.place.tensor
+
+    @property
+    def dtype(self) -> Any:
+        return jnp.bfloat16 if self.sides and self.tensor.dtype is DType.BF16 else word_dtype(self.tensor.dtype)
+
+    @property
+    def packing(self) -> int:
+        """How many rows share a row of words."""
+        return 4 // int(jnp.dtype(self.dtype).itemsize)
+
+    @property
+    def block(self) -> dict[Index, int]:
+        """A block's length along each side."""
+        return dict(zip(self.sides[::-1], (LANES, SUBLANES * self.packing), strict=False))
+
+    @property
+    def leading(self) -> list[int]:
+        """The array's axes that the tile has one position of."""
+        return [number for number, position in enumerate(self.place.args) if position not in self.sides]
+
+    @property
+    def tile_shape(self) -> tuple[int, ...]:
+        extents = [self.cuts[side].extent if side in self.cuts else side.axis.size for side in self.sides]
+        return (1, *extents)[-2:]
+
+    def in_blocks(self, rows: int, lanes: int) -> tuple[int, int]:
+        """An array of only a few rows has lower blocks: a power of two."""
+        height = 2 ** (rows - 1).bit_length() if rows <= SUBLANES else SUBLANES * self.packing
+        return round_up(rows, max(height, self.packing)), round_up(lanes, LANES)
+
+
+class Form:
+    """The array of a transfer as the kernel sees it: the leading axes, then rows and lanes in whole blocks."""
+
+    def __init__(self, transfer: Transfer, lengths: Mapping[Range, int]) -> None:
+        tensor, sides = transfer.tensor, transfer.sides
+        self._tensor = tensor
+        self._order = [*transfer.leading, *map(transfer.place.args.index, sides)]
+        self._reordered = [tensor.shape[number] for number in self._order]
+        if sides:
+            outer, inner = self._reordered[: -len(sides)], self._reordered[-len(sides) :]
+            self._bare = (*outer, *(1, *inner)[-2:])
+            reached = [lengths[transfer.cuts[side]] if side in transfer.cuts else 0 for side in sides]
+            shape = (*outer, *transfer.in_blocks(*(1, *map(max, inner, reached))[-2:]))
+        else:
+            shape = self._bare = (math.prod(tensor.shape),)
+        self.type = jax.ShapeDtypeStruct(shape, transfer.dtype)
+
+    @property
+    def is_free(self) -> bool:
+        """Whether the array's bytes lie like this anyway."""
+        long = [number for number in self._order if self._tensor.shape[number] > 1]
+        has_same_rows = len(long) < 2 or self._bare[-2:] == tuple(self._tensor.shape[number] for number in long[-2:])
+        is_in_place = long == sorted(long) and has_same_rows and self.type.shape == self._bare
+        return is_in_place and self.type.dtype == self._tensor.dtype.numpy
+
+    def packed(self, array: Array) -> Array:
+        array = array.transpose(self._order).reshape(self._bare).astype(self.type.dtype)
+        padding = [(0, new - old) for old, new in zip(self._bare, self.type.shape, strict=True)]
+        return array if self._bare == self.type.shape else jnp.pad(array, padding)
+
+    def unpacked(self, array: Array) -> Array:
+        array = array[tuple(map(slice, self._bare))].reshape(self._reordered).astype(self._tensor.dtype.numpy)
+        return array.transpose([self._order.index(number) for number in range(array.ndim)])
+
+
+def loads_of(kernel: Kernel) -> Iterator[Transfer]:
+    buffers = kernel.buffers
+    for stage, around in stages_of(kernel):
+        loop = around[-1]
+        made_inside = {ref for child in (loop, *loop.body) for ref in child.produces}
+        may_run_ahead = loop.control is not Control.SEQUENTIAL and made_inside.isdisjoint(stage.consumes)
+        for each in stage.statements:
+            if isinstance(each, Assign) and isinstance(each.value, Read):
+                yield _transfer(each.target, each.value, around, buffers[each.target].slots if may_run_ahead else 1)
+
+
+def stores_of(kernel: Kernel) -> Iterator[Transfer]:
+    for stage, around in stages_of(kernel):
+        for each in stage.statements:
+            if isinstance(each, Store) and isinstance(each.value, Ref):
+                yield _transfer(each.value, each.place, around, slots=1)
+
+
+def stages_of(kernel: Kernel) -> list[tuple[Stage, tuple[Controller, ...]]]:
+    return [(node, around) for node, around in kernel.walk() if isinstance(node, Stage)]
+
+
+def sides_of(indices: tuple[Index, ...], around: tuple[Controller, ...]) -> tuple[Index, ...]:
+    extents = extents_under(around)
+    return tuple(index for index in indices if extents.get(index, index.axis.size) > 1)
+
+
+def _transfer(ref: Ref, place: Read, around: tuple[Controller, ...], slots: int) -> Transfer:
+    sides = sides_of(place.free, around)
+    spanning = tuple(position for position in place.args if sides_of(position.free, around))
+    if spanning != sides or any(side.axis.size != place.tensor.shape[place.args.index(side)] for side in sides):
+        raise Unsupported(f"it gathers from '{place.tensor.name}', and a DMA moves only whole tiles")
+    if len(sides) > 2:
+        raise Unsupported(f"its tile of '{place.tensor.name}' has more than two dimensions")
+    cuts = {each.index: each for controller in around for each in controller.ranges if each.trips > 1}
+    return Transfer(ref, place, sides, cuts, slots if sides else 1)

@@ -1,0 +1,182 @@
+"""Generated TPU kernels: lowered without a TPU, and run in Pallas' race-detecting interpreter."""
+
+import contextlib
+import re
+
+import headrace as hr
+import jax
+import numpy as np
+import pytest
+from headrace.backends.xla.tpu.memory import Channel
+from jax._src.pallas.mosaic.interpret import interpret_pallas_call
+from jax.experimental.pallas import tpu as pltpu
+from support import EXAMPLES, assert_agrees, draw_inputs, example, graph
+
+ATTENTION, MATMUL, SOFTMAX = example("attention"), example("matmul"), example("softmax")
+FULL = ATTENTION.partition("def causal")[0]
+SMALL_TILES = {"seq": 32, "kv": 16}
+
+
+def rows(formula, dtype="f32", result="r, c"):
+    head = f"def f(x: {dtype}[r, c], y: {dtype}[r, c]) -> {dtype}[{result}]:"
+    return f"axis r = 11, c = 300\n{head}\n    return {formula}\n"
+
+
+def attention(parameter, weights):
+    return f"""axis b = 2, s = 24, t = 40, d = 8
+def f(q: bf16[s, b, d], k: bf16[t, b, d], v: bf16[t, b, d], {parameter}) -> bf16[s, b, d]:
+    scores = MM(k, q, over=d) / 8
+    return MM(v, {weights}, over=t)
+"""
+
+
+CASES = {
+    "softmax": (SOFTMAX, {"rows": 16, "cols": 256}, {}),
+    "softmax in ragged tiles": (SOFTMAX, {"rows": 11, "cols": 300}, {"tile": {"rows": 8, "cols": 128}, "buffers": 3}),
+    "softmax row by row": (SOFTMAX, {"rows": 2, "cols": 130}, {"tile": {"rows": 1}}),
+    "softmax down the columns": (rows("softmax(x, over=r)"), {}, {"tile": {"r": 8}}),
+    "full attention": (FULL, {"head": 2, "seq": 32}, {"tile": SMALL_TILES}),
+    "ragged attention": (FULL, {"head": 1, "seq": 37, "kv": 43, "dim": 20}, {"tile": SMALL_TILES}),
+    "a tile that slides back": (FULL, {"head": 1, "seq": 48, "kv": 48}, {"tile": {"seq": 32, "kv": 32}}),
+    "a window": (example("window_cap").replace("1024", "20"), {"head": 1, "seq": 70}, {"tile": SMALL_TILES}),
+    "dropout": (example("dropout_attention"), {"head": 1, "seq": 32}, {"tile": SMALL_TILES}),
+    "decoding one query": (example("decode"), {"head": 1, "group": 1, "kv": 40}, {"tile": {"kv": 16}}),
+    "lengths at run time": (
+        attention("n: i32[b] = 21 * index(b)", "masked_softmax(scores, index(t) < n, over=t)"),
+        {},
+        {"tile": {"t": 16}, "buffers": 3},
+    ),
+    "a mask": (attention("mask: bool[s, t]", "masked_softmax(scores, mask, over=t)"), {}, {}),
+    "two results": (example("layernorm"), {"token": 9, "model": 200}, {"tile": {"model": 128}}),
+    "a norm into a product": (example("rmsnorm_mm"), {"token": 5, "model": 200, "hidden": 9}, {"tile": {"model": 128}}),
+    "a loss": (example("linear_cross_entropy"), {"token": 7, "model": 16, "vocab": 40}, {"tile": {"vocab": 16}}),
+    "scalars, in a while": (example("conjugate_gradient"), {"row": 3}, {}),
+    "a slice at run time": (rows("Gather(x, cast(Gather(y, (0, 0), (r, c)) + 2, i32), r)", result="c"), {}, {}),
+    "integers": (rows("(x - 5) // (y - 3) + (x - 4) % (y - 6) + (~x & y) + cast(~(x > y), i32)", "i32"), {}, {}),
+}
+
+
+@contextlib.contextmanager
+def interpreter(copies="on_wait"):
+    """Memory starts as NaN, two cores share a parallel grid, and a DMA happens as late, or as early, as it may."""
+    parameters = pltpu.InterpretParams(
+        detect_races=True, uninitialized_memory="nan", num_cores_or_threads=2, dma_execution_mode=copies
+    )
+    try:
+        with pltpu.force_tpu_interpret_mode(parameters):
+            yield
+        assert not interpret_pallas_call.races.races_found
+    finally:
+        pltpu.reset_tpu_interpret_mode_state()
+
+
+def check_generated(text, sizes, copies="on_wait", source=None, **options):
+    program = graph(source or text, sizes=sizes)
+    arrays = draw_inputs(program)
+    with interpreter(copies):
+        function = hr.jit(hr.parse(text), target="tpu", **options)
+        lowered = function.lower(*arrays)
+        assert {kernel.emitter for kernel in lowered.kernels} == {"pallas_tpu"}, lowered.remarks
+        assert_agrees(function(*arrays), program, arrays)
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_every_example_lowers_to_generated_kernels(name):
+    function = hr.jit(hr.parse(example(name)), target="tpu")
+    lowered = function.lower()
+    shapes = [jax.ShapeDtypeStruct(each.shape, each.dtype.numpy) for each in graph(example(name)).inputs]
+    text = jax.jit(lambda *arrays: function(*arrays)).trace(*shapes).lower(lowering_platforms=("tpu",)).as_text()
+    assert {kernel.emitter for kernel in lowered.kernels} == {"pallas_tpu"}, lowered.remarks
+    assert text.count("@tpu_custom_call") == len(lowered.kernels)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_generated_kernels_give_the_meaning(case):
+    text, sizes, options = CASES[case]
+    check_generated(text, sizes, **options)
+
+
+@pytest.mark.parametrize(("buffers", "copies"), [(1, "on_wait"), (2, "eager"), (3, "on_wait"), (5, "eager")])
+def test_any_number_of_slots_gives_the_meaning(buffers, copies):
+    check_generated(ATTENTION, {"head": 1, "seq": 56}, copies, tile=SMALL_TILES, buffers=buffers)
+    check_generated(MATMUL, {"m": 9, "k": 400, "n": 20}, copies, tile={"k": 128}, buffers=buffers)
+
+
+def test_slots_given_to_the_grid_by_hand_are_loaded_ahead():
+    sizes = {"rows": 32, "cols": 128}
+    text = hr.jit(hr.parse(SOFTMAX), target="tpu", sizes=sizes, tile={"rows": 8}).lower().ir()
+    edited = text.replace("x_tile: f32[rows, cols] @vmem * 1", "x_tile: f32[rows, cols] @vmem * 3")
+    assert "f32[3,8,128]" in hr.jit(hr.parse(edited)).lower().code()
+    check_generated(edited, sizes, source=SOFTMAX)
+
+
+def test_skipped_tiles_are_not_loaded():
+    text, sizes = example("decode"), {"head": 1, "kv": 64}
+    q, k, v, _ = draw_inputs(graph(text, sizes=sizes))
+    clean = [q, k, v.copy(), np.int32([20])]
+    v[:, :, 32:] = np.nan  # a weight of 0 would not hide it
+    with interpreter():
+        out = hr.jit(hr.parse(text), target="tpu", tile={"kv": 16})(q, k, v, [20])
+        assert_agrees(out, graph(text, sizes=sizes), clean)
+
+
+def test_the_interpreter_would_see_a_slot_refilled_too_soon(monkeypatch):
+    monkeypatch.setattr(Channel, "_slot", lambda *_: 0)
+    with pytest.raises((AssertionError, hr.Error)):
+        check_generated(MATMUL, {"m": 8, "k": 384, "n": 8}, "eager", tile={"k": 128})
+
+
+def test_the_code_follows_the_schedule():
+    def code(**options):
+        return hr.jit(hr.parse(MATMUL), target="tpu", tile={"m": 128, "k": 256, "n": 512}, **options).lower().code()
+
+    assert "f32[3,128,256]" in code(buffers=3) and "f32[1,128,256]" in code(pipeline=False)
+    assert "load_a" in code() and code().count("dma_start") > code(pipeline=False).count("dma_start")
+
+
+def test_aligned_arrays_take_one_launch_and_others_say_what_they_add():
+    def extra(**sizes):
+        remarks = hr.jit(hr.parse(ATTENTION), target="tpu", sizes=sizes).lower().remarks
+        return re.findall(r"one more launch, to hold '(\w+)' as (.*)", "\n".join(remarks))
+
+    assert extra(dim=128, seq=1200) == []
+    assert extra(dim=128, kv=100) == [("k", "bfloat16[1, 4, 112, 128]"), ("v", "bfloat16[1, 4, 112, 128]")]
+
+
+def test_long_rows_go_many_at_a_time_unless_the_tile_is_given():
+    def height(**options):
+        return hr.jit(hr.parse(SOFTMAX), target="tpu", **options).lower().kernels[0].tiles["rows"]
+
+    assert (height(), height(tile={"rows": 1})) == (256, 1)
+
+
+def test_a_kernel_can_be_mapped():
+    x = np.random.default_rng(0).standard_normal((2, 8, 128), np.float32)
+    mapped = jax.vmap(hr.jit(hr.parse(SOFTMAX), target="tpu"))
+    assert "@tpu_custom_call" in jax.jit(mapped).trace(x).lower(lowering_platforms=("tpu",)).as_text()
+    with interpreter():
+        np.testing.assert_allclose(mapped(x), jax.nn.softmax(x), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "reason"),
+    [
+        (rows("x + y"), {"tile": {"c": 100}}, "at multiples of 128, not 100"),
+        (rows("x + y", "f16"), {}, "no f16"),
+        (rows("Gather(x, cast(y * 9, i32), over=c)"), {}, "it gathers from 'x'"),
+        (rows("Reduce(argmax, x + y, over=c)", "i32", "r"), {}, "not one of add, max and min"),
+    ],
+    ids=["tile", "f16", "gather", "argmax"],
+)
+def test_a_fall_back_says_why_and_gives_the_meaning(text, options, reason):
+    function, arrays = hr.jit(hr.parse(text), target="tpu", **options), draw_inputs(graph(text))
+    lowered = function.lower()
+    assert [kernel.emitter for kernel in lowered.kernels] == ["lax"]
+    assert any(reason in remark for remark in lowered.remarks), lowered.remarks
+    assert_agrees(function(*arrays), graph(text), arrays)
+
+
+@pytest.mark.skipif(jax.default_backend() == "tpu", reason="needs a machine without a TPU")
+def test_running_for_an_absent_tpu_is_an_error():
+    with pytest.raises(hr.Error, match="compiled for a TPU"):
+        hr.jit(hr.parse(SOFTMAX), target="tpu")(np.zeros((8, 128), np.float32))
