@@ -33,7 +33,7 @@ def generate(kernel: Kernel) -> Launch | Refusal:
     with pltpu.force_tpu_interpret_mode(None):
         try:
             plan = Plan(kernel)
-            call = jax.jit(lambda *arrays: _kernel_call(plan)(*arrays))
+            call = jax.jit(lambda *arrays: _kernel_call(plan)(*arrays), inline=True)
             traced = call.trace(*(plan.forms[each].type for each in plan.loads))
         except Unsupported as refusal:
             return Refusal(str(refusal))
