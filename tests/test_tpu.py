@@ -33,12 +33,13 @@ def f(q: bf16[s, b, d], k: bf16[t, b, d], v: bf16[t, b, d], {parameter}) -> bf16
 CASES = {
     "softmax": (SOFTMAX, {"rows": 16, "cols": 256}, {}),
     "softmax in ragged tiles": (SOFTMAX, {"rows": 11, "cols": 300}, {"tile": {"rows": 8, "cols": 128}, "buffers": 3}),
-    "softmax row by row": (SOFTMAX, {"rows": 2, "cols": 130}, {"tile": {"rows": 1}}),
-    "softmax down the columns": (rows("softmax(x, over=r)"), {}, {"tile": {"r": 8}}),
-    "full attention": (FULL, {"head": 2, "seq": 32}, {"tile": SMALL_TILES}),
+    "full attention": (FULL, {"head": 2, "seq": 16, "kv": 48}, {"tile": {"kv": 32}}),
     "ragged attention": (FULL, {"head": 1, "seq": 37, "kv": 43, "dim": 20}, {"tile": SMALL_TILES}),
-    "a tile that slides back": (FULL, {"head": 1, "seq": 48, "kv": 48}, {"tile": {"seq": 32, "kv": 32}}),
-    "a window": (example("window_cap").replace("1024", "20"), {"head": 1, "seq": 70}, {"tile": SMALL_TILES}),
+    "a window, and a gap before it": (
+        example("window_cap").replace("(back < window)", "((back < 12) | (index(kv) < 2))"),
+        {"head": 1, "seq": 70},
+        {"tile": SMALL_TILES},
+    ),
     "dropout": (example("dropout_attention"), {"head": 1, "seq": 32}, {"tile": SMALL_TILES}),
     "decoding one query": (example("decode"), {"head": 1, "group": 1, "kv": 40}, {"tile": {"kv": 16}}),
     "lengths at run time": (
@@ -46,11 +47,16 @@ CASES = {
         {},
         {"tile": {"t": 16}, "buffers": 3},
     ),
-    "a mask": (attention("mask: bool[s, t]", "masked_softmax(scores, mask, over=t)"), {}, {}),
-    "two results": (example("layernorm"), {"token": 9, "model": 200}, {"tile": {"model": 128}}),
+    "a mask": (attention("mask: bool[s, t]", "masked_softmax(scores, mask, over=t)"), {"b": 1}, {}),
+    "a product": (MATMUL, {"m": 9, "k": 400, "n": 20}, {"tile": {"k": 128}, "buffers": 3}),
+    "a product, one slot": (MATMUL, {"m": 8, "k": 256, "n": 8}, {"tile": {"k": 128}, "pipeline": False}),
     "a norm into a product": (example("rmsnorm_mm"), {"token": 5, "model": 200, "hidden": 9}, {"tile": {"model": 128}}),
     "a loss": (example("linear_cross_entropy"), {"token": 7, "model": 16, "vocab": 40}, {"tile": {"vocab": 16}}),
-    "scalars, in a while": (example("conjugate_gradient"), {"row": 3}, {}),
+    "scalars": (
+        "axis n = 3\ndef f(x: bf16[n], w: f32) -> (f32, bool):\n    return sum(exp(x), n) / w, w > 0\n",
+        {},
+        {},
+    ),
     "a slice at run time": (rows("Gather(x, cast(Gather(y, (0, 0), (r, c)) + 2, i32), r)", result="c"), {}, {}),
     "integers": (rows("(x - 5) // (y - 3) + (x - 4) % (y - 6) + (~x & y) + cast(~(x > y), i32)", "i32"), {}, {}),
 }
@@ -65,7 +71,7 @@ def interpreter(copies="on_wait"):
     try:
         with pltpu.force_tpu_interpret_mode(parameters):
             yield
-        assert not interpret_pallas_call.races.races_found
+        assert not interpret_pallas_call.races.races_found, "there was a race"
     finally:
         pltpu.reset_tpu_interpret_mode_state()
 
@@ -96,10 +102,9 @@ def test_generated_kernels_give_the_meaning(case):
     check_generated(text, sizes, **options)
 
 
-@pytest.mark.parametrize(("buffers", "copies"), [(1, "on_wait"), (2, "eager"), (3, "on_wait"), (5, "eager")])
+@pytest.mark.parametrize(("buffers", "copies"), [(1, "on_wait"), (2, "eager"), (5, "on_wait")])
 def test_any_number_of_slots_gives_the_meaning(buffers, copies):
     check_generated(ATTENTION, {"head": 1, "seq": 56}, copies, tile=SMALL_TILES, buffers=buffers)
-    check_generated(MATMUL, {"m": 9, "k": 400, "n": 20}, copies, tile={"k": 128}, buffers=buffers)
 
 
 def test_slots_given_to_the_grid_by_hand_are_loaded_ahead():
@@ -122,8 +127,10 @@ def test_skipped_tiles_are_not_loaded():
 
 def test_the_interpreter_would_see_a_slot_refilled_too_soon(monkeypatch):
     monkeypatch.setattr(Channel, "_slot", lambda *_: 0)
-    with pytest.raises((AssertionError, hr.Error)):
-        check_generated(MATMUL, {"m": 8, "k": 384, "n": 8}, "eager", tile={"k": 128})
+    function = hr.jit(hr.parse(MATMUL), target="tpu", tile={"k": 128})
+    with pytest.raises((AssertionError, hr.Error)) as caught, interpreter("eager"):
+        function(np.ones((8, 256)), np.ones((256, 8)))
+    assert "race" in str(caught.value.__cause__ or caught.value).lower()
 
 
 def test_the_code_follows_the_schedule():

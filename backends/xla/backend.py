@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Collection
 
@@ -75,5 +76,6 @@ def _generate_for_tpu(kernel: Kernel, fixed: Collection[str]) -> tuple[Kernel, L
 
     thick = thickened(kernel, fixed)
     if thick is not kernel and isinstance(generated := generate(thick), Launch):
-        return thick, generated
+        remark = Remark(f"kernel '{kernel.name}' takes many rows at a time, to fill the TPU's registers", kernel.span)
+        return thick, dataclasses.replace(generated, remarks=(remark, *generated.remarks))
     return kernel, generate(kernel)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 
-from ....ir.expr import Apply, Index, Reduce, free_in
+from ....ir.expr import Apply, Index, free_in
 from ....ir.schedule import Control, Engine, Kernel, Range
 from ....ir.types import DType
 from ....ir.walk import postorder
@@ -76,8 +76,6 @@ def _check(kernel: Kernel) -> None:
         raise Unsupported("a TPU has no f16")
     if not operations.isdisjoint({("mod", DType.F32), ("floordiv", DType.F32)}):
         raise Unsupported("it takes `%` or `//` of floats")
-    if any(isinstance(node, Reduce) and any(each.axis.size == 0 for each in node.over) for node in values):
-        raise Unsupported("it has an empty axis")
 
 
 def _upright(kernel: Kernel) -> set[Index]:

@@ -43,7 +43,8 @@ def _rows(kernel: Kernel) -> Axis | None:
     if any(len(each.sides) > 1 for each in plan.transfers) or not largest.sides:
         return None
     thin = [index for index in largest.place.free if index in largest.cuts and index not in largest.sides]
-    return thin[-1].axis if thin else None
+    parts = {each.part for controller in kernel.controllers for each in controller.ranges}
+    return thin[-1].axis if thin and thin[-1] not in parts else None
 
 
 def _works(kernel: Kernel) -> bool:

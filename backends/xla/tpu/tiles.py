@@ -5,7 +5,6 @@ A tile with no sides is a scalar. Any other is an array of two dimensions, in th
 
 from __future__ import annotations
 
-
 from collections.abc import Mapping, Sequence
 
 import jax.numpy as jnp
@@ -19,11 +18,14 @@ from ..stages import JaxEvaluator
 from .plan import Plan
 from .transfers import LANES, Unsupported
 
+_OPERATIONS = {**OPERATIONS, "round_bf16": lambda x: x.astype(jnp.bfloat16).astype(jnp.float32)}
+
+# Any other operation on a float scalar takes a detour through the vector unit.
 _SCALAR_UNIT_FLOATS = {"add", "sub", "mul", "max", "min", "lt", "le", "gt", "ge", "eq", "ne", "where", "round_f32"}
 
 
 class Tiles(JaxEvaluator):
-    operations = {**OPERATIONS, "round_bf16": lambda x: x.astype(jnp.bfloat16).astype(jnp.float32)}  # noqa: RUF012
+    operations = _OPERATIONS
 
     def __init__(
         self, plan: Plan, windows: Mapping[Index, Window], refs: Mapping[Ref, Tile], interior: bool = False
@@ -87,30 +89,33 @@ class Tiles(JaxEvaluator):
         if combiner.name not in ("add", "max", "min"):
             raise Unsupported(f"'{combiner.name}' is not one of add, max and min")
         (array,) = arrays
-        for axis in (array.shape.index(array.size),) if 1 in array.shape else axes:
+        if 1 in array.shape:
+            axes = (array.shape.index(array.size),)  # the one side of a row or a column
+        for axis in axes:  # Mosaic reduces one at a time
             array = REDUCERS[combiner.name](array, axis=axis, keepdims=True).astype(array.dtype)
         return [array[0, 0] if array.size == 1 else array]
 
     def dot(self, precision: DType, left: Tile, right: Tile, over: tuple[Index, ...]) -> Tile:
         if not _is_matrix_product(left, right, over):
-            terms = self.apply("mul", [left, right])
-            axes = tuple(map(terms.dims.index, over))
-            (total,) = (
-                self.reduce(builtin_combiner("add", precision.computed), [terms.array], axes) if over else [terms.array]
-            )
-            return Tile(tuple(index for index in terms.dims if index not in over), total)
+            return self._summed(self.apply("mul", [left, right]), over, precision.computed)
         if not precision.is_float:
             raise Unsupported(f"the matrix unit does not multiply {precision}")
         _, rows, columns = split_dot(left, right, over)
         product = lax.dot_general(
             left.array.astype(precision.numpy),
             right.array.astype(precision.numpy),
-            (([left.dims.index(*over)], [right.dims.index(*over)]), ([], [])),
+            (([left.dims.index(over[0])], [right.dims.index(over[0])]), ([], [])),
             # By default the matrix unit would round f32 operands to bf16.
             precision=lax.Precision.DEFAULT if precision.is_narrow else lax.Precision.HIGHEST,
             preferred_element_type=jnp.float32,
         )
         return Tile((*rows, *columns), product)
+
+    def _summed(self, terms: Tile, over: tuple[Index, ...], dtype: DType) -> Tile:
+        if not over:
+            return terms
+        (total,) = self.reduce(builtin_combiner("add", dtype), [terms.array], tuple(map(terms.dims.index, over)))
+        return Tile(tuple(index for index in terms.dims if index not in over), total)
 
     def _is_masked(self, index: Index) -> bool:
         window = self.window(index)
