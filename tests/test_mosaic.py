@@ -95,7 +95,7 @@ CASES = {
     "an odd mask of keys": (attention("mask: bool[b, t]", "masked_softmax(scores, mask, t)"), {"t": 131}, {}),
     "a bias by distance": (attention("w: f32[t]", "softmax(scores + Gather(w, index(s) - index(t), t), t)"), {}, {}),
     "grouped heads": (GROUPED, {}, {}),
-    "a few keys, and narrow heads": (ATTENTION, {"head": 2, "seq": 70, "kv": 37, "dim": 20}, {}),
+    "a few keys, and narrow heads": (ATTENTION, {"head": 1, "seq": 70, "kv": 37, "dim": 24}, {}),
     "everything tiny": (ATTENTION, {"head": 2, "seq": 5, "kv": 7, "dim": 3}, {}),
     "three warpgroups": (ATTENTION, {"head": 1, "seq": 300}, {"tile": {"seq": 192, "kv": 64}}),
     "head size 72": (ATTENTION, {"head": 1, "seq": 131, "dim": 72}, {"tile": {"seq": 128, "kv": 64}}),

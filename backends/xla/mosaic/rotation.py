@@ -22,8 +22,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from ....ir.expr import Apply, Const, Dot, Expr, Ref
 from ....ir.schedule import Assign, Control, Controller, Engine, Stage, Update
 from ....ir.walk import postorder
-from ...evaluator import Tile
+from ...evaluator import Array, Tile
 from ..trips import Number, Stretch, repeat
+from .elements import is_interpreted
 from .loops import Carried, Loop, Trip
 from .plan import Plan
 from .registers import product_in
@@ -131,18 +132,23 @@ class RotatedLoop(Loop):
         return result
 
     def _start(self, product: _Product, trip: Trip, accumulator: Any) -> int:
-        here = self.worker.view(trip)
         with jax.named_scope(product.stage.name):
-            if product.addend:
-                accumulator[...] = here.spread(here.compute([product.addend])[0], here.dims(product.dot.free))
+            if product.addend and not is_interpreted():
+                accumulator[...] = self._addend(product.addend, product, trip)
             self.worker.acquire(product.stage, trip)
-            return here.start_product(product.dot, accumulator)
+            return self.worker.view(trip).start_product(product.dot, accumulator)
 
     def _finish(self, product: _Product, trip: Trip, accumulator: Any, unfinished: int) -> Tile:
         """The tensor cores serve requests in order, so this waits until only later ones are `unfinished`."""
         total = plgpu.wgmma_accumulator_load(accumulator, wait_n=unfinished)
+        if product.addend and is_interpreted():  # Mosaic's interpreter cannot store into an accumulator
+            total += self._addend(product.addend, product, trip)
         self.worker.release(product.stage, trip)
         return self.here.held(product.target, Tile(self.here.dims(product.dot.free), total))
+
+    def _addend(self, addend: Expr, product: _Product, trip: Trip) -> Array:
+        here = self.worker.view(trip)
+        return here.spread(here.compute([addend])[0], here.dims(product.dot.free))
 
     def _handing_over(self, trip: Trip, state: Tile) -> Carried:
         """The tail's operand is rounded only now, into the registers that the last tail has just finished reading."""
