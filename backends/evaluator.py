@@ -71,7 +71,7 @@ class Evaluator(abc.ABC):
             case Reduce():
                 key = (node.combiner, node.over, node.args)
                 if key not in self._combined:
-                    self._combined[key] = self._reduce(node, args)
+                    self._combined[key] = self.reduction(node, args)
                 return self._combined[key][node.part]
             case Dot():
                 zero = constant(0, node.dtype)
@@ -107,7 +107,8 @@ class Evaluator(abc.ABC):
             values[node] = self.constant(node) if isinstance(node, Const) else self.elementwise(node.op, args)
         return [values[expr] for expr in combiner.merged]
 
-    def _reduce(self, node: Reduce, args: list[Tile]) -> list[Tile]:
+    def reduction(self, node: Reduce, args: list[Tile]) -> list[Tile]:
+        """All the parts of the tuple that the node is one of."""
         identities = node.combiner.identity
         args = [self.covering(arg, node.over, identity) for arg, identity in zip(args, identities, strict=True)]
         dims = self.dims([*free_in(node.args), *node.over]) if len(args) > 1 else args[0].dims

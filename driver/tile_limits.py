@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterator, Mapping
 
 from ..ir.capacity import buffer_bytes, held_together
@@ -46,16 +45,16 @@ def explain_tiles(kernel: Kernel, nest: Nest | None, target: Target, compilation
 
 def _limit(kernel: Kernel, axis: Axis, tile: int, roles: set[Role], target: Target) -> str:
     rules = {role: target.rule(role) for role in Role if role in roles}
-    larger = next((size for size in candidates(axis, rules.values()) if size > tile), None)
+    larger = next((size for size in candidates(axis, rules.values(), is_reduced=False) if size > tile), None)
     if larger is None:
         role = min(rules, key=lambda role: rules[role].most)
         if rules[role].most < axis.size:
             return f"the tile rule for {role.value} allows at most {rules[role].most}"
         role = max(rules, key=lambda role: rules[role].whole_multiple)
         return f"the tile rule for {role.value} takes a whole axis only in multiples of {rules[role].whole_multiple}"
-    grown = _with_tile(kernel, axis, larger)
+    grown = kernel.with_tiles({axis: larger})
     for space in target.spaces.values():
-        room, needed = int(space.capacity_bytes * space.planned_share), _held_bytes(grown, space)
+        room, needed = int(space.capacity_bytes * space.planned_share), _held_bytes(grown, space, target)
         if needed > room:
             verb = "holds" if room == space.capacity_bytes else "has room for"
             return (
@@ -67,35 +66,25 @@ def _limit(kernel: Kernel, axis: Axis, tile: int, roles: set[Role], target: Targ
     return f"{larger} would fit too; the model of time chose this"
 
 
-def _with_tile(kernel: Kernel, axis: Axis, tile: int) -> Kernel:
-    def resized(controller: Controller) -> Controller:
-        ranges = (
-            dataclasses.replace(each, tile=tile) if each.index.axis == axis else each for each in controller.ranges
-        )
-        return dataclasses.replace(controller, ranges=tuple(ranges))
-
-    return kernel.rebuilt(resized)
-
-
-def _held_bytes(kernel: Kernel, space: Space) -> int:
-    sizes = buffer_bytes(kernel)
+def _held_bytes(kernel: Kernel, space: Space, target: Target) -> int:
+    sizes = buffer_bytes(kernel, target)
     return max((sum(sizes[buffer] for buffer in group) for group in held_together(kernel, space)), default=0)
 
 
 def explain_buffers(kernel: Kernel, target: Target, compilation: Compilation) -> Iterator[Point]:
     """One point for each memory that the kernel uses."""
-    sizes = buffer_bytes(kernel)
+    sizes = buffer_bytes(kernel, target)
     for space in target.spaces.values():
         lines = [
             f"{_declared(buffer, extents_under((*around, node)))}, {scaled(sizes[buffer], BYTES)}"
-            f"{_slots(buffer, compilation)}"
+            f"{_slots(buffer, target, compilation)}"
             for node, around in kernel.walk()
             if isinstance(node, Controller)
             for buffer in (*node.states, *node.buffers)
             if buffer.space == space.name
         ]
         if lines:
-            held = f"{scaled(_held_bytes(kernel, space), BYTES)} of {scaled(space.capacity_bytes, BYTES)}"
+            held = f"{scaled(_held_bytes(kernel, space, target), BYTES)} of {scaled(space.capacity_bytes, BYTES)}"
             heading = f"Buffers in '{space.name}': {held}{' at the fullest' if space.recycled else ''}"
             yield Point(heading, details=[*map(Point, lines)])
 
@@ -105,7 +94,7 @@ def _declared(buffer: Buffer, extents: Mapping[Index, int]) -> str:
     return f"{buffer.ref.name}: {buffer.ref.stored}" + (f"[{shape}]" if shape else "")
 
 
-def _slots(buffer: Buffer, compilation: Compilation) -> str:
+def _slots(buffer: Buffer, target: Target, compilation: Compilation) -> str:
     if buffer.initial is not None:
         return ", a state"
     if buffer.slots == 1:
@@ -114,5 +103,5 @@ def _slots(buffer: Buffer, compilation: Compilation) -> str:
         return f" in {buffer.slots} slots, as the file has it"
     if compilation.options.buffers:
         return f" in {buffer.slots} slots, set by the buffers option"
-    skipping = ", and skips others" if buffer.slots > 2 else ""
-    return f" in {buffer.slots} slots: it joins two workers{skipping}"
+    more = ", and there is room to load further ahead" if target.most_slots else ", and skips others"
+    return f" in {buffer.slots} slots: it joins two workers{more if buffer.slots > 2 else ''}"

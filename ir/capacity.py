@@ -25,12 +25,12 @@ def tile_bytes(ref: Ref, extents: Mapping[Index, int]) -> int:
 
 
 def buffer_bytes(kernel: Kernel, target: Target | None = None) -> dict[Buffer, int]:
-    """The room that each buffer takes, all of its slots together, and with the padding that it may get on a target."""
+    """The room that each buffer takes, all of its slots together. On a target, that is in one unit, and padded."""
 
     def room(buffer: Buffer, extents: Mapping[Index, int]) -> int:
-        if space := target and target.spaces.get(buffer.space):
-            extents = {index: space.padded(extents.get(index, index.axis.size)) for index in buffer.ref.indices}
-        return buffer.slots * tile_bytes(buffer.ref, extents)
+        ref, space = buffer.ref, target and target.spaces.get(buffer.space)
+        sides = [extents.get(index, index.axis.size) for index in ref.indices]
+        return buffer.slots * ref.stored.size_bytes * (space.elements(sides) if space else math.prod(sides))
 
     return {
         buffer: room(buffer, extents_under((*around, node)))

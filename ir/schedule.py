@@ -17,7 +17,7 @@ from typing import TypeAlias
 
 from .errors import Span
 from .expr import Const, Dot, Expr, Index, Read, Ref, TileEnd
-from .types import Tensor
+from .types import Axis, Tensor
 from .walk import postorder, reads_in, refs_in
 
 
@@ -262,6 +262,14 @@ class Kernel:
     @property
     def writes(self) -> tuple[Tensor, ...]:
         return tuple(dict.fromkeys(store.tensor for nest in self.nests for store in nest.stores))
+
+    def with_tiles(self, tiles: Mapping[Axis, int]) -> Kernel:
+        """The kernel with these tiles in every loop over their axes."""
+
+        def resized(each: Range) -> Range:
+            return dataclasses.replace(each, tile=tiles.get(each.index.axis, each.tile))
+
+        return self.rebuilt(lambda loop: dataclasses.replace(loop, ranges=tuple(map(resized, loop.ranges))))
 
     def rebuilt(self, change: Callable[[Controller], Controller]) -> Kernel:
         """The kernel with `change` applied to each controller, inner ones first."""

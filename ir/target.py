@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from .schedule import Engine
@@ -18,10 +19,20 @@ class Space:
     capacity_bytes: int
     recycled: bool = False
     planned_share: float = 1.0  # how much `tile` fills by choice, where the back end has other uses for the rest
+    largest_planned_tile: int | None = None  # likewise, the elements of any one tile
     side_multiple: int = 1  # what a tile's sides may be padded to here
+    longest_side: int = LARGEST_SIZE  # a tile with one longer side is spread over up to `most_units` of these
+    most_units: int = 1
 
-    def padded(self, side: int) -> int:
-        return side if side == 1 else -(-side // self.side_multiple) * self.side_multiple
+    def units_for(self, side: int) -> int:
+        return min(-(-side // self.longest_side), self.most_units)
+
+    def elements(self, sides: Iterable[int]) -> int:
+        """How much of a tile one of these holds."""
+        long = [side for side in sides if side != 1]
+        if len(long) == 1 and (units := self.units_for(long[0])) > 1:
+            return -(-long[0] // units)
+        return math.prod(-(-side // self.side_multiple) * self.side_multiple for side in long)
 
 
 class Role(enum.Enum):
@@ -31,6 +42,7 @@ class Role(enum.Enum):
     COLUMNS = "columns"
     DEPTH = "depth"  # what a matrix product sums over
     LANES = "lanes"  # the one long side of a tile that only the vector engine sees
+    SUBLANES = "sublanes"  # a second side of such a tile, on a machine with a rule for one
     BATCH = "batch"  # any other axis
 
 
@@ -41,6 +53,7 @@ class TileRule:
     multiple: int = 1
     most: int = LARGEST_SIZE
     whole_multiple: int = 1  # takes the place of `multiple` for a tile that covers its axis
+    reduced_whole: int = 0  # an axis that is reduced may be one tile up to this size, whatever the rest says
 
 
 @dataclass(frozen=True)
@@ -58,7 +71,8 @@ class Target:
     burst_bytes: int  # the least that one off-chip access moves
     widest_tile: int  # how much of one axis `fuse` may expect a tile to cover
     tile_rules: Mapping[Role, TileRule] = field(default_factory=dict)
-    most_slots: int | None = None  # that a load is given, room allowing, where it takes longer than an iteration
+    cache_bytes_per_second: float | None = None  # for a tile that other units load at about the same time
+    most_slots: int | None = None  # for a load, room allowing, on a machine whose units each have a copy engine
     spatial: bool = False  # whether every stage has units, and so a worker, of its own
     most_operations: int | None = None  # that one kernel can hold, on a machine that lays them out side by side
     most_streams: int | None = None  # likewise for loads and stores

@@ -69,8 +69,9 @@ def overlapped(kernel: Kernel, target: Target, slots: int | None, spare: int = 0
         return dataclasses.replace(grid, body=body)
 
     def overlap(loop: Controller) -> Controller:
-        # A grid's iterations overlap by running on different units, unless it is the stages that have the units.
-        if loop.control is not Control.SEQUENTIAL and not target.spatial:
+        # A grid's iterations overlap by running on different units, unless one unit, or one pipeline, runs them all.
+        is_in_turn = target.spatial or (target.most_slots and target.parallel_units == 1)
+        if loop.control is not Control.SEQUENTIAL and not is_in_turn:
             return feed(loop) if loop.control is Control.PARALLEL and target.most_slots else loop
         if loop.scatters and len(loop.stores) > 1:
             return loop  # the updates wait for the whole of their base

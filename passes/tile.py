@@ -24,13 +24,13 @@ from ..ir.types import Axis, Names
 from .tiling.formulas import Formulas
 from .tiling.model import Tiles
 from .tiling.scatters import tile_scatter
-from .tiling.sizer import Sizer, sized
+from .tiling.sizer import Sizer
 from .tiling.splitting import dealt_out, merging_nest, part_count
 
 # Splitting a sweep costs a launch and off-chip temporaries, so by the model's reckoning the kernel must be this many
 # launches long, and get this many times faster.
 _LAUNCHES_WORTH_SPLITTING = 25
-_SPLIT_GAIN = 2
+_SPLIT_GAIN = 1.25
 
 
 def tile(program: Program, target: Target, options: Options) -> Program:
@@ -98,7 +98,7 @@ class _Tiling:
         )
         part = Index(Axis(self._other_names.fresh(f"{swept.index.axis.name}_part"), count), 0)
         fold, stores = loops.states_only(part, self._names)
-        first = dealt_out(sized(sizer.staged(loops), {**roomy, part.axis: 1}), part)
+        first = dealt_out(sizer.staged(loops).with_tiles({**roomy, part.axis: 1}), part)
         if overflow(first, target):
             return self._finished(sizer, tiles)
         self.axes.append(part.axis)

@@ -115,6 +115,8 @@ CASES = {
     "a result of bools": (rows("x > y").replace("-> f32", "-> bool"), {}, {}),
     "a remainder by a constant": (rows("where(index(c) % 3 == index(r), x, y)"), {}, {}),
     "short lanes": (rows("softmax(x, c)"), {"c": 100}, {"tile": {"r": 1}}),
+    "an argmax": (rows("x - Reduce(argmax, floor(x), c) + Reduce(argmin, floor(y), c)"), {"c": 200}, {}),
+    "an argmax of scores": (attention("w: f32", "softmax(scores, t) * Reduce(argmax, floor(scores), t)"), {"b": 1}, {}),
     "gathered rows": (rows("Gather(x, cast(y * 99, i32), over=c) + x % 0.7 + x // 0.3"), {}, {}),
     "a ragged depth": (example("linear_gelu"), {"m": 64, "k": 200, "n": 128}, {}),
     "ragged on both sides": (example("linear_gelu"), {"m": 136, "k": 64, "n": 208}, {"tile": {"m": 128, "n": 64}}),
@@ -132,7 +134,21 @@ CASES = {
     "softmax of large products, in tiles": (rows("softmax(1e12 * x * y, over=c)"), {}, {"tile": {"c": 128}}),
     "two results": (example("layernorm"), {"token": 3}, {}),
     "floats": (rows("sin(x) + erf(y) + floor(3 * x) + log1p(abs(x)) + tanh(y) + abs(x) ** y + x ** -2 / 1e9"), {}, {}),
+    "logarithms near 1": (
+        rows("log(1 + floor(99 * x) / 2**23) + log2(1 + floor(99 * y) / 2**23) + log1p(x / 1e5)"),
+        {},
+        {},
+    ),
     "integers": (rows("(x - 5) // (y - 3) + (x - 4) % (y - 6) + (~x & y) + x**y + cast(~(x > y), i32)", "i32"), {}, {}),
+}
+
+# Mosaic's interpreter cannot read another block's shared memory.
+CLUSTERS = {
+    "softmax": (rows("softmax(x, c)", "bf16"), 131072),
+    "an odd width": (rows("softmax(x, c)"), 50257),
+    "an even one": (rows("layernorm(x + 100, c) * Reduce(max, cast(9 * y, i32), c)", "bf16"), 20004),
+    "an argmax": (rows("x - Reduce(argmax, floor(x), c)"), 40000),
+    "in a loop": (rows("x / sum(exp(x - Reduce(max, x, c)), (r, c))"), 40000),
 }
 
 
@@ -182,6 +198,17 @@ def test_generated_kernels_give_the_meaning(case):
     program = graph(text, sizes=sizes)
     arrays = draw_inputs(program)
     assert_agrees(run_generated(text, arrays, **options), program, arrays)
+
+
+@lowers
+@pytest.mark.parametrize("case", CLUSTERS)
+def test_a_long_row_stays_on_a_cluster(case):
+    text, width = CLUSTERS[case]
+    lowered = hr.jit(hr.parse(text), target="hopper", sizes={"c": width}).lower()
+    assert {(kernel.emitter, kernel.tiles["c"]) for kernel in lowered.kernels} == {("mosaic_gpu", width)}
+    if HAS_GPU:
+        arrays = draw_inputs(program := graph(text, sizes={"c": width}))
+        assert_agrees(run_generated(text, arrays), program, arrays)
 
 
 @runs
@@ -265,6 +292,16 @@ def test_a_fall_back_is_in_the_report_and_gives_the_meaning():
     assert [kernel.emitter for kernel in lowered.kernels] == ["lax"]
     assert ("at full precision" if HAS_MOSAIC else "takes JAX 0.11.2") in lowered.remarks[0]
     assert_agrees(function(*arrays), graph(text), arrays)
+
+
+@lowers
+def test_a_limit_that_only_mosaic_knows_ends_in_a_fall_back(monkeypatch):
+    from headrace.backends.xla.mosaic.scalars import MOSAIC_OPERATIONS
+
+    monkeypatch.setitem(MOSAIC_OPERATIONS, "sin", lambda x: jax.lax.cumsum(x))
+    function = hr.jit(hr.parse(rows("sin(x) * y")), target="hopper", fuse=False)
+    assert [kernel.emitter for kernel in function.lower().kernels] == ["lax", "mosaic_gpu"]
+    assert "Mosaic GPU cannot lower it" in function.lower().remarks[0]
 
 
 @lowers

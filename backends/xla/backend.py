@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-from collections.abc import Collection
 
 import jax
 
@@ -35,47 +33,52 @@ class Xla:
         return TARGETS[options.target]
 
     def compile(self, program: Program, options: Options) -> Compiled:
-        on_cpu = jax.default_backend() == "cpu"
-        launches: dict[str, Launch] = {}
-        remarks: list[Remark] = []
+        # Lowering is slow, and the first call can reuse that of the whole program. So on the device itself, kernels
+        # are lowered one by one only to find which of them must fall back.
+        if program.target == HOPPER.name and is_hopper(jax.devices()[0]):
+            hopeful = _compiled(program, options, lower_each=False)
+            if hopeful.lowers():
+                return hopeful
+        return _compiled(program, options, lower_each=True)
 
-        def prepare(step: Step) -> Step:
-            if not isinstance(step, Kernel):
-                return step
-            generated = None
-            if program.target == HOPPER.name:
-                generated = _generate_for_gpu(step)
-            elif program.target == TPU.name:
-                step, generated = _generate_for_tpu(step, fixed=options.tile)
-            if isinstance(generated, Launch):
-                launches[step.name] = generated
-                remarks.extend(generated.remarks)
-                return step
-            if generated is not None or not on_cpu:
-                reason = generated.reason if generated else f"it was scheduled for '{program.target}'"
-                remarks.append(Remark(f"kernel '{step.name}' falls back to lax loops: {reason}", step.span))
-                step = widened(step, fixed=options.tile)
-            launches[step.name] = Launch("lax", functools.partial(portable.emit, step, on_cpu=on_cpu))
+
+def _compiled(program: Program, options: Options, lower_each: bool) -> Compiled:
+    on_cpu = jax.default_backend() == "cpu"
+    launches: dict[str, Launch] = {}
+    remarks: list[Remark] = []
+
+    def prepare(step: Step) -> Step:
+        if not isinstance(step, Kernel):
             return step
+        generated = None
+        if program.target == HOPPER.name:
+            generated = _generate_for_gpu(step, lower_each)
+        elif program.target == TPU.name:
+            generated = _generate_for_tpu(step)
+        if isinstance(generated, Launch):
+            launches[step.name] = generated
+            remarks.extend(generated.remarks)
+            return step
+        if generated is not None or not on_cpu:
+            reason = generated.reason if generated else f"it was scheduled for '{program.target}'"
+            remarks.append(Remark(f"kernel '{step.name}' falls back to lax loops: {reason}", step.span))
+            step = widened(step, fixed=options.tile)
+        launches[step.name] = Launch("lax", functools.partial(portable.emit, step, on_cpu=on_cpu))
+        return step
 
-        body = map_steps(program.body, prepare)
-        return Compiled(program.with_body(body, remarks), launches)
+    body = map_steps(program.body, prepare)
+    return Compiled(program.with_body(body, remarks), launches)
 
 
-def _generate_for_gpu(kernel: Kernel) -> Launch | Refusal:
+def _generate_for_gpu(kernel: Kernel, lower: bool) -> Launch | Refusal:
     if jax.__version_info__ < _FIRST_JAX_WITH_MOSAIC:
         return Refusal(f"generating GPU kernels takes JAX 0.11.2 and Python 3.12, and this is JAX {jax.__version__}")
     from .mosaic import generate  # older versions of JAX lack what it imports
 
+    return generate(kernel, lower)
+
+
+def _generate_for_tpu(kernel: Kernel) -> Launch | Refusal:
+    from .tpu import generate  # Pallas is slow to import
+
     return generate(kernel)
-
-
-def _generate_for_tpu(kernel: Kernel, fixed: Collection[str]) -> tuple[Kernel, Launch | Refusal]:
-    """Also returns the kernel that was generated, whose tiles may have more rows."""
-    from .tpu import generate, thickened  # Pallas is slow to import
-
-    thick = thickened(kernel, fixed)
-    if thick is not kernel and isinstance(generated := generate(thick), Launch):
-        remark = Remark(f"kernel '{kernel.name}' takes many rows at a time, to fill the TPU's registers", kernel.span)
-        return thick, dataclasses.replace(generated, remarks=(remark, *generated.remarks))
-    return kernel, generate(kernel)

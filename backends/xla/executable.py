@@ -64,10 +64,20 @@ class Compiled:
     def device(self) -> str:
         return str(jax.devices()[0].device_kind)
 
+    @property
+    def _shapes(self) -> list[Any]:
+        return [jax.ShapeDtypeStruct(each.shape, each.dtype.numpy) for each in self.program.inputs]
+
+    def lowers(self) -> bool:
+        try:
+            self._jitted.lower(*self._shapes)
+        except Exception:  # Mosaic reports its limits with every kind
+            return False
+        return True
+
     def code(self) -> str:
         """The jaxpr, with the stage that each line came from beside it."""
-        shapes = [jax.ShapeDtypeStruct(each.shape, each.dtype.numpy) for each in self.program.inputs]
-        text = jax.jit(self._results).trace(*shapes).jaxpr.pretty_print(name_stack=True, use_color=False)
+        text = jax.jit(self._results).trace(*self._shapes).jaxpr.pretty_print(name_stack=True, use_color=False)
         return (
             re.sub(r" +# \[(.*)\]$", lambda note: f"  # {note[1]}" if note[1] else "", text, flags=re.MULTILINE) + "\n"
         )

@@ -28,8 +28,13 @@ class JaxEvaluator(Evaluator):
             edges = (node for node in postorder(values) if isinstance(node, Apply) and node.op == "edge")
             new = replace(values, dict.fromkeys(edges, Const(True)))
             values = [new[value] for value in values]
+        values = self.rewritten(values)
         self._exact_products = _products_before_a_shift(values)
         return self.evaluate(values)
+
+    def rewritten(self, values: list[Expr]) -> list[Expr]:
+        """Where an emitter may put forms that suit its hardware better."""
+        return values
 
     def held(self, ref: Ref, tile: Tile) -> Tile:
         """A value in the shape and format of a buffer."""

@@ -22,9 +22,19 @@ CPU = Target(
     widest_tile=1024,
 )
 
+_LONGEST_LANES = 128 * 128  # a warpgroup has 128 threads
+_CLUSTER = 8  # the most blocks that can reach each other's shared memory on every card
+
 HOPPER = Target(
     name="hopper",
-    local=Space("registers", 198 * 2**10, recycled=True),  # of 256 KiB; the rest is for addresses and temporaries
+    local=Space(
+        "registers",
+        198 * 2**10,  # of 256 KiB; the rest is for addresses and temporaries
+        recycled=True,
+        largest_planned_tile=128 * 256,  # three warpgroups have too few registers for the widest accumulator
+        longest_side=_LONGEST_LANES,
+        most_units=_CLUSTER,
+    ),
     staging=Space("shared", 222 * 2**10, side_multiple=64),  # of 227 KiB; the rest is for barriers and reductions
     workers={Engine.COPY: "loader", Engine.MATRIX: "compute", Engine.VECTOR: "compute"},
     parallel_units=132,
@@ -32,16 +42,17 @@ HOPPER = Target(
     matrix_flops_per_second=750e12,
     vector_flops_per_second=30e12,
     launch_seconds=4e-6,
-    trip_seconds=20e-9,
+    trip_seconds=100e-9,
     burst_bytes=64,
     widest_tile=256,
     tile_rules={
         Role.ROWS: TileRule(multiple=64, most=192, whole_multiple=64),  # 64 rows for each of three warpgroups
         Role.COLUMNS: TileRule(multiple=64, most=256),
         Role.DEPTH: TileRule(multiple=64, most=256),
-        Role.LANES: TileRule(multiple=128, most=16384, whole_multiple=128),  # a warpgroup has 128 threads
+        Role.LANES: TileRule(128, _LONGEST_LANES, whole_multiple=128, reduced_whole=_CLUSTER * _LONGEST_LANES),
         Role.BATCH: TileRule(most=1),
     },
+    cache_bytes_per_second=8e12,
     most_slots=4,
 )
 
@@ -67,8 +78,10 @@ TPU = Target(
         Role.COLUMNS: TileRule(multiple=128, most=1024),
         Role.DEPTH: TileRule(multiple=128, most=1024),
         Role.LANES: TileRule(multiple=128, most=16384),
+        Role.SUBLANES: TileRule(multiple=16, most=256),  # a register holds 8 rows of f32, or 16 of bf16
         Role.BATCH: TileRule(most=1),
     },
+    most_slots=2,
 )
 
 TARGETS = {target.name: target for target in (CPU, HOPPER, TPU)}

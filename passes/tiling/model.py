@@ -52,10 +52,11 @@ class Model:
     def overflow_bytes(self, tiles: Tiles) -> int:
         excess = [0]
         for space, element_bytes in self._groups:
-            sizes = (
-                size * math.prod(space.padded(tiles[axis]) for axis in axes) for axes, size in element_bytes.items()
-            )
-            excess.append(sum(sizes) - int(space.capacity_bytes * space.planned_share))
+            elements = {axes: space.elements(tiles[axis] for axis in axes) for axes in element_bytes}
+            held = sum(size * elements[axes] for axes, size in element_bytes.items())
+            excess.append(held - int(space.capacity_bytes * space.planned_share))
+            if space.largest_planned_tile:
+                excess.append(max(elements.values()) - space.largest_planned_tile)
         return max(excess)
 
     def seconds(self, tiles: Tiles) -> float:
@@ -72,7 +73,8 @@ class Model:
             extents = [tiles[axis] for axis in axes]
             if engine is Engine.COPY and axes and extents[-1] < axes[-1].size:
                 amount = math.ceil(amount * extents.pop() / target.burst_bytes) * target.burst_bytes
-            once = amount * math.prod(extents) * target.parallel_units / rates[engine]
+            rate = self._copying_rate(axes, tiles) if engine is Engine.COPY else rates[engine]
+            once = amount * math.prod(extents) * target.parallel_units / rate
             busy[engine] += once * self._trips(loops, tiles)
             if target.spatial:
                 filling += once * self._trips(loops[:-1], tiles) if loops else 0
@@ -80,6 +82,12 @@ class Model:
         trips = sum(self._trips(loops, tiles) for loops in self._loops)
         cell = max(busy.values()) + _UNHIDDEN_SHARE * sum(busy.values()) + trips * target.trip_seconds + filling
         return math.ceil(_all_trips(self._grid, tiles) / target.parallel_units) * cell + draining
+
+    def _copying_rate(self, axes: tuple[Axis, ...], tiles: Tiles) -> float:
+        """Of the cells that load the same tile, only the first gets it from the DRAM, if there is a cache."""
+        dram, cache = self._target.dram_bytes_per_second, self._target.cache_bytes_per_second
+        sharers = _all_trips((each for each in self._grid if each.index.axis not in axes), tiles)
+        return min(dram * max(sharers, 1), cache) if cache else dram
 
     def _trips(self, loops: tuple[Range, ...], tiles: Tiles) -> float:
         """The iterations of some nested loops in an average cell of the grid, without the tiles that are skipped."""

@@ -55,6 +55,8 @@ def _vector_roles(formulas: Formulas, target: Target) -> Iterable[tuple[Index, R
         return  # a handful of numbers go one at a time
     if contiguous.axis.size >= lanes or not others:
         yield contiguous, Role.LANES
+        if others and Role.SUBLANES in target.tile_rules:
+            yield others[-1], Role.SUBLANES
     else:
         yield contiguous, Role.COLUMNS
         reduced = {index for node in formulas.reductions for index in node.over}

@@ -10,7 +10,7 @@ from ...ir.types import Axis
 from .model import Tiles
 
 
-def candidates(axis: Axis, rules: Iterable[TileRule]) -> list[int]:
+def candidates(axis: Axis, rules: Iterable[TileRule], is_reduced: bool) -> list[int]:
     """The tiles worth trying, smallest first: powers of two and the limit, evened out to fill the last tile."""
     rules = list(rules)
     multiple = max((rule.multiple for rule in rules), default=1)
@@ -20,7 +20,8 @@ def candidates(axis: Axis, rules: Iterable[TileRule]) -> list[int]:
         if 0 < limit < axis.size and limit <= most:
             trips = -(-axis.size // limit)
             sizes.add(-(-axis.size // (trips * multiple)) * multiple)
-    if not sizes or (axis.size <= most and all(axis.size % rule.whole_multiple == 0 for rule in rules)):
+    is_regular = axis.size <= most and all(axis.size % rule.whole_multiple == 0 for rule in rules)
+    if not sizes or is_regular or (is_reduced and all(axis.size <= rule.reduced_whole for rule in rules)):
         sizes.add(max(axis.size, 1))
     return sorted(sizes)
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 from dataclasses import dataclass
 
 from ...ir.errors import Remark
 from ...ir.expr import Dot, Ref
 from ...ir.options import Options
-from ...ir.schedule import Controller, Kernel
+from ...ir.schedule import Kernel
 from ...ir.target import Role, Target
 from ...ir.types import Axis
 from ..metapipeline import overlapped
@@ -42,7 +41,7 @@ class Sizer:
         self._drafts: dict[frozenset[Axis], _Draft] = {}
 
         # An axis that only the results have is a loop at any tile size; for the others, being whole removes loops.
-        reduced = {index.axis for node in formulas.reductions for index in node.over}
+        self._reduced = reduced = {index.axis for node in formulas.reductions for index in node.over}
         in_all_results = set.intersection(*(set(result.tensor.axes) for result in formulas.results))
         self._removable = [axis for axis in formulas.axes if axis in reduced or axis not in in_all_results]
 
@@ -56,7 +55,7 @@ class Sizer:
         return tiles
 
     def kernel(self, tiles: Tiles) -> Kernel:
-        return sized(self._draft(tiles).kernel, tiles)
+        return self._draft(tiles).kernel.with_tiles(tiles)
 
     def remarks(self, tiles: Tiles) -> list[Remark]:
         return self._draft(tiles).remarks
@@ -86,7 +85,7 @@ class Sizer:
         def choices(axis: Axis) -> list[int]:
             if axis.name in self._options.tile:
                 return [max(min(self._options.tile[axis.name], axis.size), 1)]
-            return candidates(axis, map(target.rule, self._roles[axis] if keep_rules else ()))
+            return candidates(axis, map(target.rule, self._roles[axis] if keep_rules else ()), axis in self._reduced)
 
         tiles = descend({axis: choices(axis) for axis in self.formulas.axes}, cost)
         return tiles, cost(tiles)[0] == 0
@@ -106,11 +105,3 @@ class Sizer:
         roles = [self._roles.get(index.axis, {Role.BATCH}) for index in ref.indices]
         is_matrix = self._has_products and sum(Role.BATCH not in each for each in roles) >= 2
         return is_matrix and (is_copied or (ref.stored.is_narrow and not any(Role.ROWS in each for each in roles)))
-
-
-def sized(kernel: Kernel, tiles: Tiles) -> Kernel:
-    def with_tiles(controller: Controller) -> Controller:
-        ranges = tuple(dataclasses.replace(each, tile=tiles[each.index.axis]) for each in controller.ranges)
-        return dataclasses.replace(controller, ranges=ranges)
-
-    return kernel.rebuilt(with_tiles)

@@ -6,15 +6,17 @@ Pallas has none, so these drop down to Mosaic itself. Its interpreter cannot fol
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax._src import config
 from jax.experimental.mosaic import gpu as mosaic
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, memref
+from jaxlib.mlir.dialects import arith, memref, vector
 
 from ....ir.types import DType
 from ...evaluator import Array
@@ -34,54 +36,78 @@ def is_interpreted() -> bool:
     return config.pallas_tpu_interpret_mode_context_manager.value is not None
 
 
-def gather(array: Any, offsets: Array, layout: Any) -> Array:
-    """The elements at these row-major offsets, which must all lie inside the array."""
+@dataclass(frozen=True)
+class Places:
+    """Row-major addresses: `row * row_length + offsets`. Only the whole may pass 2**31."""
+
+    row: Array
+    row_length: int
+    offsets: Array
+    layout: Any
+    are_runs: bool  # whether the neighbours that a thread holds together are aligned neighbours in the array too
+
+
+def gather(array: Any, places: Places) -> Array:
+    """The elements at these places, which must all lie inside the array."""
     if is_interpreted():
-        return array[...].reshape(-1)[offsets]
+        return array[...].reshape(-1, places.row_length)[places.row, places.offsets]
 
     read_only = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()  # since JAX 0.12
 
     @plgpu.inline_mgpu(  # type: ignore[untyped-decorator]
-        arg_types=(read_only, layout),
-        return_type=plgpu.ShapeDtypeStruct(offsets.shape, array.dtype, layout=layout),
+        arg_types=(read_only, plgpu.Layout.WG_SPLAT(()), places.layout),
+        return_type=plgpu.ShapeDtypeStruct(places.offsets.shape, array.dtype, layout=places.layout),
     )
-    def load(_: Any, source: Any, places: Any) -> Any:
-        flat = mosaic.memref_reshape(source, (math.prod(array.shape),))
+    def load(_: Any, source: Any, row: Any, offsets: Any) -> Any:
+        line = _line(source, row, places.row_length)
         is_signed = True if jnp.issubdtype(array.dtype, jnp.integer) else None
-        return places.foreach(
-            lambda place, _: memref.load(flat, [_index(place)]), create_array=True, is_signed=is_signed
-        )
 
-    return load(array, plgpu.layout_cast(offsets, layout))
+        def run(register: Any) -> Any:
+            kind = ir.VectorType.get(register.type.shape, line.type.element_type)
+            if places.are_runs:
+                return vector.load(kind, line, [_index(_lanes(register)[0])])
+            return vector.from_elements(kind, [memref.load(line, [_index(each)]) for each in _lanes(register)])
+
+        registers = np.vectorize(run, otypes=[object])(offsets.registers)
+        return mosaic.FragmentedArray(_registers=registers, _layout=offsets.layout, _is_signed=is_signed)
+
+    return load(array, places.row, plgpu.layout_cast(places.offsets, places.layout))
 
 
-def scatter(array: Any, offsets: Array, values: Array, layout: Any) -> None:
+def scatter(array: Any, places: Places, values: Array) -> None:
     """Stores the values whose offsets are not negative."""
     if is_interpreted():
-        offsets, values = offsets.reshape(-1), values.reshape(-1)
+        offsets, values = places.offsets.reshape(-1), values.reshape(-1)
         order = jnp.argsort(offsets < 0)
 
         def store_one(number: Array, _: None) -> None:
-            array[jnp.unravel_index(offsets[order[number]], array.shape)] = values[order[number]]
+            address = places.row * places.row_length + offsets[order[number]]
+            array[jnp.unravel_index(address, array.shape)] = values[order[number]]
 
         lax.fori_loop(0, jnp.sum(offsets >= 0), store_one, None)
         return
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout, layout))  # type: ignore[untyped-decorator]
-    def store(_: Any, target: Any, places: Any, elements: Any) -> None:
-        flat = mosaic.memref_reshape(target, (math.prod(array.shape),))
-        for place, element in zip(_scalars(places), _scalars(elements), strict=True):
-            with mosaic.when(arith.cmpi(arith.CmpIPredicate.sge, place, mosaic.c(0, place.type))):
-                memref.store(element, flat, [_index(place)])
+    @plgpu.inline_mgpu(  # type: ignore[untyped-decorator]
+        arg_types=(plgpu.RefType(), plgpu.Layout.WG_SPLAT(()), places.layout, places.layout)
+    )
+    def store(_: Any, target: Any, row: Any, offsets: Any, elements: Any) -> None:
+        line = _line(target, row, places.row_length)
+        for where, what in zip(offsets.registers.flat, elements.registers.flat, strict=True):
+            for offset, value in zip(_lanes(where), [what] if places.are_runs else _lanes(what), strict=False):
+                with mosaic.when(arith.cmpi(arith.CmpIPredicate.sge, offset, mosaic.c(0, offset.type))):
+                    (vector.store if places.are_runs else memref.store)(value, line, [_index(offset)])
 
-    store(array, plgpu.layout_cast(offsets, layout), plgpu.layout_cast(values, layout))
+    store(array, places.row, *(plgpu.layout_cast(each, places.layout) for each in (places.offsets, values)))
 
 
-def _scalars(fragments: Any) -> list[Any]:
-    """The elements that one thread holds."""
-    scalars: list[Any] = []
-    fragments.foreach(lambda scalar, _: scalars.append(scalar))
-    return scalars
+def _line(array: Any, row: Any, length: int) -> Any:
+    rows = mosaic.memref_reshape(array, (math.prod(array.type.shape) // length, length))
+    return mosaic.memref_slice(rows, _index(row.registers.item()))
+
+
+def _lanes(register: Any) -> list[Any]:
+    (count,) = register.type.shape
+    return [vector.extract(register, dynamic_position=[], static_position=[lane]) for lane in range(count)]
 
 
 def _index(offset: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import textwrap
 from collections.abc import Iterator, Mapping
@@ -18,6 +19,7 @@ from ....ir.types import LARGEST_SIZE, DType, Tensor
 from ...evaluator import Array
 from ..executable import Launch
 from .channels import Inbound, Outbound
+from .cluster import AXIS, Cluster
 from .elements import array_dtype, array_shape
 from .grid import Grid
 from .plan import Plan
@@ -29,14 +31,15 @@ from .workers import Block, Worker
 _REGISTERS = {2: (40, 232), 3: (32, 160)}  # by the number of compute warpgroups: the loader's, and each of theirs
 
 
-def generate(kernel: Kernel) -> Launch | Refusal:
-    # Mosaic has more limits than `plan.py` knows. Lowering needs no GPU, and meets them while we can still fall back.
+def generate(kernel: Kernel, lower: bool) -> Launch | Refusal:
+    """Mosaic has more limits than `plan.py` knows. To `lower` needs no GPU, and meets them while we can fall back."""
     # It is the real lowering even where the caller will use Mosaic's interpreter, which accepts more.
     with plgpu.force_gpu_interpret_mode(None):
         try:
             plan = Plan(kernel)
             call = jax.jit(lambda *arrays: _kernel_call(plan)(*arrays))
-            call.trace(*map(_array_type, kernel.reads)).lower(lowering_platforms=("cuda",))
+            if lower:
+                call.trace(*map(_array_type, kernel.reads)).lower(lowering_platforms=("cuda",))
         except Unsupported as refusal:
             return Refusal(str(refusal))
         except Exception as failure:  # it reports its limits with every kind of exception
@@ -73,10 +76,11 @@ def _array_type(tensor: Tensor) -> Any:
 
 def _kernel_call(plan: Plan) -> Any:
     kernel, grid, forms = plan.kernel, Grid(plan), plan.forms
+    warpgroups = plan.workers + plan.has_loader
     if grid.blocks > LARGEST_SIZE:
         raise Unsupported(f"its grid has {grid.blocks:,} blocks")
 
-    def body(*refs: Any, inbound: Any, outbound: Any, operands: Any, meeting: Any) -> None:
+    def body(*refs: Any, inbound: Any, outbound: Any, operands: Any, meeting: Any, cluster: Any) -> None:
         arrays = dict(zip((*kernel.reads, *kernel.writes), refs, strict=True))
         ins = {
             ref: Inbound(plan.loads[ref], forms[ref], arrays[plan.loads[ref].tensor], *inbound[ref.name])
@@ -86,8 +90,9 @@ def _kernel_call(plan: Plan) -> Any:
             tensor: Outbound(plan.stores[tensor], form, arrays[tensor], outbound[tensor.name])
             for tensor, form in plan.outbound.items()
         }
+        peers = Cluster(plan.sides.blocks, *cluster) if cluster else None
         prepared = {ref: InShared(forms[ref], operands[ref.name][0]) for ref in plan.prepared}
-        _start_workers(Block(plan, grid, lax.axis_index("block"), arrays, ins, outs, prepared, meeting))
+        _start_workers(Block(plan, grid, lax.axis_index("block"), arrays, ins, outs, prepared, meeting, peers))
 
     return plgpu.kernel(
         body,
@@ -99,21 +104,26 @@ def _kernel_call(plan: Plan) -> Any:
             "outbound": {tensor.name: form.allocation(plan.workers) for tensor, form in plan.outbound.items()},
             "operands": {ref.name: forms[ref].allocation(1) for ref in plan.prepared},
             "meeting": plgpu.Barrier(num_arrivals=plan.workers) if plan.workers > 1 else None,
+            "cluster": Cluster.allocations() if plan.sides.spread else None,
         },
         grid=(grid.blocks,),
         grid_names=("block",),
-        num_threads=plan.workers + plan.has_loader,
-        thread_name="warpgroup",
         kernel_name="headrace_" + re.sub(r"[^A-Za-z0-9_]", "_", kernel.name),
-        compiler_params=plgpu.CompilerParams(approx_math=plan.may_approximate),
+        compiler_params=plgpu.CompilerParams(
+            approx_math=plan.may_approximate,
+            lowering_semantics=plgpu.LoweringSemantics.Lane,  # we give every layout, so inferring them only takes time
+        ),
+        **({"num_threads": warpgroups, "thread_name": "warpgroup"} if warpgroups > 1 else {}),
+        **({"cluster": (plan.sides.blocks,), "cluster_names": (AXIS,)} if plan.sides.spread else {}),
     )
 
 
 def _start_workers(block: Block) -> None:
-    plan, warpgroup = block.plan, lax.axis_index("warpgroup")
-    number = warpgroup if plan.workers > 1 else 0
+    plan = block.plan
+    number = lax.axis_index("warpgroup") if plan.workers > 1 else 0
     if not plan.has_loader:
-        Worker(block, number).run()
+        with block.cluster.meeting() if block.cluster else contextlib.nullcontext():
+            Worker(block, number).run()
         return
 
     def compute() -> None:
@@ -126,5 +136,5 @@ def _start_workers(block: Block) -> None:
             plgpu.set_max_registers(_REGISTERS[plan.workers][0], action="decrease")
         Worker(block, None).run()
 
-    pl.when(warpgroup < plan.workers)(compute)
-    pl.when(warpgroup == plan.workers)(load)
+    pl.when(lax.axis_index("warpgroup") < plan.workers)(compute)
+    pl.when(lax.axis_index("warpgroup") == plan.workers)(load)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from ....ir.expr import Const, Expr, Index, apply
 from ....ir.types import LARGEST_SIZE
 from ...evaluator import Array, Tile
-from .elements import gather, scatter
+from .elements import Places, gather, is_interpreted, scatter
 from .registers import Registers
 from .shared import BLOCK_ROWS, SharedForm
 from .transfers import Transfer, Unsupported
@@ -22,7 +23,7 @@ from .transfers import Transfer, Unsupported
 def load(array: Any, transfer: Transfer, here: Registers) -> Tile:
     dims = here.dims(transfer.dims)
     if not _is_plain(transfer, here):
-        return Tile(dims, gather(array, _offsets(transfer, here).array, here.layout(dims)))
+        return Tile(dims, gather(array, _places(transfer, here)))
     source = _slice(array, transfer, here)
     return Tile(dims, plgpu.load(source, layout=here.layout(dims), optimized=False) if dims else source[...])
 
@@ -34,7 +35,7 @@ def store(array: Any, transfer: Transfer, here: Registers, tile: Tile) -> None:
         value = jnp.where(value, 1, 0).astype(array.dtype)
     value = here.laid_out(value, dims)
     if not _is_plain(transfer, here):
-        scatter(array, here.covering(_offsets(transfer, here), dims, Const(-1)).array, value, here.layout(dims))
+        scatter(array, _places(transfer, here), value)
     elif dims and here.rows and hasattr(plgpu, "store"):  # since JAX 0.12, a plain store must fill whole sectors
         plgpu.store(_slice(array, transfer, here), value, optimized=False)
     else:
@@ -56,12 +57,21 @@ def _unchecked(start: Array, length: int, multiple: int) -> Any:
 
 def _is_plain(transfer: Transfer, here: Registers) -> bool:
     """Whether the tile is a slice, all of it inside the array, that threads can move in their own layout."""
+    is_inside = all(here.window(index).valid_stop is None for index in transfer.dims)
+    return is_inside and _run_length(transfer, here) is not None
+
+
+def _run_length(transfer: Transfer, here: Registers) -> int | None:
+    """How many neighbours a thread holds together, if it can move them in one access."""
     dims = here.dims(transfer.dims)
-    if not transfer.is_sliced or any(here.window(index).valid_stop is not None for index in dims):
-        return False
-    if here.rows is None or all(index is here.rows for index in dims):
-        return True
-    return transfer.is_contiguous and transfer.dims == dims and transfer.has_aligned_pairs
+    if not transfer.is_sliced:
+        return None
+    if here.rows is None:
+        return here.plan.vector_width(dims[0]) if dims else 1
+    if all(index is here.rows for index in dims):
+        return 1
+    is_even = transfer.has_aligned_pairs and here.plan.sides.tiles[dims[-1]] % 2 == 0
+    return 2 if transfer.is_contiguous and transfer.dims == dims and is_even else None
 
 
 def _slice(array: Any, transfer: Transfer, here: Registers) -> Any:
@@ -81,13 +91,24 @@ def _sliced(array: Any, transfer: Transfer, here: Registers, slices: dict[Index,
     return array.at[tuple(places) or (0,)]
 
 
-def _offsets(transfer: Transfer, here: Registers) -> Tile:
-    """Of each element in the array, for any index map. They are clamped so that no access faults."""
-    if math.prod(transfer.tensor.shape) > LARGEST_SIZE:
+def _places(transfer: Transfer, here: Registers) -> Places:
+    """For any index map. They are clamped so that no access faults, and those of a store's padding are negative."""
+    dims, shape, run = here.dims(transfer.dims), transfer.tensor.shape, _run_length(transfer, here) or 1
+    leading = next(place for place, position in enumerate(transfer.positions) if here.dims(position.free))
+    if max(math.prod(shape[:leading]), math.prod(shape[leading:])) > LARGEST_SIZE:
         raise Unsupported(f"'{transfer.tensor.name}' is too large to be addressed element by element")
-    offset: Expr = Const(0)
-    for position, size in zip(transfer.positions, transfer.tensor.shape, strict=True):
-        inside = apply("min", apply("max", position, Const(0)), Const(size - 1))
-        offset = apply("add", apply("mul", offset, Const(size)), inside)
-    dims = here.dims(transfer.dims)
-    return Tile(dims, here.spread(here.evaluate([offset])[0], dims))
+
+    def row_major(positions: Sequence[Expr], sizes: Sequence[int]) -> Tile:
+        offset: Expr = Const(0)
+        for position, size in zip(positions, sizes, strict=True):
+            # A run is found by its first element. Only the interpreter looks at the others.
+            last = size - (run if position is dims[-1] and not is_interpreted() else 1)
+            inside = apply("min", apply("max", position, Const(0)), Const(last))
+            offset = apply("add", apply("mul", offset, Const(size)), inside)
+        return here.evaluate([offset])[0]
+
+    offsets = Tile(dims, here.spread(row_major(transfer.positions[leading:], shape[leading:]), dims))
+    if transfer.is_store:
+        offsets = here.covering(offsets, dims, Const(-1))
+    row = row_major(transfer.positions[:leading], shape[:leading]).array
+    return Places(row, math.prod(shape[leading:]), offsets.array, here.layout(dims), are_runs=run > 1)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import math
 
-from ....ir.expr import Apply, Dot, Expr, Index, Reduce, Ref
+from ....ir.expr import BUILTIN_COMBINERS, Apply, Dot, Expr, Index, Reduce, Ref
 from ....ir.schedule import Assign, Controller, Engine, Kernel, Stage, Statement, Store
 from ....ir.types import DType, Tensor
 from ....ir.walk import postorder, refs_in
@@ -17,11 +17,12 @@ from .shared import SharedForm, bulk_form, operand_form
 from .sides import MATRIX_ROWS, THREADS, Sides, round_up
 from .transfers import Unsupported
 
-_WIDEST_PRODUCT = 256
+_WIDEST_PRODUCT = {1: 256, 2: 256, 3: 192}  # by the number of compute warpgroups, which share the registers
 _WIDEST_ACCESS_BYTES = 16
 
-_TOO_INEXACT = {"sin", "cos", "log1p", "pow"}  # with `approx_math`, for any result
-_INEXACT = {"tanh", "log", "log2"}  # with `approx_math`, for an f32 result
+_COMBINERS = (*BUILTIN_COMBINERS, "argmax", "argmin")
+_TOO_INEXACT = {"sin", "cos", "pow"}  # with `approx_math`, for any result
+_INEXACT = {"tanh"}  # with `approx_math`, for an f32 result
 
 
 class Plan:
@@ -49,6 +50,9 @@ class Plan:
         for node in self.in_registers:
             self._check(node)
         self.workers = self._workers()
+        columns = (index for dot in sides.products for index in sides.span(dot) if index is not sides.rows)
+        if any(sides.extents[index] > _WIDEST_PRODUCT[self.workers] for index in columns):
+            raise Unsupported(f"a product is more than {_WIDEST_PRODUCT[self.workers]} columns wide")
         self.outbound = self._outbound()
 
         values = postorder(value for stage in kernel.stages for value in stage.values)
@@ -79,11 +83,12 @@ class Plan:
     def vector_width(self, index: Index) -> int:
         """How many neighbours along a one-dimensional tile a thread holds, so that it moves them in one access."""
         transfers = [each for each in self.sides.transfers if index in each.dims and each.is_sliced]
-        if self.sides.is_padded(index) or not all(each.is_contiguous for each in transfers):
+        if not all(each.is_contiguous for each in transfers):
             return 1
         widest = _WIDEST_ACCESS_BYTES // max((each.tensor.dtype.size_bytes for each in transfers), default=4)
-        share = self.sides.extents[index] // THREADS
-        return math.gcd(widest, share, index.axis.size, *(each.pitch for each in transfers))
+        sides = self.sides
+        share = sides.extents[index] // (THREADS * (sides.blocks if index in sides.spread else 1))
+        return math.gcd(widest, share, sides.tiles[index], index.axis.size, *(each.pitch for each in transfers))
 
     def _routes(self) -> tuple[dict[Ref, SharedForm], dict[Ref, Preparation]]:
         """What the copy engine loads, and what threads prepare. Padding the latter's rows can cost it a load."""
@@ -162,8 +167,8 @@ class Plan:
             raise Unsupported("it has a tile of more than two dimensions")
         if len(span) == 2 and self.sides.rows not in span:
             raise Unsupported("its two-dimensional tiles have no index in common")
-        if isinstance(node, Reduce) and not node.combiner.is_builtin and self.sides.wide(node.over):
-            raise Unsupported(f"'{node.combiner.name}' is not one of add, mul, max and min")
+        if isinstance(node, Reduce) and node.combiner.name not in _COMBINERS and self.sides.wide(node.over):
+            raise Unsupported(f"threads cannot reduce a tile by '{node.combiner.name}'")
 
     def _check_product(self, dot: Dot) -> None:
         sides = self.sides
@@ -172,5 +177,3 @@ class Plan:
         depth = sides.wide(dot.over)
         if len(depth) != 1 or any(len(sides.span(arg)) != 2 or depth[0] not in arg.free for arg in dot.args):
             raise Unsupported("a product is not one matrix by another")
-        if max(sides.extents[index] for index in sides.span(dot) if index is not sides.rows) > _WIDEST_PRODUCT:
-            raise Unsupported(f"a product is more than {_WIDEST_PRODUCT} columns wide")

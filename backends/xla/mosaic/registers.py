@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,13 +13,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ....ir.expr import Apply, Combiner, Const, Dot, Expr, Index, Read, Ref, TileEnd
-from ....ir.types import DType
+from ....ir.expr import Apply, Combiner, Const, Dot, Expr, Index, Read, Reduce, Reduction, Ref, TileEnd, combiner_of
+from ....ir.types import LARGEST_SIZE, DType
 from ....ir.walk import postorder, replace, rewrite
 from ...evaluator import Array, Tile, Window
 from ..scalars import REDUCERS
 from ..stages import JaxEvaluator
 from ..trips import Number
+from .cluster import Cluster
 from .plan import Plan
 from .rewrites import as_multiply_add, in_base_two
 from .scalars import MOSAIC_OPERATIONS
@@ -27,7 +29,7 @@ from .sides import Sides
 
 
 class Registers(JaxEvaluator):
-    """It covers the whole of the block's tiles, until `narrow` gives it a share of their rows."""
+    """It covers the whole of the block's tiles, until `narrow` or `join` gives it a share of them."""
 
     operations = MOSAIC_OPERATIONS
 
@@ -36,25 +38,36 @@ class Registers(JaxEvaluator):
     ) -> None:
         self._products: dict[Ref, Tile] = {}
         super().__init__(windows, ChainMap(self._products, refs), interior)
-        self._plan = plan
+        self.plan = plan
         self._contracted: set[Expr] = set()  # the products that are meant to join a multiply-add
         self.rows = plan.sides.rows
         self.offset: Number = 0  # of its first row in the block's tiles
+        self._cluster: Cluster | None = None
 
     def narrow(self, rows: Index, share: Number, height: int) -> None:
-        whole, self.rows, self.offset = self.window(rows), rows, share * height
-        own = Window(whole.start + self.offset, height, whole.valid_start, whole.valid_stop)
-        self.windows = {**self.windows, rows: own}
+        self.rows, self.offset = rows, share * height
+        self._take(rows, share, height)
+
+    def join(self, cluster: Cluster) -> None:
+        """Keeps just this block's share of each side that is spread over the cluster."""
+        sides, self._cluster = self.plan.sides, cluster
+        for index in sides.spread:
+            self._take(index, cluster.rank, sides.extents[index] // sides.blocks)
+
+    def _take(self, index: Index, share: Number, length: int) -> None:
+        whole = self.window(index)
+        own = Window(whole.start + share * length, length, whole.valid_start, whole.valid_stop)
+        self.windows = {**self.windows, index: own}
 
     def window(self, index: Index) -> Window:
-        return self.windows.get(index) or self._plan.sides.whole(index)
+        return self.windows.get(index) or self.plan.sides.whole(index)
 
     def dims(self, indices: Iterable[Index]) -> tuple[Index, ...]:
         return tuple(sorted(super().dims(indices), key=lambda index: index is not self.rows))
 
     def layout(self, dims: tuple[Index, ...]) -> Any:
         if self.rows is None:
-            return plgpu.Layout.WG_STRIDED(self.shape(dims), vec_size=self._plan.vector_width(dims[0]))
+            return plgpu.Layout.WG_STRIDED(self.shape(dims), vec_size=self.plan.vector_width(dims[0]))
         if len(dims) == 2:
             return plgpu.Layout.WGMMA
         return plgpu.Layout.WGMMA.reduce(1 if dims[0] is self.rows else 0)
@@ -62,13 +75,13 @@ class Registers(JaxEvaluator):
     def laid_out(self, array: Array, dims: tuple[Index, ...]) -> Array:
         return plgpu.layout_cast(array, self.layout(dims)) if dims else array
 
-    def compute(self, values: list[Expr]) -> list[Tile]:
-        new = rewrite(values, self._cheaper) if self._plan.may_approximate else {}
-        return super().compute([new.get(value, value) for value in values])
+    def rewritten(self, values: list[Expr]) -> list[Expr]:
+        new = rewrite(values, self._cheaper) if self.plan.may_approximate else {}
+        return [new.get(value, value) for value in values]
 
     def _cheaper(self, node: Expr) -> Expr:
         node = in_base_two(node)
-        if self._plan.sides.products and (power := as_multiply_add(node, self._plan.product_results)):
+        if self.plan.sides.products and (power := as_multiply_add(node, self.plan.product_results)):
             self._contracted.add(power.args[0].args[0])
             return power
         return node
@@ -78,7 +91,7 @@ class Registers(JaxEvaluator):
 
     def evaluate(self, exprs: Sequence[Expr]) -> list[Tile]:
         """Tensor-core products go first: they take their operands as they lie, and add into what they are added to."""
-        found = {node: each for node in postorder(exprs) if (each := product_in(node, self._plan.sides))}
+        found = {node: each for node in postorder(exprs) if (each := product_in(node, self.plan.sides))}
         outside = postorder(exprs, skip=found.__contains__)
         outermost = [
             node for node in dict.fromkeys([*exprs, *(arg for each in outside for arg in each.args)]) if node in found
@@ -93,14 +106,26 @@ class Registers(JaxEvaluator):
 
     def node(self, node: Expr, args: list[Tile]) -> Tile:
         if isinstance(node, TileEnd):
-            length = self._plan.sides.tiles[node.index]
+            length = self.plan.sides.tiles[node.index]
             first = jnp.minimum(self.window(node.index).start, node.index.axis.size - length)
             return Tile((), self.integer(first + (length - 1 if node.last else 0)))
         if isinstance(node, Apply) and node.op == "div" and self._divides_by_reciprocal(node, args):
             args = [args[0], self.apply("div", [Tile((), jnp.float32(1)), args[1]])]
             tile = self.apply("mul", args, self.dims(node.free))
             return self.settled(node, tile)
-        return super().node(node, args)
+        tile = super().node(node, args)
+        return self._over_cluster(node, [tile])[0] if isinstance(node, Dot) else tile
+
+    def reduction(self, node: Reduce, args: list[Tile]) -> list[Tile]:
+        return self._over_cluster(node, super().reduction(node, args))
+
+    def _over_cluster(self, node: Reduction, ours: list[Tile]) -> list[Tile]:
+        """Every block merges the blocks' results in the same order, so all get the same bits."""
+        if not self._cluster or self.plan.sides.spread.isdisjoint(node.over):
+            return ours
+        results = zip(*(self._cluster.exchanged(tile.array) for tile in ours), strict=True)
+        merged = functools.reduce(functools.partial(self.merge, combiner_of(node)), map(list, results))
+        return [Tile((), array) for array in merged]
 
     def positions(self, index: Index) -> Array:
         start, dims = self.integer(self.window(index).start), self.dims([index])
@@ -154,7 +179,14 @@ class Registers(JaxEvaluator):
         return self.laid_out(lax.broadcast_in_dim(tile.array, self.shape(dims), places), dims)
 
     def reduce(self, combiner: Combiner, arrays: Sequence[Array], axes: tuple[int, ...]) -> list[Array]:
-        return [REDUCERS[combiner.name](arrays[0], axis=axes)]
+        if combiner.is_builtin:
+            return [REDUCERS[combiner.name](arrays[0], axis=axes)]
+        # An argmax or argmin is the extreme, which a NaN is too, and then the least position that has it.
+        values, positions = arrays
+        best = REDUCERS[combiner.name.removeprefix("arg")](values, axis=axes)
+        kept = [axis for axis in range(values.ndim) if axis not in axes]
+        has_it = (values == lax.broadcast_in_dim(best, values.shape, kept)) | (values != values)
+        return [best, jnp.min(jnp.where(has_it, positions, LARGEST_SIZE), axis=axes)]
 
     def dot(self, precision: DType, left: Tile, right: Tile, over: tuple[Index, ...]) -> Tile:
         product = self.apply("mul", [left, right])
@@ -166,7 +198,7 @@ class Registers(JaxEvaluator):
         """One division serves many elements. It costs a rounding, which a narrow result hides."""
         if isinstance(divisor := node.args[1], Const):
             return 2.0**-100 < abs(divisor.value) < 2.0**100
-        return self._plan.is_narrow and len(args[1].dims) < len(args[0].dims)
+        return self.plan.is_narrow and len(args[1].dims) < len(args[0].dims)
 
     def as_operand(self, ref: Ref, depth: Index) -> Tile:
         """A tile for the tensor cores: in their format, and zero where its depth does not count."""
@@ -177,7 +209,7 @@ class Registers(JaxEvaluator):
 
     def start_product(self, dot: Dot, accumulator: Any) -> int:
         """Has the tensor cores add a product to an accumulator, and returns how many requests that took."""
-        left, right = self._plan.sides.operands(dot)
+        left, right = self.plan.sides.operands(dot)
         (rows, columns), (depth,) = self.dims(dot.free), self.dims(dot.over)
         a, b = self.refs[left].array, self.refs[right].array
         shared = [each for each in (a, b) if isinstance(each, InShared)]  # the copy engine pads these with zeros

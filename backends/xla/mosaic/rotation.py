@@ -102,30 +102,35 @@ class RotatedLoop(Loop):
         first, others = self.trips.peeled()
         trip = self.trip(first, first.start, carried)
         self.worker.steps(self.controller.body[:-1], trip, self._handed)
+        self.worker.acquire(self._tail.stage, trip)
         carried = self._handing_over(trip, trip.refs[self._tail.target])
         for stretch in others:
             carried = repeat(stretch.start, stretch.stop, functools.partial(self._rotated, stretch), carried)
         last = self._previous(carried)
-        self.worker.steps([self._tail.stage], last)
+        self.worker.execute(self._tail.stage, last)
+        self.worker.release(self._tail.stage, last)
         return self.carried(last, {ref: last.refs[ref] for ref in self.controller.produces} | last.updates)
 
     def _rotated(self, stretch: Stretch, number: Number, carried: Carried) -> Carried:
         worker, head, tail = self.worker, self._head, self._tail
+        trip = self.trip(stretch, number, carried)
+        worker.steps(self._before, trip, self._handed)
+        worker.acquire(head.stage, trip)
 
         def with_head(head_sum: Any) -> Carried:
-            trip = self.trip(stretch, number, carried)
-            worker.steps(self._before, trip, self._handed)
             self._start(head, trip, head_sum)
-            rest: Carried = pl.run_scoped(functools.partial(with_tail, trip, head_sum), self.here.accumulator(tail.dot))
+            rest: Carried = pl.run_scoped(functools.partial(with_tail, head_sum), self.here.accumulator(tail.dot))
             return rest
 
-        def with_tail(trip: Trip, head_sum: Any, tail_sum: Any) -> Carried:
+        def with_tail(head_sum: Any, tail_sum: Any) -> Carried:
             previous = self._previous(carried)
             requests = self._start(tail, previous, tail_sum)
             trip.refs[head.target] = self._finish(head, trip, head_sum, unfinished=requests)
             worker.steps(self._after, trip, self._handed)
             _pin(trip.refs, self._handed)
             _pin(trip.updates, tuple(trip.updates))
+            # Waiting for the next tail's tiles is a branch, which keeps the assembler from finishing this one early.
+            worker.acquire(tail.stage, trip)
             return self._handing_over(trip, self._finish(tail, previous, tail_sum, unfinished=0))
 
         result: Carried = pl.run_scoped(with_head, self.here.accumulator(head.dot))
@@ -135,7 +140,6 @@ class RotatedLoop(Loop):
         with jax.named_scope(product.stage.name):
             if product.addend and not is_interpreted():
                 accumulator[...] = self._addend(product.addend, product, trip)
-            self.worker.acquire(product.stage, trip)
             return self.worker.view(trip).start_product(product.dot, accumulator)
 
     def _finish(self, product: _Product, trip: Trip, accumulator: Any, unfinished: int) -> Tile:
@@ -165,6 +169,8 @@ class RotatedLoop(Loop):
         """What is left of the last trip for its tail, which needs none of its positions."""
         trip = Trip(self.controller, self.outside.windows, self.outside.refs | self.tiles(carried), carried.counts)
         trip.counts = trip.counts_after(self.worker.inbound, trips=-1)
+        shared = {each.ref: self.worker.inbound.get(each.ref) for each in self.controller.buffers}
+        trip.refs |= {ref: channel.tile(trip.counts[ref.name]) for ref, channel in shared.items() if channel}
         return trip
 
 

@@ -30,10 +30,16 @@ def _float_mod(x: Array, y: Array) -> Array:
     )
 
 
+def _log(x: Array) -> Array:
+    """The hardware's logarithm errs by a fixed amount, which is too much near 1. There, the series of 2 atanh(z)."""
+    z = (x - 1.0) / (x + 1.0)
+    return jnp.where(jnp.abs(z) < 0.125, z * _polynomial(z * z, (2, 2 / 3, 2 / 5, 2 / 7)), jnp.log(x))
+
+
 def _log1p(x: Array) -> Array:
     """The ratio undoes the rounding of 1 + x."""
     rounded = 1.0 + x
-    return jnp.where((rounded == 1.0) | (x == math.inf), x, jnp.log(rounded) * (x / (rounded - 1.0)))
+    return jnp.where((rounded == 1.0) | (x == math.inf), x, _log(rounded) * (x / (rounded - 1.0)))
 
 
 def _erf(x: Array) -> Array:
@@ -71,6 +77,8 @@ MOSAIC_OPERATIONS: Operations = {
     "erf": _erf,
     "floor": _floor,
     "pow": _power,
+    "log": _log,
+    "log2": lambda x: jnp.where(jnp.abs(x - 1.0) < 0.25, _log(x) * math.log2(math.e), OPERATIONS["log2"](x)),
     "log1p": _log1p,
     "round_bf16": lambda x: x.astype(jnp.bfloat16).astype(jnp.float32),
     "round_f16": lambda x: x.astype(jnp.float16).astype(jnp.float32),

@@ -1,12 +1,13 @@
 """The sides of a kernel's tiles: which index is the rows, and how long each side is on the chip.
 
 A tile in registers takes one of two forms. If none has more than one dimension, a single warpgroup spreads each over
-its 128 threads. Otherwise the two-dimensional tiles share one index, the *rows*, and take the tensor cores' layout.
-A side that the hardware does not take as it is gets padded on the chip.
+its 128 threads, and a cluster of blocks shares a very long one. Otherwise the two-dimensional tiles share one index,
+the *rows*, and take the tensor cores' layout. A side that the hardware does not take as it is gets padded on the chip.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 
 import jax.numpy as jnp
@@ -15,11 +16,13 @@ from ....ir.expr import Dot, Expr, Index, Reduce, Ref, free_in
 from ....ir.schedule import Controller, Kernel, Range, Store, extents_under
 from ....ir.walk import postorder
 from ...evaluator import Window
+from ..targets import HOPPER
 from ..trips import Number, window
 from .transfers import Transfer, Unsupported, transfers_of
 
 THREADS = 128  # in a warpgroup
 MATRIX_ROWS = 64  # of one tensor-core instruction
+_LONGEST_RUN = 8  # of neighbours that a thread moves in one access
 
 
 class Sides:
@@ -33,6 +36,9 @@ class Sides:
 
         # The copy engine reads zeros past the end of an array. Threads cannot, so without it a ragged tile slides back.
         self._overhangs = bool(self.products) or any(each.is_staged for each in self.transfers)
+        lanes = () if self.rows else self.tiles.items()
+        self.spread = {index for index, tile in lanes if HOPPER.local.units_for(tile) > 1}
+        self.blocks = max((HOPPER.local.units_for(self.tiles[index]) for index in self.spread), default=1)
         self.extents = {index: self._padded(index, tile) for index, tile in self.tiles.items()}
 
     def wide(self, indices: Iterable[Index]) -> tuple[Index, ...]:
@@ -79,6 +85,8 @@ class Sides:
     def _padded(self, index: Index, tile: int) -> int:
         if tile == 1:
             return 1
+        if index in self.spread:
+            return round_up(tile, self.blocks * THREADS * math.gcd(tile, _LONGEST_RUN))
         if self.rows is None or index is self.rows:
             return round_up(tile, MATRIX_ROWS if self.rows else THREADS)
         if not self._overhangs:

@@ -24,6 +24,7 @@ from ...evaluator import Array, Tile
 from ..trips import Number
 from . import memory
 from .channels import Inbound, Outbound
+from .cluster import Cluster
 from .grid import Grid
 from .loops import Child, Loop, Trip
 from .plan import Plan
@@ -45,6 +46,7 @@ class Block:
     outbound: Mapping[Tensor, Outbound]
     operands: Mapping[Ref, InShared]
     meeting: Any  # the barrier at which the compute warpgroups wait for each other
+    cluster: Cluster | None
 
 
 class Worker:
@@ -82,6 +84,8 @@ class Worker:
         here, sides = Registers(self.plan, trip.windows, trip.refs, trip.is_interior), self.plan.sides
         if sides.rows and self.computes and self.plan.workers > 1:
             here.narrow(sides.rows, self._number, sides.extents[sides.rows] // self.plan.workers)
+        if self._block.cluster:
+            here.join(self._block.cluster)
         return here
 
     def steps(self, children: Sequence[Child], trip: Trip, unrounded: Collection[Ref] = ()) -> None:
@@ -93,7 +97,7 @@ class Worker:
                 with jax.named_scope(child.name):
                     self._fill(child, trip)
                     self.acquire(child, trip)
-                    self._stage(child, trip, unrounded)
+                    self.execute(child, trip, unrounded)
             self.release(child, trip)
 
     def acquire(self, child: Child, trip: Trip) -> None:
@@ -101,7 +105,6 @@ class Worker:
         for ref, readers in self._readers(trip.controller).items():
             if child is readers[0]:
                 self.inbound[ref].wait(trip.counts[ref.name])
-            if child in readers:
                 trip.refs[ref] = self.inbound[ref].tile(trip.counts[ref.name])
 
     def release(self, child: Child, trip: Trip) -> None:
@@ -135,7 +138,9 @@ class Worker:
                 self.inbound[ref], functools.partial(self.inbound[ref].fill, trip.counts[ref.name], whole)
             )
 
-    def _stage(self, stage: Stage, trip: Trip, unrounded: Collection[Ref]) -> None:
+    def execute(self, stage: Stage, trip: Trip, unrounded: Collection[Ref] = ()) -> None:
+        """A stage's own work. What it puts in the `unrounded` buffers stays f32 for now."""
+
         def is_ours(each: Statement) -> bool:
             is_addressing = isinstance(each, Assign) and each.target in self.plan.addressing
             return self.plan.is_computed(each) if self.computes else is_addressing
@@ -190,7 +195,9 @@ class Worker:
             self._block.outbound[statement.tensor].send(tile, here, self._number)
         else:
             write = functools.partial(memory.store, self._block.arrays[statement.tensor], transfer, here, tile)
-            pl.when(here.rows in transfer.dims or self._number == 0)(write)
+            # What is not divided between the warpgroups, or the blocks of a cluster, is stored by the first of them.
+            is_divided = any(index is here.rows or index in self.plan.sides.spread for index in transfer.dims)
+            pl.when(is_divided or (self._block.cluster.rank if self._block.cluster else self._number) == 0)(write)
 
     def _meet(self) -> None:
         if self.plan.workers > 1:
