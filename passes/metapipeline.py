@@ -41,8 +41,20 @@ def metapipeline(program: Program, target: Target, options: Options) -> Program:
 
 
 def _deepest_first(kernel: Kernel, target: Target) -> Iterator[Kernel]:
-    yield from (overlapped(kernel, target, None, spare) for spare in range((target.most_slots or 2) - 2, -1, -1))
+    """Room that is left over goes first to a second slot for the grid's loads, then to more for those in loops."""
+    deepened = [overlapped(kernel, target, None, spare) for spare in range((target.most_slots or 2) - 2, -1, -1)]
+    if target.most_slots and kernel.nests[0].trips > target.parallel_units > 1:
+        yield from (each.rebuilt(lambda loop: _fed_ahead(loop, target)) for each in deepened)
+    yield from deepened
     yield overlapped(kernel, target, slots=2)
+
+
+def _fed_ahead(grid: Controller, target: Target) -> Controller:
+    """A unit that runs several of the grid's iterations can load for the next during this one."""
+    loads = (child for child in grid.body if isinstance(child, Stage) and child.worker == target.workers[Engine.COPY])
+    fed = {ref for stage in loads for ref in stage.produces if grid.control is Control.PARALLEL}
+    buffers = (dataclasses.replace(each, slots=2) if each.ref in fed else each for each in grid.buffers)
+    return dataclasses.replace(grid, buffers=tuple(buffers))
 
 
 def overlapped(kernel: Kernel, target: Target, slots: int | None, spare: int = 0) -> Kernel:

@@ -28,9 +28,10 @@ from .tiling.sizer import Sizer
 from .tiling.splitting import dealt_out, merging_nest, part_count
 
 # Splitting a sweep costs a launch and off-chip temporaries, so by the model's reckoning the kernel must be this many
-# launches long, and get this many times faster.
+# launches long, and get this many times faster. The temporaries may take this share of what the kernel reads.
 _LAUNCHES_WORTH_SPLITTING = 25
 _SPLIT_GAIN = 1.25
+_LARGEST_PARTS = 0.25
 
 
 def tile(program: Program, target: Target, options: Options) -> Program:
@@ -99,7 +100,8 @@ class _Tiling:
         part = Index(Axis(self._other_names.fresh(f"{swept.index.axis.name}_part"), count), 0)
         fold, stores = loops.states_only(part, self._names)
         first = dealt_out(sizer.staged(loops).with_tiles({**roomy, part.axis: 1}), part)
-        if overflow(first, target):
+        read_bytes, stored_bytes = (sum(each.size_bytes for each in side) for side in (first.reads, first.writes))
+        if overflow(first, target) or stored_bytes > _LARGEST_PARTS * read_bytes:
             return self._finished(sizer, tiles)
         self.axes.append(part.axis)
         self._steps.append(first)

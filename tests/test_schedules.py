@@ -77,7 +77,7 @@ def test_a_tile_that_cannot_fit_names_the_buffer_and_its_bytes():
 
 
 def test_the_interpreter_enforces_capacity():
-    program = scheduled(graph(example("attention"), sizes={"head": 1}), HOPPER)
+    program = scheduled(graph(example("attention"), sizes={"head": 1}), HOPPER, buffers=2)
     greedy = parse_program(make_source("edited.hrir", format_program(program).replace("@shared * 2", "@shared * 50")))
     with pytest.raises(hr.Error, match="do not fit"):
         interpret(greedy, draw_inputs(program), HOPPER)

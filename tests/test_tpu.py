@@ -107,10 +107,10 @@ def test_any_number_of_slots_gives_the_meaning(buffers, copies):
     check_generated(ATTENTION, {"head": 1, "seq": 56}, copies, tile=SMALL_TILES, buffers=buffers)
 
 
-def test_slots_given_to_the_grid_by_hand_are_loaded_ahead():
+def test_the_slots_of_the_grid_are_loaded_ahead():
     sizes = {"rows": 32, "cols": 128}
     text = hr.jit(hr.parse(SOFTMAX), target="tpu", sizes=sizes, tile={"rows": 8}).lower().ir()
-    edited = text.replace("x_tile: f32[rows, cols] @vmem * 1", "x_tile: f32[rows, cols] @vmem * 3")
+    edited = text.replace("x_tile: f32[rows, cols] @vmem * 2", "x_tile: f32[rows, cols] @vmem * 3")
     assert "f32[3,8,128]" in hr.jit(hr.parse(edited)).lower().code()
     check_generated(edited, sizes, source=SOFTMAX)
 

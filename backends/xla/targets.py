@@ -35,7 +35,7 @@ HOPPER = Target(
         longest_side=_LONGEST_LANES,
         most_units=_CLUSTER,
     ),
-    staging=Space("shared", 222 * 2**10, side_multiple=64),  # of 227 KiB; the rest is for barriers and reductions
+    staging=Space("shared", 224 * 2**10, side_multiple=64),  # of 227 KiB; the rest is for barriers and reductions
     workers={Engine.COPY: "loader", Engine.MATRIX: "compute", Engine.VECTOR: "compute"},
     parallel_units=132,
     dram_bytes_per_second=3e12,

@@ -10,6 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir.dialects import nvvm
 
 from ...evaluator import Array
 
@@ -22,36 +23,46 @@ class Cluster:
 
     blocks: int
     boards: dict[str, Any]  # one for each type
-    posted: Any
-    read: Any
 
     @staticmethod
-    def allocations() -> tuple[Any, ...]:
-        boards = {jnp.dtype(dtype).name: plgpu.SMEM((4,), dtype) for dtype in (jnp.float32, jnp.int32)}
-        return boards, *(plgpu.ClusterBarrier(collective_axes=(AXIS,)) for _ in range(2))
+    def allocations() -> dict[str, Any]:
+        return {jnp.dtype(dtype).name: plgpu.SMEM((4,), dtype) for dtype in (jnp.float32, jnp.int32)}
 
     @property
     def rank(self) -> Array:
-        return lax.axis_index(AXIS)
+        # Once it knows the range, the compiler drops the bounds checks of all but the last few elements.
+        return lax.clamp(jnp.int32(0), lax.axis_index(AXIS), jnp.int32(self.blocks - 1))
 
     @contextlib.contextmanager
     def meeting(self) -> Iterator[None]:
         """Goes around a block's work. Its shared memory goes with it, so it stays until the others have read that."""
-        plgpu.barrier_arrive(self.read)
+        _arrive()
         yield
-        plgpu.barrier_wait(self.read)
+        _wait()
 
     def exchanged(self, part: Array) -> list[Array]:
         """The scalar that each block gives."""
         board = self.boards[part.dtype.name]
-        plgpu.barrier_wait(self.read)
+        _wait()  # until all have read the last one
         board[0] = part
-        self._signal(self.posted)
-        plgpu.barrier_wait(self.posted)
+        _arrive()
+        _wait()
         parts = [plgpu.cluster_ref(board, {AXIS: jnp.int32(rank)})[0] for rank in range(self.blocks)]
-        self._signal(self.read)
+        _arrive()
         return parts
 
-    def _signal(self, barrier: Any) -> None:
-        plgpu.commit_smem()  # one thread signals for the warpgroup, so all must have got here
-        plgpu.barrier_arrive(barrier)
+
+# The hardware's own barrier. Pallas' `ClusterBarrier` lets a block leave while a read of its memory is under way.
+def _arrive() -> None:
+    _emit(nvvm.cluster_arrive)
+
+
+def _wait() -> None:
+    _emit(nvvm.cluster_wait)
+
+
+def _emit(instruction: Any) -> None:
+    def emit(_: Any) -> None:
+        instruction(aligned=True)
+
+    plgpu.inline_mgpu()(emit)()

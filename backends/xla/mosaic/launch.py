@@ -90,7 +90,7 @@ def _kernel_call(plan: Plan) -> Any:
             tensor: Outbound(plan.stores[tensor], form, arrays[tensor], outbound[tensor.name])
             for tensor, form in plan.outbound.items()
         }
-        peers = Cluster(plan.sides.blocks, *cluster) if cluster else None
+        peers = Cluster(plan.sides.blocks, cluster) if cluster else None
         prepared = {ref: InShared(forms[ref], operands[ref.name][0]) for ref in plan.prepared}
         _start_workers(Block(plan, grid, lax.axis_index("block"), arrays, ins, outs, prepared, meeting, peers))
 

@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from ....ir.expr import Const, Expr, Index, apply
 from ....ir.types import LARGEST_SIZE
 from ...evaluator import Array, Tile
-from .elements import Places, gather, is_interpreted, scatter
+from .elements import Places, gather, scatter
 from .registers import Registers
 from .shared import BLOCK_ROWS, SharedForm
 from .transfers import Transfer, Unsupported
@@ -92,7 +92,7 @@ def _sliced(array: Any, transfer: Transfer, here: Registers, slices: dict[Index,
 
 
 def _places(transfer: Transfer, here: Registers) -> Places:
-    """For any index map. They are clamped so that no access faults, and those of a store's padding are negative."""
+    """For any index map. No access may fault, so padding is loaded from offset 0, and not stored."""
     dims, shape, run = here.dims(transfer.dims), transfer.tensor.shape, _run_length(transfer, here) or 1
     leading = next(place for place, position in enumerate(transfer.positions) if here.dims(position.free))
     if max(math.prod(shape[:leading]), math.prod(shape[leading:])) > LARGEST_SIZE:
@@ -101,14 +101,13 @@ def _places(transfer: Transfer, here: Registers) -> Places:
     def row_major(positions: Sequence[Expr], sizes: Sequence[int]) -> Tile:
         offset: Expr = Const(0)
         for position, size in zip(positions, sizes, strict=True):
-            # A run is found by its first element. Only the interpreter looks at the others.
-            last = size - (run if position is dims[-1] and not is_interpreted() else 1)
-            inside = apply("min", apply("max", position, Const(0)), Const(last))
+            is_inside = transfer.is_sliced and position in dims  # or else it is padding
+            inside = position if is_inside else apply("min", apply("max", position, Const(0)), Const(size - 1))
             offset = apply("add", apply("mul", offset, Const(size)), inside)
         return here.evaluate([offset])[0]
 
+    padded = tuple(index for index in dims if here.window(index).valid_stop is not None)
     offsets = Tile(dims, here.spread(row_major(transfer.positions[leading:], shape[leading:]), dims))
-    if transfer.is_store:
-        offsets = here.covering(offsets, dims, Const(-1))
+    offsets = here.covering(offsets, padded, Const(-1 if transfer.is_store else 0))
     row = row_major(transfer.positions[:leading], shape[:leading]).array
     return Places(row, math.prod(shape[leading:]), offsets.array, here.layout(dims), are_runs=run > 1)
