@@ -69,7 +69,8 @@ def _equations(results: Sequence[tuple[str, Expr]], stages: Sequence[Stage], loa
     order = list(postorder(roots))
     uses = Counter([*roots, *(arg for node in order for arg in node.args)])
     names = dict(loads)
-    unused = Names((*loads.values(), *(ref.name for ref in refs_in(roots))))
+    spoken = (str(index) for node in order for index in node.free)
+    unused = Names((*loads.values(), *(ref.name for ref in refs_in(roots)), *spoken, *OPS))
     lines = []
     for node in order:
         if not node.args or (uses[node] == 1 and node in roots):

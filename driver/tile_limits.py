@@ -103,5 +103,5 @@ def _slots(buffer: Buffer, target: Target, compilation: Compilation) -> str:
         return f" in {buffer.slots} slots, as the file has it"
     if compilation.options.buffers:
         return f" in {buffer.slots} slots, set by the buffers option"
-    more = ", and there is room to load further ahead" if target.most_slots else ", and skips others"
+    more = ", and there is room to load further ahead" if target.spare_slots else ", and skips others"
     return f" in {buffer.slots} slots: it joins two workers{more if buffer.slots > 2 else ''}"

@@ -20,7 +20,7 @@ class Space:
     recycled: bool = False
     planned_share: float = 1.0  # how much `tile` fills by choice, where the back end has other uses for the rest
     largest_planned_tile: int | None = None  # likewise, the elements of any one tile
-    side_multiple: int = 1  # what a tile's sides may be padded to here
+    side_multiple: int = 1  # what a matrix's sides may be padded to here
     longest_side: int = LARGEST_SIZE  # a tile with one longer side is spread over up to `most_units` of these
     most_units: int = 1
 
@@ -32,7 +32,8 @@ class Space:
         long = [side for side in sides if side != 1]
         if len(long) == 1 and (units := self.units_for(long[0])) > 1:
             return -(-long[0] // units)
-        return math.prod(-(-side // self.side_multiple) * self.side_multiple for side in long)
+        multiple = self.side_multiple if len(long) <= 2 else 1
+        return math.prod(-(-side // multiple) * multiple for side in long)
 
 
 class Role(enum.Enum):
@@ -72,7 +73,8 @@ class Target:
     widest_tile: int  # how much of one axis `fuse` may expect a tile to cover
     tile_rules: Mapping[Role, TileRule] = field(default_factory=dict)
     cache_bytes_per_second: float | None = None  # for a tile that other units load at about the same time
-    most_slots: int | None = None  # for a load, room allowing, on a machine whose units each have a copy engine
+    loads_ahead: bool = False  # whether a unit's copy engine can load for the grid's next iteration during this one
+    spare_slots: int = 0  # that a loop's loads get beyond what overlap takes, room allowing, to hide their latency
     spatial: bool = False  # whether every stage has units, and so a worker, of its own
     most_operations: int | None = None  # that one kernel can hold, on a machine that lays them out side by side
     most_streams: int | None = None  # likewise for loads and stores

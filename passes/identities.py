@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 
 from ..ir.expr import Apply, Const, Dot, Expr, Index, Read, Reduce, apply, combiner_of, constant
-from ..ir.types import LARGEST_SIZE
+from ..ir.types import LARGEST_SIZE, DType
 from ..ir.walk import postorder
 
 _HIGHEST_EXPANDED_POWER = 8
@@ -40,6 +41,31 @@ def small_power(node: Expr) -> Expr | None:
             for _ in range(int(power) - 1):
                 product = apply("mul", product, x)
             return product
+    return None
+
+
+def constant_base(node: Expr) -> Expr | None:
+    """2 ** x = exp2(x), which a fold can repair, and likewise for other positive bases."""
+    match node:
+        case Apply("pow", (Const(float(base)), x)) if 0 < base < math.inf and base != 1:
+            return apply("exp2", x if base == 2 else apply("mul", x, Const(math.log2(base))))
+    return None
+
+
+def squared_magnitude(node: Expr) -> Expr | None:
+    """abs(x) * abs(x) = x * x"""
+    match node:
+        case Apply("mul", (Apply("abs", (x,)), other)) if other is node.args[0]:
+            return apply("mul", x, x)
+    return None
+
+
+def whole_comparison(node: Expr) -> Expr | None:
+    """i <= 127.5 is i <= 127, which interval analysis understands."""
+    match node:
+        case Apply("lt" | "le" | "gt" | "ge" as op, (Apply("to_f32", (whole,)), Const(limit))):
+            if whole.dtype is DType.I32 and abs(limit) < 2**23:
+                return apply(op, whole, Const((math.floor if op in ("le", "gt") else math.ceil)(limit)))
     return None
 
 
@@ -87,7 +113,16 @@ def _range_of(expr: Expr) -> tuple[int, int] | None:
     return ranges[expr]
 
 
-RULES = (neutral_operand, small_power, empty_reduction, empty_read, settled_comparison)
+RULES = (
+    neutral_operand,
+    small_power,
+    constant_base,
+    squared_magnitude,
+    whole_comparison,
+    empty_reduction,
+    empty_read,
+    settled_comparison,
+)
 
 
 def simplified(node: Expr) -> Expr:

@@ -42,8 +42,8 @@ def metapipeline(program: Program, target: Target, options: Options) -> Program:
 
 def _deepest_first(kernel: Kernel, target: Target) -> Iterator[Kernel]:
     """Room that is left over goes first to a second slot for the grid's loads, then to more for those in loops."""
-    deepened = [overlapped(kernel, target, None, spare) for spare in range((target.most_slots or 2) - 2, -1, -1)]
-    if target.most_slots and kernel.nests[0].trips > target.parallel_units > 1:
+    deepened = [overlapped(kernel, target, None, spare) for spare in range(target.spare_slots, -1, -1)]
+    if target.loads_ahead and kernel.nests[0].trips > target.parallel_units > 1:
         yield from (each.rebuilt(lambda loop: _fed_ahead(loop, target)) for each in deepened)
     yield from deepened
     yield overlapped(kernel, target, slots=2)
@@ -82,9 +82,9 @@ def overlapped(kernel: Kernel, target: Target, slots: int | None, spare: int = 0
 
     def overlap(loop: Controller) -> Controller:
         # A grid's iterations overlap by running on different units, unless one unit, or one pipeline, runs them all.
-        is_in_turn = target.spatial or (target.most_slots and target.parallel_units == 1)
+        is_in_turn = target.spatial or (target.loads_ahead and target.parallel_units == 1)
         if loop.control is not Control.SEQUENTIAL and not is_in_turn:
-            return feed(loop) if loop.control is Control.PARALLEL and target.most_slots else loop
+            return feed(loop) if loop.control is Control.PARALLEL and target.loads_ahead else loop
         if loop.scatters and len(loop.stores) > 1:
             return loop  # the updates wait for the whole of their base
         body = tuple(with_worker(child) if isinstance(child, Stage) else child for child in loop.body)

@@ -32,6 +32,7 @@ from .tiling.splitting import dealt_out, merging_nest, part_count
 _LAUNCHES_WORTH_SPLITTING = 25
 _SPLIT_GAIN = 1.25
 _LARGEST_PARTS = 0.25
+_SMALL_PARTS_BYTES = 2**16  # and this much in any case
 
 
 def tile(program: Program, target: Target, options: Options) -> Program:
@@ -101,7 +102,7 @@ class _Tiling:
         fold, stores = loops.states_only(part, self._names)
         first = dealt_out(sizer.staged(loops).with_tiles({**roomy, part.axis: 1}), part)
         read_bytes, stored_bytes = (sum(each.size_bytes for each in side) for side in (first.reads, first.writes))
-        if overflow(first, target) or stored_bytes > _LARGEST_PARTS * read_bytes:
+        if overflow(first, target) or stored_bytes > max(_LARGEST_PARTS * read_bytes, _SMALL_PARTS_BYTES):
             return self._finished(sizer, tiles)
         self.axes.append(part.axis)
         self._steps.append(first)

@@ -23,6 +23,7 @@ _ALONG = [
     "{x} / (1 + Reduce(max, abs({x}), over={over}))",
     "masked_softmax({x}, {mask}, over={over})",
     "softmax(where({mask}, {x}, -inf), over={over})",
+    "softmax(where({mask}, {x}, -inf) - index({first}) / 4, over={over})",
     "where({mask}, softmax({x}, over={over}), 0)",
     "dropout(softmax({x}, over={over}), 0.3, 5, over={over})",
 ]
@@ -42,6 +43,9 @@ _ACROSS = [
     "-sum(Map(lambda p: where(p > 0, p * log(p), 0), softmax(where({mask}, {x}, -inf), over={over})), over={over})",
     "sum(Map(lambda p: where(p == 0, 0, p * log(p)), relu({x}) / sum(relu({x}), over={over})), over={over})",
     "sum(softmax(sin({x}), {over}) * ({x} - sum(softmax(sin({x}), {over}) * {x}, {over})) ** 2, {over})",
+    "sum(Map(lambda p: p * log(where(p > 0, p, 1)), softmax(where({mask}, {x}, -inf), {over})), {over})",
+    "sum(Zip(lambda p, q: p * log(p / q), softmax({x}, {over}), softmax(cos({x}), {over})), {over})",
+    "sum({mask} * ({x} - sum({mask} * {x}, {over}) / (1 + sum({mask} * cos({x}) ** 2, {over}))) ** 2, {over})",
     "Reduce(argmax, {x}, over={first}) * 0.5",
     "Gather(log_softmax({x}, over={first}), n % size({first}), over={first})",
 ]

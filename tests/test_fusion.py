@@ -51,6 +51,7 @@ SOFTMAXES = [
     "exp(-top + s) / sum(exp(-top + s), over=key)",
     "exp(-(top - s)) / sum(exp(-(top - s)), over=key)",
     "exp2((s - top) * 1.442695) / sum(exp2((s - top) * 1.442695), over=key)",
+    "2 ** (s - top) / sum(2 ** (s - top), over=key)",
     "exp((s - top) / heat) / sum(exp((s - top) / heat), over=key)",
     "exp(s) / sum(exp(s), over=key)",
     "cast(softmax(cast(s, f32), over=key), bf16)",
@@ -116,6 +117,21 @@ def test_packed_heads_give_the_meaning(entry, fuse):
     lowered = check(PACKED, entry=entry, fuse=fuse, tile={"kv": 4, "head": 2})
     assert "//" not in lowered.ir()
     assert hr.jit(hr.parse(lowered.ir())).lower().ir() == lowered.ir()
+
+
+def test_a_sum_of_products_is_a_matrix_product():
+    text = """axis s = 9, t = s, d = 4, e = d
+def f(q: bf16[s, d], k: bf16[t, d], v: bf16[t, e]) -> bf16[s, e]:
+    return sum(softmax(sum(q * k, d) / 2, t) * v, t)
+"""
+    assert check(text, tile={"t": 4}).ir().count("dot bf16") == 2
+
+
+def test_a_peak_of_integers_is_no_pivot():
+    check(
+        "axis j = 9\ndef f(x: f32[j], y: i32[j]) -> f32:\n    return sum(exp(x - Reduce(max, y, j)), j)\n",
+        tile={"j": 4},
+    )
 
 
 def test_a_cast_moves_across_a_rescaling_but_is_kept():
@@ -227,6 +243,12 @@ def test_a_while_loop_is_counted_as_it_runs():
         "-sum(Map(lambda p: where(p > 0, p * log(p), 0), relu(x) / sum(relu(x), j)), j)",
         "sum(abs(y) * (x + 99 - sum(abs(y) * (x + 99), j) / sum(abs(y), j)) ** 2, j) / sum(abs(y), j)",
         "sum(softmax(y, j) * (x - MM(softmax(y, j), x, j)) ** 2, j)",
+        "-sum(Map(lambda p: p * where(p > 0, log(p), 0), softmax(where(y > 0, x, -inf), j)), j)",
+        "-sum(Map(lambda p: p * log(where(p > 0, p, 1)), softmax(x, j)), j)",
+        "sum(Map(lambda p: p * log(1 / p), softmax(x, j)), j)",
+        "sum(Zip(lambda p, q: p * log(p / q), softmax(x, j), softmax(y, j)), j)",
+        "sum(abs(x - mean(x, j)) ** 2, j)",
+        "sum((y > 0) * (x - sum(x * (y > 0), j) / sum(y > 0, j)) ** 2, j)",
         "-MM(exp(log_softmax(x, j)), log_softmax(x, j), j)",
         "-sum(abs(y) * log_softmax(x, j), j)",
         "sum(softmax(x, j) * (log_softmax(x, j) - log_softmax(y, j)), j)",

@@ -111,6 +111,18 @@ CASES = {
         {"tile": {"s": 64, "t": 64}},
     ),
     "a bias with a prime number of rows": (attention("w: f32[s, t]", "softmax(scores + w, t)"), {"b": 1, "s": 67}, {}),
+    "a bound for each row": (
+        attention("n: i32[b, s] = 2 * index(s)", "masked_softmax(scores, (index(t) <= n) & (index(t) > n - 99), t)"),
+        {"b": 1, "s": 131},
+        {"tile": {"s": 128, "t": 64}},
+    ),
+    "a bound from a sweep": (
+        attention("w: f32[t]", "masked_softmax(scores, index(t) < sum(w > 0, t), t)"),
+        {"b": 1},
+        {"tile": {"t": 64}},
+    ),
+    "a narrow swizzle along the rows": (matmul("k, m", "k, n", "m, n", "bf16"), {"m": 200, "k": 60, "n": 32}, {}),
+    "softmax of a whole product": (LONG_ROWS.replace("over=n", "over=(m, n)"), {"n": 64}, {}),
     "heads last": (GROUPED.replace("[h, s, d]", "[s, d, h]"), {"s": 5, "d": 16}, {}),
     "a result of bools": (rows("x > y").replace("-> f32", "-> bool"), {}, {}),
     "a remainder by a constant": (rows("where(index(c) % 3 == index(r), x, y)"), {}, {}),

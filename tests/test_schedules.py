@@ -52,7 +52,7 @@ def kernel(next: f32[over, é]) -> f32[é]:
 
 def test_loads_in_a_loop_are_double_buffered():
     program = graph(example("attention"), sizes=LARGE)
-    assert slots(scheduled(program, HOPPER)) == {"k_tile": 2, "v_tile": 2}
+    assert slots(scheduled(program, HOPPER)) == {"q_tile": 2, "k_tile": 2, "v_tile": 2}
     assert slots(scheduled(program, HOPPER, buffers=3)) == {"k_tile": 3, "v_tile": 3}
     assert slots(scheduled(program, HOPPER, pipeline=False)) == {}
 
@@ -107,6 +107,24 @@ def f(q: bf16[i, d], k: bf16[j, d]) -> bf16[i, d]:
     assert "except" in check(text, tile={"i": 3, "j": 3}).ir()
     short, long = (program_cost(scheduled(graph(text, sizes={"i": n, "d": 64}), HOPPER)).flops for n in (16384, 32768))
     assert long < 2.1 * short
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [
+        "dropout(softmax(where(j <= i, x, -inf), t), 0.1, 7, (s, t))",
+        "masked_softmax(where(j <= i, x, -inf), w > -1, t)",
+        "softmax(where(j <= i, x, -inf) - slope * (i - j), t)",
+        "softmax(where(abs(i - j) <= size(d) / 2, x, -inf), t)",
+    ],
+)
+def test_small_edits_keep_the_skipping(weights):
+    text = f"""axis s = 256, t = s, d = 8
+def f(q: f32[s, d], k: f32[t, d], w: f32[t], slope: f32) -> f32[s, d]:
+    i, j, x = index(s), index(t), MM(q, k, d)
+    return MM({weights}, k, t)
+"""
+    assert "visit" in check(text, tile={"s": 64, "t": 32}).ir()
 
 
 @pytest.mark.parametrize("shift", [-(2**31), -5, 3, 2**29 + 1, 2**31 - 4])

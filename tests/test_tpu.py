@@ -17,6 +17,13 @@ FULL = ATTENTION.partition("def causal")[0]
 SMALL_TILES = {"seq": 32, "kv": 16}
 
 
+@pytest.fixture(autouse=True)
+def on_the_cpu():
+    """The interpreter calls back to Python for every access, which is slow from an accelerator."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
 def rows(formula, dtype="f32", result="r, c"):
     head = f"def f(x: {dtype}[r, c], y: {dtype}[r, c]) -> {dtype}[{result}]:"
     return f"axis r = 11, c = 300\n{head}\n    return {formula}\n"

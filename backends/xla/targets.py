@@ -53,7 +53,8 @@ HOPPER = Target(
         Role.BATCH: TileRule(most=1),
     },
     cache_bytes_per_second=8e12,
-    most_slots=4,
+    loads_ahead=True,
+    spare_slots=2,
 )
 
 # A TPU v5e, whose one core has 128 MiB. Mosaic keeps a stage's intermediate values there too, so most is left to it.
@@ -81,7 +82,7 @@ TPU = Target(
         Role.SUBLANES: TileRule(multiple=16, most=256),  # a register holds 8 rows of f32, or 16 of bf16
         Role.BATCH: TileRule(most=1),
     },
-    most_slots=2,
+    loads_ahead=True,
 )
 
 TARGETS = {target.name: target for target in (CPU, HOPPER, TPU)}

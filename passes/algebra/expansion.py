@@ -121,7 +121,9 @@ class _Sum:
         for function in (function for term in self._terms for function in term.late):
             total = function(total)
         if self._gates:  # if every term was gated out the sum is 0, even where a late factor is infinite or NaN
-            total = apply("where", apply("gt", self._count(), ZERO), total, ZERO)
+            witness = self._helper("max", _gated(ONE, self._gates, Const(-math.inf)), "passed")
+            self._fold.witnesses.add(witness)
+            total = apply("where", apply("gt", witness, ZERO), total, ZERO)
         return total
 
     def _settled(self, factor: Factor, repairs: list[Expr], settlings: list[Expr]) -> Expr:
@@ -175,7 +177,7 @@ class _Sum:
         """The reduction of these very values that the program subtracts. A pivot like it is as safe as it was."""
         for takes in self._fold.running_in(affine.at(ZERO)):
             combiner = combiner_of(takes)
-            if isinstance(takes, Reduce) and combiner.name in ops:
+            if isinstance(takes, Reduce) and combiner.name in ops and takes.dtype is DType.F32:
                 sources = [affine.source, _gated(affine.source, gates, combiner.identity[0])]
                 if takes.args[0] in sources or apply("finite", takes.args[0]) in sources:
                     return takes
@@ -253,15 +255,12 @@ class _Sum:
         if combiner_of(takes).name != "add":
             return _finite(state)
         # The mean so far. The sum so far over the whole count would lie far from the data.
-        count = self._helper("add", ONE, "count") if takes.args[0] is affine.source else self._count()
+        count = self._helper("add", ONE if takes.args[0] is affine.source else _gated(ONE, self._gates, ZERO), "count")
         before, after = (
             apply("div", total, apply("max", n, ONE)) for total, n in ((state, count), (moved(state), moved(count)))
         )
         self._fold.labels[after] = "centre"
         return _Pivot(before, after)
-
-    def _count(self) -> Ref:
-        return self._helper("add", _gated(ONE, self._gates, ZERO), "passed")
 
     def _helper(self, op: str, value: Expr, name: str) -> Ref:
         """The state of a reduction that the program may not have asked for."""

@@ -67,6 +67,7 @@ class Fold:
         self.accumulators: dict[Reduction, Accumulator] = {}
         self.finish: dict[Expr, Expr] = {}
         self.labels: dict[Expr, str | Expr] = {}  # a name for a derived value, or the value that it is named after
+        self.witnesses: set[Ref] = set()  # states that only tell whether any term got through a gate
         self._name_for = name_for
 
     def merged(self, part: Index, partial: Mapping[Ref, Expr]) -> dict[Expr, Expr]:

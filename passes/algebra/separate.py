@@ -7,15 +7,15 @@ takes one operation apart, until only terms are left.
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Collection, Generator, Mapping
 from typing import TypeAlias
 
-from ...ir.expr import Apply, Const, Expr, Index, Reduce, apply
+from ...ir.expr import Apply, Expr, Index, Reduce, apply
 from ...ir.walk import postorder, solve
 from .guards import Guard
 from .logarithms import Logarithm
 from .scales import scaled
+from .spellings import usual_spelling
 from .terms import ONE, ZERO, Affine, Exponential, Inseparable, Rounded, Term, negated, only_if, product
 
 _MOST_TERMS = 8  # each one costs an accumulator
@@ -54,6 +54,9 @@ class Separator:
             return [self._scale("mul", node)]
         if not self.moves(node):
             return [Term(factors=(node,))]
+        if (spelled := usual_spelling(node, self.varies, self.moves)) is not None:
+            self._find_moving([spelled])
+            return (yield spelled)
         match node:
             case Apply("mul", (left, right)):
                 terms = product(node, (yield left), (yield right))
@@ -73,8 +76,6 @@ class Separator:
                 terms = yield from self._choice(node)
             case Apply("where"):
                 terms = yield from self._guarded(node)
-            case Apply("exp" | "exp2", (Apply("where", (condition, exponent, Const(value))),)) if value == -math.inf:
-                terms = yield self._masked_exponential(node.op, condition, exponent)
             case Apply("exp" | "exp2"):
                 terms = [Term(factors=(Exponential(node, self._affine(node.args[0])),))]
             case Apply("round_f32", (operand,)):
@@ -120,13 +121,6 @@ class Separator:
         guard = Guard.of(node)
         tested, terms = (yield guard.tested), (yield guard.value)
         return guard.applied(tested, terms)
-
-    def _masked_exponential(self, op: str, condition: Expr, exponent: Expr) -> Expr:
-        """exp(where(c, x, -inf)) = where(c, exp(x), 0)"""
-        power = apply(op, exponent)
-        masked = apply("where", condition, power, ZERO)
-        self._find_moving([masked])
-        return masked
 
     def _logarithm(self, node: Apply) -> _Rule:
         """The logarithm of a product is a sum."""

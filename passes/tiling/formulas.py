@@ -5,11 +5,11 @@ from __future__ import annotations
 import dataclasses
 
 from ...ir.errors import Span
-from ...ir.expr import Const, Dot, Expr, Index, Read, Reduce, Reduction, apply, free_in, reduce
+from ...ir.expr import Apply, Const, Dot, Expr, Index, Read, Reduce, Reduction, apply, free_in, reduce
 from ...ir.graph import Nest
 from ...ir.program import View
-from ...ir.types import Axis, Names, Tensor
-from ...ir.walk import Substitution, postorder, reads_in, rewrite, unused_indices
+from ...ir.types import Axis, DType, Names, Tensor
+from ...ir.walk import Substitution, postorder, reads_in, unused_indices, with_args
 from ..algebra.scales import pull_scale_out
 from ..identities import simplified
 from ..reshaping import Parts, sliced
@@ -36,12 +36,7 @@ class Formulas:
         )
         stored = (each for each in nest.definitions if each.stored)
         inlined = {each: self.substitute(each.body, {}) for each in stored}
-        new = rewrite(inlined.values(), lambda node: self._through_view(pull_scale_out(simplified(node))))
-        origins = self.substitute.origins
-        for node, origin in list(origins.items()):
-            if (changed := new.get(node, node)) is not node and changed.args:
-                is_pulled = isinstance(node, Reduce) and not isinstance(changed, Reduce)
-                origins.setdefault(changed.args[0] if is_pulled else changed, origin)
+        new = self._rewritten(list(inlined.values()))
         self.results = [dataclasses.replace(each, body=new[body]) for each, body in inlined.items()]
         self.nodes = list(postorder(result.body for result in self.results))
         self.reductions: list[Reduction] = [node for node in self.nodes if isinstance(node, Reduce | Dot)]
@@ -51,6 +46,28 @@ class Formulas:
         indices: list[Index] = [index for result in self.results for index in result.indices]
         indices += [index for reduction in self.reductions for index in reduction.over]
         return list(dict.fromkeys(index.axis for index in indices))
+
+    def _rewritten(self, roots: list[Expr]) -> dict[Expr, Expr]:
+        """What each node becomes under the rules. It keeps the name of the value that it was."""
+        new: dict[Expr, Expr] = {}
+        origins = self.substitute.origins
+        for node in postorder(roots):
+            simple = pull_scale_out(simplified(with_args(node, [new[arg] for arg in node.args])))
+            new[node] = changed = self._as_product(self._through_view(simple))
+            if node in origins and changed.args:
+                is_pulled = isinstance(node, Reduce) and isinstance(changed, Apply)
+                origins.setdefault(changed.args[0] if is_pulled else changed, origins[node])
+        return new
+
+    def _as_product(self, node: Expr) -> Expr:
+        """sum(q * k, d) = MM(q, k, d) if each has an index of its own: no tile then needs all three."""
+        match node:
+            case Reduce(combiner, over, (Apply("mul", (left, right)) as product,)) if combiner.name == "add":
+                ours, theirs = set(left.free), set(right.free)
+                if node.dtype is DType.F32 and ours - theirs and theirs - ours and set(over) <= ours & theirs:
+                    origin = self.substitute.origins.get(product)
+                    return Dot(origin.dtype if origin else DType.F32, over, (left, right))
+        return node
 
     def _picked(self, read: Read) -> Expr | None:
         """x[t, label[t]] = sum(j) where(j == label[t], x[t, j], 0), which is free in a sweep that passes x anyway."""

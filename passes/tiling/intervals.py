@@ -69,6 +69,10 @@ class Analysis:
         stops = [each.stop for each in (one, other) if each.stop is not self.everywhere.stop]
         return Interval(_extreme("max", starts or [one.start]), _extreme("min", stops or [one.stop]))
 
+    def never_empty(self, interval: Interval) -> Interval:
+        start = apply("min", apply("max", interval.start, Const(0)), _plus(self.everywhere.stop, -1))
+        return Interval(start, apply("max", interval.stop, _plus(start, 1)))
+
     def _both(self, left: Extent, right: Extent) -> Extent:
         certain = self.intersection(left.certain, right.certain) if left.certain and right.certain else None
         return Extent(self.intersection(left.possible, right.possible), certain, left.gap or right.gap)
@@ -90,6 +94,10 @@ class Analysis:
         return Extent(hull(left.possible, right.possible), certain, None if is_empty else gap)
 
     def _lateness(self, extent: Extent) -> tuple[bool, ...]:
+        """Sorts sinks (`j < 4`) before a window (`i - 64 < j`), so that the gap runs from 4 to `first(i) - 63`.
+
+        Either order gives a gap that is safe; the wrong one gives an empty one.
+        """
         start, stop = extent.possible.ends
         return bool(extent.gap), stop is self.everywhere.stop, start is not self.everywhere.start, bool(start.args)
 

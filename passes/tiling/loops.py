@@ -47,6 +47,7 @@ class LoopBuilder:
         self._whole = whole
         self.names = Names((*taken, *(axis.name for axis in formulas.axes)))
         self.labels: dict[Expr, str] = {}
+        self.witnesses: set[Ref] = set()
         self._derived: dict[Expr, str | Expr] = {}
         self._planner = Planner(formulas, self._is_cut, self._name_for)
         self.grid = Block(Control.PARALLEL, self._grid_indices(), None)
@@ -114,6 +115,7 @@ class LoopBuilder:
         for fold in folds:
             loop = Block(Control.SEQUENTIAL, fold.over, block)
             self._derived |= fold.labels
+            self.witnesses |= fold.witnesses.difference(fold.finish.values())
             self._step(loop, fold)
             block.body.append(loop)
             block.computed.update({state: state for state in loop.states})

@@ -3,6 +3,9 @@
 before:  sequential kv by 128:   ... where(kv <= seq, score, -inf) ...
 after:   sequential kv by 128 visit (0, last(seq) + 1) interior (0, first(seq) + 1):   ... where(edge(kv <= seq), ...
 Legal when, with the condition false, every state of the loop provably keeps its value.
+
+A fold's *witness* is the exception. It matters only in a row whose result is NaN unless a gate, such as dropout's,
+shuts out every term. In a long sweep, the tiles that run speak for the rest; at least one then does.
 """
 
 from __future__ import annotations
@@ -10,7 +13,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from ...ir.expr import Apply, Const, Dot, Expr, Index, Read, Reduce, Ref, apply, combiner_of, reduce
 from ...ir.schedule import Assign, Buffer, Controller, Engine, Kernel, Stage, Update
@@ -20,17 +23,19 @@ from ...ir.walk import postorder, replace, rewrite, with_args
 from .intervals import Analysis, Extremes, clamped
 
 _MOST_CONDITIONS = 16  # each is tried by a walk over the whole loop
+_LONG_SWEEP = 256
 
 
-def skip_tiles(kernel: Kernel, target: Target) -> Kernel:
+def skip_tiles(kernel: Kernel, target: Target, witnesses: Collection[Ref]) -> Kernel:
     taken = [ref.name for ref in kernel.buffers] + [stage.name for stage in kernel.stages]
     taken += [index.axis.name for ref in kernel.buffers for index in ref.indices]
-    skipper = _Skipper(target, Names(tuple(taken)))
+    skipper = _Skipper(target, Names(tuple(taken)), witnesses)
     return dataclasses.replace(kernel, nests=tuple(skipper.controller(nest, (), {}) for nest in kernel.nests))
 
 
 class _Skipper:
-    def __init__(self, target: Target, names: Names) -> None:
+    def __init__(self, target: Target, names: Names, witnesses: Collection[Ref]) -> None:
+        self._witnesses = witnesses
         self._target = target
         self._names = names
 
@@ -83,13 +88,17 @@ class _Skipper:
             return clamped(limits[ends[0]]), clamped(limits[ends[1]])
 
         analysis = Analysis(cut.index, outer, at_run_time)
-        masks = [mask for mask in _conditions(updates, cut.index) if _is_idle(updates, mask[0], not mask[1])]
+        exempt = set(self._witnesses if cut.index.axis.size >= _LONG_SWEEP else ())
+        changed = {mask: _changed(updates, cut.index, mask[0], not mask[1]) for mask in _conditions(updates, cut.index)}
+        masks = [mask for mask, states in changed.items() if states <= exempt]
         extents = {part: analysis.extent(*part) for mask in masks for part in _conjuncts(*mask)}
         certain = {part: extent.certain for part, extent in extents.items() if extent.certain}
         if not certain:
             return loop, ()
         visited = functools.reduce(analysis.intersection, (extent.possible for extent in extents.values()))
         interior = functools.reduce(analysis.intersection, certain.values())
+        if visited != analysis.everywhere and any(changed[mask] for mask in masks):
+            visited = analysis.never_empty(visited)
         gap = next((extent.gap for extent in extents.values() if extent.gap), None)
         skips = gap or visited != analysis.everywhere
         cut = dataclasses.replace(cut, visited=visited if skips else None, gap=gap, interior=interior)
@@ -144,14 +153,14 @@ def _conjuncts(condition: Expr, holds: bool) -> Iterator[tuple[Expr, bool]]:
             yield part
 
 
-def _is_idle(updates: Mapping[Ref, Expr], condition: Expr, value: bool) -> bool:
-    """Whether a tile in which the condition has this value throughout leaves every state as it was."""
+def _changed(updates: Mapping[Ref, Expr], index: Index, condition: Expr, value: bool) -> set[Ref]:
+    """The states that a tile may change, if the condition has this value throughout it."""
     assumed = replace(updates.values(), {condition: Const(value)})
-    settled = rewrite((assumed[each] for each in updates.values()), _settle)
-    return all(settled[assumed[each]] is state for state, each in updates.items())
+    settled = rewrite((assumed[each] for each in updates.values()), functools.partial(_settle, index))
+    return {state for state, each in updates.items() if settled[assumed[each]] is not state}
 
 
-def _settle(node: Expr) -> Expr:
+def _settle(index: Index, node: Expr) -> Expr:
     """Identities for what a masked tile contributes. The language lets a masked-out zero swallow a NaN or infinity."""
     match node:
         case (
@@ -166,9 +175,21 @@ def _settle(node: Expr) -> Expr:
         case Apply("sub", (x, Apply("finite") as pivot)) if x in (pivot, Const(-math.inf)):
             # A pivot can still be NaN, but then so is every state that uses it.
             return Const(0.0) if x is pivot else x
+        case Apply("add" | "sub", (Const(value) as mask, bias)) | Apply("add", (bias, Const(value) as mask)) if (
+            value == -math.inf and _is_harmless(bias, index)
+        ):
+            return mask
+        case Apply("where", (_, chosen, otherwise)) if chosen is otherwise:
+            return chosen
         case Reduce(combiner) if node.args == combiner.identity:
             return node.args[node.part]
     return node
+
+
+def _is_harmless(bias: Expr, index: Index) -> bool:
+    """Whether it is finite under the mask unless it spoils the visible positions too, as a slope times a distance."""
+    varying = postorder([bias], skip=lambda node: index not in node.free or not node.dtype.is_float)
+    return all(isinstance(node, Apply) and node.op in ("add", "sub", "mul", "neg", "abs", "to_f32") for node in varying)
 
 
 def _with_edges(stage: Stage, edges: Mapping[Expr, bool]) -> Stage:

@@ -1,6 +1,6 @@
-"""Loads and stores in which every element has an address of its own.
+"""Loads and stores in which every element has an address of its own, and the remainder of floats.
 
-Pallas has none, so these drop down to Mosaic itself. Its interpreter cannot follow there, and is given the plain form.
+Pallas has none of these, so they drop down to Mosaic itself. Its interpreter cannot follow, and gets plain forms.
 """
 
 from __future__ import annotations
@@ -98,6 +98,22 @@ def scatter(array: Any, places: Places, values: Array) -> None:
                     (vector.store if places.are_runs else memref.store)(value, line, [_index(offset)])
 
     store(array, places.row, *(plgpu.layout_cast(each, places.layout) for each in (places.offsets, values)))
+
+
+def remainder(x: Array, y: Array, layout: Any) -> Array:
+    if is_interpreted():
+        return lax.rem(x, y)
+
+    @plgpu.inline_mgpu(  # type: ignore[untyped-decorator]
+        arg_types=(layout, layout), return_type=plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout=layout)
+    )
+    def divide(_: Any, dividend: Any, divisor: Any) -> Any:
+        registers = np.frompyfunc(arith.remf, 2, 1)(dividend.registers, divisor.registers)
+        return mosaic.FragmentedArray(
+            _registers=np.asarray(registers, object), _layout=dividend.layout, _is_signed=None
+        )
+
+    return divide(x, y)
 
 
 def _line(array: Any, row: Any, length: int) -> Any:

@@ -64,6 +64,7 @@ class Grid:
             counts = {each: self._count(each, first) for each, first in firsts.items()}
 
             def iteration(step: Number, carried: Carried) -> Carried:
+                # A count is 1 or 2, so a range with 2 takes one bit of the step, which picks its second tile.
                 numbers, overlaps = {}, _Way.SLID in self._ways.values() and step > 0
                 for each, first in firsts.items():
                     numbers[each] = self._tile(each, first, step & (counts[each] - 1))

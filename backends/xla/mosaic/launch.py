@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import re
-import textwrap
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -18,13 +17,13 @@ from ....ir.schedule import Kernel
 from ....ir.types import LARGEST_SIZE, DType, Tensor
 from ...evaluator import Array
 from ..executable import Launch
+from ..refusals import Unsupported, summary_of
 from .channels import Inbound, Outbound
 from .cluster import AXIS, Cluster
 from .elements import array_dtype, array_shape
 from .grid import Grid
 from .plan import Plan
 from .shared import InShared
-from .transfers import Unsupported
 from .workers import Block, Worker
 
 # A multiprocessor has 512 registers for each thread of a warpgroup. The loader hands most of its share to the others.
@@ -42,9 +41,8 @@ def generate(kernel: Kernel, lower: bool) -> Launch | Refusal:
                 call.trace(*map(_array_type, kernel.reads)).lower(lowering_platforms=("cuda",))
         except Unsupported as refusal:
             return Refusal(str(refusal))
-        except Exception as failure:  # it reports its limits with every kind of exception
-            summary = textwrap.shorten(str(failure).strip().partition("\n")[0], 140) or type(failure).__name__
-            return Refusal(f"Mosaic GPU cannot lower it ({summary})")
+        except Exception as failure:
+            return Refusal(f"Mosaic GPU cannot lower it ({summary_of(failure)})")
 
     def launch(tensors: Mapping[Tensor, Array]) -> Mapping[Tensor, Array]:
         arrays = (
@@ -54,20 +52,24 @@ def generate(kernel: Kernel, lower: bool) -> Launch | Refusal:
         return {each: result.reshape(each.shape).astype(each.dtype.numpy) for each, result in results}
 
     return Launch(
-        "mosaic_gpu", launch, tuple(Remark(f"kernel '{kernel.name}' {text}", kernel.span) for text in _costs(plan))
+        "mosaic_gpu",
+        launch,
+        tuple(Remark(f"kernel '{kernel.name}' {text}", kernel.span) for text in dict.fromkeys(_costs(kernel, plan))),
     )
 
 
-def _costs(plan: Plan) -> Iterator[str]:
+def _costs(kernel: Kernel, plan: Plan) -> Iterator[str]:
     """Where the generated kernel does more than its schedule shows."""
-    for tensor in (*plan.kernel.reads, *plan.kernel.writes):
+    for tensor in (*kernel.reads, *kernel.writes):
         if tensor.dtype is DType.BOOL:
             yield f"takes one more launch, to convert '{tensor.name}' between bools and bytes"
-    by_threads = (
-        load for ref, load in plan.loads.items() if load.is_early and load.is_staged and ref not in plan.inbound
-    )
-    for name in dict.fromkeys(load.tensor.name for load in by_threads):
-        yield f"does not load '{name}' ahead: the copy engine moves only slices whose rows are multiples of 16 bytes"
+    for ref, load in plan.loads.items():
+        if load.is_early and load.is_staged and ref not in plan.inbound:
+            reason = "moves only rows that are multiples of 16 bytes" if load.is_sliced else "cannot gather"
+            yield f"does not load '{load.tensor.name}' ahead: the copy engine {reason}"
+    for scheduled, run in zip(kernel.controllers, plan.kernel.controllers, strict=True):
+        if scheduled.bounds and not run.bounds:
+            yield f"runs every tile of '{run.ranges[0].index}': the loader cannot work out its bounds"
 
 
 def _array_type(tensor: Tensor) -> Any:

@@ -14,10 +14,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from ....ir.expr import Const, Expr, Index, apply
 from ....ir.types import LARGEST_SIZE
 from ...evaluator import Array, Tile
+from ..refusals import Unsupported
 from .elements import Places, gather, scatter
 from .registers import Registers
 from .shared import BLOCK_ROWS, SharedForm
-from .transfers import Transfer, Unsupported
+from .transfers import Transfer
 
 
 def load(array: Any, transfer: Transfer, here: Registers) -> Tile:

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from ....ir.expr import Dot, Expr, Index, Reduce, Ref
 from ....ir.schedule import Assign, Kernel
 from ....ir.walk import postorder, refs_in
+from ..refusals import Unsupported
 from .sides import MATRIX_ROWS, Sides
-from .transfers import Unsupported
 
 
 @dataclass(frozen=True)
@@ -34,15 +34,9 @@ def preparations(kernel: Kernel, sides: Sides, delivered: Collection[Ref]) -> di
 
 def _preparation(kernel: Kernel, sides: Sides, dot: Dot, delivered: Collection[Ref]) -> Preparation:
     _, operand = sides.operands(dot)
-    assigns = [each for stage in kernel.stages for each in stage.statements if isinstance(each, Assign)]
-    wanted, statements = {operand}, list[Assign]()
-    for each in reversed(assigns):
-        if each.target in wanted:
-            wanted.remove(each.target)
-            wanted.update(ref for ref in refs_in([each.value]) if sides.wide(ref.indices) and ref not in delivered)
-            statements.insert(0, each)
+    statements = statements_behind(operand, kernel, sides, at_hand=delivered)
     nodes = list(postorder(each.value for each in statements))
-    if wanted or any(node in sides.products for node in nodes):
+    if not statements or any(node in sides.products for node in nodes):
         raise Unsupported(f"'{operand.name}', the right operand of a product, comes from a sweep or another product")
 
     dims = sides.wide(operand.indices)
@@ -52,7 +46,18 @@ def _preparation(kernel: Kernel, sides: Sides, dot: Dot, delivered: Collection[R
     contiguous = {each.dims[-1] for each in sides.transfers if each.ref in nodes and len(each.dims) == 2}
     rows = max(usable, key=lambda index: (index not in contiguous, sides.extents[index] % MATRIX_ROWS == 0))
     (depth,) = sides.wide(dot.over)
-    return Preparation(tuple(sorted(dims, key=lambda index: index is not rows)), depth, tuple(statements))
+    return Preparation(tuple(sorted(dims, key=lambda index: index is not rows)), depth, statements)
+
+
+def statements_behind(ref: Ref, kernel: Kernel, sides: Sides, at_hand: Collection[Ref] = ()) -> tuple[Assign, ...]:
+    """Those that make a buffer from scalars and tiles `at_hand`, in order; or none, if it needs a tile of a state."""
+    wanted, statements = {ref}, list[Assign]()
+    for each in reversed([each for stage in kernel.stages for each in stage.statements]):
+        if isinstance(each, Assign) and each.target in wanted:
+            wanted.remove(each.target)
+            wanted.update(ref for ref in refs_in([each.value]) if sides.wide(ref.indices) and ref not in at_hand)
+            statements.insert(0, each)
+    return () if wanted else tuple(statements)
 
 
 def _can_be_rows(index: Index, nodes: Iterable[Expr], sides: Sides) -> bool:

@@ -9,13 +9,14 @@ import dataclasses
 import math
 
 from ....ir.expr import BUILTIN_COMBINERS, Apply, Dot, Expr, Index, Reduce, Ref
-from ....ir.schedule import Assign, Controller, Engine, Kernel, Stage, Statement, Store
+from ....ir.schedule import Assign, Controller, Engine, Kernel, Stage, Statement
 from ....ir.types import DType, Tensor
 from ....ir.walk import postorder, refs_in
-from .operands import Preparation, preparations
-from .shared import SharedForm, bulk_form, operand_form
-from .sides import MATRIX_ROWS, THREADS, Sides, round_up
-from .transfers import Unsupported
+from ..refusals import Unsupported
+from .addressing import Recipes, recipes, without_unknown_bounds
+from .routes import routes
+from .shared import SharedForm, bulk_form
+from .sides import MATRIX_ROWS, THREADS, Sides
 
 _WIDEST_PRODUCT = {1: 256, 2: 256, 3: 192}  # by the number of compute warpgroups, which share the registers
 _WIDEST_ACCESS_BYTES = 16
@@ -27,23 +28,23 @@ _INEXACT = {"tanh"}  # with `approx_math`, for an f32 result
 
 class Plan:
     def __init__(self, kernel: Kernel) -> None:
-        (self.top,) = kernel.nests
-        self.kernel = kernel
         if any(0 in tensor.shape for tensor in (*kernel.reads, *kernel.writes)):
             raise Unsupported("it has an empty array")
-        if self.top.scatters:
+        if any(nest.scatters for nest in kernel.nests):
             raise Unsupported("it scatters")
         if len({stage.worker for stage in kernel.stages if stage.engine is not Engine.COPY}) > 1:
             raise Unsupported("its vector and matrix stages have different workers")
         self.sides = sides = Sides(kernel)
+        self.kernel = kernel = without_unknown_bounds(kernel, sides)
+        (self.top,) = kernel.nests
         for dot in sides.products:
             self._check_product(dot)
         self.loads = {each.ref: each for each in sides.transfers if not each.is_store}
         self.stores = {each.tensor: each for each in sides.transfers if each.is_store}
 
-        self.inbound, self.prepared = self._routes()
-        self.operands = {ref: operand_form(each.dims, ref.stored, sides) for ref, each in self.prepared.items()}
-        self.forms = self._swizzled_alike({ref: form for ref, form in (self.inbound | self.operands).items() if form})
+        found = routes(kernel, sides)
+        self.forms, self.prepared = found.forms, found.prepared
+        self.inbound = [ref for ref in self.forms if ref not in self.prepared]
         self.has_loader = any(self.loads[ref].is_early for ref in self.inbound)
         self.addressing = self._addressing()
         self.in_registers = self._in_registers()
@@ -90,26 +91,6 @@ class Plan:
         share = sides.extents[index] // (THREADS * (sides.blocks if index in sides.spread else 1))
         return math.gcd(widest, share, sides.tiles[index], index.axis.size, *(each.pitch for each in transfers))
 
-    def _routes(self) -> tuple[dict[Ref, SharedForm], dict[Ref, Preparation]]:
-        """What the copy engine loads, and what threads prepare. Padding the latter's rows can cost it a load."""
-        sides = self.sides
-        while True:
-            inbound = {ref: form for ref, load in self.loads.items() if (form := bulk_form(load, sides))}
-            prepared = preparations(self.kernel, sides, inbound)
-            short = {each.dims[0] for each in prepared.values() if sides.extents[each.dims[0]] % MATRIX_ROWS}
-            if not short:
-                return inbound, prepared
-            sides.extents |= {index: round_up(sides.extents[index], MATRIX_ROWS) for index in short}
-
-    def _swizzled_alike(self, forms: dict[Ref, SharedForm]) -> dict[Ref, SharedForm]:
-        """Two operands that are both in shared memory must have one swizzle."""
-        paired = {arg for dot in self.sides.products if all(arg in forms for arg in dot.args) for arg in dot.args}
-        narrowest = min((form.swizzle_bytes for ref, form in forms.items() if ref in paired), default=0)
-        return {
-            ref: dataclasses.replace(form, swizzle_bytes=narrowest) if ref in paired else form
-            for ref, form in forms.items()
-        }
-
     def _outbound(self) -> dict[Tensor, SharedForm]:
         """Each warpgroup sends its own rows. What the copy engine cannot move goes straight from the registers."""
         forms = {}
@@ -129,30 +110,27 @@ class Plan:
         groups = sides.extents[sides.rows] // MATRIX_ROWS
         return next(count for count in (3, 2, 1) if groups % count == 0)
 
-    def _addressing(self) -> set[Ref]:
-        """The scalars behind addresses and bounds, which the loading warpgroup computes for itself."""
-        statements = (each for stage in self.kernel.stages for each in stage.statements)
-        assigned = {each.target: each.value for each in statements if isinstance(each, Assign)}
+    def _addressing(self) -> Recipes:
+        if self.sides.rows is None:
+            return {}
         early = (self.loads[ref] for ref in self.inbound if self.loads[ref].is_early)
-        pending = refs_in([*self.kernel.bounds, *(position for load in early for position in load.positions)])
-        needed = set()
-        while pending:
-            needed.add(ref := pending.pop())
-            if ref not in assigned or any(self.sides.wide(node.free) for node in postorder([assigned[ref]])):
-                raise Unsupported(f"an address or a bound needs '{ref.name}', which is not computed from scalars")
-            pending += [each for each in refs_in([assigned[ref]]) if each not in needed]
-        return needed
+        values = [*self.kernel.bounds, *(position for load in early for position in load.positions)]
+        if (found := recipes(values, self.kernel, self.sides)) is None:
+            raise Unsupported("the loader cannot work out one of its addresses")
+        return found
 
     def _in_registers(self) -> set[Expr]:
-        """Every value that threads hold, apart from those of prepared operands."""
+        """Every value that threads hold, apart from those behind prepared operands and addresses."""
         sides = self.sides
         statements = [each for stage in self.kernel.stages for each in stage.statements]
         assigned: dict[Expr, Expr] = {each.target: each.value for each in statements if isinstance(each, Assign)}
         pending = [each.value for each in statements if not isinstance(each, Assign)]
-        pending += [each.target for each in statements if not isinstance(each, Store) and not sides.span(each.target)]
+        pending += self.kernel.bounds
+        pending += [ref for each in self.prepared.values() for ref in each.consumes if not sides.span(ref)]
+        pending += refs_in(position for ref in self.inbound for position in self.loads[ref].positions)
         held: set[Expr] = set()
         while pending:
-            if (node := pending.pop()) in held:
+            if (node := pending.pop()) in held or node in self.addressing:
                 continue
             held.add(node)
             if isinstance(node, Dot) and sides.uses_tensor_cores(node):

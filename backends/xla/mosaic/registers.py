@@ -14,16 +14,17 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ....ir.expr import Apply, Combiner, Const, Dot, Expr, Index, Read, Reduce, Reduction, Ref, TileEnd, combiner_of
-from ....ir.types import LARGEST_SIZE, DType
+from ....ir.types import LARGEST_SIZE, Axis, DType
 from ....ir.walk import postorder, replace, rewrite
 from ...evaluator import Array, Tile, Window
 from ..scalars import REDUCERS
 from ..stages import JaxEvaluator
 from ..trips import Number
 from .cluster import Cluster
+from .elements import remainder
 from .plan import Plan
 from .rewrites import as_multiply_add, in_base_two
-from .scalars import MOSAIC_OPERATIONS
+from .scalars import MOSAIC_OPERATIONS, float_divmod
 from .shared import Cuts, InShared
 from .sides import Sides
 
@@ -47,6 +48,10 @@ class Registers(JaxEvaluator):
     def narrow(self, rows: Index, share: Number, height: int) -> None:
         self.rows, self.offset = rows, share * height
         self._take(rows, share, height)
+
+    def replicate(self) -> None:
+        """With rows that no tile has, every vector lies along the columns, and each warp holds all of it."""
+        self.rows = Index(Axis("nothing", 1), 0)
 
     def join(self, cluster: Cluster) -> None:
         """Keeps just this block's share of each side that is spread over the cluster."""
@@ -164,6 +169,13 @@ class Registers(JaxEvaluator):
             choices.append([(offset, extent)] if index is self.rows else [(at, step) for at in range(0, extent, step)])
         return [dict(zip(dims, cuts, strict=True)) for cuts in itertools.product(*choices)]
 
+    def apply(self, op: str, args: Sequence[Tile], dims: tuple[Index, ...] | None = None) -> Tile:
+        if op not in ("floordiv", "mod") or dims is None or args[0].array.dtype != jnp.float32:
+            return super().apply(op, args, dims)
+        x, y = (self.laid_out(self.spread(arg, dims), dims) for arg in args)
+        truncated = remainder(x, y, self.layout(dims) if dims else plgpu.Layout.WG_SPLAT(()))
+        return Tile(dims, float_divmod(x, y, truncated)[op == "mod"])
+
     def elementwise(self, op: str, arrays: Sequence[Array]) -> Array:
         """Mosaic cannot select among tiles by a scalar, and these operations might."""
         selects = op in ("where", "floordiv", "mod", "pow")
@@ -180,7 +192,8 @@ class Registers(JaxEvaluator):
 
     def reduce(self, combiner: Combiner, arrays: Sequence[Array], axes: tuple[int, ...]) -> list[Array]:
         if combiner.is_builtin:
-            return [REDUCERS[combiner.name](arrays[0], axis=axes)]
+            reducer = REDUCERS[combiner.name]  # Mosaic takes one axis at a time
+            return [functools.reduce(lambda array, axis: reducer(array, axis=axis), axes[::-1], arrays[0])]
         # An argmax or argmin is the extreme, which a NaN is too, and then the least position that has it.
         values, positions = arrays
         best = REDUCERS[combiner.name.removeprefix("arg")](values, axis=axes)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ...evaluator import Array
-from ..scalars import OPERATIONS, Operations, integer_divmod, integer_power
+from ..scalars import OPERATIONS, Operations, integer_power
 
 
 def _not(x: Array) -> Array:
@@ -23,11 +23,12 @@ def _floor(x: Array) -> Array:
     return jnp.where(nearest > x, nearest - 1.0, nearest)
 
 
-def _float_mod(x: Array, y: Array) -> Array:
-    """Its error is that of rounding x. An infinite divisor leaves x as it is, or gives itself if the signs differ."""
-    return jnp.where(
-        (jnp.abs(y) == math.inf) & (jnp.abs(x) < math.inf), jnp.where(x * y < 0, y, x), x - _floor(x / y) * y
-    )
+def float_divmod(x: Array, y: Array, truncated: Array) -> tuple[Array, Array]:
+    """As Python has them, from the remainder of a division that rounds towards zero."""
+    is_late = (truncated != 0) & ((truncated < 0) ^ (y < 0))
+    quotient = lax.round((x - truncated) / y, lax.RoundingMethod.TO_NEAREST_EVEN)
+    quotient = jnp.where(y == 0, x / y, jnp.where(is_late, quotient - 1.0, quotient))
+    return quotient, jnp.where(is_late, truncated + y, truncated)
 
 
 def _log(x: Array) -> Array:
@@ -72,8 +73,6 @@ def _power(base: Array, exponent: Array) -> Array:
 MOSAIC_OPERATIONS: Operations = {
     **OPERATIONS,
     "not": _not,
-    "floordiv": lambda x, y: integer_divmod(x, y)[0] if x.dtype == jnp.int32 else _floor(x / y),
-    "mod": lambda x, y: integer_divmod(x, y)[1] if x.dtype == jnp.int32 else _float_mod(x, y),
     "erf": _erf,
     "floor": _floor,
     "pow": _power,

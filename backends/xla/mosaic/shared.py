@@ -17,12 +17,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ....ir.expr import Index
 from ....ir.types import DType
+from ..refusals import Unsupported
 from ..trips import Number
 from .elements import array_dtype, is_interpreted
 from .sides import MATRIX_ROWS, Sides
 from .transfers import Transfer
 
 BLOCK_ROWS = 8
+WIDEST_SWIZZLE_BYTES = 128
 _SWIZZLES_BYTES = (128, 64, 32)
 _LONGEST_SIDE = 256  # of a tile for the copy engine
 _ALIGNMENT_BYTES = 16  # of the rows that it moves
@@ -75,10 +77,12 @@ class InShared:
         """A reference to a part of one slab, with these dimensions."""
         (top, height), (left, width) = (cuts[index] for index in self.form.dims)
         rows = slice(None) if height == self.form.shape[0] else _slice(top, height)
-        if width == self.form.slab_columns:
-            piece = self.memory.at[self.slot, left // width if self.form.slabs > 1 else 0, rows]
-        else:
-            piece = self.memory.at[self.slot, 0, rows, _slice(left, width)]
+        if self.form.slab_columns % width:
+            raise Unsupported(f"a warpgroup's share of a tile would cross slabs of {self.form.slab_columns} columns")
+        slab, left = (0, left) if self.form.slabs == 1 else divmod(left, self.form.slab_columns)
+        piece = self.memory.at[
+            self.slot, slab, rows, slice(None) if width == self.form.slab_columns else _slice(left, width)
+        ]
         return piece if dims == self.form.dims else piece.transpose((1, 0))
 
 
@@ -86,14 +90,20 @@ def _slice(start: Number, length: int) -> Any:
     return pl.ds(start if isinstance(start, int) else pl.multiple_of(start, length), length)
 
 
-def operand_form(dims: tuple[Index, ...], dtype: DType, sides: Sides) -> SharedForm | None:
+def operand_form(
+    dims: tuple[Index, ...], dtype: DType, sides: Sides, widest_bytes: int = WIDEST_SWIZZLE_BYTES
+) -> SharedForm | None:
     """The tensor cores step through a product's depth by the swizzle's width, whichever side of the tile that is."""
     shape = tuple(sides.extents[index] for index in dims)
-    fitting = (swizzle for swizzle in _SWIZZLES_BYTES if math.gcd(*shape) * dtype.size_bytes % swizzle == 0)
+    fitting = (
+        swizzle
+        for swizzle in _SWIZZLES_BYTES
+        if math.gcd(widest_bytes, math.gcd(*shape) * dtype.size_bytes) % swizzle == 0
+    )
     return next((SharedForm(dims, shape, dtype, swizzle) for swizzle in fitting), None)
 
 
-def bulk_form(transfer: Transfer, sides: Sides) -> SharedForm | None:
+def bulk_form(transfer: Transfer, sides: Sides, widest_bytes: int = WIDEST_SWIZZLE_BYTES) -> SharedForm | None:
     """The form in which the copy engine can move a tile, if there is one."""
     dtype = transfer.tensor.dtype
     if not (transfer.is_staged and transfer.is_sliced and transfer.is_contiguous):
@@ -102,7 +112,7 @@ def bulk_form(transfer: Transfer, sides: Sides) -> SharedForm | None:
         return None
     if any(_overhangs_data(transfer, index, sides) for index in transfer.dims):
         return None
-    if (form := operand_form(transfer.dims, dtype, sides)) is None:
+    if (form := operand_form(transfer.dims, dtype, sides, widest_bytes)) is None:
         return None
     rows, columns = map(transfer.length, transfer.dims)
     if rows % BLOCK_ROWS == 0 and columns % form.block_columns == 0:

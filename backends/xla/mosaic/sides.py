@@ -16,9 +16,10 @@ from ....ir.expr import Dot, Expr, Index, Reduce, Ref, free_in
 from ....ir.schedule import Controller, Kernel, Range, Store, extents_under
 from ....ir.walk import postorder
 from ...evaluator import Window
+from ..refusals import Unsupported
 from ..targets import HOPPER
 from ..trips import Number, window
-from .transfers import Transfer, Unsupported, transfers_of
+from .transfers import Transfer, transfers_of
 
 THREADS = 128  # in a warpgroup
 MATRIX_ROWS = 64  # of one tensor-core instruction
@@ -60,6 +61,9 @@ class Sides:
             raise Unsupported("the operands of a product are not buffers")
         return left, right
 
+    def pad(self, index: Index, multiple: int) -> None:
+        self.extents[index] = _round_up(self.extents[index], multiple)
+
     def is_padded(self, index: Index) -> bool:
         return self.extents[index] > self.tiles[index]
 
@@ -86,13 +90,13 @@ class Sides:
         if tile == 1:
             return 1
         if index in self.spread:
-            return round_up(tile, self.blocks * THREADS * math.gcd(tile, _LONGEST_RUN))
+            return _round_up(tile, self.blocks * THREADS * math.gcd(tile, _LONGEST_RUN))
         if self.rows is None or index is self.rows:
-            return round_up(tile, MATRIX_ROWS if self.rows else THREADS)
+            return _round_up(tile, MATRIX_ROWS if self.rows else THREADS)
         if not self._overhangs:
-            return round_up(tile, 8)
+            return _round_up(tile, 8)
         # A product sums 16 positions at a time. Going on to 32 halves the number of slabs in shared memory.
-        return round_up(tile, 16 if tile < 16 or tile % 16 == 0 else 32)
+        return _round_up(tile, 16 if tile < 16 or tile % 16 == 0 else 32)
 
     def _rows(self, values: Sequence[Expr]) -> Index | None:
         spans = [self.span(node) for node in self.products or values]
@@ -121,7 +125,7 @@ class Sides:
         )
 
 
-def round_up(size: int, multiple: int) -> int:
+def _round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 

@@ -8,11 +8,8 @@ from dataclasses import dataclass
 from ....ir.expr import Expr, Index, Read, Ref
 from ....ir.schedule import Assign, Control, Engine, Kernel, Stage, Store
 from ....ir.types import Tensor
+from ..refusals import Unsupported
 from ..targets import HOPPER
-
-
-class Unsupported(Exception):
-    """The reason that a kernel cannot be generated."""
 
 
 @dataclass(frozen=True, eq=False)

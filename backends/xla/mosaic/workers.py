@@ -18,7 +18,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ....ir.expr import Ref
-from ....ir.schedule import Assign, Control, Controller, Engine, Range, Stage, Statement, Store
+from ....ir.schedule import Assign, Control, Controller, Engine, Range, Stage, Store
 from ....ir.types import Tensor
 from ...evaluator import Array, Tile
 from ..trips import Number
@@ -141,11 +141,8 @@ class Worker:
     def execute(self, stage: Stage, trip: Trip, unrounded: Collection[Ref] = ()) -> None:
         """A stage's own work. What it puts in the `unrounded` buffers stays f32 for now."""
 
-        def is_ours(each: Statement) -> bool:
-            is_addressing = isinstance(each, Assign) and each.target in self.plan.addressing
-            return self.plan.is_computed(each) if self.computes else is_addressing
-
-        here, statements = self.view(trip), list(filter(is_ours, stage.statements))
+        here = self.view(trip)
+        statements = [each for each in stage.statements if self.computes and self.plan.is_computed(each)]
         if stage.engine is Engine.COPY:
             for each in statements:
                 if isinstance(each, Store):
@@ -158,8 +155,24 @@ class Worker:
                 is_exact = each.target in unrounded and value.dims == here.dims(each.target.indices)
                 held = value if is_exact else here.held(each.target, value)
                 (trip.refs if isinstance(each, Assign) else trip.updates)[each.target] = held
-        for ref in (ref for ref in stage.produces if ref in self.plan.prepared and self.computes):
-            self._prepare(ref, trip)
+        for ref in stage.produces:
+            if ref in self.plan.addressing:
+                self._survey(ref, trip)
+            elif ref in self.plan.prepared and self.computes:
+                self._prepare(ref, trip)
+
+    def _survey(self, ref: Ref, trip: Trip) -> None:
+        here = Registers(self.plan, trip.windows, refs := dict(trip.refs))
+        here.replicate()
+        self._follow(self.plan.addressing[ref], here, refs)
+        trip.refs[ref] = refs[ref]
+
+    def _follow(self, statements: Sequence[Assign], here: Registers, refs: dict[Ref, Tile]) -> None:
+        """Runs statements out of their stages, for a layout of their own."""
+        for each in statements:
+            is_loaded = each.target in self.plan.loads
+            value = self._load(each.target, here) if is_loaded else here.compute([each.value])[0]
+            refs[each.target] = value if is_loaded else here.held(each.target, value)
 
     def _prepare(self, ref: Ref, trip: Trip) -> None:
         """The warpgroups take turns at 64 rows of a right operand, once all are done with the last one."""
@@ -170,10 +183,7 @@ class Worker:
             refs = dict(trip.refs)
             here = Registers(self.plan, trip.windows, refs)
             here.narrow(preparation.dims[0], turn * workers + self._number, MATRIX_ROWS)
-            for each in preparation.statements:
-                is_loaded = each.target in self.plan.loads
-                value = self._load(each.target, here) if is_loaded else here.compute([each.value])[0]
-                refs[each.target] = value if is_loaded else here.held(each.target, value)
+            self._follow(preparation.statements, here, refs)
             here.write(shared, here.as_operand(ref, preparation.depth), here.offset)
 
         self._meet()

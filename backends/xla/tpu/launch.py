@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import textwrap
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,11 +17,12 @@ from ....ir.schedule import Controller, Kernel, extents_under
 from ....ir.types import LARGEST_SIZE, Tensor
 from ...evaluator import Array
 from ..executable import Launch
+from ..refusals import Unsupported, summary_of
 from ..targets import TPU
 from .loops import Core
 from .memory import Channel, Scalars, State
 from .plan import Plan
-from .transfers import Transfer, Unsupported, sides_of
+from .transfers import Transfer, sides_of
 
 _SPARE_VMEM_BYTES = 24 * 2**20  # for the values inside a stage, beyond as much again as the buffers take
 
@@ -39,9 +39,8 @@ def generate(kernel: Kernel) -> Launch | Refusal:
             return Refusal(str(refusal))
         try:
             traced.lower(lowering_platforms=("tpu",))
-        except Exception as failure:  # it reports its limits with every kind of exception
-            summary = textwrap.shorten(str(failure).strip().partition("\n")[0], 140) or type(failure).__name__
-            return Refusal(f"Pallas cannot lower it for a TPU ({summary})")
+        except Exception as failure:
+            return Refusal(f"Pallas cannot lower it for a TPU ({summary_of(failure)})")
 
     # Pallas would batch a kernel by cutting its arrays into blocks, which it cannot do to those left in HBM.
     mappable = jax.custom_batching.sequential_vmap(call) if plan.loads else call

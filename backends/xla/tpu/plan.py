@@ -9,7 +9,8 @@ from ....ir.expr import Apply, Index, free_in
 from ....ir.schedule import Control, Engine, Kernel, Range
 from ....ir.types import DType
 from ....ir.walk import postorder
-from .transfers import Form, Unsupported, loads_of, round_up, sides_of, stages_of, stores_of
+from ..refusals import Unsupported
+from .transfers import Form, loads_of, round_up, sides_of, stages_of, stores_of
 
 _MOST_SCALARS = 2**15  # an eighth of a v5e's SMEM
 

@@ -13,10 +13,11 @@ from jax import lax
 from ....ir.expr import Combiner, Dot, Expr, Index, Read, Ref, TileEnd, builtin_combiner
 from ....ir.types import DType
 from ...evaluator import Array, Tile, Window, split_dot
+from ..refusals import Unsupported
 from ..scalars import OPERATIONS, REDUCERS
 from ..stages import JaxEvaluator
 from .plan import Plan
-from .transfers import LANES, Unsupported
+from .transfers import LANES
 
 _OPERATIONS = {**OPERATIONS, "round_bf16": lambda x: x.astype(jnp.bfloat16).astype(jnp.float32)}
 

@@ -19,13 +19,10 @@ from ....ir.expr import Index, Read, Ref
 from ....ir.schedule import Assign, Control, Controller, Kernel, Range, Stage, Store, extents_under
 from ....ir.types import DType, Tensor
 from ...evaluator import Array
+from ..refusals import Unsupported
 
 LANES = 128
 SUBLANES = 8  # rows of 32-bit words in a block
-
-
-class Unsupported(Exception):
-    """The reason that a kernel cannot be generated."""
 
 
 def round_up(number: Array, multiple: int) -> Array:
