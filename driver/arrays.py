@@ -87,7 +87,7 @@ def _check_range(integers: np.ndarray[Any, Any], dtype: DType, parameter: Parame
 def _range_of(dtype: DType) -> tuple[int, int]:
     describe: Any = ml_dtypes.finfo if dtype.is_float else np.iinfo
     limits = describe(dtype.numpy)
-    return int(limits.min), int(limits.max)
+    return int(float(limits.min)), int(float(limits.max))  # before 0.7, ml_dtypes would convert through an int64
 
 
 def _from_torch(tensor: Any) -> Array:

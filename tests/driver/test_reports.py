@@ -81,7 +81,7 @@ def test_compare_adds_one_pass_in_each_row(table):
         (True, True, 1),
     ]
     assert all(row.error < 2e-4 and row.seconds > 0 for row in table)
-    assert "launches" not in str(table)
+    assert ("launches" in str(table)) == (jax.default_backend() == "gpu")
 
 
 def test_a_report_is_strict_json(table):

@@ -16,10 +16,12 @@ from jax._src import config
 from jax.experimental.mosaic import gpu as mosaic
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, memref, vector
+from jaxlib.mlir.dialects import arith, func, memref, vector
 
 from ....ir.types import DType
 from ...evaluator import Array
+
+_FMOD = "__nv_fmodf"  # of CUDA's libdevice, which Mosaic links in
 
 
 def array_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -104,11 +106,19 @@ def remainder(x: Array, y: Array, layout: Any) -> Array:
     if is_interpreted():
         return lax.rem(x, y)
 
+    def by_lanes(left: Any, right: Any) -> Any:
+        if isinstance(left.type, ir.VectorType):
+            return vector.from_elements(left.type, list(map(by_lanes, _lanes(left), _lanes(right))))
+        return func.call([left.type], _FMOD, [left, right])
+
     @plgpu.inline_mgpu(  # type: ignore[untyped-decorator]
         arg_types=(layout, layout), return_type=plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout=layout)
     )
-    def divide(_: Any, dividend: Any, divisor: Any) -> Any:
-        registers = np.frompyfunc(arith.remf, 2, 1)(dividend.registers, divisor.registers)
+    def divide(launch: Any, dividend: Any, divisor: Any) -> Any:
+        if _FMOD not in ir.SymbolTable(launch.module.operation):
+            with ir.InsertionPoint.at_block_begin(launch.module.body):
+                func.FuncOp(_FMOD, ([ir.F32Type.get()] * 2, [ir.F32Type.get()]), visibility="private")
+        registers = np.frompyfunc(by_lanes, 2, 1)(dividend.registers, divisor.registers)
         return mosaic.FragmentedArray(
             _registers=np.asarray(registers, object), _layout=dividend.layout, _is_signed=None
         )
