@@ -220,8 +220,10 @@ def f(x: f32[n], w: f32[step, n]) -> f32[n]:
 def test_a_while_loop_is_counted_as_it_runs():
     function = hr.jit(hr.parse(example("conjugate_gradient")), sizes={"row": 16})
     assert function.lower().kernel_calls is None
-    report = function.profile(check=True)
-    assert report.error < 2e-4
+    report = function.profile()
+    x, steps = hr.jit(hr.parse(example("conjugate_gradient")), "numpy", sizes={"row": 16})()
+    assert np.linalg.norm(report.outputs[0] - x) < 2e-4 * np.linalg.norm(x)
+    assert abs(int(report.outputs[1]) - steps) <= 1  # rounding decides the last one
     assert report.kernel_calls > int(np.asarray(report.outputs[1]))
 
 

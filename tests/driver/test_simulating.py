@@ -146,7 +146,7 @@ def test_compare_with_timing_alone_has_no_error_column():
 
 def test_what_does_not_fit_the_chip_costs_no_other_row():
     line = "compare softmax --size rows=64 --size cols=4096 --tile rows=64 --tile cols=4096 --set pmu.count=2"
-    text = headrace(line, status=1).stdout
+    text = headrace(f"{line} --target cpu", status=1).stdout
     assert text.count("not run") >= 3 and "did not run on rdu" in text and "1.00x" in text
 
 
