@@ -24,11 +24,7 @@ class JaxEvaluator(Evaluator):
 
     def compute(self, values: list[Expr]) -> list[Tile]:
         """The values of a stage. In the interior of its loop, that is without the masks."""
-        if self._interior:
-            edges = (node for node in postorder(values) if isinstance(node, Apply) and node.op == "edge")
-            new = replace(values, dict.fromkeys(edges, Const(True)))
-            values = [new[value] for value in values]
-        values = self.rewritten(values)
+        values = self.rewritten(without_edges(values) if self._interior else values)
         self._exact_products = _products_before_a_shift(values)
         return self.evaluate(values)
 
@@ -60,6 +56,15 @@ class JaxEvaluator(Evaluator):
 
     def elementwise(self, op: str, arrays: Sequence[Array]) -> Array:
         return self.operations[op](*arrays)
+
+
+def edges_in(values: list[Expr]) -> list[Expr]:
+    return [node for node in postorder(values) if isinstance(node, Apply) and node.op == "edge"]
+
+
+def without_edges(values: list[Expr]) -> list[Expr]:
+    new = replace(values, dict.fromkeys(edges_in(values), Const(True)))
+    return [new[value] for value in values]
 
 
 def rounded(product: Array) -> Array:

@@ -6,7 +6,6 @@ values twice, in turn; a reduction masks the positions that the tile before has 
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -85,15 +84,6 @@ class Trips:
             Stretch(stop, self.stop, is_masked=is_ragged),
         ]
         return [each for each in stretches if not _are_known_equal(each.start, each.stop)]
-
-    def peeled(self) -> tuple[Stretch, list[Stretch]]:
-        """The first trip, which there must be, and the stretches of the others."""
-        stretches, second = self.stretches(split_ragged=True), self.start + 1
-        leading = stretches[0]
-        if not (isinstance(leading.start, int) and isinstance(leading.stop, int)):  # then it may be empty
-            leading = Stretch(self.start, second, is_masked=any(each.is_masked for each in stretches))
-        others = [dataclasses.replace(each, start=_greatest(each.start, second)) for each in stretches]
-        return dataclasses.replace(leading, stop=second), others
 
     def tile_numbers(self, trip: Number) -> dict[Range, Number]:
         numbers = {}

@@ -27,7 +27,7 @@ class Trip:
     windows: dict[Index, Window]
     refs: dict[Ref, Tile]
     counts: dict[str, Array]
-    is_interior: bool = False
+    is_interior: bool | Array = False
     updates: dict[Ref, Tile] = field(default_factory=dict)
 
     def counts_after(self, shared: Collection[Ref], trips: int = 1) -> dict[str, Array]:
@@ -64,10 +64,10 @@ class Loop:
 
     def sweep(self, carried: Carried) -> Carried:
         for stretch in self.trips.stretches(split_ragged=True):
-            carried = repeat(stretch.start, stretch.stop, functools.partial(self._iteration, stretch), carried)
+            carried = repeat(stretch.start, stretch.stop, functools.partial(self.iteration, stretch), carried)
         return carried
 
-    def _iteration(self, stretch: Stretch, number: Number, carried: Carried) -> Carried:
+    def iteration(self, stretch: Stretch, number: Number, carried: Carried) -> Carried:
         ranges = self.controller.ranges
         if self.controller.stores and any(map(self.worker.plan.sides.slides, ranges)):
             self.worker.finish_stores(number > 0 if len(ranges) > 1 else number == ranges[0].trips - 1)

@@ -1,11 +1,10 @@
-"""Tiles in the registers of one warpgroup."""
+"""Arithmetic on the tiles in the registers of one warpgroup."""
 
 from __future__ import annotations
 
 import functools
-import itertools
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,78 +12,62 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ....ir.expr import Apply, Combiner, Const, Dot, Expr, Index, Read, Reduce, Reduction, Ref, TileEnd, combiner_of
-from ....ir.types import LARGEST_SIZE, Axis, DType
+from ....ir.expr import Apply, Combiner, Const, Dot, Expr, Index, Reduce, Reduction, Ref, TileEnd, combiner_of
+from ....ir.types import LARGEST_SIZE, DType
 from ....ir.walk import postorder, replace, rewrite
 from ...evaluator import Array, Tile, Window
 from ..scalars import REDUCERS
-from ..stages import JaxEvaluator
-from ..trips import Number
-from .cluster import Cluster
+from ..stages import edges_in, without_edges
 from .elements import remainder
+from .layouts import Layouts, columns_of
 from .plan import Plan
 from .rewrites import as_multiply_add, in_base_two
 from .scalars import MOSAIC_OPERATIONS, float_divmod
-from .shared import Cuts, InShared
+from .shared import InShared
 from .sides import Sides
 
 
-class Registers(JaxEvaluator):
-    """It covers the whole of the block's tiles, until `narrow` or `join` gives it a share of them."""
-
+class Registers(Layouts):
     operations = MOSAIC_OPERATIONS
 
     def __init__(
-        self, plan: Plan, windows: Mapping[Index, Window], refs: dict[Ref, Tile], interior: bool = False
+        self, plan: Plan, windows: Mapping[Index, Window], refs: dict[Ref, Tile], interior: bool | Array = False
     ) -> None:
         self._products: dict[Ref, Tile] = {}
-        super().__init__(windows, ChainMap(self._products, refs), interior)
-        self.plan = plan
+        super().__init__(plan, windows, ChainMap(self._products, refs), interior is True)
+        self._is_interior = None if isinstance(interior, bool) else interior  # if that is known only at run time
+        self._masks: dict[Expr, Expr] = {}  # the conditions with edges, by the names that stand in for them
         self._contracted: set[Expr] = set()  # the products that are meant to join a multiply-add
-        self.rows = plan.sides.rows
-        self.offset: Number = 0  # of its first row in the block's tiles
-        self._cluster: Cluster | None = None
-
-    def narrow(self, rows: Index, share: Number, height: int) -> None:
-        self.rows, self.offset = rows, share * height
-        self._take(rows, share, height)
-
-    def replicate(self) -> None:
-        """With rows that no tile has, every vector lies along the columns, and each warp holds all of it."""
-        self.rows = Index(Axis("nothing", 1), 0)
-
-    def join(self, cluster: Cluster) -> None:
-        """Keeps just this block's share of each side that is spread over the cluster."""
-        sides, self._cluster = self.plan.sides, cluster
-        for index in sides.spread:
-            self._take(index, cluster.rank, sides.extents[index] // sides.blocks)
-
-    def _take(self, index: Index, share: Number, length: int) -> None:
-        whole = self.window(index)
-        own = Window(whole.start + share * length, length, whole.valid_start, whole.valid_stop)
-        self.windows = {**self.windows, index: own}
-
-    def window(self, index: Index) -> Window:
-        return self.windows.get(index) or self.plan.sides.whole(index)
-
-    def dims(self, indices: Iterable[Index]) -> tuple[Index, ...]:
-        return tuple(sorted(super().dims(indices), key=lambda index: index is not self.rows))
-
-    def layout(self, dims: tuple[Index, ...]) -> Any:
-        if self.rows is None:
-            return plgpu.Layout.WG_STRIDED(self.shape(dims), vec_size=self.plan.vector_width(dims[0]))
-        if len(dims) == 2:
-            return plgpu.Layout.WGMMA
-        return plgpu.Layout.WGMMA.reduce(1 if dims[0] is self.rows else 0)
-
-    def laid_out(self, array: Array, dims: tuple[Index, ...]) -> Array:
-        return plgpu.layout_cast(array, self.layout(dims)) if dims else array
 
     def rewritten(self, values: list[Expr]) -> list[Expr]:
-        new = rewrite(values, self._cheaper) if self.plan.may_approximate else {}
-        return [new.get(value, value) for value in values]
+        new = rewrite(values, lambda node: self._cheaper(self._with_mask_put_off(node)))
+        return [new[value] for value in values]
+
+    def _with_mask_put_off(self, node: Expr) -> Expr:
+        match node:
+            case Apply("where", (condition, chosen, otherwise)) if self._is_interior is not None:
+                reduces = any(isinstance(each, Reduce | Dot) for each in postorder([condition]))
+                if edges_in([condition]) and not reduces:
+                    self._masks[name := Ref(f"#mask{len(self._masks)}", DType.BOOL, condition.free)] = condition
+                    return Apply("where", (name, chosen, otherwise))
+        return node
+
+    def _masked(self, node: Apply, chosen: Tile, otherwise: Tile) -> Tile:
+        """Works a mask out only at the edge of a loop."""
+        dims, mask = self.dims(node.free), self._masks[node.args[0]]
+
+        def under(condition: Expr) -> Array:
+            if isinstance(condition, Const):
+                return self.laid_out(self.spread(chosen if condition.value else otherwise, dims), dims)
+            return self.laid_out(
+                self.apply("where", [*self.evaluate([condition]), chosen, otherwise], dims).array, dims
+            )
+
+        return Tile(dims, lax.cond(self._is_interior, lambda: under(*without_edges([mask])), lambda: under(mask)))
 
     def _cheaper(self, node: Expr) -> Expr:
+        if not self.plan.may_approximate:
+            return node
         node = in_base_two(node)
         if self.plan.sides.products and (power := as_multiply_add(node, self.plan.product_results)):
             self._contracted.add(power.args[0].args[0])
@@ -110,6 +93,10 @@ class Registers(JaxEvaluator):
         return super().evaluate([new[expr] for expr in exprs])
 
     def node(self, node: Expr, args: list[Tile]) -> Tile:
+        if node in self._masks:
+            return Tile((), None)
+        if isinstance(node, Apply) and node.args[0] in self._masks:
+            return self._masked(node, *args[1:])
         if isinstance(node, TileEnd):
             length = self.plan.sides.tiles[node.index]
             first = jnp.minimum(self.window(node.index).start, node.index.axis.size - length)
@@ -126,48 +113,11 @@ class Registers(JaxEvaluator):
 
     def _over_cluster(self, node: Reduction, ours: list[Tile]) -> list[Tile]:
         """Every block merges the blocks' results in the same order, so all get the same bits."""
-        if not self._cluster or self.plan.sides.spread.isdisjoint(node.over):
+        if not self.cluster or self.plan.sides.spread.isdisjoint(node.over):
             return ours
-        results = zip(*(self._cluster.exchanged(tile.array) for tile in ours), strict=True)
+        results = zip(*(self.cluster.exchanged(tile.array) for tile in ours), strict=True)
         merged = functools.reduce(functools.partial(self.merge, combiner_of(node)), map(list, results))
         return [Tile((), array) for array in merged]
-
-    def positions(self, index: Index) -> Array:
-        start, dims = self.integer(self.window(index).start), self.dims([index])
-        if not dims:
-            return start
-        return plgpu.broadcasted_iota(jnp.int32, self.shape(dims), 0, layout=self.layout(dims)) + start
-
-    def read(self, node: Read, positions: list[Tile]) -> Tile:
-        raise AssertionError("loads belong to `memory.py`")
-
-    def widen(self, tile: Tile) -> Tile:
-        if isinstance(shared := tile.array, InShared):
-            dims = self.dims(tile.dims)
-            pieces = (shared.piece(dims, cuts) for cuts in self._pieces(dims, [shared], self.offset))
-            loaded = [plgpu.load(piece, layout=self.layout(dims), optimized=False) for piece in pieces]
-            tile = Tile(dims, jnp.concatenate(loaded, axis=1) if len(loaded) > 1 else loaded[0])
-        if tile.array.dtype == jnp.int8:
-            return Tile(tile.dims, tile.array.astype(jnp.int32) != 0)
-        return super().widen(tile)
-
-    def write(self, shared: InShared, tile: Tile, offset: Number) -> None:
-        """Puts our rows into a shared tile, from its row `offset` on."""
-        rows, columns = tile.dims
-        value = self.laid_out(tile.array, tile.dims)
-        for cuts in self._pieces(tile.dims, [shared], offset):
-            part = _columns(value, *cuts[columns])
-            if shared.form.dims[0] is not rows:
-                part = plgpu.layout_cast(part, plgpu.Layout.WGMMA_TRANSPOSED)
-            shared.piece(tile.dims, cuts)[...] = part
-
-    def _pieces(self, dims: tuple[Index, ...], tiles: Sequence[InShared], offset: Number) -> list[Cuts]:
-        """Cuts our rows, along the other dimensions, into pieces that lie within one slab of each of the tiles."""
-        choices: list[list[tuple[Number, int]]] = []
-        for index, extent in zip(dims, self.shape(dims), strict=True):
-            step = min([extent, *(each.longest_piece(index) for each in tiles if index in each.form.dims)])
-            choices.append([(offset, extent)] if index is self.rows else [(at, step) for at in range(0, extent, step)])
-        return [dict(zip(dims, cuts, strict=True)) for cuts in itertools.product(*choices)]
 
     def apply(self, op: str, args: Sequence[Tile], dims: tuple[Index, ...] | None = None) -> Tile:
         if op not in ("floordiv", "mod") or dims is None or args[0].array.dtype != jnp.float32:
@@ -180,15 +130,6 @@ class Registers(JaxEvaluator):
         """Mosaic cannot select among tiles by a scalar, and these operations might."""
         selects = op in ("where", "floordiv", "mod", "pow")
         return super().elementwise(op, jnp.broadcast_arrays(*arrays) if selects else arrays)
-
-    def align(self, tile: Tile, dims: tuple[Index, ...]) -> Array:
-        return self.spread(tile, dims) if tile.dims else tile.array
-
-    def spread(self, tile: Tile, dims: tuple[Index, ...]) -> Array:
-        if tile.dims == dims:
-            return tile.array
-        places = [dims.index(index) for index in tile.dims]
-        return self.laid_out(lax.broadcast_in_dim(tile.array, self.shape(dims), places), dims)
 
     def reduce(self, combiner: Combiner, arrays: Sequence[Array], axes: tuple[int, ...]) -> list[Array]:
         if combiner.is_builtin:
@@ -227,12 +168,12 @@ class Registers(JaxEvaluator):
         a, b = self.refs[left].array, self.refs[right].array
         shared = [each for each in (a, b) if isinstance(each, InShared)]  # the copy engine pads these with zeros
         a = a if isinstance(a, InShared) else self.as_operand(left, depth).array
-        pieces = self._pieces((rows, depth, columns), shared, self.offset)
+        pieces = self.pieces((rows, depth, columns), shared, self.offset)
         for cuts in pieces:
             start, width = cuts[columns]
             plgpu.wgmma(
                 accumulator if width == accumulator.shape[1] else accumulator.at[:, start : start + width],
-                a.piece((rows, depth), cuts) if isinstance(a, InShared) else _columns(a, *cuts[depth]),
+                a.piece((rows, depth), cuts) if isinstance(a, InShared) else columns_of(a, *cuts[depth]),
                 b.piece((depth, columns), cuts),
             )
         return len(pieces)
@@ -263,7 +204,3 @@ def product_in(node: Expr, sides: Sides) -> tuple[Dot, Expr | None] | None:
         case Apply("add", (addend, Dot() as dot)) if sides.uses_tensor_cores(dot):
             return dot, addend
     return None
-
-
-def _columns(array: Array, start: Number, width: int) -> Array:
-    return array if width == array.shape[1] else array[:, start : start + width]

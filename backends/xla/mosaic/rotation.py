@@ -5,6 +5,9 @@ after:   head(0);  wait;  vector(0)
          for t:   head(t);  tail(t - 1);  wait for the head;  vector(t);  wait for the tail
          tail(last);  wait
 The head and the tail are products. Legal when the tail comes last, and only adds to a state that no other stage reads.
+
+Each copy of a trip's code takes about a second to compile, so there are just these two. Trip 0 takes the last tile,
+which alone can be ragged, and the others branch around their masks.
 """
 
 from __future__ import annotations
@@ -15,6 +18,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -54,7 +58,8 @@ class Rotation:
 def rotation_of(loop: Controller, plan: Plan) -> Rotation | None:
     stages = [child for child in loop.body if isinstance(child, Stage)]
     matrix = [stage for stage in stages if stage.engine is Engine.MATRIX]
-    if loop.control is not Control.METAPIPE or len(stages) < len(loop.body) or len(matrix) < 2 or loop.stores:
+    is_flat = len(loop.ranges) == 1 and len(stages) == len(loop.body)
+    if loop.control is not Control.METAPIPE or not is_flat or len(matrix) < 2 or loop.stores:
         return None
     head, tail = _product(matrix[0], Assign, plan), _product(stages[-1], Update, plan)
     if not head or not tail or head.addend or any(tail.target in stage.consumes for stage in stages[:-1]):
@@ -88,32 +93,40 @@ class RotatedLoop(Loop):
     def __init__(self, worker: Worker, controller: Controller, outside: Trip, rotation: Rotation) -> None:
         super().__init__(worker, controller, outside)
         self._head, self._tail, self._handed = rotation.head, rotation.tail, rotation.handed
+        self._interior = next((each for each in self.trips.stretches(split_ragged=False) if each.is_interior), None)
         place = controller.body.index(self._head.stage)
         self._before, self._after = controller.body[:place], controller.body[place + 1 : -1]
 
     def sweep(self, carried: Carried) -> Carried:
-        has_trips = self.trips.stop > self.trips.start
-        if isinstance(has_trips, bool):
+        start, stop = self.trips.start, self.trips.stop
+        if not self.worker.computes:
+
+            def load(number: Number, carried: Carried) -> Carried:
+                return self.iteration(Stretch(start, stop), jnp.where(number == start, stop, number) - 1, carried)
+
+            return repeat(start, stop, load, carried)
+        if isinstance(has_trips := stop > start, bool):
             return self._sweep(carried) if has_trips else carried
         swept: Carried = lax.cond(has_trips, self._sweep, lambda same: same, carried)
         return swept
 
     def _sweep(self, carried: Carried) -> Carried:
-        first, others = self.trips.peeled()
-        trip = self.trip(first, first.start, carried)
+        start, stop = self.trips.start, self.trips.stop
+        trip = self.trip(Stretch(start, stop, is_masked=True), stop - 1, carried)
         self.worker.steps(self.controller.body[:-1], trip, self._handed)
         self.worker.acquire(self._tail.stage, trip)
         carried = self._handing_over(trip, trip.refs[self._tail.target])
-        for stretch in others:
-            carried = repeat(stretch.start, stretch.stop, functools.partial(self._rotated, stretch), carried)
+        carried = repeat(start, stop - 1, self._rotated, carried)
         last = self._previous(carried)
         self.worker.execute(self._tail.stage, last)
         self.worker.release(self._tail.stage, last)
         return self.carried(last, {ref: last.refs[ref] for ref in self.controller.produces} | last.updates)
 
-    def _rotated(self, stretch: Stretch, number: Number, carried: Carried) -> Carried:
+    def _rotated(self, number: Number, carried: Carried) -> Carried:
         worker, head, tail = self.worker, self._head, self._tail
-        trip = self.trip(stretch, number, carried)
+        trip = self.trip(Stretch(number, number + 1), number, carried)
+        if self._interior:
+            trip.is_interior = jnp.logical_and(number >= self._interior.start, number < self._interior.stop)
         worker.steps(self._before, trip, self._handed)
         worker.acquire(head.stage, trip)
 

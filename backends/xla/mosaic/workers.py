@@ -128,7 +128,7 @@ class Worker:
         }
 
     def _loop(self, controller: Controller, outside: Trip) -> None:
-        rotation = rotation_of(controller, self.plan) if self.computes else None
+        rotation = rotation_of(controller, self.plan)
         (RotatedLoop(self, controller, outside, rotation) if rotation else Loop(self, controller, outside)).run()
 
     def _fill(self, stage: Stage, trip: Trip) -> None:
