@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -62,24 +63,21 @@ class Function:
         self._settings = settings
         self._keep_jax = get_backend(settings.backend).takes_jax_arrays
         self._specialisations: dict[tuple[tuple[int, ...] | None, ...], _Specialisation] = {}
+        self._direct: dict[tuple[object, ...], Executable] = {}  # by JAX's types of arguments that need no conversion
 
     def __repr__(self) -> str:
         names = ", ".join(parameter.name for parameter in self._parameters)
         return f"<function {self.__name__}({names}) on {self._settings.backend}>"
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
-        arrays = self._arrays_in_order(positional, named)
-        shapes = tuple([None if array is None else array.shape for array in arrays])
-        known = self._specialisations.get(shapes)
-        if known is None:
-            known = self._specialisations[shapes] = self._specialise(arrays)
-        slots = zip(arrays, known.samples, known.dtypes, self._parameters, strict=True)
-        outputs = known.executable(
-            [
-                sample if array is None else convert(array, dtype, parameter, self._keep_jax)
-                for array, sample, dtype, parameter in slots
-            ]
-        )
+        types = tuple([getattr(value, "aval", None) for value in positional])
+        if not named and (executable := self._direct.get(types)):
+            outputs = executable(positional)
+        else:
+            executable, arrays = self._prepared(positional, named)
+            if len(arrays) == len(positional) and None not in types and all(map(operator.is_, arrays, positional)):
+                self._direct[types] = executable
+            outputs = executable(arrays)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def lower(
@@ -119,8 +117,21 @@ class Function:
         settings = dataclasses.replace(self._settings, sizes={**self._settings.sizes, **read_mapping("sizes", sizes)})
         return compile_program(elaborate(self._program, settings, arguments), settings.backend, settings.options)
 
+    def _prepared(self, positional: Sequence[Any], named: Mapping[str, Any]) -> tuple[Executable, list[Array]]:
+        """What to run for these arguments, and the arrays to give it."""
+        arrays = self._arrays_in_order(positional, named)
+        shapes = tuple([None if array is None else array.shape for array in arrays])
+        known = self._specialisations.get(shapes)
+        if known is None:
+            known = self._specialisations[shapes] = self._specialise(arrays)
+        slots = zip(arrays, known.samples, known.dtypes, self._parameters, strict=True)
+        return known.executable, [
+            sample if array is None else convert(array, dtype, parameter, self._keep_jax)
+            for array, sample, dtype, parameter in slots
+        ]
+
     def _arrays_in_order(self, positional: Sequence[Any], named: Mapping[str, Any]) -> list[Array | None]:
-        """None for a parameter that was left out. Every call comes this way, so a right one is spared `bind`."""
+        """None for a parameter that was left out. Warm calls come this way too, so a right one is spared `bind`."""
         rest = self._parameters[len(positional) :]
         if len(positional) > len(self._parameters) or (named and not named.keys() <= {each.name for each in rest}):
             bind(self._program, positional, named)  # raises the error that says what is wrong

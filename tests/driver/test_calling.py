@@ -197,3 +197,10 @@ def test_an_array_may_not_contradict_an_explicit_size():
 def test_a_wrong_option_is_refused_at_once(options, message):
     with pytest.raises(hr.Error, match=message):
         hr.jit(hr.parse(AXPY), **options)
+
+
+def test_a_warm_call_still_converts_what_needs_it():
+    double = hr.jit(hr.parse("axis n = 2\ndef f(x: bf16[n]) -> f32[n]:\n    return x * 2.0\n"))
+    for _ in range(2):
+        for x in (jnp.ones(2, jnp.bfloat16), jnp.full(2, 1.001), np.full(2, 1.001), jnp.ones(3, jnp.bfloat16)):
+            assert double(x).tolist() == [2] * len(x)
