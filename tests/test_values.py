@@ -81,6 +81,11 @@ def test_a_long_reduction_passes_nan_on(op):
     check(f"axis r = 2, c = 2048\ndef f(x: f32[r, c]) -> f32[r]:\n    return Reduce({op}, x, over=c)\n", [x])
 
 
+@pytest.mark.parametrize("formula", ["exp(where(index(a) < 2, x, nan))", "softmax(where(index(a) < 2, x, -inf), c)"])
+def test_a_nan_that_the_compiler_can_foresee_stays_nan(formula):
+    check(f"axis a = 5, c = 1\ndef f(x: f32[a, c]) -> f32[a, c]:\n    return softmax({formula}, a)\n")
+
+
 @pytest.mark.parametrize("tile", [1, 2, 4, 12])
 def test_views_and_tuples(tile):
     text = """axis n = 12, hi = 3, lo = 4, m = n

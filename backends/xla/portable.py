@@ -168,6 +168,13 @@ class _Tiles(JaxEvaluator):
             tile = tile.at[tuple(self.spread(each, dims) for each in remaining)].get(mode="clip")
         return Tile(dims, self._emitter.unpacked(tile, node.tensor))
 
+    def elementwise(self, op: str, arrays: Sequence[Array]) -> Array:
+        result = super().elementwise(op, arrays)
+        if op in ("exp", "exp2") and self._emitter.on_cpu and jax.__version_info__ < (0, 11, 2):
+            # That XLA makes garbage of the exponential of a NaN which it can foresee, as in -inf - -inf.
+            return jnp.where(arrays[0] != arrays[0], arrays[0], result)
+        return result
+
     def align(self, tile: Tile, dims: tuple[Index, ...]) -> Array:
         return aligned(tile, dims)
 
