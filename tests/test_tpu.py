@@ -134,9 +134,10 @@ def test_skipped_tiles_are_not_loaded():
 
 def test_the_interpreter_would_see_a_slot_refilled_too_soon(monkeypatch):
     monkeypatch.setattr(Channel, "_slot", lambda *_: 0)
+    np.random.seed(0)  # the interpreter gives each DMA one of a few clocks at random, and so can miss any one race
     function = hr.jit(hr.parse(MATMUL), target="tpu", tile={"k": 128})
     with pytest.raises((AssertionError, hr.Error)) as caught, interpreter("eager"):
-        function(np.ones((8, 256)), np.ones((256, 8)))
+        function(np.ones((8, 2048)), np.ones((2048, 8)))
     assert "race" in str(caught.value.__cause__ or caught.value).lower()
 
 
