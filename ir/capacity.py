@@ -20,10 +20,6 @@ class Overflow:
     largest_bytes: int
 
 
-def tile_bytes(ref: Ref, extents: Mapping[Index, int]) -> int:
-    return ref.stored.size_bytes * math.prod(extents.get(index, index.axis.size) for index in ref.indices)
-
-
 def buffer_bytes(kernel: Kernel, target: Target | None = None) -> dict[Buffer, int]:
     """The room that each buffer takes, all of its slots together. On a target, that is in one unit, and padded."""
 

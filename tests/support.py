@@ -21,6 +21,15 @@ def example(name, suffix=".hr"):
     return _FOLDER.joinpath(name + suffix).read_text(encoding="utf-8")
 
 
+def attention_over(sizes, parameter, weights):
+    """Attention with one more parameter, and weights of the caller's own."""
+    return f"""axis {sizes}
+def f(q: bf16[s, b, d], k: bf16[t, b, d], v: bf16[t, b, d], {parameter}) -> bf16[s, b, d]:
+    scores = MM(k, q, over=d) / 8
+    return MM(v, {weights}, over=t)
+"""
+
+
 def graph(text, entry=None, sizes=None, constants=None, types=None):
     return dsl.parse(dsl.make_source("test.hr", text), entry).elaborate(sizes or {}, constants or {}, types or {})
 

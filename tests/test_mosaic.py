@@ -4,7 +4,7 @@ import headrace as hr
 import jax
 import numpy as np
 import pytest
-from support import EXAMPLES, assert_agrees, draw_inputs, example, graph
+from support import EXAMPLES, assert_agrees, attention_over, draw_inputs, example, graph
 
 HAS_MOSAIC = jax.__version_info__ >= (0, 11, 2)
 HAS_GPU = jax.default_backend() == "gpu"
@@ -33,11 +33,7 @@ def matmul(x, w, out, dtype):
 
 
 def attention(parameter, weights):
-    return f"""axis b = 2, s = 128, t = 256, d = 64
-def f(q: bf16[s, b, d], k: bf16[t, b, d], v: bf16[t, b, d], {parameter}) -> bf16[s, b, d]:
-    scores = MM(k, q, over=d) / 8
-    return MM(v, {weights}, over=t)
-"""
+    return attention_over("b = 2, s = 128, t = 256, d = 64", parameter, weights)
 
 
 def with_operands(keys, values="v", parameter="w: bf16[t, b]"):

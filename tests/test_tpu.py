@@ -10,7 +10,7 @@ import pytest
 from headrace.backends.xla.tpu.memory import Channel
 from jax._src.pallas.mosaic.interpret import interpret_pallas_call
 from jax.experimental.pallas import tpu as pltpu
-from support import EXAMPLES, assert_agrees, draw_inputs, example, graph
+from support import EXAMPLES, assert_agrees, attention_over, draw_inputs, example, graph
 
 ATTENTION, MATMUL, SOFTMAX = example("attention"), example("matmul"), example("softmax")
 FULL = ATTENTION.partition("def causal")[0]
@@ -30,11 +30,7 @@ def rows(formula, dtype="f32", result="r, c"):
 
 
 def attention(parameter, weights):
-    return f"""axis b = 2, s = 24, t = 40, d = 8
-def f(q: bf16[s, b, d], k: bf16[t, b, d], v: bf16[t, b, d], {parameter}) -> bf16[s, b, d]:
-    scores = MM(k, q, over=d) / 8
-    return MM(v, {weights}, over=t)
-"""
+    return attention_over("b = 2, s = 24, t = 40, d = 8", parameter, weights)
 
 
 CASES = {
