@@ -60,8 +60,10 @@ class Evaluator(abc.ABC):
             case Index():
                 return Tile(self.dims([node]), self.positions(node))
             case TileEnd():
-                window = self.window(node.index)
-                return Tile((), self.integer(window.start + (window.extent - 1 if node.last else 0)))
+                length = self.tile_length(node.index)
+                latest = Tile((), self.integer(node.index.axis.size - length))
+                first = self.apply("min", [Tile((), self.integer(self.window(node.index).start)), latest])
+                return Tile((), self.integer(first.array + (length - 1 if node.last else 0)))
             case Ref():
                 return self.widen(self.refs[node])
             case Read():
@@ -82,6 +84,10 @@ class Evaluator(abc.ABC):
 
     def window(self, index: Index) -> Window:
         return self.windows.get(index) or Window(0, index.axis.size)
+
+    def tile_length(self, index: Index) -> int:
+        """As the schedule has it, without any padding of the back end's."""
+        return self.window(index).extent
 
     def dims(self, indices: Iterable[Index]) -> tuple[Index, ...]:
         """The dimensions of a tile that varies with these indices."""

@@ -119,4 +119,4 @@ class Boundaries:
 
 
 def _scatters(kernel: Kernel) -> bool:
-    return any(nest.scatters for nest in kernel.nests)
+    return kernel.top.scatters

@@ -107,7 +107,7 @@ def _loaded_names(kernel: Kernel) -> dict[Expr, str]:
     reads = {each.target: each.value for each in statements if isinstance(each.value, Read)}
     ways = Counter(read.tensor for read in set(reads.values()))
     filled = {each.target for each in statements}
-    stored = {each.value: each.tensor.name for nest in kernel.nests for each in nest.stores if each.value in filled}
+    stored = {each.value: each.tensor.name for each in kernel.top.stores if each.value in filled}
     loaded: dict[Expr, str] = {ref: read.tensor.name for ref, read in reads.items() if ways[read.tensor] == 1}
     taken = {ref.name for ref in kernel.buffers}
     return {ref: name for ref, name in (stored | loaded).items() if name not in taken}

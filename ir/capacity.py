@@ -76,8 +76,6 @@ def overflow(kernel: Kernel, target: Target) -> Overflow | None:
 
 def require_fit(kernel: Kernel, target: Target) -> None:
     """Raises an `Error` unless the target can hold the kernel."""
-    if len(kernel.nests) > 1 and not target.several_nests:
-        raise Error(f"a kernel for '{target.name}' holds one nest", kernel.nests[1].span)
     for buffer in kernel.buffers.values():
         if buffer.space not in target.spaces:
             repair = did_you_mean(buffer.space, target.spaces) or f"it has {' and '.join(target.spaces)}"

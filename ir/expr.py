@@ -177,6 +177,10 @@ def free_in(exprs: Iterable[Expr]) -> tuple[Index, ...]:
     return tuple(dict.fromkeys(index for expr in exprs for index in expr.free))
 
 
+def positions_in(indices: Iterable[Index]) -> int:
+    return math.prod(index.axis.size for index in indices)
+
+
 def indices_of(axes: Iterable[Axis]) -> tuple[Index, ...]:
     """The usual index of each of some distinct axes."""
     return tuple(Index(axis, 0) for axis in axes)

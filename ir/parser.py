@@ -130,9 +130,9 @@ class _Reader:
                     name_of(first), tuple(definitions), Scatter(each.op, each.indices, each.positions, each.value)
                 )
             case "kernel":
-                nests = tuple(self._controller(nest) for nest in rest)
+                top = self._controller(rest[0])
                 self._refs = {}
-                return Kernel(name_of(first), nests, (self._span(first),))
+                return Kernel(name_of(first), top, (self._span(first),))
             case "view":
                 source = self._tensor(rest[0])
                 return View(self._declare(first)[0], source, self._span(first))

@@ -125,7 +125,7 @@ def _step(step: Step) -> Iterator[str]:
                 yield from _indented([*lets, f"scatter {scatter.op} {place} over {over} = {value}"])
         case Kernel():
             yield f"kernel {_name(step.name)}:"
-            yield from _indented(line for nest in step.nests for line in _controller(nest))
+            yield from _indented(_controller(step.top))
         case View():
             yield f"view {_declared(step.tensor)} = {_name(step.source.name)}"
         case Release():

@@ -228,12 +228,11 @@ class Kernel:
     """One launch. `spans` are the patterns that went into it."""
 
     name: str
-    nests: tuple[Controller, ...]
+    top: Controller
     spans: tuple[Span, ...] = ()
 
     def walk(self) -> Iterator[tuple[Stage | Controller, tuple[Controller, ...]]]:
-        for nest in self.nests:
-            yield from nest.walk()
+        return self.top.walk()
 
     @property
     def span(self) -> Span | None:
@@ -241,7 +240,7 @@ class Kernel:
 
     @property
     def stages(self) -> list[Stage]:
-        return [stage for nest in self.nests for stage in nest.stages]
+        return self.top.stages
 
     @property
     def controllers(self) -> list[Controller]:
@@ -261,7 +260,7 @@ class Kernel:
 
     @property
     def writes(self) -> tuple[Tensor, ...]:
-        return tuple(dict.fromkeys(store.tensor for nest in self.nests for store in nest.stores))
+        return tuple(dict.fromkeys(store.tensor for store in self.top.stores))
 
     def with_tiles(self, tiles: Mapping[Axis, int]) -> Kernel:
         """The kernel with these tiles in every loop over their axes."""
@@ -278,7 +277,7 @@ class Kernel:
             body = tuple(child if isinstance(child, Stage) else rebuild(child) for child in controller.body)
             return change(dataclasses.replace(controller, body=body))
 
-        return dataclasses.replace(self, nests=tuple(map(rebuild, self.nests)))
+        return dataclasses.replace(self, top=rebuild(self.top))
 
 
 def coupled_by(bounds: Iterable[Expr]) -> set[Index]:

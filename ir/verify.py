@@ -176,8 +176,7 @@ class _KernelVerifier:
 
     def kernel(self, kernel: Kernel) -> None:
         _require(kernel.writes, f"kernel '{kernel.name}' stores nothing", kernel.span)
-        for nest in kernel.nests:
-            self._controller(nest, (), filled=set())
+        self._controller(kernel.top, (), filled=set())
 
     def _controller(self, controller: Controller, outer: tuple[Controller, ...], filled: set[Ref]) -> None:
         span = controller.span

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from ..ir.cost import arithmetic
 from ..ir.errors import Refusal
-from ..ir.expr import Apply, Dot, Expr, Index, Read, Reduce, free_in
+from ..ir.expr import Apply, Dot, Expr, Index, Read, Reduce, free_in, positions_in
 from ..ir.graph import Definition
 from ..ir.schedule import Engine
 from ..ir.target import Target
@@ -239,7 +239,7 @@ def _seconds(definition: Definition, target: Target) -> float:
 def _computing_seconds(definition: Definition, target: Target) -> float:
     rates = {Engine.MATRIX: target.matrix_flops_per_second, Engine.VECTOR: target.vector_flops_per_second}
     work = arithmetic([definition.body]).items()
-    return sum(flops * _positions(each.indices) / rates[each.engine] for each, flops in work)
+    return sum(flops * positions_in(each.indices) / rates[each.engine] for each, flops in work)
 
 
 def _levels(indices: Iterable[Index], depth: int) -> tuple[_Level, ...]:
@@ -257,12 +257,8 @@ def _operations(definition: Definition) -> int:
     )
 
 
-def _positions(indices: Iterable[Index]) -> int:
-    return math.prod(index.axis.size for index in indices)
-
-
 def _domain(definition: Definition) -> int:
-    return _positions({*definition.indices, *_reduced(definition)})
+    return positions_in({*definition.indices, *_reduced(definition)})
 
 
 def _reads_with_binders(body: Expr) -> Iterator[tuple[Read, tuple[Index, ...]]]:

@@ -43,7 +43,7 @@ def metapipeline(program: Program, target: Target, options: Options) -> Program:
 def _deepest_first(kernel: Kernel, target: Target) -> Iterator[Kernel]:
     """Room that is left over goes first to a second slot for the grid's loads, then to more for those in loops."""
     deepened = [overlapped(kernel, target, None, spare) for spare in range(target.spare_slots, -1, -1)]
-    if target.loads_ahead and kernel.nests[0].trips > target.parallel_units > 1:
+    if target.loads_ahead and kernel.top.trips > target.parallel_units > 1:
         yield from (each.rebuilt(lambda loop: _fed_ahead(loop, target)) for each in deepened)
     yield from deepened
     yield overlapped(kernel, target, slots=2)

@@ -79,7 +79,7 @@ class _Tiling:
         """If the sweep is split, the first kernel is added to the steps, and the one that merges is returned."""
         target, sizer = self._target, self._sizer(nest, {}, ())
         tiles = sizer.choose(target)
-        seconds, cells = sizer.seconds(tiles), sizer.kernel(tiles).nests[0].trips
+        seconds, cells = sizer.seconds(tiles), sizer.kernel(tiles).top.trips
         is_short = seconds < _LAUNCHES_WORTH_SPLITTING * target.launch_seconds
         if not self._options.fuse or cells >= target.parallel_units or is_short:
             return self._finished(sizer, tiles)
@@ -93,10 +93,7 @@ class _Tiling:
 
         loops = sizer.builder(roomy)
         swept = next(
-            each
-            for child in whole.nests[0].body
-            if isinstance(child, Controller) and child.states
-            for each in child.ranges
+            each for child in whole.top.body if isinstance(child, Controller) and child.states for each in child.ranges
         )
         part = Index(Axis(self._other_names.fresh(f"{swept.index.axis.name}_part"), count), 0)
         fold, stores = loops.states_only(part, self._names)
@@ -109,7 +106,7 @@ class _Tiling:
         text = f"the sweep over '{swept.index}' is split into {count} parts, which a second kernel merges"
         self.remarks += [
             *loops.remarks,
-            Remark(f"{text}: the other axes give work to only {whole.nests[0].trips} units", nest.span),
+            Remark(f"{text}: the other axes give work to only {whole.top.trips} units", nest.span),
         ]
         merging = merging_nest(sizer.formulas, fold, part, stores)
         return self._kernel(dataclasses.replace(merging, name=self._other_names.fresh(f"{nest.name}_merge")), {}, ())

@@ -52,7 +52,7 @@ class Allocator:
         self._chip = chip
         self._is_frugal = is_frugal
         self._buffers = kernel.buffers
-        (self._top,) = kernel.nests
+        self._top = kernel.top
         stages = [(node, around) for node, around in kernel.walk() if isinstance(node, Stage)]
         self._models = {stage: engine_model(stage, extents_under(around), chip) for stage, around in stages}
         self.firings = {

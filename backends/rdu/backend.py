@@ -139,7 +139,7 @@ class _Run:
 
     def _simulate(self, mapped: Mapped, may_reuse: bool) -> Tally:
         name, sample = mapped.kernel.name, sample_of(mapped, self._emulated.chip) if may_reuse else None
-        share = (7 * sample.length + 3 * len(sample.tail)) / mapped.kernel.nests[0].trips if sample else 1
+        share = (7 * sample.length + 3 * len(sample.tail)) / mapped.kernel.top.trips if sample else 1
         report, draw = self._watchers(mapped, round(share * sum(mapped.firings.values())))
         setting = dataclasses.replace(self._setting, on_firing=[report, draw] if self._request.trace else [report])
         if sample is None:

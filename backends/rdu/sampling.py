@@ -45,7 +45,7 @@ def depends_on_values(kernel: Kernel) -> bool:
 def sample_of(mapped: Mapped, chip: Chip) -> Sample | None:
     """None if the iterations of the outermost loop may differ, or are too few to be worth it."""
     kernel = mapped.kernel
-    (top,) = kernel.nests
+    top = kernel.top
     has_parts = any(each.part for controller in kernel.controllers for each in controller.ranges)
     if has_parts or top.bounds or not top.trips or refs_in(kernel.bounds) or not _only_slices(kernel):
         return None

@@ -74,7 +74,7 @@ class _Chip:
         self.computed = {each.target for each in statements if not isinstance(each, Store)}
 
     def run(self, cells: Sequence[int] | None) -> Tally:
-        (top,), copies = self.mapped.kernel.nests, self.mapped.copies
+        top, copies = self.mapped.kernel.top, self.mapped.copies
         start = Point(self.setting.tensors, {}, {})
         if cells is None and copies > 1:
             cells = range(top.trips)

@@ -26,7 +26,7 @@ def summarise(mapped: Mapped, tally: Tally, chip: Chip) -> KernelRun:
         bottleneck="launch" if launching > running else _bottleneck(mapped, tally),
         dram_utilisation=tally["bursts",] * chip.dram.burst_bytes / peak_bytes if running else 0.0,
         row_hit_rate=tally["row_hits",] / max(tally["bursts",], 1),
-        tree=_activity(mapped.kernel.nests[0], mapped, tally),
+        tree=_activity(mapped.kernel.top, mapped, tally),
     )
 
 

@@ -51,8 +51,7 @@ def interpret(
         require_memory(sum(each.size_bytes for each in kernel.writes), f"kernel '{kernel.name}'", kernel.span)
         counts.kernel_calls += 1
         tensors.update({tensor: poisoned(tensor.shape, tensor.dtype) for tensor in kernel.writes})
-        for nest in kernel.nests:
-            _run(nest, Point(tensors, {}, {}), counts)
+        _run(kernel.top, Point(tensors, {}, {}), counts)
 
     with np.errstate(all="ignore"):
         run_steps(program.body, tensors, launch, counts.while_trips)

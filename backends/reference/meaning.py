@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ...ir.expr import Apply, Index, Read
+from ...ir.expr import Apply, Read, positions_in
 from ...ir.graph import Definition, Nest, Scatter
 from ...ir.program import Program, all_steps, is_plain_nest
 from ...ir.schedule import Kernel
@@ -71,11 +70,7 @@ def _scattered(base: Array, scatter: Scatter, tensors: Mapping[Tensor, Array]) -
 def _working_bytes(definition: Definition) -> int:
     """Room for the largest array that the definition makes, and for one operand or temporary beside it."""
     made = [node.free for node in postorder([definition.body]) if isinstance(node, Apply | Read)]
-    return 2 * _FLOAT64_BYTES * max(_positions(indices) for indices in (definition.indices, *made))
-
-
-def _positions(indices: tuple[Index, ...]) -> int:
-    return math.prod(index.axis.size for index in indices)
+    return 2 * _FLOAT64_BYTES * max(positions_in(indices) for indices in (definition.indices, *made))
 
 
 def _require_room(definition: Definition) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...ir.cost import Work
 from ...ir.errors import Error
-from ...ir.expr import Apply, Expr, Index, Ref, TileEnd
+from ...ir.expr import Apply, Expr, Index, Ref
 from ...ir.schedule import Assign, Buffer, Combine, Engine, Interval, Range, Statement, Store
 from ...ir.types import DType, Tensor
 from ..evaluator import Array, Tile, Window
@@ -43,10 +43,6 @@ class Point(NumpyEvaluator):
         self._is_interior = is_interior
 
     def node(self, node: Expr, args: list[Tile]) -> Tile:
-        if isinstance(node, TileEnd):
-            window = self.window(node.index)
-            first = min(window.start, node.index.axis.size - window.extent)
-            return Tile((), self.integer(first + (window.extent - 1 if node.last else 0)))
         is_claimed = self._is_interior and isinstance(node, Apply) and node.op == "edge"
         if is_claimed and not args[0].array[self.inside(args[0].dims)].all():
             raise Error("an `edge` condition is false inside its loop's interior")

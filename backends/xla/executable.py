@@ -117,12 +117,12 @@ class Compiled:
         try:
             yield
         except Exception as failure:
-            if "mosaic_gpu" in self.emitters.values() and not is_hopper(device):
-                message = f"this program was compiled for a Hopper GPU, but the device here is '{device.device_kind}'"
-                raise Error(message, program.span, "it can be lowered and shown here, or run on 'numpy'") from failure
-            if "pallas_tpu" in self.emitters.values() and device.platform != "tpu":
-                message = f"this program was compiled for a TPU, but the device here is '{device.device_kind}'"
-                raise Error(message, program.span, "it can be lowered and shown here, or run on 'numpy'") from failure
+            needs = ("mosaic_gpu", "a Hopper GPU", is_hopper(device)), ("pallas_tpu", "a TPU", device.platform == "tpu")
+            for emitter, wanted, is_at_hand in needs:
+                if emitter in self.emitters.values() and not is_at_hand:
+                    message = f"this program was compiled for {wanted}, but the device here is '{device.device_kind}'"
+                    repair = "it can be lowered and shown here, or run on 'numpy'"
+                    raise Error(message, program.span, repair) from failure
             if "RESOURCE_EXHAUSTED" in str(failure):
                 raise Error(f"the device ran out of memory in '{program.name}'", program.span) from failure
             raise

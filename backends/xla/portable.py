@@ -40,8 +40,7 @@ class _Emitter:
 
     def kernel(self, kernel: Kernel) -> dict[Tensor, Array]:
         results = {each.name: self.packed(jnp.zeros(each.shape, each.dtype.numpy)) for each in kernel.writes}
-        for nest in kernel.nests:
-            self._controller(nest, {}, {}, results)
+        self._controller(kernel.top, {}, {}, results)
         return {tensor: self.unpacked(results[tensor.name], tensor) for tensor in kernel.writes}
 
     def packed(self, array: Array) -> Array:

@@ -20,9 +20,7 @@ def widened(kernel: Kernel, fixed: Collection[str]) -> Kernel:
     Only a split sweep's parts, and the order of a scatter that replaces, must stay as they are.
     """
     growing = dict.fromkeys(each.index for controller in kernel.controllers for each in controller.ranges)
-    replaces = (
-        each for nest in kernel.nests for each in nest.stores if isinstance(each, Combine) and each.op == "replace"
-    )
+    replaces = (each for each in kernel.top.stores if isinstance(each, Combine) and each.op == "replace")
     ordered = [index for each in replaces for index in [i for i in each.indices if i not in each.positions][:-1]]
     ordered += [each.part for controller in kernel.controllers for each in controller.ranges if each.part]
     growing = dict.fromkeys(index for index in growing if index.axis.name not in fixed and index not in ordered)

@@ -26,7 +26,7 @@ class Model:
 
     def __init__(self, kernel: Kernel, target: Target) -> None:
         self._target = target
-        (grid,) = kernel.nests
+        grid = kernel.top
         self._grid = grid.ranges
         inner = len(grid.ranges)
         self._work = [

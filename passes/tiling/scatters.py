@@ -32,7 +32,7 @@ def tile_scatter(nest: Nest, tile_nest: TileNest) -> Kernel:
     looped = [index for index in scatter.indices if index not in scatter.positions]
     fixed = {index.axis.name: 1 for index in looped[:-1]} if scatter.op == "replace" else {}
     taken = (*(ref.name for ref in start.buffers), *(stage.name for stage in start.stages))
-    (loop,) = tile_nest(Nest(nest.name, operands), fixed, taken).nests
+    loop = tile_nest(Nest(nest.name, operands), fixed, taken).top
 
     tiles: dict[Tensor, Expr] = {store.tensor: store.value for store in loop.stores}
     positions = tuple(tiles[tensors[each]] if each in computed else each for each in scatter.positions)
@@ -45,4 +45,4 @@ def tile_scatter(nest: Nest, tile_nest: TileNest) -> Kernel:
         ranges=tuple(sorted(loop.ranges, key=lambda each: scatter.indices.index(each.index))),
         body=(*(child for child in loop.body if child not in stores), stage),
     )
-    return dataclasses.replace(start, nests=(Controller(Control.SEQUENTIAL, (), (), (), (*start.nests, loop)),))
+    return dataclasses.replace(start, top=Controller(Control.SEQUENTIAL, (), (), (), (start.top, loop)))

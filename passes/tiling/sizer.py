@@ -71,7 +71,7 @@ class Sizer:
         nest = self.formulas.nest
         grid = StageCutter(loops, self._target, self._is_staged).controller(loops.grid)
         spans = tuple(each.span for each in nest.definitions if each.span)
-        return skip_tiles(Kernel(nest.name, (grid,), spans), self._target, loops.witnesses)
+        return skip_tiles(Kernel(nest.name, grid, spans), self._target, loops.witnesses)
 
     def _search(self, target: Target, slots: int | None, keep_rules: bool) -> tuple[Tiles, bool]:
         models: dict[frozenset[Axis], Model] = {}

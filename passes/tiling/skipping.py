@@ -30,7 +30,7 @@ def skip_tiles(kernel: Kernel, target: Target, witnesses: Collection[Ref]) -> Ke
     taken = [ref.name for ref in kernel.buffers] + [stage.name for stage in kernel.stages]
     taken += [index.axis.name for ref in kernel.buffers for index in ref.indices]
     skipper = _Skipper(target, Names(tuple(taken)), witnesses)
-    return dataclasses.replace(kernel, nests=tuple(skipper.controller(nest, (), {}) for nest in kernel.nests))
+    return dataclasses.replace(kernel, top=skipper.controller(kernel.top, (), {}))
 
 
 class _Skipper:

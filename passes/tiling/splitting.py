@@ -24,7 +24,7 @@ _LEAST_TRIPS_IN_A_PART = 4
 
 def part_count(kernel: Kernel, target: Target) -> int:
     """How many parts would fill the machine. It is 1 unless the kernel has just one loop: a fold over one index."""
-    (grid,) = kernel.nests
+    grid = kernel.top
     sweeps = [child for child in grid.body if isinstance(child, Controller)]
     if len(sweeps) != 1 or not sweeps[0].states or len(sweeps[0].ranges) != 1 or not grid.trips:
         return 1
@@ -33,14 +33,14 @@ def part_count(kernel: Kernel, target: Target) -> int:
 
 def dealt_out(kernel: Kernel, part: Index) -> Kernel:
     """The kernel with its sweep's tiles dealt out to the positions of `part`."""
-    (grid,) = kernel.nests
+    grid = kernel.top
     body = tuple(
         dataclasses.replace(child, ranges=(dataclasses.replace(child.ranges[0], part=part),))
         if isinstance(child, Controller)
         else child
         for child in grid.body
     )
-    return dataclasses.replace(kernel, nests=(dataclasses.replace(grid, body=body),))
+    return dataclasses.replace(kernel, top=dataclasses.replace(grid, body=body))
 
 
 def merging_nest(formulas: Formulas, fold: Fold, part: Index, stores: Mapping[Ref, Store]) -> Nest:

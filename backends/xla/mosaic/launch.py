@@ -13,6 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ....ir.errors import Refusal, Remark
+from ....ir.expr import Ref
 from ....ir.schedule import Kernel
 from ....ir.types import LARGEST_SIZE, DType, Tensor
 from ...evaluator import Array
@@ -23,7 +24,6 @@ from .cluster import AXIS, Cluster
 from .elements import array_dtype, array_shape
 from .grid import Grid
 from .plan import Plan
-from .shared import InShared
 from .workers import Block, Worker
 
 # A multiprocessor has 512 registers for each thread of a warpgroup. The loader hands most of its share to the others.
@@ -93,7 +93,7 @@ def _kernel_call(plan: Plan) -> Any:
             for tensor, form in plan.outbound.items()
         }
         peers = Cluster(plan.sides.blocks, cluster) if cluster else None
-        prepared = {ref: InShared(forms[ref], operands[ref.name][0]) for ref in plan.prepared}
+        prepared = {ref: operands[ref.name][0] for ref in plan.prepared}
         _start_workers(Block(plan, grid, lax.axis_index("block"), arrays, ins, outs, prepared, meeting, peers))
 
     return plgpu.kernel(
@@ -104,7 +104,7 @@ def _kernel_call(plan: Plan) -> Any:
                 ref.name: Inbound.allocations(forms[ref], plan.loads[ref].slots, plan.workers) for ref in plan.inbound
             },
             "outbound": {tensor.name: form.allocation(plan.workers) for tensor, form in plan.outbound.items()},
-            "operands": {ref.name: forms[ref].allocation(1) for ref in plan.prepared},
+            "operands": {ref.name: _room_to_prepare(ref, plan) for ref in plan.prepared},
             "meeting": plgpu.Barrier(num_arrivals=plan.workers) if plan.workers > 1 else None,
             "cluster": Cluster.allocations() if plan.sides.spread else None,
         },
@@ -118,6 +118,12 @@ def _kernel_call(plan: Plan) -> Any:
         **({"num_threads": warpgroups, "thread_name": "warpgroup"} if warpgroups > 1 else {}),
         **({"cluster": (plan.sides.blocks,), "cluster_names": (AXIS,)} if plan.sides.spread else {}),
     )
+
+
+def _room_to_prepare(ref: Ref, plan: Plan) -> Any:
+    if ref in plan.forms:
+        return plan.forms[ref].allocation(1)
+    return (plgpu.SMEM((plan.sides.extents[plan.prepared[ref].dims[0]],), ref.stored.numpy),)
 
 
 def _start_workers(block: Block) -> None:

@@ -52,6 +52,9 @@ class Layouts(JaxEvaluator):
     def window(self, index: Index) -> Window:
         return self.windows.get(index) or self.plan.sides.whole(index)
 
+    def tile_length(self, index: Index) -> int:
+        return self.plan.sides.tiles[index]
+
     def dims(self, indices: Iterable[Index]) -> tuple[Index, ...]:
         return tuple(sorted(super().dims(indices), key=lambda index: index is not self.rows))
 

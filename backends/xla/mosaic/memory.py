@@ -37,10 +37,18 @@ def store(array: Any, transfer: Transfer, here: Registers, tile: Tile) -> None:
     value = here.laid_out(value, dims)
     if not _is_plain(transfer, here):
         scatter(array, _places(transfer, here), value)
-    elif dims and here.rows and hasattr(plgpu, "store"):  # since JAX 0.12, a plain store must fill whole sectors
-        plgpu.store(_slice(array, transfer, here), value, optimized=False)
+    elif dims and here.rows:
+        write(_slice(array, transfer, here), value)
     else:
         _slice(array, transfer, here)[...] = value
+
+
+def write(target: Any, value: Array) -> None:
+    """From the tensor cores' layout, in accesses of any size."""
+    if hasattr(plgpu, "store"):  # since JAX 0.12, a plain store must fill whole sectors
+        plgpu.store(target, value, optimized=False)
+    else:
+        target[...] = value
 
 
 def slab_of(array: Any, transfer: Transfer, here: Registers, form: SharedForm, number: int) -> Any:

@@ -1,7 +1,8 @@
 """Right operands that the copy engine cannot deliver: computed, converted, gathered or misaligned ones.
 
 The tensor cores read a right operand only from shared memory. So the compute warpgroups *prepare* it: they run the
-statements that lead to it, with one of its own sides as the rows, and write the result there.
+statements that lead to it, with one of its own sides as the rows, and write the result there. The vectors of
+`vectors.py` are prepared likewise, and then every warpgroup reads the whole of each back.
 """
 
 from __future__ import annotations
@@ -19,33 +20,41 @@ from .sides import MATRIX_ROWS, Sides
 @dataclass(frozen=True)
 class Preparation:
     dims: tuple[Index, ...]  # its rows first
-    depth: Index
-    statements: tuple[Assign, ...]  # the last one fills the operand
+    depth: Index | None  # of the product that it is for
+    statements: tuple[Assign, ...]  # the last one fills the buffer
 
     @property
     def consumes(self) -> list[Ref]:
         return refs_in(each.value for each in self.statements)
 
 
-def preparations(kernel: Kernel, sides: Sides, delivered: Collection[Ref]) -> dict[Ref, Preparation]:
-    rights = {sides.operands(dot)[1]: dot for dot in sides.products}
-    return {ref: _preparation(kernel, sides, dot, delivered) for ref, dot in rights.items() if ref not in delivered}
+def preparations(
+    kernel: Kernel, sides: Sides, vectors: Iterable[Ref], delivered: Collection[Ref]
+) -> dict[Ref, Preparation]:
+    depths: dict[Ref, Index | None] = dict.fromkeys(vectors)
+    depths |= {sides.operands(dot)[1]: sides.wide(dot.over)[0] for dot in sides.products}
+    return {
+        ref: _preparation(kernel, sides, ref, depth, delivered) for ref, depth in depths.items() if ref not in delivered
+    }
 
 
-def _preparation(kernel: Kernel, sides: Sides, dot: Dot, delivered: Collection[Ref]) -> Preparation:
-    _, operand = sides.operands(dot)
-    statements = statements_behind(operand, kernel, sides, at_hand=delivered)
+def _preparation(
+    kernel: Kernel, sides: Sides, ref: Ref, depth: Index | None, delivered: Collection[Ref]
+) -> Preparation:
+    # A sweep leaves a vector that lacks the rows along the columns, where it also suits a tile with other rows.
+    states = (state for loop in kernel.controllers for state in loop.produces)
+    swept = {state: dims[0] for state in states if len(dims := sides.wide(state.indices)) == 1}
+    statements = statements_behind(ref, kernel, sides, at_hand={*delivered, *swept})
     nodes = list(postorder(each.value for each in statements))
-    if not statements or any(node in sides.products for node in nodes):
-        raise Unsupported(f"'{operand.name}', the right operand of a product, comes from a sweep or another product")
-
-    dims = sides.wide(operand.indices)
-    usable = [index for index in dims if _can_be_rows(index, nodes, sides)]
+    taken = {index for state, index in swept.items() if state in nodes}
+    if not statements or sides.rows in taken or any(node in sides.products for node in nodes):
+        raise Unsupported(f"'{ref.name}' lacks the rows, and comes from a sweep or a product")
+    dims = sides.wide(ref.indices)
+    usable = [index for index in dims if index not in taken and _can_be_rows(index, nodes, sides)]
     if not usable:
-        raise Unsupported(f"the tiles that '{operand.name}' is computed from have no index in common")
+        raise Unsupported(f"the tiles that '{ref.name}' is computed from have no index in common")
     contiguous = {each.dims[-1] for each in sides.transfers if each.ref in nodes and len(each.dims) == 2}
     rows = max(usable, key=lambda index: (index not in contiguous, sides.extents[index] % MATRIX_ROWS == 0))
-    (depth,) = sides.wide(dot.over)
     return Preparation(tuple(sorted(dims, key=lambda index: index is not rows)), depth, statements)
 
 

@@ -17,6 +17,7 @@ from .addressing import Recipes, recipes, without_unknown_bounds
 from .routes import routes
 from .shared import SharedForm, bulk_form
 from .sides import MATRIX_ROWS, THREADS, Sides
+from .vectors import with_vectors_apart
 
 _WIDEST_PRODUCT = {1: 256, 2: 256, 3: 192}  # by the number of compute warpgroups, which share the registers
 _WIDEST_ACCESS_BYTES = 16
@@ -30,24 +31,26 @@ class Plan:
     def __init__(self, kernel: Kernel) -> None:
         if any(0 in tensor.shape for tensor in (*kernel.reads, *kernel.writes)):
             raise Unsupported("it has an empty array")
-        if any(nest.scatters for nest in kernel.nests):
+        if kernel.top.scatters:
             raise Unsupported("it scatters")
         if len({stage.worker for stage in kernel.stages if stage.engine is not Engine.COPY}) > 1:
             raise Unsupported("its vector and matrix stages have different workers")
         self.sides = sides = Sides(kernel)
-        self.kernel = kernel = without_unknown_bounds(kernel, sides)
-        (self.top,) = kernel.nests
+        kernel, vectors = with_vectors_apart(without_unknown_bounds(kernel, sides), sides)
+        self.kernel = kernel
+        self.top = kernel.top
         for dot in sides.products:
             self._check_product(dot)
         self.loads = {each.ref: each for each in sides.transfers if not each.is_store}
         self.stores = {each.tensor: each for each in sides.transfers if each.is_store}
 
-        found = routes(kernel, sides)
+        found = routes(kernel, sides, vectors)
         self.forms, self.prepared = found.forms, found.prepared
         self.inbound = [ref for ref in self.forms if ref not in self.prepared]
         self.has_loader = any(self.loads[ref].is_early for ref in self.inbound)
         self.addressing = self._addressing()
         self.in_registers = self._in_registers()
+        self.prepared = {ref: each for ref, each in self.prepared.items() if each.depth or ref in self.in_registers}
         for node in self.in_registers:
             self._check(node)
         self.workers = self._workers()
@@ -79,7 +82,7 @@ class Plan:
         """Whether the compute warpgroups run it on their own rows."""
         if not isinstance(statement, Assign):
             return True
-        return statement.target in self.in_registers and statement.target not in self.forms
+        return statement.target in self.in_registers and not self._comes_through_shared(statement.target)
 
     def vector_width(self, index: Index) -> int:
         """How many neighbours along a one-dimensional tile a thread holds, so that it moves them in one access."""
@@ -90,6 +93,9 @@ class Plan:
         sides = self.sides
         share = sides.extents[index] // (THREADS * (sides.blocks if index in sides.spread else 1))
         return math.gcd(widest, share, sides.tiles[index], index.axis.size, *(each.pitch for each in transfers))
+
+    def _comes_through_shared(self, node: Expr) -> bool:
+        return node in self.forms or node in self.prepared
 
     def _outbound(self) -> dict[Tensor, SharedForm]:
         """Each warpgroup sends its own rows. What the copy engine cannot move goes straight from the registers."""
@@ -136,7 +142,7 @@ class Plan:
             if isinstance(node, Dot) and sides.uses_tensor_cores(node):
                 pending += [arg for arg in node.args if arg not in self.forms]
             else:
-                pending += [assigned[node]] if node in assigned and node not in self.forms else node.args
+                pending += [assigned[node]] if node in assigned and not self._comes_through_shared(node) else node.args
         return held
 
     def _check(self, node: Expr) -> None:

@@ -12,7 +12,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ....ir.expr import Apply, Combiner, Const, Dot, Expr, Index, Reduce, Reduction, Ref, TileEnd, combiner_of
+from ....ir.expr import Apply, Combiner, Const, Dot, Expr, Index, Reduce, Reduction, Ref, combiner_of
 from ....ir.types import LARGEST_SIZE, DType
 from ....ir.walk import postorder, replace, rewrite
 from ...evaluator import Array, Tile, Window
@@ -97,10 +97,6 @@ class Registers(Layouts):
             return Tile((), None)
         if isinstance(node, Apply) and node.args[0] in self._masks:
             return self._masked(node, *args[1:])
-        if isinstance(node, TileEnd):
-            length = self.plan.sides.tiles[node.index]
-            first = jnp.minimum(self.window(node.index).start, node.index.axis.size - length)
-            return Tile((), self.integer(first + (length - 1 if node.last else 0)))
         if isinstance(node, Apply) and node.op == "div" and self._divides_by_reciprocal(node, args):
             args = [args[0], self.apply("div", [Tile((), jnp.float32(1)), args[1]])]
             tile = self.apply("mul", args, self.dims(node.free))

@@ -17,15 +17,15 @@ class Routes:
     prepared: dict[Ref, Preparation]  # the copy engine loads the others
 
 
-def routes(kernel: Kernel, sides: Sides) -> Routes:
+def routes(kernel: Kernel, sides: Sides, vectors: list[Ref]) -> Routes:
     """Each demand below can cost the copy engine a load, which then makes demands of its own: so until none is left."""
     widest = dict.fromkeys(kernel.buffers, WIDEST_SWIZZLE_BYTES)
     while True:
         loads = (each for each in sides.transfers if not each.is_store)
         forms = {each.ref: form for each in loads if (form := bulk_form(each, sides, widest[each.ref]))}
-        prepared = preparations(kernel, sides, delivered=forms)
+        prepared = preparations(kernel, sides, vectors, delivered=forms)
         for ref, each in prepared.items():
-            if form := operand_form(each.dims, ref.stored, sides, widest[ref]):
+            if each.depth and (form := operand_form(each.dims, ref.stored, sides, widest[ref])):
                 forms[ref] = form
 
         # A warpgroup prepares 64 rows at a time, and two operands that are both in shared memory have one swizzle.

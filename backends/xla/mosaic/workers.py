@@ -44,7 +44,7 @@ class Block:
     arrays: Mapping[Tensor, Any]
     inbound: Mapping[Ref, Inbound]
     outbound: Mapping[Tensor, Outbound]
-    operands: Mapping[Ref, InShared]
+    prepared: Mapping[Ref, Any]  # the shared memory of each
     meeting: Any  # the barrier at which the compute warpgroups wait for each other
     cluster: Cluster | None
 
@@ -58,6 +58,7 @@ class Worker:
         self.computes = number is not None
         self._block = block
         self._number: Number = 0 if number is None else number
+        self._readers = {each: self._find_readers(each) for each in self.plan.kernel.controllers if self.computes}
 
     def run(self) -> None:
         top, sides = self.plan.top, self.plan.sides
@@ -102,14 +103,14 @@ class Worker:
 
     def acquire(self, child: Child, trip: Trip) -> None:
         """A shared tile is waited for just before its first reader."""
-        for ref, readers in self._readers(trip.controller).items():
+        for ref, readers in self._readers.get(trip.controller, {}).items():
             if child is readers[0]:
                 self.inbound[ref].wait(trip.counts[ref.name])
                 trip.refs[ref] = self.inbound[ref].tile(trip.counts[ref.name])
 
     def release(self, child: Child, trip: Trip) -> None:
         """It is given back just after its last."""
-        for ref, readers in self._readers(trip.controller).items():
+        for ref, readers in self._readers.get(trip.controller, {}).items():
             if child is readers[-1]:
                 self.inbound[ref].release(trip.counts[ref.name], self.plan.is_read_by_threads(ref))
 
@@ -118,14 +119,11 @@ class Worker:
         if self.computes and self.plan.workers > 1:
             pl.when(is_overlapping)(self._meet)
 
-    def _readers(self, controller: Controller) -> dict[Ref, list[Child]]:
+    def _find_readers(self, controller: Controller) -> dict[Ref, list[Child]]:
         """A tile that nobody reads is taken and given back where it is filled."""
-        return {
-            ref: [child for child in controller.body if ref in self.plan.reads(child)] or [stage]
-            for stage in controller.body
-            for ref in stage.produces
-            if ref in self.inbound and self.computes
-        }
+        filled = ((ref, stage) for stage in controller.body for ref in stage.produces if ref in self.inbound)
+        reads = {child: self.plan.reads(child) for child in controller.body}
+        return {ref: [child for child in reads if ref in reads[child]] or [stage] for ref, stage in filled}
 
     def _loop(self, controller: Controller, outside: Trip) -> None:
         rotation = rotation_of(controller, self.plan)
@@ -175,22 +173,29 @@ class Worker:
             refs[each.target] = value if is_loaded else here.held(each.target, value)
 
     def _prepare(self, ref: Ref, trip: Trip) -> None:
-        """The warpgroups take turns at 64 rows of a right operand, once all are done with the last one."""
-        preparation, shared = self.plan.prepared[ref], self._block.operands[ref]
-        shares, workers = self.plan.sides.extents[preparation.dims[0]] // MATRIX_ROWS, self.plan.workers
+        """The warpgroups take turns at 64 rows of it, once all are done with the last one."""
+        preparation, room = self.plan.prepared[ref], self._block.prepared[ref]
+        dims, workers = preparation.dims, self.plan.workers
+        shares = self.plan.sides.extents[dims[0]] // MATRIX_ROWS
 
         def share(turn: Array, _: None) -> None:
             refs = dict(trip.refs)
             here = Registers(self.plan, trip.windows, refs)
-            here.narrow(preparation.dims[0], turn * workers + self._number, MATRIX_ROWS)
+            here.narrow(dims[0], turn * workers + self._number, MATRIX_ROWS)
             self._follow(preparation.statements, here, refs)
-            here.write(shared, here.as_operand(ref, preparation.depth), here.offset)
+            if preparation.depth:
+                here.write(InShared(self.plan.forms[ref], room), here.as_operand(ref, preparation.depth), here.offset)
+            else:
+                memory.write(room.at[pl.ds(here.offset, MATRIX_ROWS)], here.laid_out(refs[ref].array, dims))
 
         self._meet()
         lax.fori_loop(0, lax.div(jnp.int32(shares + workers - 1 - self._number), jnp.int32(workers)), share, None)
         plgpu.commit_smem()
         self._meet()
-        trip.refs[ref] = Tile(shared.form.dims, shared)
+        if preparation.depth:
+            trip.refs[ref] = Tile(dims, InShared(self.plan.forms[ref], room))
+        else:
+            trip.refs[ref] = Tile(dims, plgpu.load(room, layout=self.view(trip).layout(dims), optimized=False))
 
     def _load(self, ref: Ref, here: Registers) -> Tile:
         load = self.plan.loads[ref]

@@ -17,7 +17,7 @@ _MOST_SCALARS = 2**15  # an eighth of a v5e's SMEM
 
 class Plan:
     def __init__(self, kernel: Kernel) -> None:
-        (self.top,) = kernel.nests
+        self.top = kernel.top
         self.kernel = kernel
         _check(kernel)
         self.loads, self.stores = list(loads_of(kernel)), list(stores_of(kernel))
@@ -68,7 +68,7 @@ def _check(kernel: Kernel) -> None:
     tensors = (*kernel.reads, *kernel.writes)
     if any(0 in each.shape for each in tensors) or any(each.trips == 0 for each in kernel.controllers):
         raise Unsupported("it has an empty axis")
-    if any(nest.scatters for nest in kernel.nests):
+    if kernel.top.scatters:
         raise Unsupported("it scatters")
     values = list(postorder(value for stage in kernel.stages for value in stage.values))
     operations = {(node.op, node.dtype) for node in values if isinstance(node, Apply)}

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 import jax.numpy as jnp
 from jax import lax
 
-from ....ir.expr import Combiner, Dot, Expr, Index, Read, Ref, TileEnd, builtin_combiner
+from ....ir.expr import Combiner, Dot, Expr, Index, Read, Ref, builtin_combiner
 from ....ir.types import DType
 from ...evaluator import Array, Tile, Window, split_dot
 from ..refusals import Unsupported
@@ -43,11 +43,6 @@ class Tiles(JaxEvaluator):
         return tile if is_right else Tile(tile.dims, _transposed(tile.array))
 
     def node(self, node: Expr, args: list[Tile]) -> Tile:
-        if isinstance(node, TileEnd):
-            # Bounds are about the tile that ends with its axis, and ours may reach on into the padding.
-            window = self.window(node.index)
-            start = jnp.minimum(self.integer(window.start), node.index.axis.size - window.extent)
-            return Tile((), start + (window.extent - 1 if node.last else 0))
         if isinstance(node, Dot) and not any(self._is_masked(index) for index in node.over):
             # With nothing to mask, the operands go to the matrix unit in the type that they are stored in.
             left, right = (self.refs[arg] for arg in node.args if isinstance(arg, Ref))
