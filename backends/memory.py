@@ -9,6 +9,7 @@ import psutil
 
 from ..ir.errors import Error, Span
 
+UNCHECKED_BYTES = 1 << 24  # asking the system costs more than allocating this much
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 

@@ -26,7 +26,7 @@ class Activity:
     """A controller or a stage, and how it spent its cycles: in all calls, and on average over the kernel's copies."""
 
     name: str
-    kind: str  # a `Control` or an `Engine`
+    kind: str  # a `Control` or an `Engine`; around several nests, "spatial", "for" or "while"
     firings: int
     busy_cycles: int
     starved_cycles: int  # waiting for a token from a producer

@@ -15,7 +15,7 @@ from . import routing
 from .agreement import reference_outputs
 from .arrays import Array
 from .binding import bind, elaborate
-from .compilation import Compilation, compile_program, is_ahead
+from .compilation import Compilation, compile_program, is_ahead, may_loop_kernels
 from .display import format_comparison, variant_name
 from .inputs import complete_inputs
 from .loading import Loaded, require_loaded
@@ -87,6 +87,8 @@ def _variants(program: Program, backend: str, asked: Options) -> list[Options]:
     """The options of each row: each pass that is still to run, and was not switched off, is added in its turn."""
     variants = [asked]
     if get_backend(backend).target(asked) is not None:
+        if asked.loop_kernels and may_loop_kernels(program, backend, asked):
+            variants.insert(0, dataclasses.replace(asked, loop_kernels=False))
         if asked.pipeline and is_ahead("metapipeline", program):
             variants.insert(0, dataclasses.replace(variants[0], pipeline=False, buffers=None))
         if asked.fuse and is_ahead("fuse", program):
@@ -103,7 +105,8 @@ def _compile_row(program: Program, backend: str, options: Options) -> Compilatio
         # That a variant does not fit the chip is itself a result.
         fuse = options.fuse if is_ahead("fuse", program) else None
         pipeline = options.pipeline if is_ahead("metapipeline", program) else None
-        return _Refused(Report(backend, device=None, fuse=fuse, pipeline=pipeline), cause)
+        looped = options.loop_kernels if may_loop_kernels(program, backend, options) else None
+        return _Refused(Report(backend, device=None, fuse=fuse, pipeline=pipeline, loop_kernels=looped), cause)
 
 
 def _run_row(row: Compilation, arrays: Sequence[Array | None], request: Request) -> Report | _Refused:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from ..backends import get_backend
 from ..backends.protocol import Executable
 from ..ir.options import Options
-from ..ir.program import Program
+from ..ir.program import Loop, Program
 from ..passes import PASS_NAMES, run_passes
 
 
@@ -49,6 +49,13 @@ def compile_program(program: Program, backend_name: str, options: Options) -> Co
     stages = {program.after: program} if target is None else run_passes(program, target, options)
     executable = backend.compile(list(stages.values())[-1], options)
     return Compilation(backend_name, options, stages, executable, time.perf_counter() - start)
+
+
+def may_loop_kernels(program: Program, backend_name: str, options: Options) -> bool:
+    """Whether `loop_kernels` has a say: the program has a loop, and the target and the other options allow it."""
+    target = get_backend(backend_name).target(options)
+    has_loop = any(isinstance(step, Loop) for step in program.body)
+    return bool(target and target.room_for) and has_loop and options.fuse and is_ahead("join", program)
 
 
 def is_ahead(pass_name: str, program: Program) -> bool:

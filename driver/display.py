@@ -21,7 +21,7 @@ _MOST_TREES = 8
 
 def variant_name(report: Report) -> str:
     fusion = {True: "fused", False: "unfused", None: "as written"}[report.fuse]
-    return f"{fusion} + metapipe" if report.pipeline else fusion
+    return fusion + " + metapipe" * bool(report.pipeline) + " + loop" * bool(report.loop_kernels)
 
 
 def format_comparison(reports: Sequence[Report]) -> str:

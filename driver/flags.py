@@ -56,6 +56,8 @@ class Common:
     no_pipeline: Annotated[bool, _flag("--no-pipeline", None, "One slot for each buffer; stages take turns.")] = False
     tile: Annotated[list[str] | None, _flag("--tile", "AXIS=N", "The tile of loops over an axis. Repeatable.")] = None
     buffers: Annotated[int | None, _flag("--buffers", "N", "The slots of each buffer between two workers.")] = None
+    no_loop_kernels: Annotated[bool, _flag("--no-loop-kernels", None, "On rdu, launch each trip of a loop.")] = False
+    donate: Annotated[list[str] | None, _flag("--donate", "NAME", "An input to update in place. Repeatable.")] = None
 
     def options(self) -> dict[str, Any]:
         """The keyword arguments for `jit` or `compare`."""
@@ -69,6 +71,8 @@ class Common:
             "pipeline": not self.no_pipeline,
             "tile": _assignments(self.tile, int, "--tile", "kv=64"),
             "buffers": self.buffers,
+            "loop_kernels": not self.no_loop_kernels,
+            "donate": self.donate,
             "chip": self._chip(),
         }
 

@@ -37,6 +37,8 @@ def jit(program: Loaded, backend: str | None = None, **options: Any) -> Function
         pipeline: False gives each buffer one slot, and runs stages in turn.
         tile: the tile of every loop over an axis, as in `{"kv": 64}`. By default, the compiler chooses.
         buffers: the slots of each buffer between two workers. By default, the compiler chooses.
+        loop_kernels: on "rdu", False launches a loop's kernel once for each trip.
+        donate: the parameters whose arrays the caller gives up, so that a `Scatter` can update them in place.
     """
     require_loaded(program)
     settings = read_settings(program, {"backend": backend, **options})

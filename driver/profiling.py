@@ -13,7 +13,7 @@ from ..ir.cost import program_cost
 from ..ir.errors import Error
 from .agreement import reference_outputs, worst_error
 from .arrays import Array
-from .compilation import Compilation
+from .compilation import Compilation, may_loop_kernels
 from .inputs import complete_inputs
 from .loading import Loaded
 from .report import Report, describe_kernels, list_remarks
@@ -63,6 +63,9 @@ def make_report(compilation: Compilation, measurement: Measurement | None) -> Re
         device=executable.device,
         fuse=options.fuse if compilation.reached("fuse") else None,
         pipeline=options.pipeline if compilation.reached("metapipeline") else None,
+        loop_kernels=options.loop_kernels
+        if may_loop_kernels(compilation.first, compilation.backend, options)
+        else None,
         remarks=list(dict.fromkeys([*list_remarks(executable), *measured.remarks])),
         kernel_calls=cost.kernel_calls,
         device_launches=measured.device_launches,

@@ -9,8 +9,7 @@ from typing import Any
 
 from ..backends.protocol import Activity, Executable, KernelRun
 from ..ir.cost import kernel_cost, tiles_of
-from ..ir.program import Program
-from ..ir.schedule import Kernel
+from ..ir.program import Launch, Program
 from .display import format_report
 
 
@@ -43,7 +42,10 @@ class StageReport(_Record):
 
 @dataclass(frozen=True, eq=False)
 class KernelReport(_Record):
-    """One kernel. Bytes, FLOPs and cycles are those of one call. Only a simulation fills the fields after `flops`."""
+    """One kernel. Bytes, FLOPs and cycles are those of one call. Only a simulation fills the fields after `flops`.
+
+    A `while` inside the kernel counts for one trip in the bytes and the FLOPs.
+    """
 
     name: str
     lines: list[int]
@@ -67,6 +69,7 @@ class Report:
     device: str | None  # None for a row of a comparison that could not be compiled
     fuse: bool | None  # None where the pass did not come up: on `numpy`, or in saved IR that is past it
     pipeline: bool | None
+    loop_kernels: bool | None = None  # None where no loop could have become one kernel call
     remarks: list[str] = field(default_factory=list)
     kernel_calls: int | None = None
     device_launches: int | None = None
@@ -102,7 +105,7 @@ def list_remarks(executable: Executable) -> list[str]:
 def describe_kernels(executable: Executable, runs: Mapping[str, KernelRun]) -> list[KernelReport]:
     program, emitters = executable.program, executable.emitters
     reports = []
-    for kernel in program.kernels:
+    for kernel in program.launches:
         cost = kernel_cost(kernel)
         lines, emitter = _lines_of(kernel, program), emitters.get(kernel.name)
         report = KernelReport(kernel.name, lines, emitter, tiles_of(kernel), cost.dram_bytes, cost.flops)
@@ -137,6 +140,6 @@ def _describe_stage(activity: Activity) -> StageReport:
     )
 
 
-def _lines_of(kernel: Kernel, program: Program) -> list[int]:
+def _lines_of(kernel: Launch, program: Program) -> list[int]:
     """Lines of the user's own file: a bare number from the prelude would mislead."""
     return sorted({span.line for span in kernel.spans if program.span is None or span.source is program.span.source})

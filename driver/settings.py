@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, cast
 
@@ -41,6 +41,8 @@ def read_settings(loaded: Loaded, given: Mapping[str, Any]) -> Settings:
         fuse=read_switch("fuse", given.get("fuse", True)),
         pipeline=read_switch("pipeline", given.get("pipeline", True)),
         tile={axis: read_integer(f"the tile of '{axis}'", size, least=1) for axis, size in tile.items()},
+        loop_kernels=read_switch("loop_kernels", given.get("loop_kernels", True)),
+        donate=_read_parameters(loaded, given.get("donate")),
         buffers=None if buffers is None else read_integer("buffers", buffers, least=1),
     )
     if options.buffers is not None and not options.pipeline:
@@ -73,6 +75,17 @@ def read_switch(option: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise Error(f"{option} must be True or False, not {value!r}")
     return value
+
+
+def _read_parameters(loaded: Loaded, value: object) -> tuple[str, ...]:
+    names = () if value is None else (value,) if isinstance(value, str) else value
+    if not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
+        raise Error(f"donate must be names of parameters, not {value!r}", repair="write donate=('keys', 'values')")
+    known = [parameter.name for parameter in loaded.parameters]
+    for name in names:
+        if name not in known:
+            raise Error(f"'{loaded.name}' has no parameter '{name}' to donate", loaded.span, did_you_mean(name, known))
+    return tuple(names)
 
 
 def _read_chip(value: Any) -> object:

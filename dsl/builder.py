@@ -22,7 +22,7 @@ class Region:
 
     steps: list[list[Definition] | Step] = field(default_factory=list)
     producers: dict[str, list[Definition]] = field(default_factory=dict)  # the nest of each pattern's tensor
-    scattered: set[Tensor] = field(default_factory=set)  # what scatters have made, and no result has claimed yet
+    finished: set[Tensor] = field(default_factory=set)  # what scatters and loops have made, and no result has claimed
 
     def close(self) -> tuple[Step, ...]:
         return tuple(Nest(step[0].tensor.name, tuple(step)) if isinstance(step, list) else step for step in self.steps)
@@ -67,15 +67,15 @@ class GraphBuilder:
         tensor = self.tensor(name, start.dtype, start.axes)
         definition = Definition(tensor, indices_of(tensor.axes), start.element, span)
         self.region.steps.append(Nest(tensor.name, (definition,), scatter))
-        self.region.scattered.add(tensor)
+        self.region.finished.add(tensor)
         return read(tensor).element
 
     def store(self, tensor: Tensor, value: Number, span: Span) -> None:
         """Defines `tensor` as `value`, converted: in the nest that produces the value if there is one, else a copy."""
         source = _whole_tensor(value)
-        if source in self.region.scattered and (source.dtype, source.axes) == (tensor.dtype, tensor.axes):
-            # Nothing may join a scatter's nest, but its tensor already holds the right bytes.
-            self.region.scattered.remove(source)
+        if source in self.region.finished and (source.dtype, source.axes) == (tensor.dtype, tensor.axes):
+            # Nothing may join a scatter's nest or a loop, but its tensor already holds the right bytes.
+            self.region.finished.remove(source)
             self.region.steps.append(View(tensor, source, span))
             return
         nest = self.region.producers.get(source.name) if source and len(source.axes) == len(tensor.axes) else None

@@ -87,6 +87,7 @@ class _LoopBuilder:
 
         carried = tuple(map(Carry, tensors if self._over else [*tensors, control], initial, following))
         graph.region.steps.append(Loop(control, self._over, carried, body.close(), self._span))
+        graph.region.finished.update(tensors)
         self._bind([read(tensor) for tensor in tensors])
 
     def _axis(self, node: syntax.Expression) -> Task[Axis]:

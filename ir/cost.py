@@ -8,18 +8,19 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from .expr import Apply, Const, Dot, Expr, Index, Read, Reduce, TileEnd, free_in
 from .graph import Nest
+from .memory import Owners
 from .ops import OPS
-from .program import Loop, Program, Release, Step, View, all_steps
+from .program import Launch, Loop, Program, Release, SpatialKernel, Step, all_steps
 from .schedule import Combine, Engine, Kernel, Range, Stage, Store, coupled_by
-from .types import DType
+from .types import DType, Tensor
 from .walk import postorder, refs_in
 
 
@@ -46,6 +47,9 @@ class ProgramCost:
     temporary_bytes: int
 
 
+Runs: TypeAlias = Iterator[tuple[Step, int]]
+
+
 def arithmetic(values: Iterable[Expr], ranges: tuple[Range, ...] = ()) -> Counter[Work]:
     """The float operations in some expressions, each shared node once."""
     work: Counter[Work] = Counter()
@@ -58,71 +62,89 @@ def arithmetic(values: Iterable[Expr], ranges: tuple[Range, ...] = ()) -> Counte
     return work
 
 
-def stage_work(stage: Stage, ranges: tuple[Range, ...] = ()) -> Counter[Work]:
+def stage_work(stage: Stage, ranges: tuple[Range, ...] = (), resident: Collection[Tensor] = ()) -> Counter[Work]:
+    """Only bytes that leave or enter the chip count, so not those of `resident` tensors."""
     work = arithmetic(stage.values, ranges)
     for statement in stage.statements:
-        if isinstance(statement, Store):
+        if isinstance(statement, Store) and statement.tensor not in resident:
             accesses = 2 if isinstance(statement, Combine) and statement.op != "replace" else 1  # it reads first
             work[Work(Engine.COPY, statement.indices, ranges)] += accesses * statement.tensor.dtype.size_bytes
-        elif isinstance(read := statement.value, Read):
+        elif isinstance(read := statement.value, Read) and read.tensor not in resident:
             work[Work(Engine.COPY, read.free, ranges)] += read.tensor.dtype.size_bytes
     return work
 
 
-def kernel_work(kernel: Kernel) -> Counter[Work]:
+def kernel_work(kernel: Kernel, resident: Collection[Tensor] = ()) -> Counter[Work]:
     work: Counter[Work] = Counter()
     for node, around in kernel.walk():
         if isinstance(node, Stage):
-            work.update(stage_work(node, tuple(each for controller in around for each in controller.ranges)))
+            work.update(stage_work(node, tuple(each for loop in around for each in loop.ranges), resident))
     return work
 
 
-def kernel_cost(kernel: Kernel) -> Cost:
-    totals: Counter[Engine] = Counter()
-    for work, amount in kernel_work(kernel).items():
-        totals[work.engine] += amount * repeats(work)
+def kernel_cost(kernel: Launch, resident: Collection[Tensor] = ()) -> Cost:
+    """Of one call. A `while` inside the kernel counts for one trip."""
+    totals = engine_totals(kernel, resident)
     return Cost(totals[Engine.COPY], totals[Engine.MATRIX] + totals[Engine.VECTOR])
 
 
-def tiles_of(kernel: Kernel) -> dict[str, int]:
-    """The tile of each axis in the kernel; the whole size where no loop cuts it."""
+def engine_totals(kernel: Launch, resident: Collection[Tensor] = ()) -> Counter[Engine]:
+    totals: Counter[Engine] = Counter()
+    resident = kernel.resident if isinstance(kernel, SpatialKernel) else resident
+    for step, times in runs_of([kernel]):
+        for work, amount in kernel_work(step, resident).items() if isinstance(step, Kernel) else ():
+            totals[work.engine] += times * amount * repeats(work)
+    return totals
+
+
+def runs_of(body: Iterable[Step], while_trips: Mapping[str, int] | None = None, times: int = 1) -> Runs:
+    """Every step, and how often it runs. `while_trips` has each `while`'s trips in all, by its condition's name."""
+    for step in body:
+        yield step, times
+        if isinstance(step, Loop) and step.over:
+            yield from runs_of(step.body, while_trips, times * step.over.size)
+        elif isinstance(step, Loop) and while_trips is not None:
+            yield from runs_of(step.body, while_trips, while_trips.get(step.control.name, 0))
+        elif isinstance(step, Loop | SpatialKernel):
+            yield from runs_of(step.body, while_trips, times)
+
+
+def tiles_of(kernel: Launch) -> dict[str, int]:
+    """The tile of each axis in the kernel; the whole size where no loop cuts it. Of several nests', the smallest."""
+    if isinstance(kernel, SpatialKernel):
+        tiles = [tiles_of(nest) for nest in kernel.nests]
+        return {axis: min(each.get(axis, tile) for each in tiles) for own in tiles for axis, tile in own.items()}
     whole = {index.axis.name: index.axis.size for ref in kernel.buffers for index in ref.indices}
     cut = {each.index.axis.name: each.extent for controller in kernel.controllers for each in controller.ranges}
     return cut | {name: size for name, size in whole.items() if name not in cut}
 
 
 def program_cost(program: Program, while_trips: Mapping[str, int] | None = None) -> ProgramCost:
-    """`while_trips` gives each `while` loop's trips in all, by the name of its condition."""
-    steps = list(all_steps(program.body))
-    results = {
-        *program.outputs,
-        *(step.source for step in steps if isinstance(step, View) and step.tensor in program.outputs),
-    }
-    written = (tensor for step in steps if isinstance(step, Nest | Kernel) for tensor in step.writes)
-    temporary_bytes = sum(tensor.size_bytes for tensor in written if tensor not in results)
-    calls = dram_bytes = flops = 0
-    pending: list[tuple[Step, int]] = [(step, 1) for step in program.body]
-    while pending:
-        step, times = pending.pop()
-        if isinstance(step, Loop):
-            if step.over:
-                trips = times * step.over.size
-            elif while_trips is None:
-                return ProgramCost(None, None, None, temporary_bytes)
-            else:
-                trips = while_trips.get(step.control.name, 0)
-            pending += [(inner, trips) for inner in step.body]
-        elif isinstance(step, Nest | Kernel):
-            cost = kernel_cost(step) if isinstance(step, Kernel) else _nest_cost(step)
-            calls, dram_bytes, flops = calls + times, dram_bytes + times * cost.dram_bytes, flops + times * cost.flops
-    return ProgramCost(calls, dram_bytes, flops, temporary_bytes)
+    """Under a `while` the counts are None, unless its trips are given."""
+    steps, owners, resident = list(all_steps(program.body)), Owners(program.body), program.resident
+    not_temporary = {*resident, *program.inputs, *(owners[output] for output in program.outputs)}
+    written = {owners[tensor] for step in steps if isinstance(step, Nest | Kernel) for tensor in step.writes}
+    temporary_bytes = sum(tensor.size_bytes for tensor in written - not_temporary)
+    if while_trips is None and any(isinstance(step, Loop) and not step.over for step in steps):
+        return ProgramCost(None, None, None, temporary_bytes)
+    runs = dict(runs_of(program.body, while_trips))
+    totals = [(runs[each], kernel_cost(each, resident)) for each in program.kernels]
+    totals += [(runs[each], _nest_cost(each)) for each in program.nests]
+    return ProgramCost(
+        sum(runs[each] for each in program.launches) + sum(runs[each] for each in program.nests),
+        sum(times * cost.dram_bytes for times, cost in totals),
+        sum(times * cost.flops for times, cost in totals),
+        temporary_bytes,
+    )
 
 
 def peak_bytes(program: Program) -> int:
     """The most off-chip memory that results and temporaries take at one time."""
     held = peak = 0
+    owners, resident = Owners(program.body), program.resident
     for step in all_steps(program.body):
-        held += 0 if isinstance(step, View) else sum(tensor.size_bytes for tensor in step.writes)
+        new = () if isinstance(step, SpatialKernel) else (each for each in step.writes if each not in resident)
+        held += sum(tensor.size_bytes for tensor in new if owners[tensor] == tensor)
         peak = max(peak, held)
         held -= sum(tensor.size_bytes for tensor in step.tensors) if isinstance(step, Release) else 0
     return peak

@@ -71,6 +71,7 @@ class Remark:
 
     text: str
     span: Span | None = None
+    stored: str | None = None  # the tensor whose going off chip it explains
 
     def __str__(self) -> str:
         return f"{self.span.source.name}:{self.span.line}: {self.text}" if self.span else self.text

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from .errors import Span
-from .expr import Expr, Index
+from .expr import Expr, Index, Read, positions_in
+from .packing import packed_indices
 from .types import Tensor
 from .walk import reads_in
 
@@ -34,20 +35,27 @@ SCATTER_OPS = ("add", "mul", "max", "min", "replace")
 class Scatter:
     """For each position of `indices`, in row-major order, combines `value` into a tensor at `positions`.
 
-    What falls outside the tensor is dropped.
+    What falls outside the tensor is dropped. The tensor may take over the memory of the one that it `overwrites`.
     """
 
     op: str
     indices: tuple[Index, ...]
     positions: tuple[Expr, ...]
     value: Expr
+    overwrites: Tensor | None = None
+
+
+def is_slice(tensor: Tensor, indices: tuple[Index, ...], positions: tuple[Expr, ...]) -> bool:
+    """Whether a scatter fills one block at scalar positions. No two of its updates can then meet."""
+    moving = [(position, axis) for position, axis in zip(positions, tensor.axes, strict=True) if position.free]
+    return moving == [(index, index.axis) for index in indices]
 
 
 @dataclass(frozen=True, eq=False)
 class Nest:
     """Definitions that one kernel computes, producers first. The front end makes one nest for each pattern.
 
-    A nest with a `scatter` has one definition, which gives its tensor's contents before the scatter.
+    A nest with a `scatter` stores only its last definition, which gives that tensor's contents before the scatter.
     """
 
     name: str
@@ -65,6 +73,24 @@ class Nest:
             self.scatter, positions=tuple(new[each] for each in self.scatter.positions), value=new[self.scatter.value]
         )
         return Nest(self.name, definitions, scatter)
+
+    @property
+    def scatters_a_slice(self) -> bool:
+        return self.scatter is not None and is_slice(self.writes[0], self.scatter.indices, self.scatter.positions)
+
+    @property
+    def base(self) -> Tensor | None:
+        """The tensor whose bytes a scatter starts from, unless it starts from a formula."""
+        start = self.definitions[-1]
+        if not self.scatter or not isinstance(start.body, Read) or start.body.tensor.dtype is not start.tensor.dtype:
+            return None
+        source, parts = start.body.tensor, [packed_indices(position) for position in start.body.args]
+        is_in_order = tuple(index for each in parts for index in each) == start.indices
+        return source if is_in_order and all(parts) and tuple(map(positions_in, parts)) == source.shape else None
+
+    @property
+    def overwrites(self) -> Tensor | None:
+        return self.scatter.overwrites if self.scatter else None
 
     @property
     def span(self) -> Span | None:

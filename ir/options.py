@@ -12,5 +12,7 @@ class Options:
     fuse: bool = True
     pipeline: bool = True
     tile: Mapping[str, int] = field(default_factory=dict)  # by axis name; the other axes are chosen
+    loop_kernels: bool = True
+    donate: tuple[str, ...] = ()  # names of inputs
     chip: object = None  # for a back end that simulates one: a `Chip`, or None for the default
     buffers: int | None = None  # slots of a buffer between two workers; None: chosen

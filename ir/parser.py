@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 from typing import TypeVar
 
@@ -25,7 +26,7 @@ from .expr import (
 )
 from .graph import SCATTER_OPS, Definition, Nest, Scatter
 from .ops import OPS
-from .program import Carry, Loop, Program, Release, Step, View
+from .program import Carry, Loop, Program, Release, SpatialKernel, Step, View
 from .schedule import (
     Assign,
     Buffer,
@@ -72,7 +73,7 @@ class _Reader:
 
     def program(self, tree: Node) -> Program:
         _, header, *items = tree.children
-        inputs, outputs, samples, body = [], [], [], []
+        inputs, outputs, donated, samples, body = [], [], list[Tensor](), [], []
         for item in items:
             match item.data:
                 case "axes":
@@ -84,6 +85,8 @@ class _Reader:
                     inputs.append(self._declare(item.children[0])[0])
                 case "output":
                     outputs.append(self._declare(item.children[0])[0])
+                case "donate":
+                    donated += map(self._tensor, item.children)
                 case "combiner":
                     self._combiner(item)
                 case "samples":
@@ -92,7 +95,7 @@ class _Reader:
                     body.append(self._step(item))
         name, after, target = (token and name_of(token) for token in header.children)
         parts = tuple(self._axes.values()), tuple(inputs), tuple(outputs), tuple(body), tuple(samples)
-        return Program(name, *parts, after=after, target=target, span=self._span(header))
+        return Program(name, *parts, after=after, target=target, span=self._span(header), donated=tuple(donated))
 
     def _combiner(self, tree: Node) -> None:
         name, constants, *lines = tree.children
@@ -117,22 +120,21 @@ class _Reader:
         first, *rest = tree.children
         match tree.data:
             case "nest":
-                lets: dict[str, Expr] = {}
-                definitions = self._definitions([line for line in rest if line.data != "scatter"], lets)
-                if not definitions:
-                    raise Error("a nest needs a definition", self._span(first))
-                if rest[-1].data != "scatter":
-                    return Nest(name_of(first), tuple(definitions))
-                each = self._scatter(rest[-1], lets)
-                if [each.tensor] != [definition.tensor for definition in definitions]:
-                    raise Error("a scatter goes into the one tensor that its nest defines", self._span(rest[-1]))
-                return Nest(
-                    name_of(first), tuple(definitions), Scatter(each.op, each.indices, each.positions, each.value)
-                )
+                return self._nest(first, rest)
             case "kernel":
-                top = self._controller(rest[0])
-                self._refs = {}
-                return Kernel(name_of(first), top, (self._span(first),))
+                overwrite, body = rest
+                source = overwrite and self._tensor(overwrite.children[2])
+                if overwrite:
+                    self._declare(overwrite.children[1])
+                top, self._refs = self._controller(body), {}
+                return Kernel(name_of(first), top, (self._span(first),), source)
+            case "spatial_kernel":
+                name, *lines = rest
+                if first == Control.PARALLEL.value:
+                    raise Error("the nests of a spatial kernel are `sequential` or a `metapipe`", self._span(first))
+                steps = tuple(self._step(line) for line in lines if line.data != "resident")
+                resident = (self._tensor(each) for line in lines if line.data == "resident" for each in line.children)
+                return SpatialKernel(name_of(name), steps, tuple(resident), first == Control.METAPIPE.value)
             case "view":
                 source = self._tensor(rest[0])
                 return View(self._declare(first)[0], source, self._span(first))
@@ -140,6 +142,25 @@ class _Reader:
                 return Release(tuple(self._tensor(name) for name in tree.children), self._span(first))
             case _:
                 return self._loop(tree)
+
+    def _nest(self, name: Token, lines: list[Node]) -> Nest:
+        lets: dict[str, Expr] = {}
+        definitions = self._definitions([line for line in lines if line.data != "scatter"], lets)
+        if not definitions:
+            raise Error("a nest needs a definition", self._span(name))
+        nest = Nest(name_of(name), tuple(definitions))
+        if lines[-1].data == "scatter":
+            each = self._scatter(lines[-1], lets)
+            if each.tensor != definitions[-1].tensor:
+                raise Error("a scatter goes into the last tensor that its nest defines", self._span(lines[-1]))
+            nest = dataclasses.replace(nest, scatter=Scatter(each.op, each.indices, each.positions, each.value))
+        if marks := [
+            line.children[0] for line in lines if line.data == "definition" and line.children[0] == "overwrite"
+        ]:
+            if not nest.scatter or not nest.base:
+                raise Error("only the plain copy that a scatter starts from can be made in place", self._span(marks[0]))
+            nest = dataclasses.replace(nest, scatter=dataclasses.replace(nest.scatter, overwrites=nest.base))
+        return nest
 
     def _loop(self, tree: Node) -> Loop:
         control, *axis = (child for child in tree.children if isinstance(child, Token))
@@ -164,8 +185,8 @@ class _Reader:
             if line.data == "let":
                 lets[name_of(line.children[0])] = value
             else:
-                local, typed, _ = line.children
-                definitions.append(Definition(*self._declare(typed), value, self._span(typed), stored=local is None))
+                mark, typed, _ = line.children
+                definitions.append(Definition(*self._declare(typed), value, self._span(typed), stored=mark != "local"))
                 lets.clear()
         return definitions
 

@@ -10,7 +10,7 @@ from typing import assert_never
 from .expr import Apply, Combiner, Const, Dot, Expr, Index, Read, Reduce, Ref, TileEnd
 from .graph import Definition, Nest
 from .ops import OPS
-from .program import Loop, Program, Release, Step, View
+from .program import Loop, Program, Release, SpatialKernel, Step, View
 from .schedule import Assign, Buffer, Combine, Controller, Interval, Kernel, Range, Stage, Statement, Store, Update
 from .types import Names, Tensor
 from .walk import postorder
@@ -35,6 +35,10 @@ RESERVED = frozenset(
         "part",
         "scatter",
         "view",
+        "donate",
+        "overwrite",
+        "spatial",
+        "resident",
         "nest",
         "kernel",
         "for",
@@ -93,6 +97,8 @@ def _program(program: Program) -> Iterator[str]:
         yield "axis " + ", ".join(f"{_name(axis.name)} = {axis.size}" for axis in program.axes)
     yield from (f"input {_declared(tensor)}" for tensor in program.inputs)
     yield from (f"output {_declared(tensor)}" for tensor in program.outputs)
+    if program.donated:
+        yield f"donate {_names(program.donated)}"
     for combiner in _combiners(program):
         yield f"combiner {_name(combiner.name)} from {', '.join(_constant(each) for each in combiner.identity)}:"
         lets, merged = _expressions(combiner.merged)
@@ -117,7 +123,8 @@ def _step(step: Step) -> Iterator[str]:
     match step:
         case Nest():
             yield f"nest {_name(step.name)}:"
-            yield from _indented(line for definition in step.definitions for line in _definition(definition))
+            for definition in step.definitions:
+                yield from _indented(_definition(definition, "overwrite " if step.overwrites else ""))
             if scatter := step.scatter:
                 lets, (*positions, value) = _expressions([*scatter.positions, scatter.value])
                 place = f"{_name(step.writes[0].name)}[{', '.join(positions)}]"
@@ -125,11 +132,18 @@ def _step(step: Step) -> Iterator[str]:
                 yield from _indented([*lets, f"scatter {scatter.op} {place} over {over} = {value}"])
         case Kernel():
             yield f"kernel {_name(step.name)}:"
+            if step.overwrites:
+                yield f"  overwrite {_declared(step.writes[0])} = {_name(step.overwrites.name)}"
             yield from _indented(_controller(step.top))
+        case SpatialKernel():
+            yield f"spatial {'metapipe' if step.is_overlapped else 'sequential'} {_name(step.name)}:"
+            if step.resident:
+                yield f"  resident {_names(step.resident)}"
+            yield from _indented(line for inner in step.body for line in _step(inner))
         case View():
             yield f"view {_declared(step.tensor)} = {_name(step.source.name)}"
         case Release():
-            yield "release " + ", ".join(_name(tensor.name) for tensor in step.tensors)
+            yield f"release {_names(step.tensors)}"
         case Loop():
             control = _name(step.control.name)
             yield f"for {control} in {_name(step.over.name)}:" if step.over else f"while {control}:"
@@ -140,11 +154,11 @@ def _step(step: Step) -> Iterator[str]:
             assert_never(step)
 
 
-def _definition(definition: Definition) -> Iterator[str]:
+def _definition(definition: Definition, if_stored: str = "") -> Iterator[str]:
     lets, (body,) = _expressions([definition.body])
     yield from lets
     head = f"{_name(definition.tensor.name)}: {definition.tensor.dtype}{_subscript(definition.indices)}"
-    yield f"{'' if definition.stored else 'local '}{head} = {body}"
+    yield f"{if_stored if definition.stored else 'local '}{head} = {body}"
 
 
 def _controller(controller: Controller) -> Iterator[str]:
@@ -267,6 +281,10 @@ def _constant(node: Const) -> str:
 def _declared(tensor: Tensor) -> str:
     axes = ", ".join(_name(axis.name) for axis in tensor.axes)
     return f"{_name(tensor.name)}: {tensor.dtype}" + (f"[{axes}]" if axes else "")
+
+
+def _names(tensors: Iterable[Tensor]) -> str:
+    return ", ".join(_name(tensor.name) for tensor in tensors)
 
 
 def _subscript(indices: tuple[Index, ...]) -> str:

@@ -81,7 +81,43 @@ class View:
         return (self.tensor,)
 
 
-Step: TypeAlias = Nest | Kernel | Loop | View | Release
+@dataclass(frozen=True, eq=False)
+class SpatialKernel:
+    """One launch of several tiled nests, each on units of its own, and of the loops around them.
+
+    Its `resident` tensors stay in the chip's memory, and end with it. If it `is_overlapped`, a nest waits only where it
+    needs another's result, so its other loads run ahead. Otherwise the nests take turns.
+    """
+
+    name: str
+    body: tuple[Step, ...]
+    resident: tuple[Tensor, ...] = ()
+    is_overlapped: bool = True
+
+    @property
+    def nests(self) -> list[Kernel]:
+        return [step for step in all_steps(self.body) if isinstance(step, Kernel)]
+
+    @property
+    def spans(self) -> tuple[Span, ...]:
+        return tuple(span for nest in self.nests for span in nest.spans)
+
+    @property
+    def span(self) -> Span | None:
+        return self.spans[-1] if self.spans else None
+
+    @property
+    def reads(self) -> tuple[Tensor, ...]:
+        own = {tensor for step in self.body for tensor in step.writes}
+        return tuple(dict.fromkeys(tensor for step in self.body for tensor in step.reads if tensor not in own))
+
+    @property
+    def writes(self) -> tuple[Tensor, ...]:
+        return tuple(tensor for step in self.body for tensor in step.writes if tensor not in self.resident)
+
+
+Step: TypeAlias = Nest | Kernel | SpatialKernel | Loop | View | Release
+Launch: TypeAlias = Kernel | SpatialKernel
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,6 +132,7 @@ class Program:
     target: str | None = None  # the name of the target, once a pass has looked at it
     remarks: tuple[Remark, ...] = ()
     span: Span | None = None
+    donated: tuple[Tensor, ...] = ()  # the inputs whose memory the caller gives up
 
     @property
     def nests(self) -> list[Nest]:
@@ -103,7 +140,18 @@ class Program:
 
     @property
     def kernels(self) -> list[Kernel]:
+        """Every tiled nest, those inside spatial kernels too."""
         return [step for step in all_steps(self.body) if isinstance(step, Kernel)]
+
+    @property
+    def launches(self) -> list[Launch]:
+        spatial = [step for step in all_steps(self.body) if isinstance(step, SpatialKernel)]
+        held = {nest for kernel in spatial for nest in kernel.nests}
+        return [step for step in all_steps(self.body) if isinstance(step, Kernel | SpatialKernel) and step not in held]
+
+    @property
+    def resident(self) -> set[Tensor]:
+        return {tensor for step in all_steps(self.body) if isinstance(step, SpatialKernel) for tensor in step.resident}
 
     def unused_names(self) -> Names:
         """A source of names for new tensors."""
@@ -116,16 +164,20 @@ class Program:
         return dataclasses.replace(self, body=tuple(body), remarks=tuple(dict.fromkeys((*self.remarks, *remarks))))
 
 
+def nests_of(launch: Launch) -> list[Kernel]:
+    return [launch] if isinstance(launch, Kernel) else launch.nests
+
+
 def is_plain_nest(step: Step) -> TypeGuard[Nest]:
     """Whether the step is only definitions, which can be regrouped and rewritten one by one."""
     return isinstance(step, Nest) and step.scatter is None
 
 
 def all_steps(body: Iterable[Step]) -> Iterator[Step]:
-    """Every step in order, those inside loops too."""
+    """Every step in order, those inside loops and spatial kernels too."""
     for step in body:
         yield step
-        if isinstance(step, Loop):
+        if isinstance(step, Loop | SpatialKernel):
             yield from all_steps(step.body)
 
 

@@ -17,6 +17,7 @@ from typing import TypeAlias
 
 from .errors import Span
 from .expr import Const, Dot, Expr, Index, Read, Ref, TileEnd
+from .graph import is_slice
 from .types import Axis, Tensor
 from .walk import postorder, reads_in, refs_in
 
@@ -67,6 +68,10 @@ class Combine(Store):
 
     op: str
     positions: tuple[Expr, ...]  # indices and buffers
+
+    @property
+    def is_slice(self) -> bool:
+        return is_slice(self.tensor, self.indices, self.positions)
 
 
 Statement: TypeAlias = Assign | Update | Store
@@ -225,11 +230,15 @@ class Controller:
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """One launch. `spans` are the patterns that went into it."""
+    """A tiled nest, which is one launch unless a `SpatialKernel` holds it. `spans` are the patterns that went into it.
+
+    A kernel that `overwrites` a tensor only scatters: what it writes starts as that tensor, in that tensor's memory.
+    """
 
     name: str
     top: Controller
     spans: tuple[Span, ...] = ()
+    overwrites: Tensor | None = None
 
     def walk(self) -> Iterator[tuple[Stage | Controller, tuple[Controller, ...]]]:
         return self.top.walk()
@@ -255,8 +264,12 @@ class Kernel:
         return {buffer.ref: buffer for each in self.controllers for buffer in (*each.states, *each.buffers)}
 
     @property
-    def reads(self) -> tuple[Tensor, ...]:
+    def loads(self) -> tuple[Tensor, ...]:
         return tuple(dict.fromkeys(read.tensor for stage in self.stages for read in reads_in(stage.values)))
+
+    @property
+    def reads(self) -> tuple[Tensor, ...]:
+        return (*self.loads, self.overwrites) if self.overwrites else self.loads
 
     @property
     def writes(self) -> tuple[Tensor, ...]:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
+from .errors import Refusal
+from .program import SpatialKernel
 from .schedule import Engine
 from .types import LARGEST_SIZE
 
@@ -78,7 +80,8 @@ class Target:
     spatial: bool = False  # whether every stage has units, and so a worker, of its own
     most_operations: int | None = None  # that one kernel can hold, on a machine that lays them out side by side
     most_streams: int | None = None  # likewise for loads and stores
-    several_nests: bool = False  # whether one kernel may hold more than one nest
+    # Where one kernel may hold several nests: says why the machine has no room for these, if it has none.
+    room_for: Callable[[SpatialKernel], Refusal | None] | None = field(default=None, compare=False)
 
     @property
     def spaces(self) -> dict[str, Space]:

@@ -8,7 +8,8 @@ from typing import assert_never
 from .errors import Span
 from .expr import Apply, Dot, Expr, Index, Read, Reduce, Ref, TileEnd
 from .graph import Definition, Nest, Scatter
-from .program import Loop, Program, Release, Step, View
+from .memory import may_be_resident, places_in_memory, unsafe_overwrites
+from .program import Loop, Program, Release, SpatialKernel, Step, View, all_steps
 from .schedule import Assign, Combine, Control, Controller, Kernel, Stage, Store, Update, engine_for
 from .types import DType, Tensor
 from .walk import postorder
@@ -36,6 +37,10 @@ def _are_distinct(items: Iterable[object]) -> bool:
     return len(set(listed)) == len(listed)
 
 
+def _is_alike(one: Tensor, other: Tensor) -> bool:
+    return (one.dtype, one.size_bytes) == (other.dtype, other.size_bytes)
+
+
 class _Verifier:
     def __init__(self) -> None:
         self._names: set[str] = set()
@@ -54,6 +59,9 @@ class _Verifier:
         written = {tensor for step in program.body if not isinstance(step, Loop) for tensor in step.writes}
         for output in program.outputs:
             _require(output in written & visible, f"no kernel leaves the output '{output.name}' as declared", span)
+        _require(set(program.donated) <= set(program.inputs), "only an input can be donated", span)
+        for step, refusal in unsafe_overwrites(program).items():
+            raise Invalid(f"'{step.writes[0].name}' cannot be updated in place: {refusal.reason}", step.span)
 
     def _define(self, tensors: Iterable[Tensor], visible: set[Tensor], span: Span | None) -> None:
         for tensor in tensors:
@@ -63,7 +71,7 @@ class _Verifier:
 
     def _region(self, body: Iterable[Step], visible: set[Tensor], releasable: set[Tensor]) -> None:
         for step in body:
-            if isinstance(step, Nest | Kernel):
+            if isinstance(step, Nest | Kernel | SpatialKernel):
                 _require(step.name not in self._step_names, f"two kernels are called '{step.name}'", step.span)
                 self._step_names.add(step.name)
             match step:
@@ -72,13 +80,14 @@ class _Verifier:
                 case Kernel():
                     _KernelVerifier(visible).kernel(step)
                     self._define(step.writes, visible, step.span)
+                case SpatialKernel():
+                    self._spatial_kernel(step, visible)
                 case Loop():
                     self._loop(step, visible)
                 case View():
                     tensor, source = step.tensor, step.source
                     _require(source in visible, f"'{source.name}' is not available here", step.span)
-                    is_alike = (tensor.dtype, tensor.size_bytes) == (source.dtype, source.size_bytes)
-                    _require(is_alike, "a view has the type and the size of its source", step.span)
+                    _require(_is_alike(tensor, source), "a view has the type and the size of its source", step.span)
                     self._define([tensor], visible, step.span)
                 case Release():
                     for tensor in step.tensors:
@@ -89,14 +98,23 @@ class _Verifier:
                     assert_never(step)
             releasable.update(step.writes)
 
+    def _spatial_kernel(self, kernel: SpatialKernel, visible: set[Tensor]) -> None:
+        span, steps, resident = kernel.span, list(all_steps(kernel.body)), set(kernel.resident)
+        is_plain = kernel.nests and all(isinstance(step, Kernel | Loop | View) for step in steps)
+        _require(is_plain, f"kernel '{kernel.name}' must hold tiled nests, and otherwise only loops and views", span)
+        self._region(kernel.body, visible, releasable=set())
+        own = set(may_be_resident(kernel.body))
+        for tensor in kernel.resident:
+            _require(tensor in own, f"'{tensor.name}' cannot be resident: it is scattered, or from outside", span)
+        for group in places_in_memory(kernel.body):
+            names = ", ".join(sorted(f"'{tensor.name}'" for tensor in group))
+            _require(group <= resident or group.isdisjoint(resident), f"all or none of {names} are resident", span)
+        visible -= resident
+
     def _nest(self, nest: Nest, visible: set[Tensor]) -> None:
         _require(nest.writes, f"nest '{nest.name}' stores nothing", nest.span)
         if nest.scatter:
-            _require(len(nest.definitions) == 1, "a nest with a scatter has one definition", nest.span)
-            _scattered(nest.writes[0], nest.scatter, nest.span)
-            for node in postorder(nest.expressions):
-                _require(not isinstance(node, Ref | TileEnd), "only a kernel has tiles", nest.span)
-                _operand(node, visible, nest.span)
+            self._scatter(nest, nest.scatter, visible)
         for definition in nest.definitions:
             _definition(definition, visible)
             if definition.stored:
@@ -107,6 +125,18 @@ class _Verifier:
                 _require(is_new, f"'{name}' is defined twice", definition.span)
                 visible.add(definition.tensor)
         visible.difference_update(definition.tensor for definition in nest.definitions if not definition.stored)
+
+    def _scatter(self, nest: Nest, scatter: Scatter, visible: set[Tensor]) -> None:
+        *others, start = nest.definitions
+        _require(nest.writes == (start.tensor,), "a nest with a scatter stores only its last definition", nest.span)
+        _require(not others or nest.scatters_a_slice, "only a scatter at scalar positions has local values", nest.span)
+        _require(nest.overwrites in (None, nest.base), "only a plain copy can be made in place", nest.span)
+        _scattered(start.tensor, scatter, nest.span)
+        for exprs, local in (([start.body, *scatter.positions], []), ([scatter.value], others)):
+            for node in postorder(exprs):
+                _require(not isinstance(node, Ref | TileEnd), "only a kernel has tiles", nest.span)
+                if not (isinstance(node, Read) and any(node.tensor == each.tensor for each in local)):
+                    _operand(node, visible, nest.span)
 
     def _loop(self, loop: Loop, visible: set[Tensor]) -> None:
         span, control = loop.span, loop.control
@@ -173,9 +203,18 @@ class _KernelVerifier:
         self._stage_names: set[str] = set()
         self._stored: dict[Tensor, tuple[Controller, ...]] = {}  # and the controllers around each store
         self._names: set[str] = set()
+        self._is_in_place = False
 
     def kernel(self, kernel: Kernel) -> None:
         _require(kernel.writes, f"kernel '{kernel.name}' stores nothing", kernel.span)
+        if source := kernel.overwrites:
+            self._is_in_place, (tensor, *_) = True, kernel.writes
+            _require(source in self._tensors, f"'{source.name}' is not available here", kernel.span)
+            _require(
+                _is_alike(tensor, source), f"'{tensor.name}' cannot take the place of '{source.name}'", kernel.span
+            )
+            is_lone = [type(store) for store in kernel.top.stores] == [Combine]
+            _require(is_lone, "a kernel that overwrites has one scatter, and no other store", kernel.span)
         self._controller(kernel.top, (), filled=set())
 
     def _controller(self, controller: Controller, outer: tuple[Controller, ...], filled: set[Ref]) -> None:
@@ -250,8 +289,13 @@ class _KernelVerifier:
         )
         shared = [each for each in around if each in self._stored.get(store.tensor, ())]
         is_after = bool(shared) and shared[-1].control is Control.SEQUENTIAL and not _bound_by(shared)
-        _require(is_after, f"all of '{name}' must be stored first, under a `sequential` without a range", span)
-        _require(all(each.control is not Control.PARALLEL for each in around), "a scatter runs in order", span)
+        _require(
+            is_after or self._is_in_place,
+            f"all of '{name}' must be stored first, under a `sequential` without a range",
+            span,
+        )
+        is_in_order = all(each.control is not Control.PARALLEL for each in around)
+        _require(is_in_order or store.is_slice, "a scatter whose updates may meet runs in order", span)
 
     def _stage(self, stage: Stage, around: tuple[Controller, ...], filled: set[Ref]) -> None:
         span = stage.span

@@ -7,14 +7,15 @@ after:   nest total:  local e[r, c] = exp(x[r, c])
 
 Definitions are placed from the last to the first, so all the readers of a value have their nests by the time that
 its turn comes. Readers of the same data first try to join each other; then the producer tries to join them. Any
-grouping without a cycle is legal. `grouping.py` judges which ones pay, and `tile` finds the loops for each.
+grouping without a cycle is legal. `grouping.py` judges which ones pay, `cuts.py` moves boundaries to better places,
+and `tile` finds the loops for each.
 """
 
 from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import networkx as nx
 
@@ -24,12 +25,24 @@ from ..ir.options import Options
 from ..ir.program import Program, Step, View, is_plain_nest, map_regions, map_steps
 from ..ir.target import Target
 from ..ir.types import Names, Tensor
-from .grouping import Group, is_cheaper_than_its_value
+from .cuts import later_cuts
+from .grouping import Group
+from .prices import is_cheaper_than_a_launch, is_cheaper_than_its_value
 
 
 def fuse(program: Program, target: Target, options: Options) -> Program:
     remarks: list[Remark] = []
-    body = map_regions(program.body, program.outputs, lambda steps, kept: _Region(steps, kept, target, remarks).fused())
+    kept = set(program.inputs).difference(program.donated)
+
+    def fused(steps: list[Step], results: set[Tensor]) -> list[Step]:
+        region = _Region(steps, results, kept, target, cuts={})
+        if cuts := later_cuts(region.steps, region.refusals):
+            again = _Region(steps, results, kept, target, cuts)
+            region = again if len(again.steps) <= len(region.steps) else region
+        remarks.extend(region.remarks)
+        return region.steps
+
+    body = map_regions(program.body, program.outputs, fused)
     names = Names()
     is_single = [type(step) for step in body if not isinstance(step, View)] == [Nest]
 
@@ -42,69 +55,99 @@ def fuse(program: Program, target: Target, options: Options) -> Program:
 
 
 class _Region:
-    """The steps between loops' boundaries. A loop, a view or a scatter is one opaque reader and writer here."""
+    """The steps between loops' boundaries. A loop, a view or a scatter that is no slice is opaque here.
 
-    def __init__(self, steps: list[Step], results: set[Tensor], target: Target, remarks: list[Remark]) -> None:
+    Nothing may overwrite the `kept` tensors. Those in `cuts` go off chip, for the reasons given.
+    """
+
+    def __init__(
+        self, steps: list[Step], results: set[Tensor], kept: set[Tensor], target: Target, cuts: Mapping[Tensor, Refusal]
+    ) -> None:
+        self.remarks: list[Remark] = []
+        self.refusals: dict[Tensor, Refusal] = {}
         self._results = results
+        self._kept = kept | results
         self._target = target
-        self._remarks = remarks
+        self._cuts = cuts
         self._items = [item for step in steps for item in (step.definitions if is_plain_nest(step) else [step])]
         self._patterns = {each: step for step in steps if isinstance(step, Nest) for each in step.definitions}
         self._producers = {each.tensor: each for each in self._items if isinstance(each, Definition)}
         self._readers: defaultdict[Tensor, dict[Group | Step, None]] = defaultdict(dict)  # ordered sets
-        self._flow = nx.DiGraph()  # from each group or loop to those that read what it stores
+        self._overwriters: dict[Tensor, Group | Step] = {}  # the scatters that are the last to read their bases
+        self._flow = nx.DiGraph()  # from each group or loop to those that must come after it
+        self.steps = list(self._fused())
 
-    def fused(self) -> Iterator[Step]:
+    def _fused(self) -> Iterator[Step]:
         for item in reversed(self._items):
             if isinstance(item, Definition):
                 self._place(item)
-                continue
-            self._flow.add_node(item)
-            for tensor in item.writes:
-                self._flow.add_edges_from((item, reader) for reader in self._join_siblings(tensor))
-                del self._readers[tensor]
-            for tensor in item.reads:
-                self._readers[tensor][item] = None
+            else:
+                self._place_whole(item)
         for tensor in list(self._readers):  # what is left comes from outside the region
             self._join_siblings(tensor)
 
         places: dict[Definition | Step, int] = {item: place for place, item in enumerate(self._items)}
 
         def last_place(node: Group | Step) -> int:
-            return max(places[each] for each in node.members) if isinstance(node, Group) else places[node]
+            if not isinstance(node, Group):
+                return places[node]
+            return places[node.scatter] if node.scatter else max(places[each] for each in node.members)
 
         for node in nx.lexicographical_topological_sort(self._flow, key=last_place):
             if isinstance(node, Group):
-                members = sorted(node.members, key=places.__getitem__)
+                members = sorted((each for each in node.members if each in places), key=places.__getitem__)
                 definitions = tuple(dataclasses.replace(each, stored=each in node.stored) for each in members)
-                node = Nest(self._patterns[members[-1]].name, definitions)
+                if node.scatter:
+                    node = dataclasses.replace(node.scatter, definitions=(*definitions, *node.scatter.definitions))
+                else:
+                    node = Nest(self._patterns[members[-1]].name, definitions)
             yield node
+
+    def _place_whole(self, step: Step) -> None:
+        is_open = isinstance(step, Nest) and step.scatters_a_slice and len(step.definitions) == 1
+        node = Group(self._target, step) if is_open and isinstance(step, Nest) else step
+        self._flow.add_node(node)
+        for tensor in step.writes:
+            self._flow.add_edges_from((node, reader) for reader in self._join_siblings(tensor))
+            del self._readers[tensor]
+        if isinstance(step, Nest) and step.base and step.base not in self._kept and not self._readers[step.base]:
+            self._overwriters[step.base] = node
+        for tensor in step.reads:
+            self._readers[tensor][node] = None
 
     def _place(self, definition: Definition) -> None:
         readers = self._join_siblings(definition.tensor)
         del self._readers[definition.tensor]
-        verdicts = {group: group.refusal(definition) for group in readers if isinstance(group, Group)}
+        verdicts = {group: self._refusal(group, definition) for group in readers if isinstance(group, Group)}
         willing = [group for group, refusal in verdicts.items() if refusal is None]
         must_store = definition.tensor in self._results or len(willing) < len(readers)
 
-        if not must_store and (
-            len(willing) <= 1 or is_cheaper_than_its_value(definition, self._producers, self._target)
-        ):
+        is_shared = len(willing) > 1 and not is_cheaper_than_its_value(definition, self._producers, self._target)
+        home = self._earliest(definition, willing, readers) if must_store or is_shared else None
+        is_copied = not is_shared or (not home and is_cheaper_than_a_launch(definition, self._producers, self._target))
+        if is_copied and not must_store:
             for group in willing:
                 self._add(group, definition, store=False)
             return
-
-        home = self._earliest(definition, willing, readers) or Group(self._target)
+        home = home or Group(self._target)
         self._add(home, definition, store=True)
         self._flow.add_node(home)
         self._flow.add_edges_from((home, reader) for reader in readers if reader is not home)
         if definition.tensor not in self._results:
             self._explain(definition, next(filter(None, verdicts.values()), None), readers)
 
+    def _refusal(self, group: Group, definition: Definition) -> Refusal | None:
+        for tensor in definition.reads:
+            if tensor in self._overwriters and nx.has_path(self._flow, self._overwriters[tensor], group):
+                return Refusal(f"it reads '{tensor.name}', which a scatter then updates in place")
+        return self._cuts.get(definition.tensor) or group.refusal(definition, self._producers)
+
     def _add(self, group: Group, definition: Definition, store: bool) -> None:
         group.add(definition, store)
         for tensor in definition.reads:
             self._readers[tensor][group] = None
+            if tensor in self._overwriters:
+                self._flow.add_edge(group, self._overwriters[tensor])
 
     def _earliest(self, definition: Definition, willing: list[Group], readers: list[Group | Step]) -> Group | None:
         """A reader that can also store the value for the others, because it waits for none of them."""
@@ -139,4 +182,5 @@ class _Region:
         if refusal is None and all(isinstance(reader, Group) for reader in readers):
             refusal = Refusal(f"{len(readers)} kernels read it")
         if refusal:
-            self._remarks.append(Remark(f"'{definition.tensor.name}' goes off chip: {refusal.reason}", definition.span))
+            name, self.refusals[definition.tensor] = definition.tensor.name, refusal
+            self.remarks.append(Remark(f"'{name}' goes off chip: {refusal.reason}", definition.span, stored=name))

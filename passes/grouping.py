@@ -6,19 +6,19 @@ index maps, and it may be read under a loop that it does not vary with but canno
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from ..ir.cost import arithmetic
 from ..ir.errors import Refusal
 from ..ir.expr import Apply, Dot, Expr, Index, Read, Reduce, free_in, positions_in
-from ..ir.graph import Definition
-from ..ir.schedule import Engine
+from ..ir.graph import Definition, Nest
 from ..ir.target import Target
 from ..ir.types import Tensor
-from ..ir.walk import Substitution, postorder, unused_indices
+from ..ir.walk import Substitution, postorder, reads_in, unused_indices
+from .prices import bytes_read, computing_seconds, storing_seconds
 
 # Limits that keep a kernel's code, and its worst case under small tiles, in bounds.
 MOST_REDUCTIONS = 24
@@ -28,8 +28,6 @@ MOST_INDEX_MAPS = 16
 # A reduction may make its nest serial if the rest of the nest is no more than this many times its own work.
 _SERIAL_WORK = 4
 
-_LONGEST_CONE = 32  # of patterns that are looked through for the sources of a value
-_PRICE_OF_GROWTH = 4  # in times its traffic, for storing a value that is larger than its sources
 
 # A reduction ends a stage, and may bring a repair with it.
 _OPERATIONS_IN_A_REDUCTION = 12
@@ -54,6 +52,7 @@ class _Use:
 
     positions: tuple[Expr, ...]
     levels: tuple[_Level, ...]
+    swept: frozenset[int] = frozenset()  # the lengths of the reductions that it feeds, even from outside their loops
 
     @property
     def depth(self) -> int:
@@ -61,9 +60,10 @@ class _Use:
 
 
 class Group:
-    """A nest in the making."""
+    """A nest in the making. One that ends in a `scatter` computes the updates, and stores nothing else."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, scatter: Nest | None = None) -> None:
+        self.scatter = scatter
         self.members: dict[Definition, None] = {}
         self.stored: set[Definition] = set()
         self._target = target
@@ -74,14 +74,18 @@ class Group:
         self._reductions = 0
         self._operations = 0
         self._largest_domain = 0
+        if scatter and (updates := scatter.scatter):
+            self.add(
+                dataclasses.replace(scatter.definitions[-1], indices=updates.indices, body=updates.value), store=True
+            )
 
     @property
     def reads(self) -> list[Tensor]:
         return list(self._uses)
 
     def add(self, definition: Definition, store: bool) -> None:
+        self._parallel = self._parallel.intersection(*self._long_reduction_indices(definition))
         uses = [self._seen_by_producer(use) for use in self._uses.pop(definition.tensor, {})]
-        self._parallel = self._parallel_with(definition, uses)
         if store:
             indices = set(definition.indices)
             self._parallel = self._parallel & indices if self.stored else indices
@@ -110,7 +114,8 @@ class Group:
     def can_merge(self, other: Group) -> bool:
         """Two nests can share their outer loops when the results of one have all the indices of the other's."""
         return (
-            (self._shape <= other._shape or other._shape <= self._shape)
+            not (self.scatter or other.scatter)
+            and (self._shape <= other._shape or other._shape <= self._shape)
             and self._reductions + other._reductions <= MOST_REDUCTIONS
             and not self._lacks_room(other._operations, other.reads, len(other.stored))
             and not self._is_starved(other._parallel, other._largest_domain)
@@ -121,10 +126,12 @@ class Group:
         """Whether the nest computes the whole of a value anyway, in loops that a store can share."""
         indices = set(definition.indices)
         is_whole = any(use.positions == definition.indices for use in self._uses[definition.tensor])
-        return is_whole and self._parallel <= indices
+        return is_whole and self._parallel <= indices and not self.scatter
 
-    def refusal(self, definition: Definition) -> Refusal | None:
+    def refusal(self, definition: Definition, producers: Mapping[Tensor, Definition]) -> Refusal | None:
         """Why the nest should read this value from memory rather than compute it."""
+        if self.scatter and any(read.tensor == definition.tensor for read in reads_in(self.scatter.expressions[:-1])):
+            return Refusal("a scatter starts from it, or takes its position from it")
         uses = [self._seen_by_producer(use) for use in self._uses[definition.tensor]]
         if len({use.positions for use in uses}) > MOST_INDEX_MAPS:
             return Refusal(f"it is read in more than {MOST_INDEX_MAPS} different ways")
@@ -135,14 +142,41 @@ class Group:
                 return Refusal(f"its reader's kernel already has {MOST_REDUCTIONS} reductions")
             if any(use.depth >= DEEPEST_REDUCTION for use in uses):
                 return Refusal(f"reductions would nest more than {DEEPEST_REDUCTION} deep")
-            for used in self._long_reduction_indices(definition, uses):
+            for used in self._long_reduction_indices(definition):
                 if self._is_starved(used, _domain(definition)):
                     return Refusal("its reader's kernel would have no axis left to run in parallel")
-        times = self._evaluations(uses) / max(math.prod(definition.tensor.shape), 1)
-        allowance = _storing_seconds(definition.tensor, definition.reads, self._target)
-        if times > 1 and (times - 1) * _seconds(definition, self._target) > allowance:
+        return self._too_slow(definition, uses, producers)
+
+    def _too_slow(
+        self, definition: Definition, uses: list[_Use], producers: Mapping[Tensor, Definition]
+    ) -> Refusal | None:
+        target, size = self._target, max(positions_in(definition.indices), 1)
+        operands = bytes_read(definition)
+        # What the nest loads anyway is free here, but a kernel that stored the value would have to load it again.
+        is_local = not any(self._is_long(index.axis.size) for index in _reduced(definition))
+        at_hand = sum(count for tensor, count in operands.items() if is_local and self._has(tensor, producers))
+        extra_bytes = max(sum(operands.values()) - at_hand - definition.tensor.size_bytes, 0)
+        seconds = computing_seconds(definition, target) + extra_bytes / target.dram_bytes_per_second
+        allowance = storing_seconds(definition.tensor, sum(operands.values()), target)
+        allowance += at_hand / target.dram_bytes_per_second
+        if ((times := self._evaluations(uses) / size) - 1) * seconds > allowance:
             return Refusal(f"computing it {times:.3g} times over would cost more than storing it")
+        cells = max((self._cells(use) for use in uses), default=size)
+        if _reduced(definition) and (min(size, target.parallel_units) / max(cells, 1) - 1) * seconds > allowance:
+            return Refusal(f"its reader's kernel would spread it over only {cells} of {target.parallel_units} units")
         return None
+
+    def _has(self, tensor: Tensor, producers: Mapping[Tensor, Definition]) -> bool:
+        """Whether the nest reads the tensor in any case, or all that one elementwise step makes it from."""
+        if tensor in self._uses:
+            return True
+        source = producers.get(tensor)
+        return source is not None and not _reduced(source) and all(each in self._uses for each in source.reads)
+
+    def _cells(self, use: _Use) -> int:
+        """Over how many units the nest could deal a value out. A long sweep can be split."""
+        dealt = (each for each in use.levels if each.index in self._parallel or self._is_long(each.size))
+        return math.prod(level.size for level in dealt if level.index)
 
     def _lacks_room(self, operations: int, reads: Iterable[Tensor], stores: int) -> Refusal | None:
         """On a spatial target, each operation and each stream takes hardware for as long as the kernel runs."""
@@ -159,14 +193,19 @@ class Group:
             return False
         return bool(indices) or (self._target.parallel_units > 1 and self._largest_domain > _SERIAL_WORK * domain)
 
-    def _parallel_with(self, definition: Definition, uses: list[_Use]) -> set[Index]:
-        return self._parallel.intersection(*self._long_reduction_indices(definition, uses))
+    def _long_reduction_indices(self, definition: Definition) -> list[set[Index]]:
+        """A reduction that takes a loop is run once, outside the loops over the result's other indices.
 
-    def _long_reduction_indices(self, definition: Definition, uses: list[_Use]) -> list[set[Index]]:
-        """A reduction that takes a loop is run once, outside the loops over the result's other indices."""
-        if not any(self._is_long(index.axis.size) for index in _reduced(definition)):
-            return []
-        return [set(free_in(use.positions)) for use in uses if use.depth == 0]
+        Not so inside another such loop; nor for a scalar that feeds a sweep of the same length, which it can join.
+        """
+        lengths = [index.axis.size for index in _reduced(definition) if self._is_long(index.axis.size)]
+        found = []
+        for use in self._uses.get(definition.tensor, ()) if lengths else ():
+            used = set(free_in(use.positions))
+            is_inside = any(each.is_reduced and self._is_long(each.size) and each.index in used for each in use.levels)
+            if not is_inside and (used or len(lengths) > 1 or lengths[0] not in use.swept):
+                found.append(used)
+        return found
 
     def _seen_by_producer(self, use: _Use) -> _Use:
         """Drops the loops that the value can be hoisted out of. A reduction that fits one tile is no loop."""
@@ -178,7 +217,7 @@ class Group:
             for level in use.levels
             if level.index in used or level.depth < depth
         ]
-        return _Use(use.positions, tuple(levels))
+        return _Use(use.positions, tuple(levels), use.swept)
 
     def _uses_inside(self, definition: Definition, use: _Use) -> Iterator[tuple[Tensor, _Use]]:
         mapping: dict[Index, Expr] = dict(zip(definition.indices, use.positions, strict=True))
@@ -186,7 +225,8 @@ class Group:
             fresh = unused_indices(bound, taken=free_in(use.positions))
             inner = mapping | dict(zip(bound, fresh, strict=True))
             positions = tuple(self._substitute(arg, inner) for arg in read.args)
-            yield read.tensor, _Use(positions, use.levels + _levels(fresh, use.depth + 1))
+            swept = use.swept.union(filter(self._is_long, (index.axis.size for index in fresh)))
+            yield read.tensor, _Use(positions, use.levels + _levels(fresh, use.depth + 1), swept)
 
     def _evaluations(self, uses: list[_Use]) -> int:
         """How many elements would be computed. Reads at the same positions in the same sweep share theirs."""
@@ -201,45 +241,6 @@ class Group:
 
     def _is_long(self, size: int) -> bool:
         return size > self._target.widest_tile
-
-
-def is_cheaper_than_its_value(definition: Definition, producers: Mapping[Tensor, Definition], target: Target) -> bool:
-    """Whether it comes, cheaply, from less than it would write, as a mask or a matrix of scores does.
-
-    Each reader then has a copy. Operands that are as large as it is count for what they come from in turn.
-    """
-    value, cone, sources = definition.tensor, [definition], set()
-    for member in cone:
-        for tensor in member.reads:
-            if tensor not in producers or math.prod(tensor.shape) < math.prod(value.shape):
-                sources.add(tensor)
-            elif producers[tensor] not in cone:
-                cone.append(producers[tensor])
-        if len(cone) > _LONGEST_CONE:
-            return False
-    is_smaller = sum(tensor.size_bytes for tensor in sources) < value.size_bytes
-    return is_smaller and sum(_computing_seconds(each, target) for each in cone) <= _storing_seconds(
-        value, sources, target
-    )
-
-
-def _storing_seconds(value: Tensor, sources: Iterable[Tensor], target: Target) -> float:
-    """What computing a value again may cost. One that outgrows its sources takes memory as well as time."""
-    outgrows = value.size_bytes > sum(tensor.size_bytes for tensor in sources)
-    traffic = 2 * value.size_bytes / target.dram_bytes_per_second
-    return traffic * (_PRICE_OF_GROWTH if outgrows else 1) + target.launch_seconds
-
-
-def _seconds(definition: Definition, target: Target) -> float:
-    """The time to compute the value once, beyond the time to read it."""
-    extra_bytes = sum(tensor.size_bytes for tensor in definition.reads) - definition.tensor.size_bytes
-    return _computing_seconds(definition, target) + max(extra_bytes, 0) / target.dram_bytes_per_second
-
-
-def _computing_seconds(definition: Definition, target: Target) -> float:
-    rates = {Engine.MATRIX: target.matrix_flops_per_second, Engine.VECTOR: target.vector_flops_per_second}
-    work = arithmetic([definition.body]).items()
-    return sum(flops * positions_in(each.indices) / rates[each.engine] for each, flops in work)
 
 
 def _levels(indices: Iterable[Index], depth: int) -> tuple[_Level, ...]:

@@ -7,11 +7,13 @@ import dataclasses
 from ..ir.capacity import require_fit
 from ..ir.errors import Error, did_you_mean
 from ..ir.options import Options
-from ..ir.program import Program
+from ..ir.program import Program, SpatialKernel
 from ..ir.target import Target
 from ..ir.verify import Invalid, verify
 from .fuse import fuse
+from .join import join
 from .metapipeline import metapipeline
+from .overwrite import overwrite
 from .simplify import simplify
 from .storage import storage
 from .tile import tile
@@ -19,8 +21,10 @@ from .tile import tile
 PIPELINE = (
     simplify,
     fuse,  # before tiling, so that a fused nest is tiled once
+    overwrite,  # once the order of the nests is settled, and before the copies that it saves are tiled
     tile,
     metapipeline,  # after tiling, which creates the loads to overlap
+    join,  # when it is known how much of the chip each nest takes
     storage,  # last, when it is settled which values leave the chip
 )
 PASS_NAMES = tuple(each.__name__ for each in PIPELINE)
@@ -30,7 +34,8 @@ def run_passes(program: Program, target: Target, options: Options) -> dict[str, 
     """The program as it is given, and after each pass that it has not been through yet."""
     done = _passes_done(program)
     _check_options(program, target, options, done)
-    switched_off = {"fuse": not options.fuse, "metapipeline": not options.pipeline}
+    switched_off = {"fuse": not options.fuse, "join": not options.fuse, "metapipeline": not options.pipeline}
+    program = _with_donations(program, options)
     history = {program.after: program}
     for each in PIPELINE[len(done) :]:
         name = each.__name__
@@ -43,7 +48,15 @@ def run_passes(program: Program, target: Target, options: Options) -> dict[str, 
             raise AssertionError(f"the pass '{name}' broke the IR: {broken}") from broken
     for kernel in program.kernels:
         require_fit(kernel, target)
+    for launch in program.launches:
+        if isinstance(launch, SpatialKernel) and not target.room_for:
+            raise Error(f"a kernel for '{target.name}' holds one nest, and no loop around it", launch.span)
     return history
+
+
+def _with_donations(program: Program, options: Options) -> Program:
+    donated = (each for each in program.inputs if each in program.donated or each.name in options.donate)
+    return dataclasses.replace(program, donated=tuple(donated))
 
 
 def _passes_done(program: Program) -> tuple[str, ...]:
@@ -59,6 +72,8 @@ def _passes_done(program: Program) -> tuple[str, ...]:
 def _check_options(program: Program, target: Target, options: Options, done: tuple[str, ...]) -> None:
     readers = {
         "fuse": ("fuse", not options.fuse),
+        "donate": ("overwrite", options.donate),
+        "loop_kernels": ("join", not options.loop_kernels),
         "tile": ("tile", options.tile),
         "pipeline": ("metapipeline", not options.pipeline),
         "buffers": ("metapipeline", options.buffers),

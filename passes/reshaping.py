@@ -10,22 +10,23 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TypeGuard, TypeVar
 
 from ..ir.expr import Apply, Const, Dot, Expr, Index, Read, Reduce, apply
-from ..ir.graph import Nest
+from ..ir.graph import Definition, Nest, Scatter
+from ..ir.packing import pack, packed_indices, strides_of
 from ..ir.program import Step, View, is_plain_nest
 from ..ir.types import Axis, Names, Tensor
 from ..ir.walk import postorder, reads_in, rebuild_reduction, rewrite, unused_indices, with_args
 
+Place = TypeVar("Place", bound=Expr)
 Parts = tuple[Axis, ...]  # the axes that one axis is split into, outermost first
-
-_MOST_PARTS = 32
 
 
 def split_merged_indices(steps: list[Step], results: set[Tensor], names: Names) -> Iterator[Step]:
     """Splits each index that a definition takes apart. What a loop or the caller reads is given back as a view."""
-    kept = results | {tensor for step in steps if not is_plain_nest(step) for tensor in step.reads}
+    kept = results | {tensor for step in steps for tensor in _read_as_it_is(step)}
     changed: dict[Tensor, tuple[Tensor, list[Parts]]] = {}
 
     def redirected(node: Expr) -> Expr:
@@ -37,6 +38,9 @@ def split_merged_indices(steps: list[Step], results: set[Tensor], names: Names) 
         )
 
     for step in steps:
+        if _is_lone_slice(step):
+            yield from _split_slice(step, redirected, names)
+            continue
         if not is_plain_nest(step):
             yield step
             continue
@@ -60,12 +64,48 @@ def split_merged_indices(steps: list[Step], results: set[Tensor], names: Names) 
         yield from views
 
 
+def _is_lone_slice(step: Step) -> TypeGuard[Nest]:
+    return isinstance(step, Nest) and step.scatters_a_slice and len(step.definitions) == 1
+
+
+def _read_as_it_is(step: Step) -> Iterable[Tensor]:
+    if _is_lone_slice(step):
+        return (read.tensor for read in reads_in(step.expressions[:-1]))
+    return () if is_plain_nest(step) else step.reads
+
+
+def _split_slice(nest: Nest, redirected: Callable[[Expr], Expr], names: Names) -> Iterator[Step]:
+    """The updates are split like any definition, and with them the tensor that they land in."""
+    assert nest.scatter
+    (start,), value = nest.definitions, rewrite([nest.scatter.value], redirected)[nest.scatter.value]
+    splits = _splits(value, (*nest.scatter.indices, *start.indices))
+    splits = {
+        index: parts for index, parts in splits.items() if index in nest.scatter.indices and index in start.indices
+    }
+
+    def finer(exprs: Iterable[Place]) -> tuple[Place | Index, ...]:
+        return tuple(
+            part for each in exprs for part in (splits.get(each, [each]) if isinstance(each, Index) else [each])
+        )
+
+    if not splits:
+        yield dataclasses.replace(nest, scatter=dataclasses.replace(nest.scatter, value=value))
+        return
+    indices, old = finer(start.indices), start.tensor
+    tensor = Tensor(names.fresh(f"{old.name}_split"), old.dtype, tuple(index.axis for index in indices))
+    scatter = Scatter(
+        nest.scatter.op, finer(nest.scatter.indices), finer(nest.scatter.positions), _with_splits(value, splits)
+    )
+    yield Nest(nest.name, (Definition(tensor, indices, _with_splits(start.body, splits), start.span),), scatter)
+    yield View(old, tensor, start.span)
+
+
 def sliced(read: Read) -> tuple[Parts, tuple[Expr, ...]] | None:
     """The finer shape and the positions under which `x[s, h * 64 + d]` is the plain slice `x[s, h, d]`."""
     axes: list[Axis] = []
     positions: list[Expr] = []
     for arg, axis in zip(read.args, read.tensor.axes, strict=True):
-        parts = _packed(arg)
+        parts = packed_indices(arg)
         is_whole = len(parts) > 1 and math.prod(each.axis.size for each in parts) == axis.size
         axes += [each.axis for each in parts] if is_whole else [axis]
         positions += parts if is_whole else [arg]
@@ -84,7 +124,7 @@ def _splits(body: Expr, own: Sequence[Index]) -> dict[Index, tuple[Index, ...]]:
         for index, found_digits in digits.items():
             strides, axes = zip(*sorted(found_digits, key=lambda digit: (-digit[0], -digit[1].size)), strict=True)
             is_complete = (
-                list(strides) == _strides(axes) and math.prod(each.size for each in axes) == index.axis.size > 0
+                list(strides) == strides_of(axes) and math.prod(each.size for each in axes) == index.axis.size > 0
             )
             if is_complete and len(axes) > 1 and index not in splits:
                 splits[index] = unused_indices((Index(axis, 0) for axis in axes), taken)
@@ -93,7 +133,7 @@ def _splits(body: Expr, own: Sequence[Index]) -> dict[Index, tuple[Index, ...]]:
 
 
 def _with_splits(body: Expr, splits: Mapping[Index, tuple[Index, ...]]) -> Expr:
-    new: dict[Expr, Expr] = {index: _pack(parts) for index, parts in splits.items()}
+    new: dict[Expr, Expr] = {index: pack(parts) for index, parts in splits.items()}
     for node in postorder([body], skip=splits.__contains__):
         args = [new[arg] for arg in node.args]
         if isinstance(node, Reduce | Dot):
@@ -119,54 +159,21 @@ def _digit_of(position: Expr, axis: Axis) -> tuple[Index, int] | None:
     return None
 
 
-def _strides(axes: Sequence[Axis]) -> list[int]:
-    return [math.prod(axis.size for axis in axes[place + 1 :]) for place in range(len(axes))]
-
-
 def _digits(position: Expr, axes: Parts) -> list[Expr]:
     if len(axes) == 1:
         return [position]
     digits = []
-    for place, (axis, stride) in enumerate(zip(axes, _strides(axes), strict=True)):
+    for place, (axis, stride) in enumerate(zip(axes, strides_of(axes), strict=True)):
         digit = _unpacked(apply("floordiv", position, Const(stride))) if place < len(axes) - 1 else position
         digits.append(_unpacked(apply("mod", digit, Const(axis.size))) if place else digit)
     return digits
 
 
-def _pack(parts: Sequence[Index]) -> Expr:
-    packed: Expr = parts[0] if parts else Const(0)
-    for part in parts[1:]:
-        packed = apply("add", apply("mul", packed, Const(part.axis.size)), part)
-    return packed
-
-
-def _packed(position: Expr) -> list[Index]:
-    """The indices that a position is the row-major packing of, or none."""
-    terms: list[tuple[int, Index]] = []
-    pending = [(position, 1)]
-    while pending and len(terms) < _MOST_PARTS:
-        match pending.pop():
-            case Index() as index, scale:
-                terms.append((scale, index))
-            case Apply("add", (left, right)), scale:
-                pending += [(right, scale), (left, scale)]
-            case Apply("mul", (operand, Const(int(factor))) | (Const(int(factor)), operand)), scale:
-                pending.append((operand, scale * factor))
-            case Const(0), _:
-                pass
-            case _:
-                return []
-    terms.sort(key=lambda term: (-term[0], -term[1].axis.size))
-    parts = [index for _, index in terms]
-    is_packing = not pending and [scale for scale, _ in terms] == _strides([each.axis for each in parts])
-    return parts if is_packing and len(set(parts)) == len(parts) else []
-
-
 def _unpacked(node: Expr) -> Expr:
     """(h * 64 + d) // 64 = h and (h * 64 + d) % 64 = d, when d has 64 positions."""
     match node:
-        case Apply("floordiv" | "mod", (position, Const(int(divisor)))) if parts := _packed(position):
+        case Apply("floordiv" | "mod", (position, Const(int(divisor)))) if parts := packed_indices(position):
             for cut in range(len(parts), -1, -1):
                 if math.prod(each.axis.size for each in parts[cut:]) == divisor:
-                    return _pack(parts[:cut] if node.op == "floordiv" else parts[cut:])
+                    return pack(parts[:cut] if node.op == "floordiv" else parts[cut:])
     return node

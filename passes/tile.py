@@ -10,6 +10,7 @@ is cut does `algebra` derive a fold for it, which is why the choice of tiles and
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping
 
 from ..ir.capacity import overflow, require_fit
@@ -19,8 +20,8 @@ from ..ir.graph import Nest
 from ..ir.options import Options
 from ..ir.program import Program, Step, map_regions
 from ..ir.schedule import Controller, Kernel
-from ..ir.target import Target
-from ..ir.types import Axis, Names
+from ..ir.target import Role, Target
+from ..ir.types import LARGEST_SIZE, Axis, Names
 from .tiling.formulas import Formulas
 from .tiling.model import Tiles
 from .tiling.scatters import tile_scatter
@@ -50,6 +51,7 @@ class _Tiling:
         self._names = program.unused_names()
         self._other_names = Names((*(axis.name for axis in program.axes), *(nest.name for nest in program.nests)))
         self._steps: list[Step] = []
+        self._merged: dict[tuple[Axis, ...], Axis] = {}
 
     def region(self, steps: list[Step]) -> list[Step]:
         self._steps = []
@@ -60,10 +62,19 @@ class _Tiling:
         return self._steps
 
     def _sizer(self, nest: Nest, fixed: Mapping[str, int], taken: tuple[str, ...]) -> Sizer:
-        formulas = Formulas(nest, self._names)
-        self._steps += formulas.views.values()
+        formulas = Formulas(nest, self._names, self._merged_axis)
+        self._steps += formulas.views
         options = dataclasses.replace(self._options, tile={**self._options.tile, **fixed})
         return Sizer(formulas, self._target, options, taken)
+
+    def _merged_axis(self, parts: tuple[Axis, ...]) -> Axis | None:
+        """Where a tile can have any number of sides, nothing is gained. An axis that the user has tiled stays."""
+        if self._target.rule(Role.BATCH).most > 1 or any(axis.name in self._options.tile for axis in parts):
+            return None
+        if parts not in self._merged and (size := math.prod(axis.size for axis in parts)) <= LARGEST_SIZE:
+            self._merged[parts] = Axis(self._other_names.fresh("_".join(axis.name for axis in parts)), size)
+            self.axes.append(self._merged[parts])
+        return self._merged.get(parts)
 
     def _kernel(self, nest: Nest, fixed: Mapping[str, int], taken: tuple[str, ...]) -> Kernel:
         sizer = self._sizer(nest, fixed, taken)

@@ -9,7 +9,8 @@ import numpy as np
 
 from ...ir.errors import Error
 from ...ir.expr import Index, Read
-from ...ir.program import Loop, Program, Release, Step, View
+from ...ir.memory import Owners
+from ...ir.program import Loop, Program, Release, SpatialKernel, Step
 from ...ir.types import Tensor
 from ..evaluator import Array
 from ..reference.tiles import Point
@@ -23,9 +24,13 @@ def lay_out(program: Program, chip: Chip) -> Mapping[Tensor, int]:
     """Each array's first byte. It goes in the lowest gap that holds it, and `release` makes gaps."""
     bases: dict[Tensor, int] = {}
     live: dict[Tensor, tuple[int, int]] = {}
+    owners, resident = Owners(program.body), program.resident
 
     def add(tensors: Iterable[Tensor]) -> None:
-        for tensor in tensors:
+        for tensor in (each for each in tensors if each not in resident):
+            if owners[tensor] != tensor:
+                bases[tensor] = bases[owners[tensor]]
+                continue
             size, start = math.ceil(tensor.size_bytes / _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES, 0
             for taken_start, taken_stop in sorted(live.values()):
                 if taken_start - start >= size:
@@ -41,8 +46,8 @@ def lay_out(program: Program, chip: Chip) -> Mapping[Tensor, int]:
 
     def region(body: Iterable[Step]) -> None:
         for step in body:
-            if isinstance(step, View):
-                bases[step.tensor] = bases[step.source]
+            if isinstance(step, SpatialKernel):
+                region(step.body)
                 continue
             add(step.writes)
             if isinstance(step, Release):

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from ...ir.cost import Work, kernel_cost, repeats
 from ...ir.expr import Ref
 from ...ir.schedule import Control, Controller, Kernel, Stage, extents_under
+from ...ir.types import Tensor
 from .chip import Chip
 from .engines import Count, EngineModel, Width, engine_model
 from .memories import Access, Storage, store_buffer
 from .netlist import Kind
 
 _NEGLIGIBLE_SHARE = 0.25  # a stage this far below the bottleneck gets no more units
+_SHARED_HEADROOM = 0.8  # a stage that takes this share of the DRAM's time keeps it busy
 _WORTHWHILE_GAIN = 0.97  # one more copy must bring the estimate down to this
 
 Budget = Mapping[Kind, int]
@@ -48,33 +50,39 @@ def runs_in_turn(controller: Controller) -> bool:
 
 
 class Allocator:
-    def __init__(self, kernel: Kernel, chip: Chip, is_frugal: bool) -> None:
+    def __init__(self, kernel: Kernel, chip: Chip, is_frugal: bool, resident: Collection[Tensor] = ()) -> None:
         self._chip = chip
         self._is_frugal = is_frugal
         self._buffers = kernel.buffers
         self._top = kernel.top
         stages = [(node, around) for node, around in kernel.walk() if isinstance(node, Stage)]
-        self._models = {stage: engine_model(stage, extents_under(around), chip) for stage, around in stages}
+        self._models = {stage: engine_model(stage, extents_under(around), chip, resident) for stage, around in stages}
         self.firings = {
             stage: repeats(Work(stage.engine, (), tuple(each for loop in around for each in loop.ranges)))
             for stage, around in stages
         }
-        self._dram_cycles = kernel_cost(kernel).dram_bytes * chip.clock_ghz * 1e9 / chip.dram.peak_bytes_per_second
+        dram_bytes = kernel_cost(kernel, resident).dram_bytes
+        self._dram_cycles = dram_bytes * chip.clock_ghz * 1e9 / chip.dram.peak_bytes_per_second
         self.least = self._allocation(
             {stage: model.of_units(stage.units or 1) for stage, model in self._models.items()}
         )
 
-    def best(self, budget: Budget) -> tuple[Allocation, int]:
-        """An allocation, and how many copies of it to make."""
+    def best(self, budget: Budget, is_shared: bool = False) -> tuple[Allocation, int]:
+        """An allocation, and how many copies of it to make.
+
+        On a chip that `is_shared` with other nests, it takes only what keeps the DRAM busy, or what brings it within
+        the time of the launch that sharing saves.
+        """
+        enough_cycles = max(_SHARED_HEADROOM * self._dram_cycles, self._chip.launch_cycles / 2) if is_shared else 0
         cells = max(self._top.trips, 1) if self._top.control is Control.PARALLEL else 1
         best, copies = (self.least, 1, math.inf), 1
         while copies <= cells and self.least.fits(share := {kind: budget[kind] // copies for kind in Kind}):
             part = math.ceil(cells / copies) / cells  # of the work, that the busiest copy does
-            allocation = self._grown(share, self._dram_cycles / part)
+            allocation = self._grown(share, self._dram_cycles / part, enough_cycles / part)
             cycles = self._estimate(allocation, part)
             if cycles < _WORTHWHILE_GAIN * best[2]:
                 best = allocation, copies, cycles
-            if best[2] * _WORTHWHILE_GAIN < self._dram_cycles:
+            if best[2] * _WORTHWHILE_GAIN < max(self._dram_cycles, enough_cycles):
                 break
             copies *= 2
         return best[0], best[1]
@@ -83,14 +91,14 @@ class Allocator:
         totals = [self._total_cycles(allocation, stage) * part for stage in self._models]
         return max(sum(totals) if runs_in_turn(self._top) else max(totals), self._dram_cycles)
 
-    def _grown(self, budget: Budget, floor_cycles: float) -> Allocation:
+    def _grown(self, budget: Budget, floor_cycles: float, enough_cycles: float) -> Allocation:
         allocation = self.least
         growing = [stage for stage in self._models if stage.units is None]
         while growing:
             slowest = max(growing, key=lambda stage: self._total_cycles(allocation, stage))
             cycles = self._total_cycles(allocation, slowest)
             bottleneck = max(floor_cycles, *(self._total_cycles(allocation, stage) for stage in self._models))
-            if cycles <= _NEGLIGIBLE_SHARE * bottleneck:
+            if cycles <= max(_NEGLIGIBLE_SHARE * bottleneck, enough_cycles):
                 break
             wider = self._widened(allocation, slowest, budget)
             if wider is None:
@@ -107,7 +115,7 @@ class Allocator:
             return None
 
         def merit(wider: Width) -> tuple[float, int]:
-            waste = model.steps(wider, model.extent) * model.units(wider) / (steps * model.units(width))
+            waste = model.steps(wider, model.extent) * math.prod(wider) / (steps * math.prod(width))
             return waste * sum(wider) ** 0.5, model.units(wider)  # a squarer array needs fewer ports
 
         for wider in sorted(

@@ -9,13 +9,13 @@ from __future__ import annotations
 import abc
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from ...ir.expr import Apply, Dot, Expr, Index, Read, Reduce, Ref, free_in
 from ...ir.schedule import Engine, Stage, Store
 from ...ir.streaming import passes_over_tile
-from ...ir.types import DType
+from ...ir.types import DType, Tensor
 from ...ir.walk import postorder
 from .chip import WORD_BYTES, Chip
 from .netlist import Kind
@@ -53,8 +53,9 @@ class Port:
     groups: tuple[tuple[int, ...], ...]
 
 
-def engine_model(stage: Stage, extents: Mapping[Index, int], chip: Chip) -> EngineModel:
-    models = {Engine.COPY: CopyModel, Engine.MATRIX: MatrixModel, Engine.VECTOR: VectorModel}
+def engine_model(stage: Stage, extents: Mapping[Index, int], chip: Chip, resident: Collection[Tensor]) -> EngineModel:
+    copy = ResidentCopyModel if all(place.tensor in resident for place in places_of(stage)) else CopyModel
+    models = {Engine.COPY: copy, Engine.MATRIX: MatrixModel, Engine.VECTOR: VectorModel}
     return models[stage.engine](stage, lambda index: extents.get(index, index.axis.size), chip)  # type: ignore[abstract]
 
 
@@ -146,7 +147,7 @@ class MatrixModel(EngineModel):
     """An array of PCUs. A row of them shares a vector of the left operand, and a column one of the right.
 
     A PCU multiplies across its lanes and adds up through its stages. A systolic one keeps a vector of the right operand
-    in each stage instead, and so works on that many columns at once.
+    in each stage instead, and so works on that many columns at once; but those vectors still come in one at a time.
     """
 
     def __init__(self, stage: Stage, extent: Count, chip: Chip) -> None:
@@ -182,7 +183,8 @@ class MatrixModel(EngineModel):
                 for group in (left & right, left - right, right - left)
             )
             depth = _ceiling(_positions(dot.over, count), self.chip.pcu.lanes)
-            total += batch * _ceiling(rows, width[0]) * _ceiling(columns, width[1] * self._columns_at_once) * depth
+            own = _ceiling(columns, width[1])
+            total += batch * max(_ceiling(rows, width[0]) * _ceiling(own, self._columns_at_once), own) * depth
         pcu = self.chip.pcu
         passes = _ceiling(2, pcu.vector_inputs)  # a PCU with one input takes its two operands in turn
         results = max(_positions(node.free, count) for node in (*self._dots, *self._others))
@@ -234,6 +236,15 @@ class CopyModel(EngineModel):
         groups = tuple((unit,) for unit in range(width[0]))
         accesses = [(ref, False) for ref in self.stage.consumes] + [(ref, True) for ref in self.stage.produces]
         return [Port(ref, writes, next(reversed(self._wide(ref.indices)), None), groups) for ref, writes in accesses]
+
+
+class ResidentCopyModel(CopyModel):
+    """A copy from or to a tensor in PMUs. Those work out the addresses themselves, so it takes no units of its own."""
+
+    kind = Kind.PMU
+
+    def units(self, width: Width) -> int:
+        return 0
 
 
 def places_of(stage: Stage) -> list[Read]:

@@ -4,33 +4,55 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from ...ir.schedule import Engine
-from .mapping import Mapped
-from .netlist import Kind
+from ...ir.schedule import Engine, Kernel
+from .mapping import Configuration, Mapped
+from .netlist import Kind, Unit
+from .route import Layout
 
 
-def listing(mappings: Iterable[Mapped]) -> str:
-    return "\n".join("\n".join(_kernel(mapped)) + "\n" for mapped in mappings)
+def listing(configurations: Iterable[Configuration]) -> str:
+    return "\n".join("\n".join(_kernel(each)) + "\n" for each in configurations)
 
 
-def _kernel(mapped: Mapped) -> Iterator[str]:
-    allocation, layout = mapped.allocation, mapped.layout
-    yield f"kernel {mapped.kernel.name}: copies {mapped.copies}, streams on the busiest link {layout.busiest_link}"
+def _kernel(configuration: Configuration) -> Iterator[str]:
+    launch, layout = configuration.launch, configuration.layout
+    streams = f"streams on the busiest link {layout.busiest_link}"
+    if isinstance(launch, Kernel):
+        yield f"kernel {launch.name}: copies {configuration.nests[launch].copies}, {streams}"
+        yield from _nest(configuration.nests[launch], layout)
+        return
+    yield f"kernel {launch.name}: nests {len(configuration.nests)}, {streams}"
+    for tensor in launch.resident:
+        home = configuration.homes[tensor]
+        where = f"{len(home)} PMUs at {_places(home, layout)}" if home else "registers"
+        yield f"  resident {tensor.name} in {where}"
+    for nest, mapped in configuration.nests.items():
+        yield f"  nest {nest.name}: copies {mapped.copies}"
+        yield from ("  " + line for line in _nest(mapped, layout))
+
+
+def _places(units: Iterable[Unit], layout: Layout) -> str:
+    return " ".join("({},{})".format(*layout.places[unit]) for unit in units)
+
+
+def _nest(mapped: Mapped, layout: Layout) -> Iterator[str]:
+    allocation = mapped.allocation
 
     def places(owner: str, kind: Kind) -> str:
-        own = (place for unit, place in layout.places.items() if (unit.owner, unit.kind, unit.copy) == (owner, kind, 0))
-        return " ".join(f"({row},{column})" for row, column in own)
+        wanted = mapped.prefix + owner, kind, 0
+        return _places((unit for unit in layout.places if (unit.owner, unit.kind, unit.copy) == wanted), layout)
 
     for stage, model in allocation.models.items():
         rows, columns = allocation.widths[stage]
         shape = {
-            Engine.COPY: f"{rows} address generators",
+            Engine.COPY: f"{rows} address generators" if model.units((rows, 1)) else f"{rows} ports of PMUs",
             Engine.MATRIX: f"{rows} x {columns} PCUs",
             Engine.VECTOR: f"{rows} chains of {model.chain} PCUs",
         }[stage.engine]
         work, latency = allocation.work_cycles(stage, model.extent), mapped.latency_cycles[stage, 0]
         yield f"  {stage.engine.value} {stage.name}: {shape}; a tile takes {work} + {latency} cycles"
-        yield f"    at {places(stage.name, model.kind)}"
+        if own := places(stage.name, model.kind):
+            yield f"    at {own}"
         for ref in stage.produces:
             storage = allocation.storage[ref]
             where = f"{storage.pmus} PMUs at {places(ref.name, Kind.PMU)}" if storage.pmus else "registers"

@@ -20,7 +20,7 @@ from .netlist import Kind, Net, Netlist, Unit
 Place = tuple[int, int]  # row and column
 _Block = list[list[Unit]]  # PCUs that are placed together, row by row: an array, or a single one
 
-_PLURALS = {Kind.PCU: "PCUs", Kind.PMU: "PMUs", Kind.ADDRESS_GENERATOR: "address generators"}
+PLURALS = {Kind.PCU: "PCUs", Kind.PMU: "PMUs", Kind.ADDRESS_GENERATOR: "address generators"}
 
 # What counts against a place, beside the links that it adds to the unit's nets. All are in links.
 _FARTHEST_HOP_COST = 0.05  # for each hop to the far end of a net, which sets its latency
@@ -39,7 +39,7 @@ def place(netlist: Netlist, chip: Chip, room: int = 1) -> dict[Unit, Place] | Re
     for kind in Kind:
         available = min(counts[kind], len(sites[kind]))
         if needed[kind] > available:
-            return Refusal(f"it needs {needed[kind]} {_PLURALS[kind]}, and the chip has {available}")
+            return Refusal(f"it needs {needed[kind]} {PLURALS[kind]}, and the chip has {available}")
 
     # A small program keeps to one corner, close to address generators. Where it has more PMUs than PCUs, the
     # PCUs spread out, so that the PMUs fit between them.

@@ -20,7 +20,7 @@ from .engines import places_of
 from .mapping import Mapped
 from .simulation import Setting, Tally, simulate
 
-_AGREEMENT = 0.003
+AGREEMENT = 0.003
 
 # The first sample has at least this many firings, trips of each copy, and passes over one row of every bank.
 _LEAST_FIRINGS = 1000
@@ -35,11 +35,6 @@ class Sample:
 
     def cells(self, times: int) -> list[int]:
         return [*range(times * self.length), *self.tail]
-
-
-def depends_on_values(kernel: Kernel) -> bool:
-    """Whether two calls could take different times: even where a slice starts decides which bursts it touches."""
-    return bool(refs_in([*kernel.bounds, *(place for stage in kernel.stages for place in places_of(stage))]))
 
 
 def sample_of(mapped: Mapped, chip: Chip) -> Sample | None:
@@ -79,7 +74,7 @@ def extrapolate(mapped: Mapped, setting: Setting, sample: Sample) -> Tally:
         whole = collections.Counter(
             {key: count + (count - shorter[key]) * further // step for key, count in longer.items()}
         )
-        if abs(whole["cycles",] - earlier_cycles) <= _AGREEMENT * whole["cycles",]:
+        if abs(whole["cycles",] - earlier_cycles) <= AGREEMENT * whole["cycles",]:
             return whole
         times, shorter, earlier_cycles = 2 * times, longer, whole["cycles",]
     return simulate(mapped, setting)

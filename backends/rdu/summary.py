@@ -2,38 +2,46 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import Counter
+from collections.abc import Iterable, Iterator
 
-from ...ir.schedule import Engine, Stage
+from ...ir.program import Loop, Step
+from ...ir.schedule import Kernel, Stage
 from ..protocol import Activity, KernelRun
 from .chip import WORD_BYTES, Chip
 from .control import Child, name_of
 from .engines import vector_words
-from .mapping import Mapped
+from .mapping import Configuration, Mapped
 from .netlist import Kind
 from .simulation import Tally
 
 
-def summarise(mapped: Mapped, tally: Tally, chip: Chip) -> KernelRun:
-    calls, running = tally["calls",], tally["cycles",]
+def summarise(configuration: Configuration, tally: Tally, chip: Chip) -> KernelRun:
+    calls, running, launch = tally["calls",], tally["cycles",], configuration.launch
     launching = calls * chip.launch_cycles
     peak_bytes = running * chip.dram.peak_bytes_per_second / (chip.clock_ghz * 1e9)
+    units = Counter(unit.kind for unit in configuration.layout.places)
+    if isinstance(launch, Kernel):
+        copies, tree = configuration.nests[launch].copies, _activity(launch.top, configuration.nests[launch], tally)
+    else:
+        copies, tree = 1, _parent(launch.name, "spatial", calls, running, _steps(launch.body, configuration, tally))
     return KernelRun(
         calls=calls,
         cycles=running + launching,
-        copies=mapped.copies,
-        units={kind.value: mapped.allocation.units[kind] * mapped.copies for kind in Kind},
-        bottleneck="launch" if launching > running else _bottleneck(mapped, tally),
+        copies=copies,
+        units={kind.value: units[kind] for kind in Kind},
+        bottleneck="launch" if launching > running else _bottleneck(configuration, tally),
         dram_utilisation=tally["bursts",] * chip.dram.burst_bytes / peak_bytes if running else 0.0,
         row_hit_rate=tally["row_hits",] / max(tally["bursts",], 1),
-        tree=_activity(mapped.kernel.top, mapped, tally),
+        tree=tree,
     )
 
 
-def energy_joules(mapped: Mapped, tally: Tally, chip: Chip) -> float:
+def energy_joules(configuration: Configuration, tally: Tally, chip: Chip) -> float:
     """Arithmetic, words through the PMUs' ports, and whole bursts of DRAM."""
     sram_words = 0.0
-    for storage in mapped.allocation.storage.values():
+    for storage in (each for nest in configuration.nests.values() for each in nest.allocation.storage.values()):
         for model, port in storage.step_cycles:
             copies = len(storage.banks) if port.writes else 1
             words = vector_words(model, port.ref.stored) if port.along else 0
@@ -45,13 +53,36 @@ def energy_joules(mapped: Mapped, tally: Tally, chip: Chip) -> float:
     )
 
 
-def _bottleneck(mapped: Mapped, tally: Tally) -> str:
+def _bottleneck(configuration: Configuration, tally: Tally) -> str:
     """The busiest stage. If that is a copy which mostly waits for its data, what it waits for."""
-    busiest = max(mapped.kernel.stages, key=lambda stage: tally[stage, "busy"])
-    is_waiting = busiest.engine is Engine.COPY and tally[busiest, "work"] < 0.9 * tally[busiest, "busy"]
+    stages = {stage: nest for nest in configuration.nests.values() for stage in nest.kernel.stages}
+    busiest = max(stages, key=lambda stage: tally[stage, "busy"] / stages[stage].copies)
+    is_waiting = stages[busiest].allocation.models[busiest].kind is Kind.ADDRESS_GENERATOR
+    is_waiting &= tally[busiest, "work"] < 0.9 * tally[busiest, "busy"]
     if is_waiting and tally["coalescing",] > 0.75 * tally["cycles",]:
         return "coalescing units"
     return "DRAM" if is_waiting else busiest.name
+
+
+def _steps(body: Iterable[Step], configuration: Configuration, tally: Tally) -> Iterator[Activity]:
+    """A nest's top controller goes by the nest's name, and a loop is as busy as the busiest thing in it."""
+    for step in body:
+        if isinstance(step, Kernel):
+            top = _activity(step.top, configuration.nests[step], tally)
+            yield dataclasses.replace(top, name=f"{step.name}: {top.name}")
+        elif isinstance(step, Loop):
+            children = list(_steps(step.body, configuration, tally))
+            kind, name = (
+                ("for", f"{step.control.name} in {step.over.name}") if step.over else ("while", step.control.name)
+            )
+            busy = max((child.busy_cycles for child in children), default=0)
+            yield _parent(name, kind, tally[step, "trips"], busy, children)
+
+
+def _parent(name: str, kind: str, firings: int, busy_cycles: int, children: Iterable[Activity]) -> Activity:
+    children = tuple(children)
+    units = sum((Counter(child.units) for child in children), Counter[str]())
+    return Activity(name, kind, firings, busy_cycles, 0, 0, dict(units), children)
 
 
 def _activity(node: Child, mapped: Mapped, tally: Tally) -> Activity:
@@ -61,7 +92,7 @@ def _activity(node: Child, mapped: Mapped, tally: Tally) -> Activity:
         kind, allocation = node.engine.value, mapped.allocation
         model = allocation.models[node]
         units[model.kind.value] = model.units(allocation.widths[node])
-        units[Kind.PMU.value] = sum(allocation.storage[ref].pmus for ref in node.produces)
+        units[Kind.PMU.value] += sum(allocation.storage[ref].pmus for ref in node.produces)
     else:
         kind, children = node.control.value, tuple(_activity(child, mapped, tally) for child in node.body)
         for child in children:

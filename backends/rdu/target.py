@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+
 from ...ir.schedule import Engine
 from ...ir.target import Role, Space, Target, TileRule
 from .chip import Chip
+from .sharing import room_for
 
 # Tiles fill no more than this of the PMUs by choice. Buffers are rounded up to whole PMUs, and feeding many PCUs at
 # once takes many PMUs' ports, however little they hold.
@@ -35,4 +38,5 @@ def target_for(chip: Chip) -> Target:
         spatial=True,
         most_operations=pcu.count * pcu.stages // pcu.function_stages,
         most_streams=min(chip.dram.address_generators, chip.pmu.count) // 2,
+        room_for=functools.partial(room_for, chip),
     )

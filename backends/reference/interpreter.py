@@ -17,14 +17,14 @@ from ...ir.capacity import require_fit
 from ...ir.cost import stage_work
 from ...ir.expr import Ref
 from ...ir.graph import Nest
-from ...ir.program import Program
+from ...ir.program import Launch, Program, SpatialKernel
 from ...ir.schedule import Controller, Engine, Kernel
 from ...ir.target import Target
+from ...ir.types import Tensor
 from ..evaluator import Array, Tile
-from ..memory import require_memory
 from .meaning import evaluate
-from .regions import run_steps
-from .tiles import Point, poisoned, window_at
+from .regions import given, results, run_steps
+from .tiles import Point, fresh_arrays, poisoned, window_at
 
 
 @dataclass
@@ -42,23 +42,25 @@ def interpret(
     counts = Counts()
     if not program.kernels:
         return evaluate(program, arrays, counts.while_trips), counts
-    tensors = dict(zip(program.inputs, arrays, strict=True))
+    tensors, resident = given(program, arrays), program.resident
 
-    def launch(kernel: Nest | Kernel) -> None:
+    def run_nest(kernel: Nest | Launch) -> None:
         assert isinstance(kernel, Kernel)
         if target:
             require_fit(kernel, target)
-        require_memory(sum(each.size_bytes for each in kernel.writes), f"kernel '{kernel.name}'", kernel.span)
+        tensors.update(fresh_arrays(kernel, tensors, kernel.writes))
+        _run(kernel.top, Point(tensors, {}, {}), resident, counts)
+
+    def launch(kernel: Nest | Launch) -> None:
         counts.kernel_calls += 1
-        tensors.update({tensor: poisoned(tensor.shape, tensor.dtype) for tensor in kernel.writes})
-        _run(kernel.top, Point(tensors, {}, {}), counts)
+        run_steps(kernel.body if isinstance(kernel, SpatialKernel) else [kernel], tensors, run_nest, counts.while_trips)
 
     with np.errstate(all="ignore"):
         run_steps(program.body, tensors, launch, counts.while_trips)
-    return tuple(tensors[output] for output in program.outputs), counts
+    return results(program, tensors), counts
 
 
-def _run(controller: Controller, outside: Point, counts: Counts) -> dict[Ref, Tile]:
+def _run(controller: Controller, outside: Point, resident: set[Tensor], counts: Counts) -> dict[Ref, Tile]:
     """Runs every iteration, and returns the final states."""
     states = outside.initial(controller.states)
     numbers = [outside.tile_numbers(each) for each in controller.ranges]
@@ -72,9 +74,9 @@ def _run(controller: Controller, outside: Point, counts: Counts) -> dict[Ref, Ti
             refs[buffer.ref] = Tile(dims, poisoned(here.shape(dims), buffer.ref.stored))
         for child in controller.body:
             if isinstance(child, Controller):
-                refs.update(_run(child, here, counts))
+                refs.update(_run(child, here, resident, counts))
                 continue
-            effort = here.effort(stage_work(child))
+            effort = here.effort(stage_work(child, resident=resident))
             counts.dram_bytes += effort[Engine.COPY]
             counts.flops += effort[Engine.MATRIX] + effort[Engine.VECTOR]
             states.update(here.execute(child.statements))

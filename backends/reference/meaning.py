@@ -9,18 +9,16 @@ import numpy as np
 
 from ...ir.expr import Apply, Read, positions_in
 from ...ir.graph import Definition, Nest, Scatter
-from ...ir.program import Program, all_steps, is_plain_nest
-from ...ir.schedule import Kernel
+from ...ir.program import Launch, Program, all_steps, is_plain_nest
 from ...ir.types import Tensor
 from ...ir.walk import postorder
 from ..evaluator import Array
-from ..memory import require_memory
+from ..memory import UNCHECKED_BYTES, require_memory
 from .arrays import NumpyEvaluator
 from .regions import run_steps
 from .scatter import scatter_into
 
 _FLOAT64_BYTES = 8
-_UNCHECKED_BYTES = 1 << 24  # asking the system costs more than allocating this much
 
 
 def evaluate(program: Program, arrays: Sequence[Array], trips: Counter[str] | None = None) -> tuple[Array, ...]:
@@ -31,7 +29,7 @@ def evaluate(program: Program, arrays: Sequence[Array], trips: Counter[str] | No
         _require_room(max(definitions, key=_working_bytes))
     last_readers = _last_readers(program)
 
-    def launch(nest: Nest | Kernel) -> None:
+    def launch(nest: Nest | Launch) -> None:
         assert isinstance(nest, Nest)
         for definition in nest.definitions:
             tensors[definition.tensor] = _compute(definition, tensors)
@@ -74,7 +72,7 @@ def _working_bytes(definition: Definition) -> int:
 
 
 def _require_room(definition: Definition) -> None:
-    if (needed := _working_bytes(definition)) > _UNCHECKED_BYTES:
+    if (needed := _working_bytes(definition)) > UNCHECKED_BYTES:
         require_memory(needed, f"'{definition.tensor.name}' in the float64 reference", definition.span)
 
 

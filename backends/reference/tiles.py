@@ -11,9 +11,10 @@ import numpy as np
 from ...ir.cost import Work
 from ...ir.errors import Error
 from ...ir.expr import Apply, Expr, Index, Ref
-from ...ir.schedule import Assign, Buffer, Combine, Engine, Interval, Range, Statement, Store
+from ...ir.schedule import Assign, Buffer, Combine, Engine, Interval, Kernel, Range, Statement, Store
 from ...ir.types import DType, Tensor
 from ..evaluator import Array, Tile, Window
+from ..memory import UNCHECKED_BYTES, require_memory
 from .arrays import NumpyEvaluator
 from .scatter import scatter_into
 
@@ -23,6 +24,16 @@ _POISON = {DType.I32: -(2**31), DType.BOOL: True}  # for the types that have no 
 def poisoned(shape: tuple[int, ...], dtype: DType) -> Array:
     """Memory that nothing has written, filled so that reading it shows."""
     return np.full(shape, _POISON.get(dtype, np.nan), dtype.numpy)
+
+
+def fresh_arrays(kernel: Kernel, tensors: Mapping[Tensor, Array], wanted: Iterable[Tensor]) -> dict[Tensor, Array]:
+    """The memory that a kernel writes into, for those of its results that are wanted."""
+    wanted = list(wanted)
+    if kernel.overwrites:
+        return {tensor: tensors[kernel.overwrites].reshape(tensor.shape) for tensor in wanted}
+    if (size_bytes := sum(tensor.size_bytes for tensor in wanted)) > UNCHECKED_BYTES:
+        require_memory(size_bytes, f"kernel '{kernel.name}'", kernel.span)
+    return {tensor: poisoned(tensor.shape, tensor.dtype) for tensor in wanted}
 
 
 def window_at(each: Range, number: int) -> Window:

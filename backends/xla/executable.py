@@ -57,7 +57,8 @@ class Compiled:
         results.__name__ = program.name
         function = jax.custom_jvp(results)
         function.defjvp(refuse_to_differentiate)
-        self._results, self._jitted = results, jax.jit(function)
+        self._donated = tuple(place for place, tensor in enumerate(program.inputs) if tensor in program.donated)
+        self._results, self._jitted = results, jax.jit(function, donate_argnums=self._donated)
         self._has_run = False
 
     @property
@@ -83,6 +84,8 @@ class Compiled:
         )
 
     def __call__(self, arrays: Sequence[Array]) -> tuple[Array, ...]:
+        if self._donated:
+            arrays = self._unshared(arrays)
         if self._has_run or any(isinstance(array, jax.core.Tracer) for array in arrays):
             return self._jitted(*arrays)  # type: ignore[no-any-return]
         with self._first_run():
@@ -90,20 +93,33 @@ class Compiled:
         self._has_run = True
         return outputs
 
+    def _unshared(self, arrays: Sequence[Array]) -> list[Array]:
+        """One array can be given up only once, and not while another parameter reads it."""
+        arrays = list(arrays)
+        for place in self._donated:
+            if isinstance(arrays[place], jax.Array) and sum(each is arrays[place] for each in arrays) > 1:
+                arrays[place] = jnp.copy(arrays[place])
+        return arrays
+
     def measure(self, arrays: Sequence[Array], request: Request) -> Measurement:
         """`seconds` is the median wall-clock time of warm calls, with the inputs already on the device."""
+
+        def spendable() -> Any:
+            copies = [jnp.copy(each) if place in self._donated else each for place, each in enumerate(arrays)]
+            return jax.block_until_ready(copies)
+
         with self._first_run():
             arrays = jax.block_until_ready(jax.device_put(list(arrays)))
             start = time.perf_counter()
-            compiled = jax.jit(self._trace).lower(*arrays).compile()
+            compiled = jax.jit(self._trace, donate_argnums=self._donated).lower(*arrays).compile()
             compile_seconds = time.perf_counter() - start
-            outputs, trips = jax.block_until_ready(compiled(*arrays))
+            outputs, trips = jax.block_until_ready(compiled(*spendable()))
             times: list[float] = []
             while len(times) < _MOST_RUNS and sum(times) < _MEASURING_SECONDS:
-                start = time.perf_counter()
-                jax.block_until_ready(compiled(*arrays))
+                given, start = spendable(), time.perf_counter()
+                jax.block_until_ready(compiled(*given))
                 times.append(time.perf_counter() - start)
-            launches = _count_launches(compiled, arrays) if jax.default_backend() == "gpu" else None
+            launches = _count_launches(compiled, spendable()) if jax.default_backend() == "gpu" else None
         while_trips = {name: int(count) for name, count in trips.items()}
         return Measurement(outputs, statistics.median(times), compile_seconds, launches, while_trips=while_trips)
 

@@ -40,6 +40,9 @@ class _Emitter:
 
     def kernel(self, kernel: Kernel) -> dict[Tensor, Array]:
         results = {each.name: self.packed(jnp.zeros(each.shape, each.dtype.numpy)) for each in kernel.writes}
+        if kernel.overwrites:
+            (tensor,) = kernel.writes
+            results = {tensor.name: self.operands[kernel.overwrites].reshape(tensor.shape)}
         self._controller(kernel.top, {}, {}, results)
         return {tensor: self.unpacked(results[tensor.name], tensor) for tensor in kernel.writes}
 

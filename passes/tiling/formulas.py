@@ -7,21 +7,22 @@ import dataclasses
 from ...ir.errors import Span
 from ...ir.expr import Apply, Const, Dot, Expr, Index, Read, Reduce, Reduction, apply, free_in, reduce
 from ...ir.graph import Nest
-from ...ir.program import View
-from ...ir.types import Axis, DType, Names, Tensor
+from ...ir.types import Axis, DType, Names
 from ...ir.walk import Substitution, postorder, reads_in, unused_indices, with_args
 from ..algebra.scales import pull_scale_out
 from ..identities import simplified
-from ..reshaping import Parts, sliced
+from .views import MergedAxis, Views
 
 
 class Formulas:
-    """Values that two patterns share come out as one node, since their indices are unified along the edges."""
+    """Values that two patterns share come out as one node, since their indices are unified along the edges.
 
-    def __init__(self, nest: Nest, names: Names) -> None:
+    The one result of a scatter's nest is its updates, which go to `positions`.
+    """
+
+    def __init__(self, nest: Nest, names: Names, merged_axis: MergedAxis = lambda _: None) -> None:
         self.nest = nest
-        self.views: dict[tuple[Tensor, Parts], View] = {}  # under which its reads are plain slices
-        self._names = names
+        self._views = Views(names, merged_axis, nest.span)
         self._definitions = {each.tensor: each for each in nest.definitions}
         reductions = (node for node in postorder(nest.expressions) if isinstance(node, Reduce))
         self._swept = {
@@ -34,11 +35,16 @@ class Formulas:
         self.substitute = Substitution(
             {each.tensor: (each.indices, each.body) for each in nest.definitions}, self._picked
         )
-        stored = (each for each in nest.definitions if each.stored)
+        stored = [each for each in nest.definitions if each.stored]
+        if scatter := nest.scatter:
+            stored = [dataclasses.replace(stored[0], indices=scatter.indices, body=scatter.value)]
         inlined = {each: self.substitute(each.body, {}) for each in stored}
-        new = self._rewritten(list(inlined.values()))
+        positions = [self.substitute(each, {}) for each in scatter.positions] if scatter else []
+        new = self._rewritten([*inlined.values(), *positions])
         self.results = [dataclasses.replace(each, body=new[body]) for each, body in inlined.items()]
-        self.nodes = list(postorder(result.body for result in self.results))
+        self.positions = [new[each] for each in positions]
+        self.nodes = list(postorder([*(result.body for result in self.results), *self.positions]))
+        self.views = self._views.used_by(self.nodes)
         self.reductions: list[Reduction] = [node for node in self.nodes if isinstance(node, Reduce | Dot)]
 
     @property
@@ -53,7 +59,7 @@ class Formulas:
         origins = self.substitute.origins
         for node in postorder(roots):
             simple = pull_scale_out(simplified(with_args(node, [new[arg] for arg in node.args])))
-            new[node] = changed = self._as_product(self._through_view(simple))
+            new[node] = changed = self._views.merged(self._as_product(self._views.split(simple)))
             if node in origins and changed.args:
                 is_pulled = isinstance(node, Reduce) and isinstance(changed, Apply)
                 origins.setdefault(changed.args[0] if is_pulled else changed, origins[node])
@@ -84,15 +90,6 @@ class Formulas:
                 element = Read(read.tensor, (*others[:place], index, *others[place:]))
                 return reduce("add", (index,), apply("where", apply("eq", index, position), element, Const(0.0)))
         return None
-
-    def _through_view(self, node: Expr) -> Expr:
-        if not isinstance(node, Read) or (found := sliced(node)) is None:
-            return node
-        source, (axes, positions) = node.tensor, found
-        if (source, axes) not in self.views:
-            tensor = Tensor(self._names.fresh(f"{source.name}_split"), source.dtype, axes)
-            self.views[source, axes] = View(tensor, source, self.nest.span)
-        return Read(self.views[source, axes].tensor, positions)
 
     def label(self, node: Expr) -> str | None:
         """The source's name for the value that `node` is an element of."""

@@ -11,10 +11,10 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from ...ir.errors import Remark
-from ...ir.expr import Apply, Const, Dot, Expr, Index, Read, Reduce, Reduction, Ref, combiner_of, free_in
+from ...ir.expr import Apply, Const, Dot, Expr, Index, Read, Reduce, Reduction, Ref, combiner_of, free_in, positions_in
 from ...ir.graph import Definition
 from ...ir.printer import format_expr
-from ...ir.schedule import Assign, Control, Statement, Store, Update
+from ...ir.schedule import Assign, Combine, Control, Statement, Store, Update
 from ...ir.types import Axis, DType, Names, Tensor
 from ...ir.walk import postorder, rebuild_reduction, replace, with_args
 from ..algebra.fold import Fold, moved, parts
@@ -50,7 +50,10 @@ class LoopBuilder:
         self.witnesses: set[Ref] = set()
         self._derived: dict[Expr, str | Expr] = {}
         self._planner = Planner(formulas, self._is_cut, self._name_for)
-        self.grid = Block(Control.PARALLEL, self._grid_indices(), None)
+        if (scatter := formulas.nest.scatter) and not formulas.nest.scatters_a_slice:
+            self.grid = Block(Control.SEQUENTIAL, tuple(filter(self._is_cut, scatter.indices)), None)
+        else:
+            self.grid = Block(Control.PARALLEL, self._grid_indices(), None)
 
     def all_results(self) -> None:
         self._results(self.grid, self._formulas.results)
@@ -69,7 +72,16 @@ class LoopBuilder:
 
     def _store(self, block: Block, tensor: Tensor, indices: tuple[Index, ...], formula: Expr) -> Store:
         tile = Ref(self.names.fresh(f"{tensor.name}_tile"), tensor.dtype, indices)
-        block.body += [Assign(tile, self._value(formula, block)), store := Store(tensor, indices, tile)]
+        block.body.append(Assign(tile, self._value(formula, block)))
+        store = Store(tensor, indices, tile)
+        if scatter := self._formulas.nest.scatter:
+            values = (self._value(each, block) for each in self._formulas.positions)
+            positions = (
+                each if isinstance(each, Index | Ref) else self._buffered(each, DType.I32, block, "position")
+                for each in values
+            )
+            store = Combine(tensor, indices, tile, scatter.op, tuple(positions))
+        block.body.append(store)
         return store
 
     @property
@@ -89,12 +101,21 @@ class LoopBuilder:
         folds = trial.plan((each.body for each in results), shared, is_done=lambda _: False)
         self._planner.second_sweeps += trial.second_sweeps  # one that ends up in an inner loop is not refused again
         grid = [index for index in shared if all(index in free_in(fold.finish) for fold in folds)]
+        # Nor may the bulk of the work be done again, even if it fits one tile and so is no sweep.
+        domains = [
+            *(each.indices for each in results),
+            *((*each.free, *each.over) for each in self._formulas.reductions),
+        ]
+        most = max(map(positions_in, domains))
+        grid = [
+            index for index in grid if any(index in each and positions_in(each) == most for each in domains)
+        ] or grid
         # Cells that differ only in an index that an operand lacks read the same tile of it, so they run back to back.
         operands = [node for node in self._formulas.nodes if isinstance(node, Read) and len(node.free) > 1]
         return tuple(sorted(grid, key=lambda index: sum(index not in each.free for each in operands)))
 
     def _results(self, block: Block, results: list[Definition]) -> None:
-        self._sweeps(block, [each.body for each in results])
+        self._sweeps(block, [*(each.body for each in results), *self._formulas.positions])
         looped = [index for each in block.chain for index in each.indices]
         inner: dict[Index, list[Definition]] = {}
         for result in results:

@@ -11,13 +11,23 @@ from ...ir.target import Role, Target
 from ...ir.types import Axis
 from .formulas import Formulas
 
+_VECTORS_IN_A_LONG_ROW = 4
+
 
 def roles_of(formulas: Formulas, target: Target) -> dict[Axis, set[Role]]:
     roles: defaultdict[Axis, set[Role]] = defaultdict(set)
     dots = [node for node in formulas.reductions if isinstance(node, Dot)]
-    for index, role in _matrix_roles(formulas, dots) if dots else _vector_roles(formulas, target):
+    is_vector = all(_is_along_long_rows(dot, target) for dot in dots)
+    for index, role in _vector_roles(formulas, target) if is_vector else _matrix_roles(formulas, dots):
         roles[index.axis].add(role)
     return {axis: roles.get(axis, {Role.BATCH}) for axis in formulas.axes}
+
+
+def _is_along_long_rows(dot: Dot, target: Target) -> bool:
+    """A matrix times a vector reuses nothing of the matrix. If its rows fill the lanes, it is best read row by row."""
+    vector, matrix = sorted((_wide(arg.free) for arg in dot.args), key=len)
+    is_long = bool(matrix) and matrix[-1].axis.size >= _VECTORS_IN_A_LONG_ROW * target.rule(Role.LANES).multiple
+    return is_long and set(vector) <= set(matrix) and _wide(dot.over) == matrix[-1:]
 
 
 def _matrix_roles(formulas: Formulas, dots: list[Dot]) -> Iterable[tuple[Index, Role]]:

@@ -42,7 +42,7 @@ class Sizer:
 
         # An axis that only the results have is a loop at any tile size; for the others, being whole removes loops.
         self._reduced = reduced = {index.axis for node in formulas.reductions for index in node.over}
-        in_all_results = set.intersection(*(set(result.tensor.axes) for result in formulas.results))
+        in_all_results = set.intersection(*({index.axis for index in result.indices} for result in formulas.results))
         self._removable = [axis for axis in formulas.axes if axis in reduced or axis not in in_all_results]
 
     def choose(self, target: Target) -> Tiles:

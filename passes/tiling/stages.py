@@ -6,7 +6,19 @@ import dataclasses
 from collections.abc import Callable
 
 from ...ir.expr import Expr, Read, Ref
-from ...ir.schedule import Assign, Buffer, Controller, Engine, Range, Stage, Statement, Store, Update, engine_for
+from ...ir.schedule import (
+    Assign,
+    Buffer,
+    Combine,
+    Controller,
+    Engine,
+    Range,
+    Stage,
+    Statement,
+    Store,
+    Update,
+    engine_for,
+)
 from ...ir.streaming import passes_over_tile
 from ...ir.target import Target
 from ...ir.types import Names
@@ -92,7 +104,7 @@ class StageCutter:
     def _stage(self, statements: list[Statement], labels: dict[Expr, str]) -> Stage:
         last = statements[-1]
         if isinstance(last, Store):
-            name = f"store_{last.tensor.name}"
+            name = f"{'scatter' if isinstance(last, Combine) else 'store'}_{last.tensor.name}"
         elif isinstance(last.value, Read):
             name = f"load_{last.value.tensor.name}"
         else:

@@ -36,7 +36,7 @@ def generate(kernel: Kernel, lower: bool) -> Launch | Refusal:
     with plgpu.force_gpu_interpret_mode(None):
         try:
             plan = Plan(kernel)
-            call = jax.jit(lambda *arrays: _kernel_call(plan)(*arrays))
+            call = jax.jit(lambda *arrays: (_update if kernel.overwrites else _kernel_call)(plan, *arrays))
             if lower:
                 call.trace(*map(_array_type, kernel.reads)).lower(lowering_platforms=("cuda",))
         except Unsupported as refusal:
@@ -76,14 +76,25 @@ def _array_type(tensor: Tensor) -> Any:
     return jax.ShapeDtypeStruct(array_shape(tensor.shape), array_dtype(tensor.dtype))
 
 
-def _kernel_call(plan: Plan) -> Any:
+def _update(plan: Plan, *arrays: Array) -> Any:
+    """The kernel stores into a reference to the last array, which XLA then need not copy."""
+
+    def update(*arrays: Array) -> tuple[Array]:
+        target = jax.new_ref(arrays[-1].reshape(array_shape(plan.kernel.writes[0].shape)))
+        _kernel_call(plan, *arrays[:-1], target)
+        return (jax.freeze(target),)
+
+    return jax.custom_batching.sequential_vmap(update)(*arrays)
+
+
+def _kernel_call(plan: Plan, *given: Array) -> Any:
     kernel, grid, forms = plan.kernel, Grid(plan), plan.forms
     warpgroups = plan.workers + plan.has_loader
     if grid.blocks > LARGEST_SIZE:
         raise Unsupported(f"its grid has {grid.blocks:,} blocks")
 
     def body(*refs: Any, inbound: Any, outbound: Any, operands: Any, meeting: Any, cluster: Any) -> None:
-        arrays = dict(zip((*kernel.reads, *kernel.writes), refs, strict=True))
+        arrays = dict(zip((*kernel.loads, *kernel.writes), refs, strict=True))
         ins = {
             ref: Inbound(plan.loads[ref], forms[ref], arrays[plan.loads[ref].tensor], *inbound[ref.name])
             for ref in plan.inbound
@@ -98,7 +109,7 @@ def _kernel_call(plan: Plan) -> Any:
 
     return plgpu.kernel(
         body,
-        out_type=tuple(map(_array_type, kernel.writes)),
+        out_type=() if kernel.overwrites else tuple(map(_array_type, kernel.writes)),
         scratch_types={
             "inbound": {
                 ref.name: Inbound.allocations(forms[ref], plan.loads[ref].slots, plan.workers) for ref in plan.inbound
@@ -117,7 +128,7 @@ def _kernel_call(plan: Plan) -> Any:
         ),
         **({"num_threads": warpgroups, "thread_name": "warpgroup"} if warpgroups > 1 else {}),
         **({"cluster": (plan.sides.blocks,), "cluster_names": (AXIS,)} if plan.sides.spread else {}),
-    )
+    )(*given)
 
 
 def _room_to_prepare(ref: Ref, plan: Plan) -> Any:

@@ -11,7 +11,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ....ir.expr import Const, Expr, Index, apply
+from ....ir.expr import Const, Expr, Index, Read, apply, apply_all
 from ....ir.types import LARGEST_SIZE
 from ...evaluator import Array, Tile
 from ..refusals import Unsupported
@@ -49,6 +49,13 @@ def write(target: Any, value: Array) -> None:
         plgpu.store(target, value, optimized=False)
     else:
         target[...] = value
+
+
+def is_in_range(place: Read, here: Registers) -> Array | bool:
+    """Whether the scalar positions of a store lie inside its array."""
+    scalars = ((each, size) for each, size in zip(place.args, place.tensor.shape, strict=True) if not each.free)
+    tests = [apply("and", apply("ge", each, Const(0)), apply("lt", each, Const(size))) for each, size in scalars]
+    return here.evaluate([apply_all("and", tests)])[0].array if tests else True
 
 
 def slab_of(array: Any, transfer: Transfer, here: Registers, form: SharedForm, number: int) -> Any:

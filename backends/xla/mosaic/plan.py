@@ -9,7 +9,7 @@ import dataclasses
 import math
 
 from ....ir.expr import BUILTIN_COMBINERS, Apply, Dot, Expr, Index, Reduce, Ref
-from ....ir.schedule import Assign, Controller, Engine, Kernel, Stage, Statement
+from ....ir.schedule import Assign, Combine, Controller, Engine, Kernel, Stage, Statement
 from ....ir.types import DType, Tensor
 from ....ir.walk import postorder, refs_in
 from ..refusals import Unsupported
@@ -31,8 +31,11 @@ class Plan:
     def __init__(self, kernel: Kernel) -> None:
         if any(0 in tensor.shape for tensor in (*kernel.reads, *kernel.writes)):
             raise Unsupported("it has an empty array")
-        if kernel.top.scatters:
-            raise Unsupported("it scatters")
+        if scatters := [store for store in kernel.top.stores if isinstance(store, Combine)]:
+            if not all(each.is_slice and each.op == "replace" for each in scatters):
+                raise Unsupported("it scatters, and not just by replacing a slice")
+            if not kernel.overwrites:
+                raise Unsupported("it scatters into a copy")
         if len({stage.worker for stage in kernel.stages if stage.engine is not Engine.COPY}) > 1:
             raise Unsupported("its vector and matrix stages have different workers")
         self.sides = sides = Sides(kernel)
@@ -132,6 +135,7 @@ class Plan:
         assigned: dict[Expr, Expr] = {each.target: each.value for each in statements if isinstance(each, Assign)}
         pending = [each.value for each in statements if not isinstance(each, Assign)]
         pending += self.kernel.bounds
+        pending += refs_in(position for store in self.stores.values() for position in store.positions)
         pending += [ref for each in self.prepared.values() for ref in each.consumes if not sides.span(ref)]
         pending += refs_in(position for ref in self.inbound for position in self.loads[ref].positions)
         held: set[Expr] = set()

@@ -144,7 +144,7 @@ class Worker:
         if stage.engine is Engine.COPY:
             for each in statements:
                 if isinstance(each, Store):
-                    self._store(each, here)
+                    pl.when(memory.is_in_range(each.place, here))(functools.partial(self._store, each, here))
                 else:
                     trip.refs[each.target] = self._load(each.target, here)
         else:

@@ -1,0 +1,114 @@
+"""Spatial fusion and kernel looping, for a chip that can lay several nests out side by side.
+
+before:  for i in layer:  kernel q;  kernel mixed;  kernel x          three calls a trip, and q and mixed go off chip
+after:   for i in layer:  spatial x: resident q, mixed                one call a trip
+then:    spatial x:  resident q, mixed;  for i in layer: ...          one call
+
+`fuse` shares loops between patterns. Here each nest keeps its own loops and gets its own units, so any run of steps can
+be joined, as far as the chip goes. A loop whose body has become one kernel is then a step like any other.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+
+from ..ir.errors import Refusal, Remark
+from ..ir.memory import may_be_resident, places_in_memory
+from ..ir.options import Options
+from ..ir.program import Loop, Program, SpatialKernel, Step, View, all_steps, map_regions, map_steps
+from ..ir.schedule import Kernel
+from ..ir.target import Target
+from ..ir.types import Names, Tensor
+
+_LONGEST_TRIED_WHOLE = 64  # steps
+
+
+def join(program: Program, target: Target, options: Options) -> Program:
+    if target.room_for is None:
+        return program
+    joiner = _Joiner(target, target.room_for, options)
+    body = map_regions(program.body, program.outputs, joiner.region)
+    names = Names(tuple(kernel.name for kernel in program.kernels))
+
+    def named(step: Step) -> Step:
+        if not isinstance(step, SpatialKernel):
+            return step
+        return dataclasses.replace(step, name=names.fresh(program.name if len(body) == 1 else step.name))
+
+    program = program.with_body(map_steps(body, named))
+    resident = {tensor.name for tensor in program.resident}
+    remarks = (each for each in (*program.remarks, *joiner.remarks) if each.stored not in resident)
+    return dataclasses.replace(program, remarks=tuple(remarks))
+
+
+class _Joiner:
+    def __init__(self, target: Target, room_for: Callable[[SpatialKernel], Refusal | None], options: Options) -> None:
+        self.remarks: list[Remark] = []
+        self._resident_bytes = target.local.capacity_bytes * target.local.planned_share
+        self._room_for = room_for
+        self._options = options
+
+    def region(self, steps: list[Step], results: set[Tensor]) -> Iterator[Step]:
+        last_read = {tensor: place for place, step in enumerate(steps) for tensor in step.reads}
+
+        def joined(start: int, stop: int) -> SpatialKernel:
+            written = (tensor for step in steps[start:stop] for tensor in step.writes)
+            wanted = {each for each in written if each in results or last_read.get(each, -1) >= stop}
+            return self._kernel(steps[start:stop], wanted)
+
+        start = 0
+        while start < len(steps):
+            end = next((place for place in range(start, len(steps)) if not self._can_join(steps[place])), len(steps))
+            stop = self._reach(steps, start, end, joined)
+            launches = [step for step in steps[start:stop] if not isinstance(step, View)]
+            is_worth_it = end > start and (len(launches) > 1 or any(isinstance(step, Loop) for step in launches))
+            fits = is_worth_it and (len(launches) > 1 or self._room_for(joined(start, stop)) is None)
+            yield from [joined(start, stop)] if fits else steps[start:stop]
+            start = stop
+
+    def _reach(self, steps: list[Step], start: int, end: int, joined: Callable[[int, int], SpatialKernel]) -> int:
+        """Where a kernel that begins at `start` stops. A longer one can need less, if it keeps more values on chip."""
+        if end - start < 2 or (end - start <= _LONGEST_TRIED_WHOLE and not self._room_for(joined(start, end))):
+            return max(end, start + 1)
+        for stop in range(start + 1, end):
+            is_first = all(isinstance(step, View) for step in steps[start:stop])
+            if not is_first and not isinstance(steps[stop], View) and (no := self._room_for(joined(start, stop + 1))):
+                first = next(step for step in all_steps([steps[stop]]) if isinstance(step, Kernel))
+                text = f"kernel '{first.name}' is not joined to the one before: together {no.reason}"
+                self.remarks.append(Remark(text, first.span))
+                return stop
+        return end
+
+    def _can_join(self, step: Step) -> bool:
+        if not isinstance(step, Loop):
+            return isinstance(step, Kernel | SpatialKernel | View)
+        launches = [each for each in step.body if not isinstance(each, View)]
+        return self._options.loop_kernels and len(launches) == 1 and isinstance(launches[0], Kernel | SpatialKernel)
+
+    def _kernel(self, steps: Sequence[Step], wanted: set[Tensor]) -> SpatialKernel:
+        body = tuple(_opened(steps))
+        nests = [step.name for step in all_steps(body) if isinstance(step, Kernel)]
+        return SpatialKernel(
+            f"to_{nests[-1]}" if nests else "", body, self._residents(body, wanted), self._options.pipeline
+        )
+
+    def _residents(self, body: Sequence[Step], wanted: set[Tensor]) -> tuple[Tensor, ...]:
+        """What is made and used up inside, smallest first, while there is room."""
+        made = may_be_resident(body)
+        private, order = set(made) - wanted, {tensor: place for place, tensor in enumerate(made)}
+        groups = [group for group in places_in_memory(body) if group <= private]
+        room, resident = self._resident_bytes, set[Tensor]()
+        for group in sorted(groups, key=lambda group: min((each.size_bytes, order[each]) for each in group)):
+            room -= sum(tensor.size_bytes for tensor in group)
+            resident |= group if room >= 0 else set()
+        return tuple(tensor for tensor in made if tensor in resident)
+
+
+def _opened(steps: Sequence[Step]) -> Iterator[Step]:
+    """The steps, with the nests of spatial kernels in their place."""
+    for step in steps:
+        if isinstance(step, SpatialKernel):
+            yield from step.body
+        else:
+            yield dataclasses.replace(step, body=tuple(_opened(step.body))) if isinstance(step, Loop) else step
