@@ -92,7 +92,7 @@ def _range_of(dtype: DType) -> tuple[int, int]:
 
 def _from_torch(tensor: Any) -> Array:
     if tensor.is_floating_point() and tensor.element_size() < 4:
-        tensor = tensor.detach().float()  # PyTorch cannot hand bf16 to NumPy; widening is exact
+        tensor = tensor.detach().float()  # PyTorch cannot hand bf16 or 8-bit floats to NumPy; widening is exact
     return tensor.numpy(force=True)
 
 

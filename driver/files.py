@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import io
+import json
 import os
 import shutil
 import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import safetensors
@@ -22,6 +25,10 @@ from .arrays import Array
 from .binding import require_parameter
 from .loading import Loaded
 from .trace import dump_trace
+
+_RAW_BYTES = {np.dtype("V2"): DType.BF16, np.dtype("V1"): DType.F8E4M3}  # as NumPy saves these types
+_E5M2_HEADER = b"{'descr': '<f1'"  # which NumPy writes, and then refuses to read
+_SAFETENSORS_TYPES = {"F8_E4M3": DType.F8E4M3, "F8_E5M2": DType.F8E5M2}  # which that library cannot hand to NumPy
 
 
 def read_inputs(loaded: Loaded, flags: Iterable[str]) -> dict[str, Array]:
@@ -113,7 +120,8 @@ def _read_file(path: str) -> Array | dict[str, Array]:
             head = file.read(9)
         require_memory(os.path.getsize(path), f"reading '{path}'", None)
         if head.startswith(np.lib.format.MAGIC_PREFIX):
-            return _with_bf16(np.load(path, allow_pickle=False))
+            with open(path, "rb") as file:
+                return _read_npy(file)
         if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
             return _read_npz(path)
         if head[8:] == b"{":  # a header in JSON, after its length
@@ -130,6 +138,17 @@ def _read_file(path: str) -> Array | dict[str, Array]:
     raise Error(f"cannot read '{path}': it is not a .npy, .npz or .safetensors file")
 
 
+def _read_npy(file: IO[bytes]) -> Array:
+    """Reads back the floats that NumPy does not know, much as `jax.numpy.load` does bf16."""
+    is_e5m2 = _E5M2_HEADER in file.read(32)
+    file.seek(0)
+    if is_e5m2:
+        file = io.BytesIO(file.read().replace(b"<f1", b"|V1", 1))
+    array = np.lib.format.read_array(file, allow_pickle=False)
+    dtype = DType.F8E5M2 if is_e5m2 else _RAW_BYTES.get(array.dtype)
+    return array.view(dtype.numpy) if dtype else array
+
+
 def _read_npz(path: str) -> dict[str, Array]:
     arrays = {}
     with zipfile.ZipFile(path) as archive:
@@ -138,15 +157,19 @@ def _read_npz(path: str) -> dict[str, Array]:
             if not name.endswith(".npy"):
                 raise Error(f"cannot read '{path}': '{name}' in it is not a NumPy array")
             with archive.open(name) as member:
-                arrays[name.removesuffix(".npy")] = _with_bf16(np.lib.format.read_array(member, allow_pickle=False))
+                arrays[name.removesuffix(".npy")] = _read_npy(member)
     return arrays
 
 
 def _read_safetensors(path: str) -> dict[str, Array]:
-    with safetensors.safe_open(path, framework="numpy") as file:
-        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118  # it is not iterable
+    with safetensors.safe_open(path, framework="numpy") as checked, open(path, "rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
 
+        def read(name: str) -> Array:
+            if (dtype := _SAFETENSORS_TYPES.get(header[name]["dtype"])) is None:
+                return checked.get_tensor(name)
+            start, stop = header[name]["data_offsets"]
+            raw = np.fromfile(path, np.uint8, stop - start, offset=file.tell() + start)
+            return raw.view(dtype.numpy).reshape(header[name]["shape"])
 
-def _with_bf16(array: Array) -> Array:
-    """NumPy saves bf16 as pairs of raw bytes. Like `jax.numpy.load`, read those back as bf16."""
-    return array.view(DType.BF16.numpy) if array.dtype == np.dtype("V2") else array
+        return {name: read(name) for name in checked.keys()}  # noqa: SIM118  # it is not iterable

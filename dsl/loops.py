@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ..ir.errors import Error, Span
+from ..ir.expr import Const, apply
 from ..ir.program import Carry, Loop
 from ..ir.types import Axis, DType, Tensor
 from . import syntax
@@ -182,7 +183,8 @@ class _LoopBuilder:
         if form is not None:
             axes = self._graph.joint_axes([read(form), result], self._span)
             same = len(axes) == len(form.axes)
-            return Tensor(form.name, promote([read(form), result]), form.axes if same else axes)
+            dtype = form.dtype if dtype_of(result) is form.dtype else promote([read(form), result])
+            return Tensor(form.name, dtype, form.axes if same else axes)
         dtype = dtype_of(result)
         if not _holds(dtype, initial):
             dtype = join([dtype, dtype_of(initial)])
@@ -219,6 +221,8 @@ def _holds(dtype: DType, start: Number) -> bool:
     """Whether a starting constant keeps its value in this type: 0.0 may become an i32, but not 0.5 or -inf."""
     value = constant_in(start)
     assert value is not None
+    if dtype.is_eight_bit:
+        return apply(f"round_{dtype}", Const(float(value))) is Const(float(value))
     return (
         dtype.is_float or value in (0, 1) or (dtype is DType.I32 and float(value).is_integer() and abs(value) < 2**31)
     )

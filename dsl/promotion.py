@@ -14,7 +14,7 @@ I32_RANGE = range(-(2**31), 2**31)
 
 def join(dtypes: Iterable[DType]) -> DType:
     """The type that tensors of these types give together."""
-    distinct = set(dtypes)
+    distinct = {dtype.widened for dtype in dtypes}
     if floats := [dtype for dtype in distinct if dtype.is_float]:
         return floats[0] if len(floats) == 1 else DType.F32
     return DType.I32 if DType.I32 in distinct else DType.BOOL
@@ -31,7 +31,7 @@ def arithmetic_type(dtype: DType) -> DType:
 
 
 def float_type(dtype: DType) -> DType:
-    return dtype if dtype.is_float else DType.F32
+    return dtype.widened if dtype.is_float else DType.F32
 
 
 def wrap(value: int) -> int:
@@ -49,7 +49,12 @@ def convert(element: Expr, dtype: DType) -> Expr:
 
 
 def element_as(number: Number, dtype: DType, span: Span) -> Expr:
-    """One element of a tensor, or a constant, converted to `dtype`."""
+    """One element of a tensor, or a constant, converted to `dtype`.
+
+    A conversion to 8 bits is a cast. That rounding is too coarse to leave to whether the value happens to be stored.
+    """
+    if dtype.is_eight_bit and dtype_of(number) is not dtype:
+        return apply(f"round_{dtype}", element_as(number, DType.F32, span))
     if isinstance(number, Operand):
         return convert(number.element, dtype)
     if dtype is DType.I32 and int(number) not in I32_RANGE:

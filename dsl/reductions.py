@@ -55,7 +55,7 @@ def _has_usual_identity(call: Call, op: str) -> bool:
 
 def _by_builtin(call: Call, op: str, over: tuple[Axis, ...]) -> tuple[DType, Expr]:
     x = call["x"].number()
-    working = arithmetic_type(dtype_of(x))
+    working = arithmetic_type(dtype_of(x).widened)
     combiner = builtin_combiner(op, working.computed)
     (element,) = _reduced(combiner, over, [element_as(x, working, call.span)])
     if dtype_of(x) is DType.BOOL and op in ("max", "min"):

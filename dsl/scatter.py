@@ -45,7 +45,7 @@ def _scatter(call: Call) -> Operand:
     moved = {axis: place.element for axis, place in zip(over, places, strict=True)}
     positions = tuple(moved.get(axis, Index(axis, 0)) for axis in base.axes)
 
-    dtype = arithmetic_type(base.dtype) if op in ("add", "mul") else base.dtype
+    dtype = arithmetic_type(base.dtype.widened) if op in ("add", "mul") else base.dtype
     stored = _stored_type(op, dtype, may_collide=bool(looped))
     # A float constant becomes an integer as `cast` would make it one: truncated, and saturated.
     updates = as_operand(updates, call.span) if isinstance(updates, float) else updates

@@ -12,8 +12,6 @@ from .syntax import Name
 from .tasks import Task
 from .values import Value
 
-NOT_SUPPORTED_YET = ("f8e4m3", "f8e5m2")
-
 
 @dataclass(frozen=True)
 class Deferred:
@@ -61,8 +59,6 @@ class Scope:
             if name.text in scope.absent:
                 message, repair = scope.absent[name.text]
                 return Error(message, name.span, repair)
-        if name.text in NOT_SUPPORTED_YET:
-            return not_supported_yet(name.text, name.span)
         visible = {text: binding for scope in self.outwards() for text, binding in scope.bindings.items()}
         if wants_axis:
             return unknown_axis(name, [text for text, binding in visible.items() if isinstance(binding.value, Axis)])
@@ -75,7 +71,3 @@ class Scope:
 def unknown_axis(name: Name, axes: list[str]) -> Error:
     repair = did_you_mean(name.text, axes) or f"declare it at the top level: axis {name.text} = 8"
     return Error(f"unknown axis '{name.text}'", name.span, repair)
-
-
-def not_supported_yet(name: str, span: Span) -> Error:
-    return Error(f"'{name}' is not supported yet", span, "use bf16 or f16")

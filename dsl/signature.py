@@ -10,7 +10,7 @@ from ..ir.types import DType, Names
 from . import syntax
 from .limits import check_rank
 from .parser import normal_name
-from .scope import NOT_SUPPORTED_YET, not_supported_yet, unknown_axis
+from .scope import unknown_axis
 
 _TYPES = {dtype.value: dtype for dtype in DType}
 _OTHER_SPELLINGS = {
@@ -18,6 +18,8 @@ _OTHER_SPELLINGS = {
     **dict.fromkeys(("int", "int32", "int64", "i64"), DType.I32),
     "bfloat16": DType.BF16,
     "float16": DType.F16,
+    **dict.fromkeys(("float8_e4m3fn", "f8e4m3fn", "e4m3"), DType.F8E4M3),
+    **dict.fromkeys(("float8_e5m2", "e5m2"), DType.F8E5M2),
 }
 
 
@@ -73,8 +75,6 @@ def results_of(entry: syntax.Function, axes: Collection[str]) -> tuple[Parameter
 def dtype_named(name: str, span: Span) -> DType:
     if name in _TYPES:
         return _TYPES[name]
-    if name in NOT_SUPPORTED_YET:
-        raise not_supported_yet(name, span)
     if name.lower() == "tuple":
         raise Error(f"unknown type '{name}'", span, "write several results in brackets: -> (f32[rows], i32)")
     repair = f"write {_OTHER_SPELLINGS[name]}" if name in _OTHER_SPELLINGS else f"the types are {', '.join(_TYPES)}"

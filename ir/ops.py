@@ -107,6 +107,8 @@ OPS: dict[str, Op] = {
     "round_f32": Op(1, _FLOAT, _round_to(DType.F32)),
     "round_bf16": Op(1, _FLOAT, _round_to(DType.BF16)),
     "round_f16": Op(1, _FLOAT, _round_to(DType.F16)),
+    "round_f8e4m3": Op(1, _FLOAT, _round_to(DType.F8E4M3)),  # it has no infinity, and overflows to NaN
+    "round_f8e5m2": Op(1, _FLOAT, _round_to(DType.F8E5M2)),
     "finite": Op(1, _FLOAT, lambda x: np.clip(x, -LARGEST_FLOAT, LARGEST_FLOAT), flops=2),  # NaN stays NaN
     "mix": Op(1, _INTEGER, _mix),
     "unit": Op(1, _INTEGER, lambda x: (x.astype(np.uint32) >> 8) / 2.0**24, DType.F32),  # the top 24 bits, in [0, 1)

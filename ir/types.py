@@ -19,6 +19,8 @@ class DType(enum.Enum):
     F32 = "f32"
     BF16 = "bf16"
     F16 = "f16"
+    F8E4M3 = "f8e4m3"
+    F8E5M2 = "f8e5m2"
     I32 = "i32"
     BOOL = "bool"
 
@@ -39,7 +41,17 @@ class DType(enum.Enum):
 
     @property
     def is_narrow(self) -> bool:
+        """Whether it is a float of 16 bits or of 8."""
         return self.is_float and self is not DType.F32
+
+    @property
+    def is_eight_bit(self) -> bool:
+        return self in (DType.F8E4M3, DType.F8E5M2)
+
+    @property
+    def widened(self) -> DType:
+        """The type that it counts as in promotion. Every 8-bit float is exactly a bf16."""
+        return DType.BF16 if self.is_eight_bit else self
 
     @property
     def computed(self) -> DType:
@@ -51,6 +63,8 @@ _NUMPY: dict[DType, np.dtype[Any]] = {
     DType.F32: np.dtype(np.float32),
     DType.BF16: np.dtype(ml_dtypes.bfloat16),
     DType.F16: np.dtype(np.float16),
+    DType.F8E4M3: np.dtype(ml_dtypes.float8_e4m3fn),
+    DType.F8E5M2: np.dtype(ml_dtypes.float8_e5m2),
     DType.I32: np.dtype(np.int32),
     DType.BOOL: np.dtype(np.bool_),
 }

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
+import ml_dtypes
 from jax import lax
 
 from ...ir.ops import LARGEST_FLOAT
+from ...ir.types import DType
 from ..evaluator import Array
 
 Operations = Mapping[str, Callable[..., Array]]
@@ -66,6 +70,18 @@ def _round_to_f16(x: Array) -> Array:
     return jnp.where(jnp.abs(x) < 2.0**-14, jnp.round(x * 2.0**24) * 2.0**-24, lax.reduce_precision(x, 5, 10))
 
 
+def _round_to_eight_bits(x: Array, dtype: DType, overflow: float) -> Array:
+    """To the nearest, ties to even, in arithmetic: XLA may drop a pair of conversions, and a GPU's own saturates."""
+    limits = ml_dtypes.finfo(dtype.numpy)
+    bits, dropped = lax.bitcast_convert_type(x, jnp.int32), 23 - limits.nmant
+    is_odd = _shift_right(bits, dropped) & 1
+    normal = lax.bitcast_convert_type((bits + (2 ** (dropped - 1) - 1) + is_odd) & -(2**dropped), jnp.float32)
+    step = float(limits.smallest_subnormal)
+    subnormal = lax.round(x * (1 / step), lax.RoundingMethod.TO_NEAREST_EVEN) * step  # and NaN stays NaN
+    nearest = jnp.where(jnp.abs(x) >= float(limits.smallest_normal), normal, subnormal)
+    return jnp.where(jnp.abs(nearest) > float(limits.max), nearest * overflow, nearest)
+
+
 def _shift_right(x: Array, bits: int) -> Array:
     return lax.shift_right_logical(x, jnp.full_like(x, bits))
 
@@ -120,6 +136,8 @@ OPERATIONS: Operations = {
     "round_f32": _unchanged,
     "round_bf16": lambda x: lax.reduce_precision(x, 8, 7),
     "round_f16": _round_to_f16,
+    "round_f8e4m3": functools.partial(_round_to_eight_bits, dtype=DType.F8E4M3, overflow=math.nan),
+    "round_f8e5m2": functools.partial(_round_to_eight_bits, dtype=DType.F8E5M2, overflow=math.inf),
     "finite": lambda x: jnp.minimum(jnp.maximum(x, -LARGEST_FLOAT), LARGEST_FLOAT),
     "mix": _mix,
     "unit": lambda x: _shift_right(x, 8).astype(jnp.float32) * 2.0**-24,

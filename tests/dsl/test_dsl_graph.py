@@ -148,7 +148,7 @@ def test_overrides():
         ({"constants": {"cap": "3"}}, "must be a number"),
         ({"constants": {"width": 0.5}}, "is an integer"),
         ({"types": {"x": "float32"}}, "write f32"),
-        ({"types": {"x": "f8e4m3"}}, "not supported yet"),
+        ({"types": {"x": "e4m3"}}, "write f8e4m3"),
         ({"types": {"out1": "f32"}}, "did you mean 'out0'"),
         ({"types": {"out0": "i32"}}, "is a float"),
     ],

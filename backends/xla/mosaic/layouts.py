@@ -17,6 +17,7 @@ from ..stages import JaxEvaluator
 from ..trips import Number
 from .cluster import Cluster
 from .plan import Plan
+from .scalars import narrowed
 from .shared import Cuts, InShared
 
 
@@ -83,6 +84,10 @@ class Layouts(JaxEvaluator):
         if tile.array.dtype == jnp.int8:
             return Tile(tile.dims, tile.array.astype(jnp.int32) != 0)
         return super().widen(tile)
+
+    def held(self, ref: Ref, tile: Tile) -> Tile:
+        dims = self.dims(ref.indices)
+        return Tile(dims, narrowed(self.spread(tile, dims), ref.stored))
 
     def write(self, shared: InShared, tile: Tile, offset: Number) -> None:
         """Puts our rows into a shared tile, from its row `offset` on."""

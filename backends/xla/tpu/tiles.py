@@ -56,11 +56,11 @@ class Tiles(JaxEvaluator):
         return self.turned(super().node(node, args))
 
     def held(self, ref: Ref, tile: Tile) -> Tile:
-        """Only a tile with two sides is kept in 16 bits, which pair up its rows."""
+        """Only a tile with two sides is kept narrow, since it is rows that share a word."""
         dims = self.dims(ref.indices)
         if len(dims) == 2 or not ref.stored.is_narrow:
             return super().held(ref, tile)
-        return Tile(dims, self.elementwise("round_bf16", [self.spread(tile, dims)]))
+        return Tile(dims, self.elementwise(f"round_{ref.stored}", [self.spread(tile, dims)]))
 
     def positions(self, index: Index) -> Array:
         start, shape = self.integer(self.window(index).start), self.register_shape(self.dims([index]))

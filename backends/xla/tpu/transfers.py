@@ -1,8 +1,8 @@
 """The loads and stores of a kernel, and the form that each needs its array in.
 
-A TPU keeps the last two axes of an array in blocks of 8 rows (16 of bf16) by 128 lanes, and a DMA moves whole blocks.
-So the sides of a tile must be its array's last axes, and those must be cut, and end, where a block does.
-An array that is not like that is rearranged or padded by XLA, outside the kernel.
+A TPU keeps the last two axes of an array in blocks of 8 rows (16 of bf16, 32 of an 8-bit float) by 128 lanes, and a DMA
+moves whole blocks. So the sides of a tile must be its array's last axes, and those must be cut, and end, where a block
+does. An array that is not like that is rearranged or padded by XLA, outside the kernel.
 """
 
 from __future__ import annotations
@@ -51,7 +51,8 @@ class Transfer:
 
     @property
     def dtype(self) -> Any:
-        return jnp.bfloat16 if self.sides and self.tensor.dtype is DType.BF16 else word_dtype(self.tensor.dtype)
+        dtype = self.tensor.dtype
+        return dtype.numpy if self.sides and dtype.is_narrow else word_dtype(dtype)
 
     @property
     def packing(self) -> int:
