@@ -10,7 +10,6 @@ import numbers
 import sys
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from ..dsl import Parameter
@@ -85,8 +84,7 @@ def _check_range(integers: np.ndarray[Any, Any], dtype: DType, parameter: Parame
 
 @functools.cache
 def _range_of(dtype: DType) -> tuple[int, int]:
-    describe: Any = ml_dtypes.finfo if dtype.is_float else np.iinfo
-    limits = describe(dtype.numpy)
+    limits = dtype.limits
     return int(float(limits.min)), int(float(limits.max))  # before 0.7, ml_dtypes would convert through an int64
 
 

@@ -36,6 +36,12 @@ class DType(enum.Enum):
         return self.numpy.itemsize
 
     @property
+    def limits(self) -> Any:
+        """NumPy's `finfo` or `iinfo`."""
+        describe: Any = ml_dtypes.finfo if self.is_float else np.iinfo
+        return describe(self.numpy)
+
+    @property
     def is_float(self) -> bool:
         return self not in (DType.I32, DType.BOOL)
 

@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ...ir.expr import Combiner, Const, Index, Read, Ref
+from ...ir.expr import Combiner, Const, Expr, Index, Read, Ref
 from ...ir.schedule import Assign, Combine, Control, Controller, Kernel, Stage, Store
 from ...ir.types import DType, Tensor
 from ..evaluator import Array, Tile, Window, aligned, split_dot
+from .eight_bit import from_eight_bits, is_eight_bit, to_eight_bits
 from .scalars import REDUCERS
 from .scatter import scattered
 from .stages import JaxEvaluator, rounded
@@ -45,13 +46,18 @@ class _Emitter:
         return {tensor: self.unpacked(results[tensor.name], tensor) for tensor in kernel.writes}
 
     def packed(self, array: Array) -> Array:
-        """Before JAX 0.11, the CPU compiler converts a whole bf16 array on every trip to slice it, but not integers."""
+        """Before JAX 0.11, the CPU compiler converts a whole bf16 array on every trip to slice it, but not integers.
+
+        It still does so with 8-bit floats.
+        """
+        if self.on_cpu and is_eight_bit(array):
+            return lax.bitcast_convert_type(array, jnp.uint8)
         return (
             lax.bitcast_convert_type(array, jnp.uint16) if self._is_old_cpu and array.dtype == jnp.bfloat16 else array
         )
 
     def unpacked(self, array: Array, tensor: Tensor) -> Array:
-        return lax.bitcast_convert_type(array, tensor.dtype.numpy) if array.dtype == jnp.uint16 else array
+        return lax.bitcast_convert_type(array, tensor.dtype.numpy) if array.dtype.kind == "u" else array
 
     def _controller(
         self, controller: Controller, windows: Mapping[Index, Window], refs: dict[Ref, Tile], results: dict[str, Array]
@@ -68,7 +74,7 @@ class _Emitter:
 
         def load(statement: Assign, trip: Number) -> Array:
             there = _Tiles(self, {**windows, **trips.windows(trip)}, refs)
-            return there.held(statement.target, *there.evaluate([statement.value])).array
+            return there.held(statement.target, *there.compute([statement.value])).array
 
         def iteration(stretch: Stretch, trip: Number, carried: _Carried) -> _Carried:
             inner = dict(refs)
@@ -106,13 +112,13 @@ class _Emitter:
                 *positions, values, counts = (
                     here.spread(each, dims) for each in (*here.evaluate(statement.positions), value, counts)
                 )
-                array = self.unpacked(results[tensor.name], tensor)
-                results[tensor.name] = self.packed(
-                    scattered(array, statement.op, positions, values.astype(array.dtype), counts)
-                )
+                array, values = results[tensor.name], here.narrowed(values, tensor.dtype)
+                is_moved = statement.op == "replace"  # which needs no arithmetic, so the array can stay packed
+                array, values = (array, self.packed(values)) if is_moved else (self.unpacked(array, tensor), values)
+                results[tensor.name] = self.packed(scattered(array, statement.op, positions, values, counts))
             elif isinstance(statement, Store):
                 indices, name = statement.indices, statement.tensor.name
-                tile = here.spread(value, here.dims(indices)).astype(statement.tensor.dtype.numpy)
+                tile = here.narrowed(here.spread(value, here.dims(indices)), statement.tensor.dtype)
                 starts = [here.integer(here.window(index).start) for index in indices]
                 if self._is_old_cpu and tile.dtype == jnp.float32:
                     tile = rounded(tile)  # that compiler also ignores barriers, and would fuse into the next kernel
@@ -139,6 +145,25 @@ class _Tiles(JaxEvaluator):
     ) -> None:
         super().__init__(windows, refs, interior)
         self._emitter = emitter
+
+    def compute(self, values: list[Expr]) -> list[Tile]:
+        """A copy leaves 8-bit floats as they are: XLA would not see that our conversions cancel."""
+        match values:
+            case [Read(tensor) as node] if tensor.dtype.is_eight_bit:
+                return [self.read(node, self.evaluate(node.args))]
+            case [Ref(stored=dtype) as node] if dtype.is_eight_bit:
+                return [self.refs[node]]
+        return super().compute(values)
+
+    def widen(self, tile: Tile) -> Tile:
+        is_slow = self._emitter.on_cpu and is_eight_bit(tile.array)
+        return Tile(tile.dims, from_eight_bits(tile.array)) if is_slow else super().widen(tile)
+
+    def narrowed(self, array: Array, dtype: DType) -> Array:
+        if array.dtype == dtype.numpy:
+            return array
+        array = self.widen(Tile((), array)).array
+        return to_eight_bits(array, dtype) if self._emitter.on_cpu and dtype.is_eight_bit else array.astype(dtype.numpy)
 
     def positions(self, index: Index) -> Array:
         start, shape = self.integer(self.window(index).start), self.shape(self.dims([index]))

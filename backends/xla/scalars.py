@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
-import ml_dtypes
 from jax import lax
 
 from ...ir.ops import LARGEST_FLOAT
@@ -72,7 +71,7 @@ def _round_to_f16(x: Array) -> Array:
 
 def _round_to_eight_bits(x: Array, dtype: DType, overflow: float) -> Array:
     """To the nearest, ties to even, in arithmetic: XLA may drop a pair of conversions, and a GPU's own saturates."""
-    limits = ml_dtypes.finfo(dtype.numpy)
+    limits = dtype.limits
     bits, dropped = lax.bitcast_convert_type(x, jnp.int32), 23 - limits.nmant
     is_odd = _shift_right(bits, dropped) & 1
     normal = lax.bitcast_convert_type((bits + (2 ** (dropped - 1) - 1) + is_odd) & -(2**dropped), jnp.float32)

@@ -35,7 +35,10 @@ class JaxEvaluator(Evaluator):
     def held(self, ref: Ref, tile: Tile) -> Tile:
         """A value in the shape and format of a buffer."""
         dims = self.dims(ref.indices)
-        return Tile(dims, self.spread(tile, dims).astype(ref.stored.numpy))
+        return Tile(dims, self.narrowed(self.spread(tile, dims), ref.stored))
+
+    def narrowed(self, array: Array, dtype: DType) -> Array:
+        return array.astype(dtype.numpy)
 
     def node(self, node: Expr, args: list[Tile]) -> Tile:
         return self.settled(node, super().node(node, args))

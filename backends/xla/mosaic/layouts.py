@@ -11,13 +11,13 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ....ir.expr import Index, Read, Ref
-from ....ir.types import Axis
+from ....ir.types import Axis, DType
 from ...evaluator import Array, Tile, Window
+from ..eight_bit import from_eight_bits, is_eight_bit, to_eight_bits
 from ..stages import JaxEvaluator
 from ..trips import Number
 from .cluster import Cluster
 from .plan import Plan
-from .scalars import narrowed
 from .shared import Cuts, InShared
 
 
@@ -83,11 +83,12 @@ class Layouts(JaxEvaluator):
             tile = Tile(dims, jnp.concatenate(loaded, axis=1) if len(loaded) > 1 else loaded[0])
         if tile.array.dtype == jnp.int8:
             return Tile(tile.dims, tile.array.astype(jnp.int32) != 0)
+        if not tile.dims and is_eight_bit(tile.array):
+            return Tile((), from_eight_bits(tile.array))
         return super().widen(tile)
 
-    def held(self, ref: Ref, tile: Tile) -> Tile:
-        dims = self.dims(ref.indices)
-        return Tile(dims, narrowed(self.spread(tile, dims), ref.stored))
+    def narrowed(self, array: Array, dtype: DType) -> Array:
+        return to_eight_bits(array, dtype) if dtype.is_eight_bit else super().narrowed(array, dtype)
 
     def write(self, shared: InShared, tile: Tile, offset: Number) -> None:
         """Puts our rows into a shared tile, from its row `offset` on."""

@@ -9,11 +9,8 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import lax
 
-from ....ir.types import DType
 from ...evaluator import Array
 from ..scalars import OPERATIONS, Operations, integer_power
-
-_E4M3_OVERFLOW = 464.0  # half a step past its largest number
 
 
 def _not(x: Array) -> Array:
@@ -71,17 +68,6 @@ def _power(base: Array, exponent: Array) -> Array:
     is_odd = is_whole & (_floor(exponent * 0.5) != exponent * 0.5)
     signed = jnp.where(is_odd & ((base < 0) | (1.0 / base < 0)), -magnitude, magnitude)
     return jnp.where((base < 0) & (size < math.inf) & _not(is_whole), math.nan, signed)
-
-
-def narrowed(x: Array, dtype: DType) -> Array:
-    """`x` in a storage format. The hardware's conversions to 8 bits saturate, even an infinity, and ours must not."""
-    if dtype is DType.F8E4M3:
-        return jnp.where(jnp.abs(x) > _E4M3_OVERFLOW, math.nan, x).astype(dtype.numpy)
-    if dtype is DType.F8E5M2:  # the upper byte of an f16
-        half = OPERATIONS["round_f8e5m2"](x).astype(jnp.float16)
-        upper = lax.bitcast_convert_type(half, jnp.int16).astype(jnp.int32) >> 8
-        return lax.bitcast_convert_type(upper.astype(jnp.int8), dtype.numpy)
-    return x.astype(dtype.numpy)
 
 
 MOSAIC_OPERATIONS: Operations = {

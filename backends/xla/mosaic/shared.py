@@ -110,6 +110,8 @@ def bulk_form(transfer: Transfer, sides: Sides, widest_bytes: int = WIDEST_SWIZZ
         return None
     if transfer.pitch * dtype.size_bytes % _ALIGNMENT_BYTES or (transfer.is_store and dtype is DType.BOOL):
         return None
+    if dtype.size_bytes == 1 and transfer.dims[1] is sides.rows:
+        return None  # threads cannot transpose bytes on their way to or from shared memory
     if any(_overhangs_data(transfer, index, sides) for index in transfer.dims):
         return None
     if (form := operand_form(transfer.dims, dtype, sides, widest_bytes)) is None:

@@ -115,8 +115,11 @@ class Sides:
         """As the rows: they fill the warpgroups, computed operands have them, and they are not contiguous."""
         loaded = {each.ref for each in transfers if not each.is_store}
         matrices = [each for each in transfers if len(each.dims) == 2]
+        # Threads can transpose only 16-bit elements on their way out of shared memory.
+        rigid = [each for each in matrices if each.is_staged and each.tensor.dtype.size_bytes != 2]
         return (
             self.tiles[index] <= 3 * MATRIX_ROWS,
+            all(index is not each.dims[-1] for each in rigid if not each.is_store),
             all(index in arg.free or arg in loaded for dot in self.products for arg in dot.args),
             all(index is not each.dims[-1] for each in matrices if each.is_store) or self.tiles[index] > MATRIX_ROWS,
             self.tiles[index] % MATRIX_ROWS == 0,
