@@ -12,10 +12,10 @@ import typer
 
 from ..ir.errors import Error
 from . import flags
+from .interrupts import INTERRUPTED, exiting_on_interrupt
 from .terminal import printable
 
 _FAILED = 1
-_INTERRUPTED = 130  # what a shell reports for a process that SIGINT ended
 
 app = typer.Typer(
     help="Compiles parallel patterns into fused, tiled and metapipelined kernels. Try: headrace compare attention",
@@ -53,7 +53,7 @@ def _command(body: Callable[..., None]) -> Callable[..., None]:
             _print("error: out of memory", to_stderr=True)
             raise typer.Exit(_FAILED) from None
         except KeyboardInterrupt:
-            raise typer.Exit(_INTERRUPTED) from None
+            raise typer.Exit(INTERRUPTED) from None
 
     parameters = [*shared.values(), *own]
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -82,7 +82,7 @@ def compare(
     options = common.options()
     loaded = loading.load(common.file, common.entry)
     arrays = files.read_inputs(loaded, inputs or ())
-    with progress.showing_progress() as show_progress:
+    with exiting_on_interrupt(), progress.showing_progress() as show_progress:
         request = Request(timing_only=timing_only, progress=show_progress)
         reports = comparison.run_comparison(loaded, options, arrays, seed, request)
     _print(json.dumps([report.to_dict() for report in reports], indent=2) if as_json else str(reports))
@@ -120,7 +120,7 @@ def run(
     arguments = binding.bind(loaded, (), files.read_inputs(loaded, inputs or ()))
     program = binding.elaborate(loaded, chosen, arguments)
     compiled = compilation.compile_program(program, chosen.backend, chosen.options)
-    with progress.showing_progress() as show_progress:
+    with exiting_on_interrupt(), progress.showing_progress() as show_progress:
         request = dataclasses.replace(request, progress=show_progress)
         report, measurement = profiling.profile(loaded, compiled, arguments, request, seed=seed, check=check)
     try:
