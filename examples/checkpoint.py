@@ -39,7 +39,7 @@ _IN_EACH_LAYER = {
 }
 
 # The settings that llama.hr has no parameter for, with the values that it computes. One that is absent has the first.
-_FIXED = {
+_FIXED: dict[str, list[object]] = {
     "model_type": ["llama"],
     "architectures": [["LlamaForCausalLM"], ["LLaMAForCausalLM"]],
     "hidden_act": ["silu", "swish"],

@@ -145,7 +145,17 @@ class Group:
             for used in self._long_reduction_indices(definition):
                 if self._is_starved(used, _domain(definition)):
                     return Refusal("its reader's kernel would have no axis left to run in parallel")
+            if self._streams_alone(definition, uses):
+                return Refusal("in a nest of its own, its matrix can load while other nests compute")
         return self._too_slow(definition, uses, producers)
+
+    def _streams_alone(self, definition: Definition, uses: list[_Use]) -> bool:
+        """Where nests can be joined, a long matrix-vector product gains nothing from the nest of another reduction."""
+        product = definition.body
+        if not (self._target.room_for and isinstance(product, Dot) and self._is_long(positions_in(product.over))):
+            return False
+        vector, matrix = sorted(positions_in(arg.free) for arg in product.args)
+        return vector == positions_in(product.over) < matrix and any(use.depth for use in uses)
 
     def _too_slow(
         self, definition: Definition, uses: list[_Use], producers: Mapping[Tensor, Definition]

@@ -11,6 +11,7 @@ be joined, as far as the chip goes. A loop whose body has become one kernel is t
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 from ..ir.errors import Refusal, Remark
@@ -46,7 +47,8 @@ class _Joiner:
     def __init__(self, target: Target, room_for: Callable[[SpatialKernel], Refusal | None], options: Options) -> None:
         self.remarks: list[Remark] = []
         self._resident_bytes = target.local.capacity_bytes * target.local.planned_share
-        self._room_for = room_for
+        self._most_streams = target.most_streams or math.inf
+        self._has_units_for = room_for
         self._options = options
 
     def region(self, steps: list[Step], results: set[Tensor]) -> Iterator[Step]:
@@ -79,6 +81,14 @@ class _Joiner:
                 self.remarks.append(Remark(text, first.span))
                 return stop
         return end
+
+    def _room_for(self, kernel: SpatialKernel) -> Refusal | None:
+        if refusal := self._has_units_for(kernel):
+            return refusal
+        streams = sum(tensor not in kernel.resident for nest in kernel.nests for tensor in (*nest.loads, *nest.writes))
+        if streams > self._most_streams:
+            return Refusal(f"they need {streams} loads and stores, and the chip has room for {self._most_streams} in a kernel")
+        return None
 
     def _can_join(self, step: Step) -> bool:
         if not isinstance(step, Loop):

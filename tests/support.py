@@ -14,7 +14,11 @@ from headrace.ir.types import DType
 from headrace.passes import run_passes
 
 _FOLDER = resources.files("headrace.examples")
-EXAMPLES = sorted(path.name.removesuffix(".hr") for path in _FOLDER.iterdir() if path.name.endswith(".hr"))
+# Llama's sizes depend on one another, and its own are vast, so it has tests of its own.
+EXAMPLES = sorted(
+    {path.name.removesuffix(".hr") for path in _FOLDER.iterdir() if path.name.endswith(".hr")} - {"llama"}
+)
+TINY_LLAMA = {"layer": 3, "model": 64, "hidden": 96, "vocab": 50, "head": 2, "group": 2, "dim": 16, "kv": 24}
 
 
 def example(name, suffix=".hr"):
@@ -50,6 +54,17 @@ def draw_inputs(program, seed=0):
         return generator.integers(0, 2 if tensor.dtype is DType.BOOL else 10, tensor.shape).astype(tensor.dtype.numpy)
 
     return [draw(tensor) for tensor in program.inputs]
+
+
+def llama_inputs(sizes):
+    """Each matrix keeps the size of its operand, so that the layers do not magnify rounding."""
+    program = graph(example("llama"), sizes=sizes)
+    terms = {"wo": sizes["head"] * sizes["group"] * sizes["dim"], "down": sizes["hidden"]}
+    terms |= dict.fromkeys(("wq", "wk", "wv", "gate", "up", "classifier"), sizes["model"])
+    return [
+        (array * terms[tensor.name] ** -0.5).astype(array.dtype) if tensor.name in terms else array
+        for tensor, array in zip(program.inputs, draw_inputs(program), strict=True)
+    ]
 
 
 def as_tuple(outputs):

@@ -4,7 +4,7 @@ import headrace as hr
 import jax
 import numpy as np
 import pytest
-from support import EXAMPLES, assert_agrees, attention_over, draw_inputs, example, graph
+from support import EXAMPLES, TINY_LLAMA, assert_agrees, attention_over, draw_inputs, example, graph, llama_inputs
 
 HAS_MOSAIC = jax.__version_info__ >= (0, 11, 2)
 HAS_GPU = jax.default_backend() == "gpu"
@@ -158,6 +158,11 @@ CASES = {
     "integers": (rows("(x - 5) // (y - 3) + (x - 4) % (y - 6) + (~x & y) + x**y + cast(~(x > y), i32)", "i32"), {}, {}),
 }
 
+UPDATE = """axis n = 5, h = 2, d = 128, m = 512
+def f(cache: bf16[n, h, d], at: i32, x: bf16[m], w: bf16[h, d, m]) -> bf16[n, h, d]:
+    return Scatter(replace, cache, at, UPDATES, over=n)
+"""
+
 # Mosaic's interpreter cannot read another block's shared memory.
 CLUSTERS = {
     "softmax": (rows("softmax(x, c)", "bf16"), 131072),
@@ -214,6 +219,24 @@ def test_generated_kernels_give_the_meaning(case):
     program = graph(text, sizes=sizes)
     arrays = draw_inputs(program)
     assert_agrees(run_generated(text, arrays, **options), program, arrays)
+
+
+@runs
+@pytest.mark.parametrize("updates", ["MM(x, w, m)", "sum(x, m) + index(d)"])
+@pytest.mark.parametrize("at", [3, 5, -1])
+def test_a_slice_is_updated_in_place_or_dropped(updates, at):
+    text, sizes = UPDATE.replace("UPDATES", updates), {"d": 8 if "MM" in updates else 128}
+    cache, _, *operands = draw_inputs(program := graph(text, sizes=sizes))
+    arrays = [cache, np.int32(at), *operands]
+    assert_agrees(run_generated(text, arrays, donate="cache"), program, arrays)
+
+
+@pytest.mark.skipif(not (HAS_MOSAIC and HAS_GPU), reason="needs a GPU")
+@pytest.mark.parametrize("sizes", [{}, {"model": 576, "hidden": 1536, "head": 3, "group": 3, "dim": 64, "kv": 300}])
+def test_llama_gives_the_meaning(sizes):
+    arrays = llama_inputs(sizes := TINY_LLAMA | sizes)
+    function = hr.jit(hr.load("llama"), donate=("keys", "values"))
+    assert_agrees(function(*arrays), graph(example("llama"), sizes=sizes), arrays)
 
 
 @lowers

@@ -7,9 +7,9 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from ...ir.cost import Work, kernel_cost, repeats
+from ...ir.cost import Work, kernel_cost, repeats, stage_work
 from ...ir.expr import Ref
-from ...ir.schedule import Control, Controller, Kernel, Stage, extents_under
+from ...ir.schedule import Control, Controller, Engine, Kernel, Stage, extents_under
 from ...ir.types import Tensor
 from .chip import Chip
 from .engines import Count, EngineModel, Width, engine_model
@@ -50,39 +50,47 @@ def runs_in_turn(controller: Controller) -> bool:
 
 
 class Allocator:
-    def __init__(self, kernel: Kernel, chip: Chip, is_frugal: bool, resident: Collection[Tensor] = ()) -> None:
+    def __init__(self, kernel: Kernel, chip: Chip, is_frugal: bool, resident: Collection[Tensor] | None = None) -> None:
+        """A nest that shares the chip with others is told what is `resident` there, and takes only what it needs."""
         self._chip = chip
         self._is_frugal = is_frugal
         self._buffers = kernel.buffers
         self._top = kernel.top
         stages = [(node, around) for node, around in kernel.walk() if isinstance(node, Stage)]
-        self._models = {stage: engine_model(stage, extents_under(around), chip, resident) for stage, around in stages}
+        self._models = {
+            stage: engine_model(stage, extents_under(around), chip, resident or ()) for stage, around in stages
+        }
         self.firings = {
             stage: repeats(Work(stage.engine, (), tuple(each for loop in around for each in loop.ranges)))
             for stage, around in stages
         }
-        dram_bytes = kernel_cost(kernel, resident).dram_bytes
-        self._dram_cycles = dram_bytes * chip.clock_ghz * 1e9 / chip.dram.peak_bytes_per_second
+        byte_cycles = chip.clock_ghz * 1e9 / chip.dram.peak_bytes_per_second
+        self._dram_cycles = kernel_cost(kernel, resident or ()).dram_bytes * byte_cycles
+        self._enough_cycles = dict.fromkeys(self._models, 0.0)
+        for stage, around in stages if resident is not None else ():
+            # It must keep up with the DRAM, give or take the launch that sharing saves. Stages that take turns add up.
+            cycles = _SHARED_HEADROOM * self._dram_cycles
+            if runs_in_turn(around[-1]):
+                work = stage_work(stage, tuple(each for loop in around for each in loop.ranges), resident or ())
+                own_bytes = sum(amount * repeats(each) for each, amount in work.items() if each.engine is Engine.COPY)
+                cycles = _SHARED_HEADROOM * own_bytes * byte_cycles
+            self._enough_cycles[stage] = cycles + chip.launch_cycles / 4
         self.least = self._allocation(
             {stage: model.of_units(stage.units or 1) for stage, model in self._models.items()}
         )
 
-    def best(self, budget: Budget, is_shared: bool = False) -> tuple[Allocation, int]:
-        """An allocation, and how many copies of it to make.
-
-        On a chip that `is_shared` with other nests, it takes only what keeps the DRAM busy, or what brings it within
-        the time of the launch that sharing saves.
-        """
-        enough_cycles = max(_SHARED_HEADROOM * self._dram_cycles, self._chip.launch_cycles / 2) if is_shared else 0
+    def best(self, budget: Budget) -> tuple[Allocation, int]:
+        """An allocation, and how many copies of it to make."""
         cells = max(self._top.trips, 1) if self._top.control is Control.PARALLEL else 1
         best, copies = (self.least, 1, math.inf), 1
         while copies <= cells and self.least.fits(share := {kind: budget[kind] // copies for kind in Kind}):
             part = math.ceil(cells / copies) / cells  # of the work, that the busiest copy does
-            allocation = self._grown(share, self._dram_cycles / part, enough_cycles / part)
+            allocation = self._grown(share, part)
             cycles = self._estimate(allocation, part)
             if cycles < _WORTHWHILE_GAIN * best[2]:
                 best = allocation, copies, cycles
-            if best[2] * _WORTHWHILE_GAIN < max(self._dram_cycles, enough_cycles):
+            enough = (self._total_cycles(allocation, each) * part <= most for each, most in self._enough_cycles.items())
+            if best[2] * _WORTHWHILE_GAIN < self._dram_cycles or all(enough):
                 break
             copies *= 2
         return best[0], best[1]
@@ -91,16 +99,18 @@ class Allocator:
         totals = [self._total_cycles(allocation, stage) * part for stage in self._models]
         return max(sum(totals) if runs_in_turn(self._top) else max(totals), self._dram_cycles)
 
-    def _grown(self, budget: Budget, floor_cycles: float, enough_cycles: float) -> Allocation:
+    def _grown(self, budget: Budget, part: float) -> Allocation:
         allocation = self.least
         growing = [stage for stage in self._models if stage.units is None]
         while growing:
             slowest = max(growing, key=lambda stage: self._total_cycles(allocation, stage))
             cycles = self._total_cycles(allocation, slowest)
-            bottleneck = max(floor_cycles, *(self._total_cycles(allocation, stage) for stage in self._models))
-            if cycles <= max(_NEGLIGIBLE_SHARE * bottleneck, enough_cycles):
+            bottleneck = max(
+                self._dram_cycles / part, *(self._total_cycles(allocation, stage) for stage in self._models)
+            )
+            if cycles <= _NEGLIGIBLE_SHARE * bottleneck:
                 break
-            wider = self._widened(allocation, slowest, budget)
+            wider = self._widened(allocation, slowest, budget) if cycles * part > self._enough_cycles[slowest] else None
             if wider is None:
                 growing.remove(slowest)
             else:

@@ -215,7 +215,7 @@ class MatrixModel(EngineModel):
 
 
 class CopyModel(EngineModel):
-    """Address generators, each of which moves a burst in a step. How long the DRAM takes is simulated apart."""
+    """Address generators, each of which moves a vector of words in a step. The DRAM's own time is simulated apart."""
 
     kind = Kind.ADDRESS_GENERATOR
 
@@ -228,8 +228,8 @@ class CopyModel(EngineModel):
         for place in places_of(self.stage):
             elements = _positions(place.free, count)
             is_dense = all(isinstance(arg, Index) or not self._wide(arg.free) for arg in place.args)
-            per_step = self.chip.dram.burst_bytes // place.tensor.dtype.size_bytes if is_dense else self.chip.pcu.lanes
-            total += _ceiling(elements, max(per_step, 1) * width[0])
+            per_step = self.chip.pcu.lanes * (WORD_BYTES // place.tensor.dtype.size_bytes if is_dense else 1)
+            total += _ceiling(elements, per_step * width[0])
         return total
 
     def ports(self, width: Width) -> list[Port]:
@@ -256,7 +256,7 @@ def places_of(stage: Stage) -> list[Read]:
 def vector_words(model: EngineModel, dtype: DType) -> float:
     """The words that one of a stage's ports moves in a step."""
     if isinstance(model, CopyModel):
-        return model.chip.dram.burst_bytes / WORD_BYTES
+        return model.chip.pcu.lanes
     return model.chip.pcu.lanes * dtype.size_bytes / WORD_BYTES
 
 

@@ -81,4 +81,4 @@ def slots_of(kernel: SpatialKernel) -> dict[Tensor, int]:
 @functools.lru_cache(maxsize=256)  # `join` asks about each nest in many companies
 def _share(nest: Kernel, chip: Chip, is_frugal: bool, resident: frozenset[Tensor]) -> Share:
     allocator = Allocator(nest, chip, is_frugal, resident)
-    return Share(*allocator.best(units_of(chip), is_shared=True), allocator.firings)
+    return Share(*allocator.best(units_of(chip)), allocator.firings)

@@ -33,6 +33,7 @@ def target_for(chip: Chip) -> Target:
         launch_seconds=chip.launch_cycles / hertz,
         trip_seconds=_FIRING_CYCLES / hertz,
         burst_bytes=4 * chip.dram.burst_bytes,  # shorter runs than this open rows faster than the banks allow
+        run_bytes=chip.dram.burst_bytes // 2,  # each run opens a row, which the other banks do not wholly hide
         widest_tile=512,
         tile_rules=dict.fromkeys((Role.COLUMNS, Role.DEPTH, Role.LANES), full_vectors),
         spatial=True,

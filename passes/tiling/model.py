@@ -72,7 +72,7 @@ class Model:
         for engine, amount, axes, loops in self._work:
             extents = [tiles[axis] for axis in axes]
             if engine is Engine.COPY and axes and extents[-1] < axes[-1].size:
-                amount = math.ceil(amount * extents.pop() / target.burst_bytes) * target.burst_bytes
+                amount = math.ceil(amount * extents.pop() / target.burst_bytes) * target.burst_bytes + target.run_bytes
             rate = self._copying_rate(axes, tiles) if engine is Engine.COPY else rates[engine]
             once = amount * math.prod(extents) * target.parallel_units / rate
             busy[engine] += once * self._trips(loops, tiles)

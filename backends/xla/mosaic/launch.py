@@ -80,9 +80,10 @@ def _update(plan: Plan, *arrays: Array) -> Any:
     """The kernel stores into a reference to the last array, which XLA then need not copy."""
 
     def update(*arrays: Array) -> tuple[Array]:
-        target = jax.new_ref(arrays[-1].reshape(array_shape(plan.kernel.writes[0].shape)))
-        _kernel_call(plan, *arrays[:-1], target)
-        return (jax.freeze(target),)
+        def into(target: Any) -> None:
+            _kernel_call(plan, *arrays[:-1], target)
+
+        return (pl.run_state(into)(arrays[-1].reshape(array_shape(plan.kernel.writes[0].shape))),)
 
     return jax.custom_batching.sequential_vmap(update)(*arrays)
 
