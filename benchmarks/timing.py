@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 MOST_CALLS = 10
 ROUND_SECONDS = 0.1  # a contender so slow that MOST_CALLS would take longer makes fewer
-BURSTS = 9
+BURSTS = 40  # a single call's time on the host varies by tens of microseconds
 
 
 @dataclass(frozen=True)
@@ -68,15 +68,12 @@ def added_host_microseconds(function: Callable[..., Any], inputs: Sequence[jax.A
     """How much longer a warm call takes to return than that of a trivial jitted function of the same arguments."""
     plain = jax.jit(lambda *arrays: sum(each[(0,) * each.ndim].astype(jnp.float32) for each in arrays) + 1)
 
-    def burst(called: Callable[..., Any]) -> float:
-        """Few enough calls to fit in JAX's queue, so that none waits for the device."""
-        times = []
-        for _ in range(MOST_CALLS):
+    times: dict[Callable[..., Any], list[float]] = {function: [], plain: []}
+    jax.block_until_ready([called(*inputs) for called in times])
+    for called in BURSTS * list(times):
+        for _ in range(MOST_CALLS):  # few enough to fit in JAX's queue, so that none waits for the device
             start = time.perf_counter()
             result = called(*inputs)
-            times.append(time.perf_counter() - start)
+            times[called].append(time.perf_counter() - start)
         jax.block_until_ready(result)
-        return statistics.median(times)
-
-    jax.block_until_ready([function(*inputs), plain(*inputs)])
-    return 1e6 * statistics.median(burst(function) - burst(plain) for _ in range(BURSTS))
+    return 1e6 * (statistics.median(times[function]) - statistics.median(times[plain]))

@@ -9,18 +9,20 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from ..ir.errors import Remark, Span
-from ..ir.program import Loop, Step, View, all_steps
+from ..ir.program import Loop, SpatialKernel, Step, View, all_steps, nests_of
 from ..ir.schedule import Kernel, Store
+from ..ir.target import Target
 from ..ir.types import Tensor
 from .compilation import Compilation
 from .outline import Point, quoted
 
 
 class Boundaries:
-    def __init__(self, compilation: Compilation) -> None:
+    def __init__(self, compilation: Compilation, target: Target) -> None:
         program = compilation.last
+        self._may_join = bool(target.room_for) and compilation.reached("join")
         self._compilation = compilation
-        self._sources: dict[Tensor, Tensor] = {}  # of each view, the tensor that owns the bytes
+        self._sources: dict[Tensor, Tensor] = {}  # of each view, the tensor that it looks at
         self._readers: defaultdict[Tensor, list[Kernel]] = defaultdict(list)
         self._carried: set[Tensor] = set()
         self._loops: dict[Kernel, Loop | None] = {}  # the innermost one around each kernel
@@ -30,7 +32,9 @@ class Boundaries:
         nests = compilation.untiled.nests
         self._spans = {each.tensor.name: each.span for nest in nests for each in nest.definitions}
         self._viewed = {step.source.name for step in all_steps(compilation.untiled.body) if isinstance(step, View)}
-        self._remarks = {remark.text.partition(": ")[0]: remark for remark in program.remarks}
+        self._remarks = {remark.stored: remark for remark in program.remarks}
+        self._resident = program.resident
+        self._launches = {nest: launch for launch in program.launches for nest in nests_of(launch)}
 
     def _survey(self, steps: Iterable[Step], loop: Loop | None) -> None:
         for step in steps:
@@ -40,18 +44,25 @@ class Boundaries:
                 self._loops[step] = loop
                 for tensor in self._reads(step):
                     self._readers[tensor].append(step)
+            elif isinstance(step, SpatialKernel):
+                self._survey(step.body, loop)
             elif isinstance(step, Loop):
                 self._survey(step.body, step)
                 self._carried |= {self._owner(each) for carry in step.carried for each in (carry.initial, carry.next)}
 
     def remark_on(self, tensor: Tensor) -> Remark | None:
-        return self._remarks.get(f"'{tensor.name}' goes off chip")
+        return self._remarks.get(tensor.name)
 
     def explain(self, kernel: Kernel, previous: Kernel | None) -> Point:
-        points = list(self._parting(previous, kernel)) if previous else []
+        is_apart = previous and self._launches[previous] is not self._launches[kernel]
+        points = list(self._parting(previous, kernel)) if previous and is_apart else []
         for tensor in kernel.writes:
             remark = self.remark_on(tensor)
             text = remark.text if remark else f"'{tensor.name}' goes off chip: {self._reason(tensor, kernel)}"
+            if tensor in self._resident:
+                text = f"'{tensor.name}' stays on chip"
+            elif kernel.overwrites:
+                text = f"'{tensor.name}' updates '{kernel.overwrites.name}' in place"
             if readers := [each.name for each in self._readers[tensor] if each is not kernel]:
                 text += f" (read by {quoted(readers)})"
             points.append(Point(text, self._span(tensor, kernel)))
@@ -65,14 +76,16 @@ class Boundaries:
             return "a loop carries it from trip to trip"
         if any(self._loops[reader] is not self._loops[kernel] for reader in readers):
             return "it is made once, and a loop reads it on every trip"
-        if _scatters(kernel):
+        if kernel.top.scatters:
             return "a scatter writes it, so no element is final until the kernel ends"
         if self._compilation.reached("tile") and tensor.name not in self._spans:
             return "it holds the partial states of a split sweep"
         if settled := self._settled():
             return settled
-        if any(map(_scatters, readers)):
+        if any(reader.top.scatters for reader in readers):
             return "a scatter reads it"
+        if readers and all(self._launches[reader] is self._launches[kernel] for reader in readers):
+            return "it is too large to stay on chip beside the tiles"
         if tensor.name in self._viewed:
             return "it is read in another shape, through a view"
         return "'fuse' left it between two kernels, and gave no reason"
@@ -86,9 +99,11 @@ class Boundaries:
             reason = "a loop begins or ends between them"
         elif settled := self._settled():
             reason = settled
+        elif self._may_join:
+            reason = "the chip has no room for both"
         elif not shared:
             reason = "they share nothing, so joining them would save no traffic"
-        elif _scatters(previous) or _scatters(kernel):
+        elif previous.top.scatters or kernel.top.scatters:
             reason = "a scatter shares its kernel with no other result"
         else:
             mine, theirs = ({axis for each in one.writes for axis in each.axes} for one in (kernel, previous))
@@ -116,7 +131,3 @@ class Boundaries:
 
     def _owner(self, tensor: Tensor) -> Tensor:
         return self._sources.get(tensor, tensor)
-
-
-def _scatters(kernel: Kernel) -> bool:
-    return kernel.top.scatters

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from ..backends import get_backend
 from ..ir.cost import program_cost, tiles_of
 from ..ir.errors import Error, Remark, Span
+from ..ir.program import Loop, SpatialKernel, all_steps
 from ..ir.schedule import Kernel
 from ..ir.target import Target
 from .boundaries import Boundaries
@@ -28,31 +29,46 @@ def explain(compilation: Compilation) -> str:
 
 
 def _sections(compilation: Compilation, target: Target) -> Iterator[Point]:
-    kernels, executable = compilation.last.kernels, compilation.executable
-    boundaries = Boundaries(compilation)
+    program, executable = compilation.last, compilation.executable
+    kernels, launches, boundaries = program.kernels, program.launches, Boundaries(compilation, target)
     told = {boundaries.remark_on(tensor) for kernel in kernels for tensor in kernel.writes}
     remarks = _by_kernel([each for each in executable.program.remarks if each not in told], kernels)
     nests = {nest.name: nest for nest in compilation.untiled.nests}
     as_run = {kernel.name: kernel for kernel in executable.program.kernels}
+    before = dict(zip(kernels[1:], kernels, strict=False))
 
-    yield Point(_summary(compilation, target), details=remarks[None])
-    for position, kernel in enumerate(kernels):
+    def details(kernel: Kernel) -> list[Point]:
         decisions = [*remarks[kernel], *_retiled(kernel, as_run.get(kernel.name, kernel))]
-        details = [
-            boundaries.explain(kernel, kernels[position - 1] if position else None),
+        return [
+            boundaries.explain(kernel, before.get(kernel)),
             *([Point("Remarks", details=decisions)] if decisions else []),
             *explain_folds(kernel),
             explain_tiles(kernel, nests.get(kernel.name), target, compilation),
             *explain_buffers(kernel, target, compilation),
-            explain_roofline(kernel, target),
         ]
-        emitter = executable.emitters.get(kernel.name, compilation.backend)
-        yield Point(f"Kernel {position + 1} of {len(kernels)}: '{kernel.name}', emitted by {emitter}", details=details)
+
+    yield Point(_summary(compilation, target), details=remarks[None])
+    for position, launch in enumerate(launches):
+        if isinstance(launch, Kernel):
+            points = details(launch)
+        else:
+            points = [*_joined(launch), *(Point(f"Nest '{each.name}'", details=details(each)) for each in launch.nests)]
+        emitter = executable.emitters.get(launch.name, compilation.backend)
+        heading = f"Kernel {position + 1} of {len(launches)}: '{launch.name}', emitted by {emitter}"
+        yield Point(heading, details=[*points, explain_roofline(launch, target)])
+
+
+def _joined(kernel: SpatialKernel) -> Iterator[Point]:
+    if (count := len(kernel.nests)) > 1:
+        how = "each loads while the others compute" if kernel.is_overlapped else "they take turns"
+        yield Point(f"It holds {count} nests, on units of their own; {how}")
+    for loop in (step for step in all_steps(kernel.body) if isinstance(step, Loop)):
+        yield Point("This loop runs inside it, with no launch between trips", loop.span)
 
 
 def _summary(compilation: Compilation, target: Target) -> str:
     program = compilation.last
-    cost, count = program_cost(program), len(program.kernels)
+    cost, count = program_cost(program), len(program.launches)
     figures = [f"{count:,} kernel{'s' * (count != 1)}"]
     if cost.kernel_calls not in (None, count):
         figures.append(f"{cost.kernel_calls:,} calls")

@@ -6,10 +6,9 @@ limits meet at the ridge point. Each engine has a rate, and so a ridge, of its o
 
 from __future__ import annotations
 
-from collections import Counter
-
-from ..ir.cost import kernel_work, repeats
-from ..ir.schedule import Engine, Kernel
+from ..ir.cost import engine_totals
+from ..ir.program import Launch
+from ..ir.schedule import Engine
 from ..ir.target import Target
 from .layout import BYTES, SECONDS, scaled
 from .outline import Point
@@ -17,10 +16,8 @@ from .outline import Point
 _FLOPS = {"FLOP": 1, "kFLOP": 1e3, "MFLOP": 1e6, "GFLOP": 1e9, "TFLOP": 1e12, "PFLOP": 1e15}
 
 
-def explain_roofline(kernel: Kernel, target: Target) -> Point:
-    totals: Counter[Engine] = Counter()
-    for work, amount in kernel_work(kernel).items():
-        totals[work.engine] += amount * repeats(work)
+def explain_roofline(kernel: Launch, target: Target) -> Point:
+    totals = engine_totals(kernel)
     dram_bytes, flops = totals[Engine.COPY], totals[Engine.MATRIX] + totals[Engine.VECTOR]
     if not dram_bytes:
         return Point("Roofline: it moves no bytes, so only its launch counts")

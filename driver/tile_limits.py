@@ -23,7 +23,7 @@ from .outline import Point
 
 def explain_tiles(kernel: Kernel, nest: Nest | None, target: Target, compilation: Compilation) -> Point:
     """`nest` is what the kernel was made from, if that is known."""
-    roles = roles_of(Formulas(nest, Names()), target) if nest and not nest.scatter else {}
+    roles = roles_of(Formulas(nest, Names()), target) if nest else {}
     ranges = [each for controller in kernel.controllers for each in controller.ranges]
     cut = dict.fromkeys((each.index.axis, each.extent) for each in ranges if each.trips > 1)
     axes = dict.fromkeys(index.axis for ref in kernel.buffers for index in ref.indices)
@@ -34,7 +34,7 @@ def explain_tiles(kernel: Kernel, nest: Nest | None, target: Target, compilation
             reason = "as the file has it"
         elif axis.name in compilation.options.tile:
             reason = "set by the tile option"
-        elif nest and axis not in compilation.untiled.axes:
+        elif any(each.part and each.part.axis == axis for each in ranges):
             reason = "each part of a split sweep runs on its own"
         else:
             reason = _limit(kernel, axis, tile, roles.get(axis, set()), target)

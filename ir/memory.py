@@ -60,8 +60,11 @@ def _defined_by(steps: Sequence[Step]) -> list[Tensor]:
 
 
 def may_be_resident(body: Iterable[Step]) -> list[Tensor]:
-    """What the steps define, but not by a scatter: only the DRAM has the units to combine updates."""
-    return _defined_by([step for step in all_steps(body) if not (isinstance(step, Kernel) and step.top.scatters)])
+    """What the steps define, less what a scatter writes or overwrites: only the DRAM's units can combine updates."""
+    steps = list(all_steps(body))
+    scatters = [step for step in steps if isinstance(step, Kernel) and step.top.scatters]
+    scattered = {tensor for step in scatters for tensor in (*step.writes, step.overwrites)}
+    return [tensor for tensor in _defined_by(steps) if tensor not in scattered]
 
 
 def unsafe_overwrites(program: Program) -> dict[Nest | Kernel, Refusal]:

@@ -87,7 +87,9 @@ class _Joiner:
             return refusal
         streams = sum(tensor not in kernel.resident for nest in kernel.nests for tensor in (*nest.loads, *nest.writes))
         if streams > self._most_streams:
-            return Refusal(f"they need {streams} loads and stores, and the chip has room for {self._most_streams} in a kernel")
+            return Refusal(
+                f"they need {streams} loads and stores, and the chip has room for {self._most_streams} in a kernel"
+            )
         return None
 
     def _can_join(self, step: Step) -> bool:

@@ -63,13 +63,20 @@ def overlapped(kernel: Kernel, target: Target, slots: int | None, spare: int = 0
     `slots` overrides the usual depth, and `spare` adds to it.
     """
     buffers = kernel.buffers
+    plain_loads = (stage for stage in kernel.stages if stage.engine is Engine.COPY and not stage.consumes)
+    scalars = {ref for stage in plain_loads for ref in stage.produces if not ref.indices}
 
-    def with_worker(stage: Stage) -> Stage:
+    def with_workers(loop: Controller) -> tuple[Stage | Controller, ...]:
+        own = {buffer.ref for buffer in (*loop.states, *loop.buffers)}
+        return tuple(with_worker(child, own) if isinstance(child, Stage) else child for child in loop.body)
+
+    def with_worker(stage: Stage, own: set[Ref]) -> Stage:
         if target.spatial:
             return dataclasses.replace(stage, worker=stage.name)
-        # Another worker can only fill a buffer that it can reach, from addresses that it can work out.
+        # Another worker can only fill a buffer that it can reach, from addresses that it can work out in advance.
         is_reachable = all(buffers[ref].space == target.staging.name for ref in stage.produces)
-        if stage.engine is Engine.COPY and (stage.consumes or not is_reachable):
+        is_known = all(ref in scalars and ref not in own for ref in stage.consumes)
+        if stage.engine is Engine.COPY and not (stage.produces and is_reachable and is_known):
             return stage
         return dataclasses.replace(stage, worker=target.workers[stage.engine])
 
@@ -77,8 +84,7 @@ def overlapped(kernel: Kernel, target: Target, slots: int | None, spare: int = 0
         """An inner loop's loader can fetch the grid's tiles too, while a unit finishes the iteration before."""
         if len({stage.worker for stage in grid.stages}) == 1:
             return grid
-        body = tuple(with_worker(child) if isinstance(child, Stage) else child for child in grid.body)
-        return dataclasses.replace(grid, body=body)
+        return dataclasses.replace(grid, body=with_workers(grid))
 
     def overlap(loop: Controller) -> Controller:
         # A grid's iterations overlap by running on different units, unless one unit, or one pipeline, runs them all.
@@ -87,7 +93,7 @@ def overlapped(kernel: Kernel, target: Target, slots: int | None, spare: int = 0
             return feed(loop) if loop.control is Control.PARALLEL and target.loads_ahead else loop
         if loop.scatters and len(loop.stores) > 1:
             return loop  # the updates wait for the whole of their base
-        body = tuple(with_worker(child) if isinstance(child, Stage) else child for child in loop.body)
+        body = with_workers(loop)
         depths = _depths(body)
         if not depths and not target.spatial:
             return loop

@@ -13,27 +13,19 @@ import dataclasses
 import math
 from collections.abc import Mapping
 
-from ..ir.capacity import overflow, require_fit
+from ..ir.capacity import require_fit
 from ..ir.errors import Remark
-from ..ir.expr import Index
 from ..ir.graph import Nest
 from ..ir.options import Options
 from ..ir.program import Program, Step, map_regions
-from ..ir.schedule import Controller, Kernel
+from ..ir.schedule import Kernel
 from ..ir.target import Role, Target
 from ..ir.types import LARGEST_SIZE, Axis, Names
 from .tiling.formulas import Formulas
 from .tiling.model import Tiles
 from .tiling.scatters import tile_scatter
 from .tiling.sizer import Sizer
-from .tiling.splitting import dealt_out, merging_nest, part_count
-
-# Splitting a sweep costs a launch and off-chip temporaries, so by the model's reckoning the kernel must be this many
-# launches long, and get this many times faster. The temporaries may take this share of what the kernel reads.
-_LAUNCHES_WORTH_SPLITTING = 25
-_SPLIT_GAIN = 1.25
-_LARGEST_PARTS = 0.25
-_SMALL_PARTS_BYTES = 2**16  # and this much in any case
+from .tiling.splitting import split_sweep
 
 
 def tile(program: Program, target: Target, options: Options) -> Program:
@@ -88,36 +80,12 @@ class _Tiling:
 
     def _split_if_it_pays(self, nest: Nest) -> Kernel:
         """If the sweep is split, the first kernel is added to the steps, and the one that merges is returned."""
-        target, sizer = self._target, self._sizer(nest, {}, ())
-        tiles = sizer.choose(target)
-        seconds, cells = sizer.seconds(tiles), sizer.kernel(tiles).top.trips
-        is_short = seconds < _LAUNCHES_WORTH_SPLITTING * target.launch_seconds
-        if not self._options.fuse or cells >= target.parallel_units or is_short:
+        sizer = self._sizer(nest, {}, ())
+        tiles = sizer.choose(self._target)
+        split = split_sweep(sizer, tiles, self._target, self._names, self._other_names) if self._options.fuse else None
+        if split is None:
             return self._finished(sizer, tiles)
-
-        # With parts to fill the machine, the tiles need not be small for that.
-        roomy = sizer.choose(dataclasses.replace(target, parallel_units=1))
-        whole = sizer.kernel(roomy)
-        count = part_count(whole, target)
-        if count == 1 or _SPLIT_GAIN * (sizer.seconds(roomy) / count + 2 * target.launch_seconds) > seconds:
-            return self._finished(sizer, tiles)
-
-        loops = sizer.builder(roomy)
-        swept = next(
-            each for child in whole.top.body if isinstance(child, Controller) and child.states for each in child.ranges
-        )
-        part = Index(Axis(self._other_names.fresh(f"{swept.index.axis.name}_part"), count), 0)
-        fold, stores = loops.states_only(part, self._names)
-        first = dealt_out(sizer.staged(loops).with_tiles({**roomy, part.axis: 1}), part)
-        read_bytes, stored_bytes = (sum(each.size_bytes for each in side) for side in (first.reads, first.writes))
-        if overflow(first, target) or stored_bytes > max(_LARGEST_PARTS * read_bytes, _SMALL_PARTS_BYTES):
-            return self._finished(sizer, tiles)
-        self.axes.append(part.axis)
-        self._steps.append(first)
-        text = f"the sweep over '{swept.index}' is split into {count} parts, which a second kernel merges"
-        self.remarks += [
-            *loops.remarks,
-            Remark(f"{text}: the other axes give work to only {whole.top.trips} units", nest.span),
-        ]
-        merging = merging_nest(sizer.formulas, fold, part, stores)
-        return self._kernel(dataclasses.replace(merging, name=self._other_names.fresh(f"{nest.name}_merge")), {}, ())
+        self.axes.append(split.part.axis)
+        self._steps.append(split.first)
+        self.remarks += split.remarks
+        return self._kernel(split.merging, {}, ())

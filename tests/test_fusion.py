@@ -214,7 +214,7 @@ def f(x: f32[n], w: f32[step, n]) -> f32[n]:
         unused = unused + 1
     return x
 """
-    assert check(text).kernel_calls == 5 + 1
+    assert check(text).kernel_calls == 5
 
 
 def test_a_while_loop_is_counted_as_it_runs():

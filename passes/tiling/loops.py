@@ -101,18 +101,20 @@ class LoopBuilder:
         folds = trial.plan((each.body for each in results), shared, is_done=lambda _: False)
         self._planner.second_sweeps += trial.second_sweeps  # one that ends up in an inner loop is not refused again
         grid = [index for index in shared if all(index in free_in(fold.finish) for fold in folds)]
-        # Nor may the bulk of the work be done again, even if it fits one tile and so is no sweep.
-        domains = [
-            *(each.indices for each in results),
-            *((*each.free, *each.over) for each in self._formulas.reductions),
-        ]
-        most = max(map(positions_in, domains))
-        grid = [
-            index for index in grid if any(index in each and positions_in(each) == most for each in domains)
-        ] or grid
+        grid = grid if folds else self._shared_by_the_bulk(grid)
         # Cells that differ only in an index that an operand lacks read the same tile of it, so they run back to back.
         operands = [node for node in self._formulas.nodes if isinstance(node, Read) and len(node.free) > 1]
         return tuple(sorted(grid, key=lambda index: sum(index not in each.free for each in operands)))
+
+    def _shared_by_the_bulk(self, grid: list[Index]) -> list[Index]:
+        """Nor may most of the work be done again, where it fits one tile and so is no sweep."""
+        formulas = self._formulas
+        domains = [each.indices for each in formulas.results] + [
+            (*each.free, *each.over) for each in formulas.reductions
+        ]
+        most = max(map(positions_in, domains))
+        bulk = {index for each in domains if positions_in(each) == most for index in each}
+        return [index for index in grid if index in bulk] or grid
 
     def _results(self, block: Block, results: list[Definition]) -> None:
         self._sweeps(block, [*(each.body for each in results), *self._formulas.positions])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ...ir.errors import Remark
@@ -63,8 +64,8 @@ class Sizer:
     def seconds(self, tiles: Tiles) -> float:
         return Model(self._draft(tiles).kernel, self._target).seconds(tiles)
 
-    def builder(self, tiles: Tiles) -> LoopBuilder:
-        return LoopBuilder(self.formulas, self._whole(tiles), self._taken)
+    def builder(self, tiles: Tiles, also_whole: Iterable[Axis] = ()) -> LoopBuilder:
+        return LoopBuilder(self.formulas, self._whole(tiles).union(also_whole), self._taken)
 
     def staged(self, loops: LoopBuilder) -> Kernel:
         """The kernel for some loops, with tiles of 1."""

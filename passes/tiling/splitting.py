@@ -10,28 +10,70 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
+from dataclasses import dataclass
 
+from ...ir.capacity import overflow
+from ...ir.errors import Remark
 from ...ir.expr import Expr, Index, Read, Ref
-from ...ir.graph import Nest
+from ...ir.graph import Definition, Nest
 from ...ir.schedule import Controller, Kernel, Store
 from ...ir.target import Target
+from ...ir.types import Axis, Names
 from ...ir.walk import replace
 from ..algebra.fold import Fold
 from .formulas import Formulas
+from .model import Tiles
+from .sizer import Sizer
 
-_LEAST_TRIPS_IN_A_PART = 4
+# Splitting a sweep costs a launch and off-chip temporaries, so by the model's reckoning the kernel must be this many
+# launches long, and get this many times faster. The temporaries may take this share of what the kernel reads.
+_LAUNCHES_WORTH_SPLITTING = 12
+_SPLIT_GAIN = 1.25
+_LARGEST_PARTS = 0.25
+_SMALL_PARTS_BYTES = 2**16  # and this much in any case
+_LEAST_TRIPS_IN_A_PART = 2
 
 
-def part_count(kernel: Kernel, target: Target) -> int:
-    """How many parts would fill the machine. It is 1 unless the kernel has just one loop: a fold over one index."""
-    grid = kernel.top
+@dataclass(frozen=True)
+class Split:
+    part: Index
+    first: Kernel
+    merging: Nest
+    remarks: list[Remark]
+
+
+def split_sweep(sizer: Sizer, tiles: Tiles, target: Target, tensor_names: Names, other_names: Names) -> Split | None:
+    """None unless the kernel's one loop is a fold over one index, and splitting it beats the kernel with `tiles`."""
+    seconds, nest = sizer.seconds(tiles), sizer.formulas.nest
+    is_short = seconds < _LAUNCHES_WORTH_SPLITTING * target.launch_seconds
+    if is_short or sizer.kernel(tiles).top.trips >= target.parallel_units:
+        return None
+    # With parts to fill the machine, the tiles need not be small for that.
+    roomy = sizer.choose(dataclasses.replace(target, parallel_units=1))
+    grid = sizer.kernel(roomy).top
     sweeps = [child for child in grid.body if isinstance(child, Controller)]
     if len(sweeps) != 1 or not sweeps[0].states or len(sweeps[0].ranges) != 1 or not grid.trips:
-        return 1
-    return max(min(target.parallel_units // grid.trips, sweeps[0].trips // _LEAST_TRIPS_IN_A_PART), 1)
+        return None
+    swept = sweeps[0].ranges[0]
+    count = min(target.parallel_units // grid.trips, swept.trips // _LEAST_TRIPS_IN_A_PART)
+    if count < 2 or _SPLIT_GAIN * (sizer.seconds(roomy) / count + 2 * target.launch_seconds) > seconds:
+        return None
+
+    # A state is stored along every index of the grid, so one that has a single tile is kept out of it.
+    loops = sizer.builder(roomy, also_whole=[each.index.axis for each in grid.ranges if each.trips == 1])
+    part = Index(Axis(other_names.fresh(f"{swept.index.axis.name}_part"), count), 0)
+    fold, stores = loops.states_only(part, tensor_names)
+    first = _dealt_out(sizer.staged(loops).with_tiles({**roomy, part.axis: 1}), part)
+    read_bytes, stored_bytes = (sum(each.size_bytes for each in side) for side in (first.reads, first.writes))
+    if overflow(first, target) or stored_bytes > max(_LARGEST_PARTS * read_bytes, _SMALL_PARTS_BYTES):
+        return None
+    merging = Nest(other_names.fresh(f"{nest.name}_merge"), _merged(sizer.formulas, fold, part, stores))
+    text = f"the sweep over '{swept.index}' is split into {count} parts, which a second kernel merges"
+    remark = Remark(f"{text}: the other axes give work to only {grid.trips} units", nest.span)
+    return Split(part, first, merging, [*loops.remarks, remark])
 
 
-def dealt_out(kernel: Kernel, part: Index) -> Kernel:
+def _dealt_out(kernel: Kernel, part: Index) -> Kernel:
     """The kernel with its sweep's tiles dealt out to the positions of `part`."""
     grid = kernel.top
     body = tuple(
@@ -43,7 +85,7 @@ def dealt_out(kernel: Kernel, part: Index) -> Kernel:
     return dataclasses.replace(kernel, top=dataclasses.replace(grid, body=body))
 
 
-def merging_nest(formulas: Formulas, fold: Fold, part: Index, stores: Mapping[Ref, Store]) -> Nest:
+def _merged(formulas: Formulas, fold: Fold, part: Index, stores: Mapping[Ref, Store]) -> tuple[Definition, ...]:
     """The nest's results, with the fold's reductions taken from the states that the parts have stored."""
     known: dict[Expr, Expr] = fold.merged(
         part, {state: Read(each.tensor, each.indices) for state, each in stores.items()}
@@ -51,5 +93,4 @@ def merging_nest(formulas: Formulas, fold: Fold, part: Index, stores: Mapping[Re
     for reduction, finish in fold.finish.items():
         known[reduction] = replace([finish], known)[finish]
     new = replace((result.body for result in formulas.results), known)
-    definitions = tuple(dataclasses.replace(result, body=new[result.body]) for result in formulas.results)
-    return Nest(formulas.nest.name, definitions)
+    return tuple(dataclasses.replace(result, body=new[result.body]) for result in formulas.results)
