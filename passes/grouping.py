@@ -27,6 +27,8 @@ MOST_INDEX_MAPS = 16
 
 # A reduction may make its nest serial if the rest of the nest is no more than this many times its own work.
 _SERIAL_WORK = 4
+_UNNOTICED_SHARE = 0.08  # of a nest's arithmetic, which repeated work may add so as to save a boundary
+_MOST_LOOKED_AHEAD = 32  # tensors
 
 
 # A reduction ends a stage, and may bring a repair with it.
@@ -73,6 +75,7 @@ class Group:
         self._parallel: set[Index] = set()  # those of them that every result and every long reduction has
         self._reductions = 0
         self._operations = 0
+        self._seconds = 0.0
         self._largest_domain = 0
         if scatter and (updates := scatter.scatter):
             self.add(
@@ -98,6 +101,7 @@ class Group:
         self.members[definition] = None
         self._reductions += bool(_reduced(definition))
         self._operations += _operations(definition)
+        self._seconds += computing_seconds(definition, self._target)
         self._largest_domain = max(self._largest_domain, _domain(definition))
 
     def merge(self, other: Group) -> None:
@@ -109,6 +113,7 @@ class Group:
         self._parallel &= other._parallel
         self._reductions += other._reductions
         self._operations += other._operations
+        self._seconds += other._seconds
         self._largest_domain = max(self._largest_domain, other._largest_domain)
 
     def can_merge(self, other: Group) -> bool:
@@ -161,27 +166,36 @@ class Group:
         self, definition: Definition, uses: list[_Use], producers: Mapping[Tensor, Definition]
     ) -> Refusal | None:
         target, size = self._target, max(positions_in(definition.indices), 1)
-        operands = bytes_read(definition)
+        times, cells = self._evaluations(uses) / size, max((self._cells(use) for use in uses), default=size)
+        crowding = min(size, target.parallel_units) / max(cells, 1) if _reduced(definition) else 1
+        if times <= 1 and crowding <= 1:
+            return None
         # What the nest loads anyway is free here, but a kernel that stored the value would have to load it again.
-        is_local = not any(self._is_long(index.axis.size) for index in _reduced(definition))
-        at_hand = sum(count for tensor, count in operands.items() if is_local and self._has(tensor, producers))
+        operands = bytes_read(definition)
+        at_hand = sum(operands[tensor] for tensor in self._at_hand(definition, producers))
         extra_bytes = max(sum(operands.values()) - at_hand - definition.tensor.size_bytes, 0)
         seconds = computing_seconds(definition, target) + extra_bytes / target.dram_bytes_per_second
         allowance = storing_seconds(definition.tensor, sum(operands.values()), target)
-        allowance += at_hand / target.dram_bytes_per_second
-        if ((times := self._evaluations(uses) / size) - 1) * seconds > allowance:
+        allowance += at_hand / target.dram_bytes_per_second + _UNNOTICED_SHARE * self._seconds
+        if (times - 1) * seconds > allowance:
             return Refusal(f"computing it {times:.3g} times over would cost more than storing it")
-        cells = max((self._cells(use) for use in uses), default=size)
-        if _reduced(definition) and (min(size, target.parallel_units) / max(cells, 1) - 1) * seconds > allowance:
+        if (crowding - 1) * seconds > allowance:
             return Refusal(f"its reader's kernel would spread it over only {cells} of {target.parallel_units} units")
         return None
 
-    def _has(self, tensor: Tensor, producers: Mapping[Tensor, Definition]) -> bool:
-        """Whether the nest reads the tensor in any case, or all that one elementwise step makes it from."""
-        if tensor in self._uses:
-            return True
-        source = producers.get(tensor)
-        return source is not None and not _reduced(source) and all(each in self._uses for each in source.reads)
+    def _at_hand(self, definition: Definition, producers: Mapping[Tensor, Definition]) -> list[Tensor]:
+        """The operands that the nest is likely to load in any case, or that one elementwise step makes from such."""
+        if any(self._is_long(index.axis.size) for index in _reduced(definition)):
+            return []  # it takes a sweep of its own
+        coming = [tensor for tensor in self._uses if tensor != definition.tensor]
+        for tensor in coming:
+            if len(coming) < _MOST_LOOKED_AHEAD and tensor in producers:
+                coming += [each for each in producers[tensor].reads if each not in (*coming, definition.tensor)]
+
+        def sources(tensor: Tensor) -> tuple[Tensor, ...]:
+            return producers[tensor].reads if tensor in producers and not _reduced(producers[tensor]) else (tensor,)
+
+        return [tensor for tensor in definition.reads if tensor in coming or set(sources(tensor)) <= set(coming)]
 
     def _cells(self, use: _Use) -> int:
         """Over how many units the nest could deal a value out. A long sweep can be split."""

@@ -31,7 +31,7 @@ _LAUNCHES_WORTH_SPLITTING = 12
 _SPLIT_GAIN = 1.25
 _LARGEST_PARTS = 0.25
 _SMALL_PARTS_BYTES = 2**16  # and this much in any case
-_LEAST_TRIPS_IN_A_PART = 2
+_LEAST_TRIPS_IN_A_PART = 4
 
 
 @dataclass(frozen=True)
