@@ -20,7 +20,7 @@ from .outline import Point, quoted
 class Boundaries:
     def __init__(self, compilation: Compilation, target: Target) -> None:
         program = compilation.last
-        self._may_join = bool(target.room_for) and compilation.reached("join")
+        self._may_join = target.spatial and compilation.reached("join")
         self._compilation = compilation
         self._sources: dict[Tensor, Tensor] = {}  # of each view, the tensor that it looks at
         self._readers: defaultdict[Tensor, list[Kernel]] = defaultdict(list)

@@ -55,7 +55,7 @@ def may_loop_kernels(program: Program, backend_name: str, options: Options) -> b
     """Whether `loop_kernels` has a say: the program has a loop, and the target and the other options allow it."""
     target = get_backend(backend_name).target(options)
     has_loop = any(isinstance(step, Loop) for step in program.body)
-    return bool(target and target.room_for) and has_loop and options.fuse and is_ahead("join", program)
+    return bool(target and target.spatial) and has_loop and options.fuse and is_ahead("join", program)
 
 
 def is_ahead(pass_name: str, program: Program) -> bool:

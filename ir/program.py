@@ -189,6 +189,21 @@ def map_steps(body: Iterable[Step], change: Callable[[Step], Step]) -> tuple[Ste
     )
 
 
+def prepared(body: Iterable[Step], prepare: Callable[[Launch], Launch | None]) -> tuple[Step, ...]:
+    """The steps with each launch as a back end will run it. Of a spatial kernel that it cannot, the nests go alone."""
+    steps: list[Step] = []
+    for step in body:
+        if isinstance(step, Loop):
+            steps.append(dataclasses.replace(step, body=prepared(step.body, prepare)))
+        elif not isinstance(step, Kernel | SpatialKernel):
+            steps.append(step)
+        elif ready := prepare(step):
+            steps.append(ready)
+        elif isinstance(step, SpatialKernel):
+            steps += prepared(step.body, prepare)
+    return tuple(steps)
+
+
 def map_regions(
     body: Iterable[Step], results: Iterable[Tensor], change: Callable[[list[Step], set[Tensor]], Iterable[Step]]
 ) -> tuple[Step, ...]:

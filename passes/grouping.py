@@ -155,9 +155,9 @@ class Group:
         return self._too_slow(definition, uses, producers)
 
     def _streams_alone(self, definition: Definition, uses: list[_Use]) -> bool:
-        """Where nests can be joined, a long matrix-vector product gains nothing from the nest of another reduction."""
+        """On a spatial chip, a long matrix-vector product gains nothing from the nest of another reduction."""
         product = definition.body
-        if not (self._target.room_for and isinstance(product, Dot) and self._is_long(positions_in(product.over))):
+        if not (self._target.spatial and isinstance(product, Dot) and self._is_long(positions_in(product.over))):
             return False
         vector, matrix = sorted(positions_in(arg.free) for arg in product.args)
         return vector == positions_in(product.over) < matrix and any(use.depth for use in uses)

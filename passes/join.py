@@ -1,11 +1,11 @@
-"""Spatial fusion and kernel looping, for a chip that can lay several nests out side by side.
+"""Spatial fusion and kernel looping, for a target that can lay several nests out side by side.
 
 before:  for i in layer:  kernel q;  kernel mixed;  kernel x          three calls a trip, and q and mixed go off chip
 after:   for i in layer:  spatial x: resident q, mixed                one call a trip
 then:    spatial x:  resident q, mixed;  for i in layer: ...          one call
 
 `fuse` shares loops between patterns. Here each nest keeps its own loops and gets its own units, so any run of steps can
-be joined, as far as the chip goes. A loop whose body has become one kernel is then a step like any other.
+be joined that the target has room for. A loop whose body has become one kernel is then a step like any other.
 """
 
 from __future__ import annotations
@@ -39,7 +39,8 @@ def join(program: Program, target: Target, options: Options) -> Program:
 
     program = program.with_body(map_steps(body, named))
     resident = {tensor.name for tensor in program.resident}
-    remarks = (each for each in (*program.remarks, *joiner.remarks) if each.stored not in resident)
+    cuts = joiner.remarks if target.spatial else []  # elsewhere it is the rule that kernels stay apart
+    remarks = (each for each in (*program.remarks, *cuts) if each.stored not in resident)
     return dataclasses.replace(program, remarks=tuple(remarks))
 
 
@@ -102,7 +103,10 @@ class _Joiner:
         body = tuple(_opened(steps))
         nests = [step.name for step in all_steps(body) if isinstance(step, Kernel)]
         return SpatialKernel(
-            f"to_{nests[-1]}" if nests else "", body, self._residents(body, wanted), self._options.pipeline
+            "_to_".join(dict.fromkeys([*nests[:1], *nests[-1:]])),
+            body,
+            self._residents(body, wanted),
+            self._options.pipeline,
         )
 
     def _residents(self, body: Sequence[Step], wanted: set[Tensor]) -> tuple[Tensor, ...]:

@@ -30,7 +30,7 @@ def is_cheaper_than_a_launch(definition: Definition, producers: Mapping[Tensor, 
     """Whether it is too little work for a kernel of its own, as the norm of one token is."""
     seconds, source_bytes = _from_sources(definition, producers, target)
     seconds += source_bytes / target.dram_bytes_per_second
-    return not target.room_for and _COPIES_IN_A_LAUNCH * seconds <= target.launch_seconds
+    return not target.spatial and _COPIES_IN_A_LAUNCH * seconds <= target.launch_seconds
 
 
 def _from_sources(

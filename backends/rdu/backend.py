@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from ...ir.errors import Error, Refusal, Remark
 from ...ir.options import Options
-from ...ir.program import Launch, Loop, Program, SpatialKernel, Step
+from ...ir.program import Launch, Program, prepared
 from ...ir.schedule import Kernel
 from ...ir.target import Target
 from ...ir.types import Tensor
@@ -50,37 +49,26 @@ class Emulated:
         self.device = chip.name
         self.configurations: dict[str, Configuration] = {}
         self._remarks: list[Remark] = []
-        self.program = program.with_body(self._configured(program.body), self._remarks)
+        self.program = program.with_body(prepared(program.body, self._configure), self._remarks)
         self.bases = lay_out(self.program, chip)
         self.emitters = dict.fromkeys(self.configurations, "rdu")
 
-    def _configured(self, body: Iterable[Step]) -> tuple[Step, ...]:
-        """The steps as they will run. Nests that cannot be routed together are launched one by one."""
-        steps: list[Step] = []
-        for step in body:
-            if isinstance(step, Loop):
-                step = dataclasses.replace(step, body=self._configured(step.body))
-            elif isinstance(step, Kernel | SpatialKernel) and (refusal := self._configure(step)):
-                if isinstance(step, Kernel):
-                    message = f"kernel '{step.name}' does not fit on '{self.chip.name}': {refusal.reason}"
-                    raise Error(message, step.span, "use a larger chip, smaller tiles, or no fusion")
-                text = f"kernel '{step.name}' falls back to a launch for each nest: {refusal.reason}"
-                self._remarks.append(Remark(text, step.span))
-                steps += self._configured(step.body)
-                continue
-            steps.append(step)
-        return tuple(steps)
-
-    def _configure(self, launch: Launch) -> Refusal | None:
-        if isinstance(found := configure(launch, self.chip), Refusal):
-            return found
+    def _configure(self, launch: Launch) -> Launch | None:
+        found = configure(launch, self.chip)
+        if isinstance(found, Refusal) and isinstance(launch, Kernel):
+            message = f"kernel '{launch.name}' does not fit on '{self.chip.name}': {found.reason}"
+            raise Error(message, launch.span, "use a larger chip, smaller tiles, or no fusion")
+        if isinstance(found, Refusal):
+            text = f"kernel '{launch.name}' falls back to a launch for each nest: {found.reason}"
+            self._remarks.append(Remark(text, launch.span))
+            return None
         self.configurations[launch.name] = found
         if found.refusals:
             how = "with less" if isinstance(launch, Kernel) else "spread out"
             self._remarks.append(
                 Remark(f"kernel '{launch.name}' was mapped again, {how}: {found.refusals[-1].reason}", launch.span)
             )
-        return None
+        return launch
 
     @property
     def timing_inputs(self) -> Collection[Tensor]:

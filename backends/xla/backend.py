@@ -8,11 +8,11 @@ import jax
 
 from ...ir.errors import Error, Refusal, Remark, did_you_mean
 from ...ir.options import Options
-from ...ir.program import Program, Step, map_steps
+from ...ir.program import Launch, Program, SpatialKernel, prepared
 from ...ir.schedule import Kernel
 from ...ir.target import Target
 from . import portable
-from .executable import Compiled, Launch, is_hopper
+from .executable import Compiled, Emitted, is_hopper
 from .targets import CPU, HOPPER, TARGETS, TPU
 from .widen import widened
 
@@ -44,33 +44,35 @@ class Xla:
 
 def _compiled(program: Program, options: Options, lower_each: bool) -> Compiled:
     on_cpu = jax.default_backend() == "cpu"
-    launches: dict[str, Launch] = {}
+    launches: dict[str, Emitted] = {}
     remarks: list[Remark] = []
 
-    def prepare(step: Step) -> Step:
-        if not isinstance(step, Kernel):
-            return step
+    def prepare(step: Launch) -> Launch | None:
         generated = None
         if program.target == HOPPER.name:
             generated = _generate_for_gpu(step, lower_each)
-        elif program.target == TPU.name:
+        elif program.target == TPU.name and isinstance(step, Kernel):
             generated = _generate_for_tpu(step)
-        if isinstance(generated, Launch):
+        if isinstance(generated, Emitted):
             launches[step.name] = generated
             remarks.extend(generated.remarks)
             return step
+        if isinstance(step, SpatialKernel):
+            reason = generated.reason if generated else "it has no emitter"
+            remarks.append(Remark(f"kernel '{step.name}' falls back to a launch for each nest: {reason}", step.span))
+            return None
         if generated is not None or not on_cpu:
             reason = generated.reason if generated else f"it was scheduled for '{program.target}'"
             remarks.append(Remark(f"kernel '{step.name}' falls back to lax loops: {reason}", step.span))
             step = widened(step, fixed=options.tile)
-        launches[step.name] = Launch("lax", functools.partial(portable.emit, step, on_cpu=on_cpu))
+        launches[step.name] = Emitted("lax", functools.partial(portable.emit, step, on_cpu=on_cpu))
         return step
 
-    body = map_steps(program.body, prepare)
+    body = prepared(program.body, prepare)
     return Compiled(program.with_body(body, remarks), launches)
 
 
-def _generate_for_gpu(kernel: Kernel, lower: bool) -> Launch | Refusal:
+def _generate_for_gpu(kernel: Launch, lower: bool) -> Emitted | Refusal:
     if jax.__version_info__ < _FIRST_JAX_WITH_MOSAIC:
         return Refusal(f"generating GPU kernels takes JAX 0.11.2 and Python 3.12, and this is JAX {jax.__version__}")
     from .mosaic import generate  # older versions of JAX lack what it imports
@@ -78,7 +80,7 @@ def _generate_for_gpu(kernel: Kernel, lower: bool) -> Launch | Refusal:
     return generate(kernel, lower)
 
 
-def _generate_for_tpu(kernel: Kernel) -> Launch | Refusal:
+def _generate_for_tpu(kernel: Kernel) -> Emitted | Refusal:
     from .tpu import generate  # Pallas is slow to import
 
     return generate(kernel)

@@ -16,7 +16,7 @@ from jax import lax
 
 from ...ir.cost import peak_bytes
 from ...ir.errors import Error, Remark
-from ...ir.program import Loop, Program, Release, Step, View, all_steps
+from ...ir.program import Loop, Program, Release, SpatialKernel, Step, View, all_steps
 from ...ir.schedule import Kernel
 from ...ir.types import Tensor
 from ..evaluator import Array
@@ -28,7 +28,7 @@ _MEASURING_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
-class Launch:
+class Emitted:
     emitter: str
     trace: Callable[[Mapping[Tensor, Array]], Mapping[Tensor, Array]]  # from the tensors in scope to those it stores
     remarks: tuple[Remark, ...] = ()
@@ -39,7 +39,7 @@ def is_hopper(device: Any) -> bool:
 
 
 class Compiled:
-    def __init__(self, program: Program, launches: Mapping[str, Launch]) -> None:
+    def __init__(self, program: Program, launches: Mapping[str, Emitted]) -> None:
         self.program = program
         self.emitters = {name: launch.emitter for name, launch in launches.items()}
         self.timing_inputs = program.inputs
@@ -152,11 +152,15 @@ class Compiled:
 
     def _steps(self, body: Iterable[Step], tensors: dict[Tensor, Array], trips: dict[str, Array]) -> None:
         for step in body:
-            if isinstance(step, Kernel):
+            if isinstance(step, Kernel | SpatialKernel):
+                views = [each for each in all_steps([step]) if isinstance(each, View)]
+                for view in views:  # some are of its operands, and the rest of its results
+                    self._steps([view] if view.source in tensors else [], tensors, trips)
                 with jax.named_scope(step.name):
                     stored = self._launches[step.name].trace(tensors)
                 # The barrier stops XLA from fusing across the boundaries that we chose.
                 tensors.update(zip(stored, lax.optimization_barrier(list(stored.values())), strict=True))
+                self._steps(views, tensors, trips)
             elif isinstance(step, Loop):
                 self._loop(step, tensors, trips)
             elif isinstance(step, View):

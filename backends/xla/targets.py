@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+
 from ...ir.schedule import Engine
 from ...ir.target import Role, Space, Target, TileRule
+from .neighbours import room_for
 
 _CACHE = Space("cache", 16 * 2**20, recycled=True)
 
@@ -55,6 +58,7 @@ HOPPER = Target(
     cache_bytes_per_second=8e12,
     loads_ahead=True,
     spare_slots=2,
+    room_for=functools.partial(room_for, _LONGEST_LANES),
 )
 
 # A TPU v5e, whose one core has 128 MiB. Mosaic keeps a stage's intermediate values there too, so most is left to it.

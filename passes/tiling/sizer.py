@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ...ir.errors import Remark
-from ...ir.expr import Dot, Ref
+from ...ir.expr import Ref
 from ...ir.options import Options
 from ...ir.schedule import Kernel
 from ...ir.target import Role, Target
@@ -38,7 +38,7 @@ class Sizer:
         self._options = options
         self._taken = taken
         self._roles = roles_of(formulas, target)
-        self._has_products = any(isinstance(node, Dot) for node in formulas.reductions)
+        self._has_products = any(Role.DEPTH in each for each in self._roles.values())
         self._drafts: dict[frozenset[Axis], _Draft] = {}
 
         # An axis that only the results have is a loop at any tile size; for the others, being whole removes loops.
@@ -70,7 +70,7 @@ class Sizer:
     def staged(self, loops: LoopBuilder) -> Kernel:
         """The kernel for some loops, with tiles of 1."""
         nest = self.formulas.nest
-        grid = StageCutter(loops, self._target, self._is_staged).controller(loops.grid)
+        grid = StageCutter(loops, self._target, self._is_staged, self._has_products).controller(loops.grid)
         spans = tuple(each.span for each in nest.definitions if each.span)
         return skip_tiles(Kernel(nest.name, grid, spans), self._target, loops.witnesses)
 

@@ -29,7 +29,10 @@ from .loops import Block, LoopBuilder
 class StageCutter:
     """Every stage gets the same worker and every buffer one slot; `metapipeline` changes that."""
 
-    def __init__(self, loops: LoopBuilder, target: Target, is_staged: Callable[[Ref, bool], bool]) -> None:
+    def __init__(
+        self, loops: LoopBuilder, target: Target, is_staged: Callable[[Ref, bool], bool], has_matrices: bool
+    ) -> None:
+        self._has_matrices = has_matrices
         self._loops = loops
         self._target = target
         self._is_staged = is_staged  # of a buffer, given whether the copy engine fills or empties it
@@ -37,7 +40,7 @@ class StageCutter:
 
     def controller(self, block: Block) -> Controller:
         """Its ranges have tiles of 1 for now: the stages are the same at any size."""
-        runs = _runs(block.body)
+        runs = _runs(block.body if self._has_matrices else _own_loads_first(block))
         if self._target.spatial:
             runs = [part for run in runs for part in (self._passes(run) if isinstance(run, list) else [run])]
         labels = self._hand_over([run for run in runs if isinstance(run, list) and engine_for(run[0]) is Engine.VECTOR])
@@ -113,6 +116,20 @@ class StageCutter:
         own = {node: labels[node] for node in postorder(each.value for each in statements) if node in labels}
         worker = self._target.workers[Engine.VECTOR]
         return Stage(self._stage_names.fresh(name), engine_for(last), worker, tuple(statements), own)
+
+
+def _own_loads_first(block: Block) -> list[Statement | Block]:
+    """Data that no other iteration reads comes all the way from the DRAM, so all of it is asked for at once."""
+    if any(isinstance(item, Block) and item.states for item in block.body):
+        return block.body  # the tiles would be held all through the sweep
+    made_here = {item.target for item in block.body if isinstance(item, Assign)}
+    early: dict[Ref, Statement] = {}
+    for each in block.body:
+        if isinstance(each, Assign) and isinstance(each.value, Read):
+            is_own = not each.value.free or set(block.indices) <= set(each.value.free)
+            if is_own and block.indices and all(ref in early or ref not in made_here for ref in refs_in([each.value])):
+                early[each.target] = each
+    return [*early.values(), *(item for item in block.body if not (isinstance(item, Assign) and item.target in early))]
 
 
 def _runs(body: list[Statement | Block]) -> list[list[Statement] | Block]:

@@ -13,7 +13,18 @@ from headrace.driver.display import format_comparison
 
 SIZES = {"rows": 5, "cols": 7}
 FIELDS = {
-    *("backend", "device", "fuse", "pipeline", "remarks", "kernel_calls", "device_launches", "dram_bytes", "flops"),
+    *(
+        "backend",
+        "device",
+        "fuse",
+        "pipeline",
+        "loop_kernels",
+        "remarks",
+        "kernel_calls",
+        "device_launches",
+        "dram_bytes",
+        "flops",
+    ),
     *("temporary_bytes", "seconds", "compile_seconds", "cycles", "energy_joules", "error", "kernels"),
 }
 

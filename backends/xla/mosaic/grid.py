@@ -2,6 +2,7 @@
 
 The iterations are grouped into *shares*, most of them of one iteration each. There is a block for each share; or, in a
 *persistent* grid, one for each multiprocessor, whose loader then fetches a share's tiles while the last is finished.
+Blocks also take a few shares each where that lets them do the work which all shares have in common just once.
 """
 
 from __future__ import annotations
@@ -22,6 +23,8 @@ from ..trips import Carried, Number, repeat
 from .plan import Plan
 
 _BAND = 8  # tiles, along the outer of two indices that both have an operand to share
+_MOST_TURNS = 4  # of a block that has common work to spread over them
+_LEAST_BLOCKS_A_UNIT = 8
 _LEAST_OCCUPANCY = 0.9  # of the multiprocessors, for uneven work to be dealt out in advance
 
 
@@ -48,6 +51,9 @@ class Grid:
             else:
                 self._ways |= dict.fromkeys(coupled[-1:], _Way.SINGLE)
 
+        if plan.common:
+            self.blocks = -(-self.blocks // max(min(self.blocks // (_LEAST_BLOCKS_A_UNIT * units), _MOST_TURNS), 1))
+        self.has_turns = self.blocks < self._shares
         varying = [each for each in ranges if each.trips > 1][-2:]
         is_shared = (any(each.index not in ref.indices for ref in plan.inbound) for each in varying)
         self._banded = varying if len(varying) == 2 and all(is_shared) else []
@@ -73,7 +79,7 @@ class Grid:
 
             return repeat(0, math.prod(counts.values()), iteration, carried)
 
-        turns = 1 if self.blocks == self._shares else lax.div(self._shares - 1 - block, jnp.int32(self.blocks)) + 1
+        turns = lax.div(self._shares - 1 - block, jnp.int32(self.blocks)) + 1 if self.has_turns else 1
         return repeat(0, turns, share, carried)
 
     @property

@@ -1,8 +1,9 @@
-"""Allocates a block's shared memory, starts its warpgroups, and wraps the whole as a JAX function."""
+"""Wraps the nests of one launch as a Mosaic kernel, and that as a JAX function."""
 
 from __future__ import annotations
 
-import contextlib
+import functools
+import itertools
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,49 +14,52 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ....ir.errors import Refusal, Remark
-from ....ir.expr import Ref
+from ....ir.program import Launch, SpatialKernel, nests_of
 from ....ir.schedule import Kernel
 from ....ir.types import LARGEST_SIZE, DType, Tensor
 from ...evaluator import Array
-from ..executable import Launch
+from ..executable import Emitted
 from ..refusals import Unsupported, summary_of
-from .channels import Inbound, Outbound
-from .cluster import AXIS, Cluster
+from ..targets import HOPPER
+from .blocks import laid_out, shared_memory, start_workers
+from .cluster import AXIS
 from .elements import array_dtype, array_shape
 from .grid import Grid
 from .plan import Plan
-from .workers import Block, Worker
-
-# A multiprocessor has 512 registers for each thread of a warpgroup. The loader hands most of its share to the others.
-_REGISTERS = {2: (40, 232), 3: (32, 160)}  # by the number of compute warpgroups: the loader's, and each of theirs
 
 
-def generate(kernel: Kernel, lower: bool) -> Launch | Refusal:
+def generate(launch: Launch, lower: bool) -> Emitted | Refusal:
     """Mosaic has more limits than `plan.py` knows. To `lower` needs no GPU, and meets them while we can fall back."""
+    if isinstance(launch, SpatialKernel) and HOPPER.room_for and (refusal := HOPPER.room_for(launch)):
+        return refusal
+    nests = nests_of(launch)
+    loads = [tensor for nest in nests for tensor in nest.loads]
+    updated = {nest.writes[0]: nest.overwrites for nest in nests if nest.overwrites}
+    written = [tensor for nest in nests if not nest.overwrites for tensor in nest.writes]
     # It is the real lowering even where the caller will use Mosaic's interpreter, which accepts more.
     with plgpu.force_gpu_interpret_mode(None):
         try:
-            plan = Plan(kernel)
-            call = jax.jit(lambda *arrays: (_update if kernel.overwrites else _kernel_call)(plan, *arrays))
+            plans = list(map(Plan, nests))
+            call = jax.jit(functools.partial(_call, launch.name, plans, [*loads, *updated], written))
             if lower:
-                call.trace(*map(_array_type, kernel.reads)).lower(lowering_platforms=("cuda",))
+                types = list(map(_array_type, loads)), list(map(_array_type, updated))
+                call.trace(*types).lower(lowering_platforms=("cuda",))
         except Unsupported as refusal:
             return Refusal(str(refusal))
         except Exception as failure:
             return Refusal(f"Mosaic GPU cannot lower it ({summary_of(failure)})")
 
-    def launch(tensors: Mapping[Tensor, Array]) -> Mapping[Tensor, Array]:
-        arrays = (
-            tensors[each].reshape(array_shape(each.shape)).astype(array_dtype(each.dtype)) for each in kernel.reads
-        )
-        results = zip(kernel.writes, call(*arrays), strict=True)
-        return {each: result.reshape(each.shape).astype(each.dtype.numpy) for each, result in results}
+    def trace(tensors: Mapping[Tensor, Array]) -> Mapping[Tensor, Array]:
+        def passed(array: Array, like: Tensor) -> Array:
+            return array.reshape(array_shape(like.shape)).astype(array_dtype(like.dtype))
 
-    return Launch(
-        "mosaic_gpu",
-        launch,
-        tuple(Remark(f"kernel '{kernel.name}' {text}", kernel.span) for text in dict.fromkeys(_costs(kernel, plan))),
-    )
+        operands = [passed(tensors[each], each) for each in loads]
+        results = call(operands, [passed(tensors[source], each) for each, source in updated.items()])
+        pairs = zip([*written, *updated], results, strict=True)
+        return {each: result.reshape(each.shape).astype(each.dtype.numpy) for each, result in pairs}
+
+    costs = dict.fromkeys(text for nest, plan in zip(nests, plans, strict=True) for text in _costs(nest, plan))
+    return Emitted("mosaic_gpu", trace, tuple(Remark(f"kernel '{launch.name}' {text}", launch.span) for text in costs))
 
 
 def _costs(kernel: Kernel, plan: Plan) -> Iterator[str]:
@@ -76,85 +80,56 @@ def _array_type(tensor: Tensor) -> Any:
     return jax.ShapeDtypeStruct(array_shape(tensor.shape), array_dtype(tensor.dtype))
 
 
-def _update(plan: Plan, *arrays: Array) -> Any:
-    """The kernel stores into a reference to the last array, which XLA then need not copy."""
+def _call(
+    name: str, plans: list[Plan], given: list[Tensor], written: list[Tensor], operands: list[Array], bases: list[Array]
+) -> list[Array]:
+    """The new arrays, and then the `bases`, updated. The kernel gets references to those, so XLA need not copy them."""
+    kernel = _kernel(name, plans, given, written)
 
-    def update(*arrays: Array) -> tuple[Array]:
-        def into(target: Any) -> None:
-            _kernel_call(plan, *arrays[:-1], target)
+    def update(operands: list[Array], bases: list[Array]) -> list[Array]:
+        def into(references: Any) -> None:
+            for target, array in zip(references[1], kernel(*operands, *references[0]), strict=True):
+                target[...] = array
 
-        return (pl.run_state(into)(arrays[-1].reshape(array_shape(plan.kernel.writes[0].shape))),)
+        updated, new = pl.run_state(into)(
+            (bases, [lax.empty(each.shape, each.dtype) for each in map(_array_type, written)])
+        )
+        return [*new, *updated]
 
-    return jax.custom_batching.sequential_vmap(update)(*arrays)
+    return list(jax.custom_batching.sequential_vmap(update)(operands, bases) if bases else kernel(*operands))
 
 
-def _kernel_call(plan: Plan, *given: Array) -> Any:
-    kernel, grid, forms = plan.kernel, Grid(plan), plan.forms
-    warpgroups = plan.workers + plan.has_loader
-    if grid.blocks > LARGEST_SIZE:
-        raise Unsupported(f"its grid has {grid.blocks:,} blocks")
+def _kernel(name: str, plans: list[Plan], given: list[Tensor], written: list[Tensor]) -> Any:
+    """Each nest has its own stretch of the blocks. Where there are several, their blocks are all alike."""
+    grids, first = list(map(Grid, plans)), plans[0]
+    starts = [0, *itertools.accumulate(grid.blocks for grid in grids)]
+    warpgroups = first.workers + first.has_loader
+    if starts[-1] > LARGEST_SIZE:
+        raise Unsupported(f"its grid has {starts[-1]:,} blocks")
 
-    def body(*refs: Any, inbound: Any, outbound: Any, operands: Any, meeting: Any, cluster: Any) -> None:
-        arrays = dict(zip((*kernel.loads, *kernel.writes), refs, strict=True))
-        ins = {
-            ref: Inbound(plan.loads[ref], forms[ref], arrays[plan.loads[ref].tensor], *inbound[ref.name])
-            for ref in plan.inbound
-        }
-        outs = {
-            tensor: Outbound(plan.stores[tensor], form, arrays[tensor], outbound[tensor.name])
-            for tensor, form in plan.outbound.items()
-        }
-        peers = Cluster(plan.sides.blocks, cluster) if cluster else None
-        prepared = {ref: operands[ref.name][0] for ref in plan.prepared}
-        _start_workers(Block(plan, grid, lax.axis_index("block"), arrays, ins, outs, prepared, meeting, peers))
+    def body(*refs: Any, rooms: list[dict[str, Any]]) -> None:
+        arrays, number = dict(zip((*given, *written), refs, strict=True)), lax.axis_index("block")
+        for plan, grid, room, start in zip(plans, grids, rooms, starts, strict=False):
+            is_ours = len(plans) == 1 or (number >= start) & (number < start + grid.blocks)
+            pl.when(is_ours)(
+                functools.partial(
+                    start_workers, laid_out(plan, grid, number - start if start else number, arrays, **room)
+                )
+            )
 
     return plgpu.kernel(
         body,
-        out_type=() if kernel.overwrites else tuple(map(_array_type, kernel.writes)),
-        scratch_types={
-            "inbound": {
-                ref.name: Inbound.allocations(forms[ref], plan.loads[ref].slots, plan.workers) for ref in plan.inbound
-            },
-            "outbound": {tensor.name: form.allocation(plan.workers) for tensor, form in plan.outbound.items()},
-            "operands": {ref.name: _room_to_prepare(ref, plan) for ref in plan.prepared},
-            "meeting": plgpu.Barrier(num_arrivals=plan.workers) if plan.workers > 1 else None,
-            "cluster": Cluster.allocations() if plan.sides.spread else None,
-        },
-        grid=(grid.blocks,),
+        out_type=tuple(map(_array_type, written)),
+        scratch_types={"rooms": list(map(shared_memory, plans))},
+        grid=(starts[-1],),
         grid_names=("block",),
-        kernel_name="headrace_" + re.sub(r"[^A-Za-z0-9_]", "_", kernel.name),
+        kernel_name="headrace_" + re.sub(r"[^A-Za-z0-9_]", "_", name),
         compiler_params=plgpu.CompilerParams(
-            approx_math=plan.may_approximate,
+            approx_math=all(plan.may_approximate for plan in plans),
+            # Several compute warpgroups reduce only within their warps, and need the room for prepared vectors.
+            **({"reduction_scratch_bytes": 16} if first.workers > 1 else {}),
             lowering_semantics=plgpu.LoweringSemantics.Lane,  # we give every layout, so inferring them only takes time
         ),
         **({"num_threads": warpgroups, "thread_name": "warpgroup"} if warpgroups > 1 else {}),
-        **({"cluster": (plan.sides.blocks,), "cluster_names": (AXIS,)} if plan.sides.spread else {}),
-    )(*given)
-
-
-def _room_to_prepare(ref: Ref, plan: Plan) -> Any:
-    if ref in plan.forms:
-        return plan.forms[ref].allocation(1)
-    return (plgpu.SMEM((plan.sides.extents[plan.prepared[ref].dims[0]],), ref.stored.numpy),)
-
-
-def _start_workers(block: Block) -> None:
-    plan = block.plan
-    number = lax.axis_index("warpgroup") if plan.workers > 1 else 0
-    if not plan.has_loader:
-        with block.cluster.meeting() if block.cluster else contextlib.nullcontext():
-            Worker(block, number).run()
-        return
-
-    def compute() -> None:
-        if plan.workers > 1:
-            plgpu.set_max_registers(_REGISTERS[plan.workers][1], action="increase")
-        Worker(block, number).run()
-
-    def load() -> None:
-        if plan.workers > 1:
-            plgpu.set_max_registers(_REGISTERS[plan.workers][0], action="decrease")
-        Worker(block, None).run()
-
-    pl.when(lax.axis_index("warpgroup") < plan.workers)(compute)
-    pl.when(lax.axis_index("warpgroup") == plan.workers)(load)
+        **({"cluster": (first.sides.blocks,), "cluster_names": (AXIS,)} if first.sides.spread else {}),
+    )

@@ -6,10 +6,11 @@ Up to three compute warpgroups divide the rows between them, and each runs the s
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 
 from ....ir.expr import BUILTIN_COMBINERS, Apply, Dot, Expr, Index, Reduce, Ref
-from ....ir.schedule import Assign, Combine, Controller, Engine, Kernel, Stage, Statement
+from ....ir.schedule import Assign, Combine, Control, Controller, Engine, Kernel, Stage, Statement
 from ....ir.types import DType, Tensor
 from ....ir.walk import postorder, refs_in
 from ..refusals import Unsupported
@@ -68,9 +69,24 @@ class Plan:
         self.may_approximate = operations.isdisjoint(_TOO_INEXACT) and (
             self.is_narrow or operations.isdisjoint(_INEXACT)
         )
+        dots = (node for node in self.in_registers if isinstance(node, Dot) and node not in sides.products)
+        self.vector_operands = {arg for dot in dots for arg in dot.args}
         self.product_results = {
             ref for stage in kernel.stages if stage.engine is Engine.MATRIX for ref in stage.produces
         }
+
+    @functools.cached_property
+    def common(self) -> list[Stage]:
+        """The stages that every iteration of a grid of one-sided tiles repeats, if there is real work in them."""
+        if self.sides.rows or self.sides.spread or self.top.control is not Control.PARALLEL:
+            return []
+        varying, stages = {each.index for each in self.top.ranges if each.trips > 1}, list[Stage]()
+        for stage in (child for child in self.top.body if isinstance(child, Stage) and child.produces):
+            known = {ref for each in stages for ref in each.produces}
+            if known.issuperset(stage.consumes) and all(varying.isdisjoint(ref.indices) for ref in stage.produces):
+                stages.append(stage)
+        computed = postorder(value for stage in stages if stage.engine is not Engine.COPY for value in stage.values)
+        return stages if any(map(self.sides.span, computed)) else []
 
     def reads(self, child: Stage | Controller) -> list[Ref]:
         """What a stage or a loop consumes, the sources of the operands that it prepares included."""

@@ -63,12 +63,14 @@ class Worker:
     def run(self) -> None:
         top, sides = self.plan.top, self.plan.sides
         outside = Trip(top, {}, {}, {ref.name: jnp.int32(0) for ref in self.inbound})
+        common = self.plan.common if self._block.grid.has_turns else []
+        self.steps(common, outside)
 
         def iteration(tiles: dict[Range, Number], overlaps: Array | bool, counts: dict[str, Array]) -> dict[str, Array]:
             self.finish_stores(overlaps)
             windows = {each.index: sides.window(each, number, may_be_ragged=True) for each, number in tiles.items()}
-            trip = Trip(top, windows, {}, dict(counts))
-            self.steps(top.body, trip)
+            trip = Trip(top, windows, dict(outside.refs), dict(counts))
+            self.steps([child for child in top.body if child not in common], trip)
             return trip.counts_after(self.inbound)
 
         if top.control is Control.PARALLEL:
@@ -152,6 +154,9 @@ class Worker:
                 assert not isinstance(each, Store)
                 is_exact = each.target in unrounded and value.dims == here.dims(each.target.indices)
                 held = value if is_exact else here.held(each.target, value)
+                if each.target.stored.is_narrow and held.dims and each.target in self.plan.vector_operands:
+                    # Unless it must really make the narrow tile, the compiler rounds one by one, at an eighth the rate.
+                    held = Tile(held.dims, lax.optimization_barrier(held.array))
                 (trip.refs if isinstance(each, Assign) else trip.updates)[each.target] = held
         for ref in stage.produces:
             if ref in self.plan.addressing:

@@ -16,7 +16,7 @@ from ....ir.expr import Ref
 from ....ir.schedule import Controller, Kernel, extents_under
 from ....ir.types import LARGEST_SIZE, Tensor
 from ...evaluator import Array
-from ..executable import Launch
+from ..executable import Emitted
 from ..refusals import Unsupported, summary_of
 from ..targets import TPU
 from .loops import Core
@@ -27,7 +27,7 @@ from .transfers import Transfer, sides_of
 _SPARE_VMEM_BYTES = 24 * 2**20  # for the values inside a stage, beyond as much again as the buffers take
 
 
-def generate(kernel: Kernel) -> Launch | Refusal:
+def generate(kernel: Kernel) -> Emitted | Refusal:
     # Lowering needs no TPU, and meets the limits that the plan does not know while we can still fall back.
     # It is the real lowering even where the caller will use the interpreter, which accepts more.
     with pltpu.force_tpu_interpret_mode(None):
@@ -55,7 +55,7 @@ def generate(kernel: Kernel) -> Launch | Refusal:
         for each, form in plan.forms.items()
         if not form.is_free
     )
-    return Launch("pallas_tpu", launch, tuple(Remark(text, kernel.span) for text in texts))
+    return Emitted("pallas_tpu", launch, tuple(Remark(text, kernel.span) for text in texts))
 
 
 def _kernel_call(plan: Plan) -> Any:
