@@ -1,6 +1,6 @@
-"""The emulator beside published figures, and its own speed: `python benchmarks/rdu.py [cycles] [speed] [sampling]`.
+"""The emulator beside published figures, and its own speed: `python benchmarks/rdu.py [PART ...]`.
 
-The cycles are the same on every machine. The part on speed needs a Unix, for the peak memory of a child process.
+The parts are cycles, speed, llama and sampling. Cycles are the same on every machine. Timing a command needs a Unix.
 """
 
 from __future__ import annotations
@@ -67,7 +67,24 @@ def sampling() -> None:
             print(f"large attention {entry} on {chip}: {quick:,} cycles against {whole:,}, {quick / whole - 1:+.3%}")
 
 
+def llama() -> None:
+    """One token at the 8B sizes, on one SN40L."""
+    caches, matrices = ("keys", "values"), ("wq", "wk", "wv", "wo", "gate", "up", "down", "classifier")
+    flags = ["--backend", "rdu", "--chip", "sn40l", "--timing-only", *(f"--donate={name}" for name in caches)]
+    print(f"headrace compare llama: {command('compare', 'llama', *flags)}")
+    peak = hr.load_chip("sn40l").dram.peak_bytes_per_second
+    rows = hr.compare(hr.load("llama"), "rdu", chip="sn40l", donate=caches, timing_only=True)
+    narrow = timed("llama", chip="sn40l", donate=caches, types=dict.fromkeys(matrices, "f8e4m3"))
+    for name, row in zip(("unfused", "fused", "metapipelined", "looped", "8-bit"), (*rows, narrow), strict=True):
+        share = row.dram_bytes / row.seconds / peak
+        print(
+            f"{name}: {row.kernel_calls} calls, {row.dram_bytes / 1e9:.2f} GB, {row.cycles:,} cycles, {share:.1%} of HBM"
+        )
+    print(f"8-bit weights take {rows[-1].cycles / narrow.cycles:.2f} times fewer cycles")
+    print(f"on hopper: {hr.jit(hr.load('llama'), target='hopper', donate=caches).lower().kernel_calls} calls")
+
+
 if __name__ == "__main__":
-    parts = {"cycles": cycles, "speed": speed, "sampling": sampling}
+    parts = {"cycles": cycles, "speed": speed, "llama": llama, "sampling": sampling}
     for part in sys.argv[1:] or parts:
         parts[part]()

@@ -48,7 +48,7 @@ def test_the_real_sizes_on_an_sn40l():
 
 def test_the_real_sizes_on_hopper():
     lowered = llama("xla", target="hopper").lower()
-    assert (lowered.kernel_calls - len(lowered.kernels)) / 31 <= 8
+    assert (lowered.kernel_calls - len(lowered.kernels)) / 31 <= 8  # a kernel in the loop is called 31 more times
     assert lowered.temporary_bytes < CACHE_BYTES / 100
     if jax.__version_info__ >= (0, 11, 2):
         assert {kernel.emitter for kernel in lowered.kernels} == {"mosaic_gpu"}, lowered.remarks

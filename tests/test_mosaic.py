@@ -231,6 +231,19 @@ def test_a_slice_is_updated_in_place_or_dropped(updates, at):
     assert_agrees(run_generated(text, arrays, donate="cache"), program, arrays)
 
 
+@runs
+def test_neighbours_share_a_launch_and_their_blocks_take_turns(monkeypatch):
+    monkeypatch.setattr("headrace.backends.xla.mosaic.grid._multiprocessors", lambda: 1)
+    text = """axis m = 512, a = 7, b = 3, n = 4
+def f(x: bf16[m], wa: bf16[a, m], wb: bf16[b, m], cache: bf16[n, b], at: i32 = 2) -> (bf16[a], bf16[n, b]):
+    h = rmsnorm(x, m)
+    return MM(h, wa, m), Scatter(replace, cache, at, MM(h, wb, m), over=n)
+"""
+    assert hr.jit(hr.parse(text), target="hopper", donate="cache").lower().kernel_calls == 1
+    arrays = draw_inputs(program := graph(text))
+    assert_agrees(run_generated(text, arrays, donate="cache"), program, arrays)
+
+
 @pytest.mark.skipif(not (HAS_MOSAIC and HAS_GPU), reason="needs a GPU")
 @pytest.mark.parametrize("sizes", [{}, {"model": 576, "hidden": 1536, "head": 3, "group": 3, "dim": 64, "kv": 300}])
 def test_llama_gives_the_meaning(sizes):

@@ -83,7 +83,8 @@ def test_timing_alone_makes_no_array_that_it_does_not_need(monkeypatch):
 def test_timing_alone_takes_arrays_larger_than_memory():
     chip = hr.load_chip("sn40l", {"dram.capacity_bytes": 2**46})
     sizes = {"rows": 2**25, "cols": 2**14}
-    assert hr.jit(hr.load("softmax"), "rdu", chip=chip).profile(sizes=sizes, timing_only=True).dram_bytes >= 2**42
+    softmax = hr.jit(hr.load("softmax"), "rdu", chip=chip, tile={"rows": 4})
+    assert softmax.profile(sizes=sizes, timing_only=True).dram_bytes >= 2**42
 
 
 def test_timing_alone_reads_the_inputs_that_the_time_depends_on():

@@ -1,4 +1,4 @@
-"""Loads and stores in which every element has an address of its own, and the remainder of floats.
+"""Loads and stores in which every element has an address of its own, prefetches, and the remainder of floats.
 
 Pallas has none of these, so they drop down to Mosaic itself. Its interpreter cannot follow, and gets plain forms.
 """
@@ -16,12 +16,13 @@ from jax._src import config
 from jax.experimental.mosaic import gpu as mosaic
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, func, memref, vector
+from jaxlib.mlir.dialects import arith, func, llvm, memref, vector
 
 from ....ir.types import DType
 from ...evaluator import Array
 
 _FMOD = "__nv_fmodf"  # of CUDA's libdevice, which Mosaic links in
+_READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()  # since JAX 0.12
 
 
 def array_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -54,10 +55,8 @@ def gather(array: Any, places: Places) -> Array:
     if is_interpreted():
         return array[...].reshape(-1, places.row_length)[places.row, places.offsets]
 
-    read_only = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()  # since JAX 0.12
-
     @plgpu.inline_mgpu(  # type: ignore[untyped-decorator]
-        arg_types=(read_only, plgpu.Layout.WG_SPLAT(()), places.layout),
+        arg_types=(_READ_ONLY, plgpu.Layout.WG_SPLAT(()), places.layout),
         return_type=plgpu.ShapeDtypeStruct(places.offsets.shape, array.dtype, layout=places.layout),
     )
     def load(_: Any, source: Any, row: Any, offsets: Any) -> Any:
@@ -100,6 +99,21 @@ def scatter(array: Any, places: Places, values: Array) -> None:
                     (vector.store if places.are_runs else memref.store)(value, line, [_index(offset)])
 
     store(array, places.row, *(plgpu.layout_cast(each, places.layout) for each in (places.offsets, values)))
+
+
+def into_cache(row: Any) -> None:
+    """Has the copy engine bring a contiguous row into the L2."""
+    if is_interpreted():
+        return
+    instruction = f"cp.async.bulk.prefetch.L2.global [$0], {math.prod(row.shape) * row.dtype.itemsize};"
+
+    @plgpu.inline_mgpu(arg_types=(_READ_ONLY,))  # type: ignore[untyped-decorator]
+    def ask(_: Any, source: Any) -> None:
+        with mosaic.single_thread():
+            pointer = mosaic.utils.memref_ptr(source)
+            llvm.inline_asm(ir.Type.parse("!llvm.void"), [pointer], instruction, "l", has_side_effects=True)
+
+    ask(row)
 
 
 def remainder(x: Array, y: Array, layout: Any) -> Array:

@@ -23,8 +23,8 @@ from ..trips import Carried, Number, repeat
 from .plan import Plan
 
 _BAND = 8  # tiles, along the outer of two indices that both have an operand to share
-_MOST_TURNS = 4  # of a block that has common work to spread over them
-_LEAST_BLOCKS_A_UNIT = 8
+_MOST_TURNS = 8  # of a block that has common work to spread over them
+_LEAST_BLOCKS_A_UNIT = 2
 _LEAST_OCCUPANCY = 0.9  # of the multiprocessors, for uneven work to be dealt out in advance
 
 
@@ -40,33 +40,40 @@ class Grid:
         self._ways = {each: _Way.SLID if plan.sides.slides(each) else _Way.SINGLE for each in ranges}
         deciding = [end for loop in plan.kernel.controllers for each in loop.ranges for end in each.skipping_bounds]
         self._is_uneven = bool(deciding)
-        self.blocks, units = self._shares, _multiprocessors()
+        self.blocks, units = self.shares, _multiprocessors()
 
         # With several compute warpgroups, one block fills a multiprocessor.
         if plan.has_loader and plan.workers > 1 and not refs_in(deciding) and self.blocks > units:
             coupled = [each for each in ranges if each.index in coupled_by(deciding) and each.trips > 1]
             self._ways |= dict.fromkeys(coupled[-1:], _Way.FOLDED)
-            if not coupled or self._shares >= _LEAST_OCCUPANCY * units * math.ceil(self._shares / units):
-                self.blocks, self._is_uneven = min(self._shares, units), False
+            if not coupled or self.shares >= _LEAST_OCCUPANCY * units * math.ceil(self.shares / units):
+                self.blocks, self._is_uneven = min(self.shares, units), False
             else:
                 self._ways |= dict.fromkeys(coupled[-1:], _Way.SINGLE)
 
         if plan.common:
             self.blocks = -(-self.blocks // max(min(self.blocks // (_LEAST_BLOCKS_A_UNIT * units), _MOST_TURNS), 1))
-        self.has_turns = self.blocks < self._shares
+        self.has_turns = self.blocks < self.shares
         varying = [each for each in ranges if each.trips > 1][-2:]
         is_shared = (any(each.index not in ref.indices for ref in plan.inbound) for each in varying)
         self._banded = varying if len(varying) == 2 and all(is_shared) else []
 
     def run(
-        self, block: Array, body: Callable[[dict[Range, Number], Array | bool, Carried], Carried], carried: Carried
+        self,
+        block: Array,
+        body: Callable[[dict[Range, Number], Array | bool, Carried], Carried],
+        carried: Carried,
+        ahead: Callable[[Array], None] = lambda _: None,
     ) -> Carried:
-        """Calls `body` for each of a block's iterations, with its tiles and whether it overlaps an earlier one."""
+        """Calls `body` for each of a block's iterations, with its tiles and whether it overlaps an earlier one.
+
+        Before each share, `ahead` is told the number of the next, which may be past the last.
+        """
 
         def share(turn: Number, carried: Carried) -> Carried:
             number = block + turn * self.blocks
-            # Under a mask the last shares tend to be the longest, so they start first.
-            firsts = self._places(self._shares - 1 - number if self._is_uneven else number)
+            ahead(number + self.blocks)
+            firsts = self.first_tiles(number)
             counts = {each: self._count(each, first) for each, first in firsts.items()}
 
             def iteration(step: Number, carried: Carried) -> Carried:
@@ -79,11 +86,15 @@ class Grid:
 
             return repeat(0, math.prod(counts.values()), iteration, carried)
 
-        turns = lax.div(self._shares - 1 - block, jnp.int32(self.blocks)) + 1 if self.has_turns else 1
+        turns = lax.div(self.shares - 1 - block, jnp.int32(self.blocks)) + 1 if self.has_turns else 1
         return repeat(0, turns, share, carried)
 
+    def first_tiles(self, share: Array) -> dict[Range, Number]:
+        """Under a mask the last shares tend to be the longest, so they start first."""
+        return self._places(self.shares - 1 - share if self._is_uneven else share)
+
     @property
-    def _shares(self) -> int:
+    def shares(self) -> int:
         return math.prod(map(self._along, self._ways))
 
     def _along(self, each: Range) -> int:

@@ -15,9 +15,9 @@ from ....ir.expr import Const, Expr, Index, Read, apply, apply_all
 from ....ir.types import LARGEST_SIZE
 from ...evaluator import Array, Tile
 from ..refusals import Unsupported
-from .elements import Places, gather, scatter
+from .elements import Places, gather, into_cache, scatter
 from .registers import Registers
-from .shared import BLOCK_ROWS, SharedForm
+from .shared import ALIGNMENT_BYTES, BLOCK_ROWS, SharedForm
 from .transfers import Transfer
 
 
@@ -27,6 +27,13 @@ def load(array: Any, transfer: Transfer, here: Registers) -> Tile:
         return Tile(dims, gather(array, _places(transfer, here)))
     source = _slice(array, transfer, here)
     return Tile(dims, plgpu.load(source, layout=here.layout(dims), optimized=False) if dims else source[...])
+
+
+def prefetch(array: Any, transfer: Transfer, here: Registers) -> None:
+    """Only a hint, and only for a row that starts and ends on the copy engine's alignment."""
+    run_bytes = (_run_length(transfer, here) or 1) * transfer.tensor.dtype.size_bytes
+    if transfer.is_contiguous and _is_plain(transfer, here) and run_bytes % ALIGNMENT_BYTES == 0:
+        into_cache(_slice(array, transfer, here))
 
 
 def store(array: Any, transfer: Transfer, here: Registers, tile: Tile) -> None:

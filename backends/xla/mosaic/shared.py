@@ -27,7 +27,7 @@ BLOCK_ROWS = 8
 WIDEST_SWIZZLE_BYTES = 128
 _SWIZZLES_BYTES = (128, 64, 32)
 _LONGEST_SIDE = 256  # of a tile for the copy engine
-_ALIGNMENT_BYTES = 16  # of the rows that it moves
+ALIGNMENT_BYTES = 16  # of the rows that it moves
 
 Cuts = Mapping[Index, tuple[Number, int]]  # where a piece starts within its tile, and its length
 
@@ -108,7 +108,7 @@ def bulk_form(transfer: Transfer, sides: Sides, widest_bytes: int = WIDEST_SWIZZ
     dtype = transfer.tensor.dtype
     if not (transfer.is_staged and transfer.is_sliced and transfer.is_contiguous):
         return None
-    if transfer.pitch * dtype.size_bytes % _ALIGNMENT_BYTES or (transfer.is_store and dtype is DType.BOOL):
+    if transfer.pitch * dtype.size_bytes % ALIGNMENT_BYTES or (transfer.is_store and dtype is DType.BOOL):
         return None
     if dtype.size_bytes == 1 and transfer.dims[1] is sides.rows:
         return None  # threads cannot transpose bytes on their way to or from shared memory

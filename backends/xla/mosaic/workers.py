@@ -28,6 +28,7 @@ from .cluster import Cluster
 from .grid import Grid
 from .loops import Child, Loop, Trip
 from .plan import Plan
+from .prefetching import prefetch
 from .registers import Registers
 from .rotation import RotatedLoop, rotation_of
 from .shared import InShared
@@ -64,7 +65,11 @@ class Worker:
         top, sides = self.plan.top, self.plan.sides
         outside = Trip(top, {}, {}, {ref.name: jnp.int32(0) for ref in self.inbound})
         common = self.plan.common if self._block.grid.has_turns else []
-        self.steps(common, outside)
+        is_first = {stage: stage.engine is Engine.COPY and not stage.consumes for stage in common}
+        self.steps([stage for stage in common if is_first[stage]], outside)
+        ahead = functools.partial(prefetch, self._block, outside.refs)
+        ahead(self._block.number)
+        self.steps([stage for stage in common if not is_first[stage]], outside)
 
         def iteration(tiles: dict[Range, Number], overlaps: Array | bool, counts: dict[str, Array]) -> dict[str, Array]:
             self.finish_stores(overlaps)
@@ -74,7 +79,7 @@ class Worker:
             return trip.counts_after(self.inbound)
 
         if top.control is Control.PARALLEL:
-            outside.counts = self._block.grid.run(self._block.number, iteration, outside.counts)
+            outside.counts = self._block.grid.run(self._block.number, iteration, outside.counts, ahead)
         else:
             self._loop(top, outside)
         for ref, channel in self.inbound.items():
