@@ -78,7 +78,7 @@ def llama() -> None:
     for name, row in zip(("unfused", "fused", "metapipelined", "looped", "8-bit"), (*rows, narrow), strict=True):
         share = row.dram_bytes / row.seconds / peak
         print(
-            f"{name}: {row.kernel_calls} calls, {row.dram_bytes / 1e9:.2f} GB, {row.cycles:,} cycles, {share:.1%} of HBM"
+            f"{name}: {row.kernel_calls} calls, {row.dram_bytes / 1e9:.2f} GB, {row.cycles:,} cycles, HBM {share:.1%}"
         )
     print(f"8-bit weights take {rows[-1].cycles / narrow.cycles:.2f} times fewer cycles")
     print(f"on hopper: {hr.jit(hr.load('llama'), target='hopper', donate=caches).lower().kernel_calls} calls")

@@ -55,6 +55,12 @@ _ENDINGS = [
     "MM(softmax({x}, over={over}), cos({x}), over={over})",
     "-sum(softmax({x}, over={over}) * log_softmax({x}, over={over}), over={over})",
 ]
+_TRIPS = [
+    "softmax({v}, {over}) + i / 8",
+    "Scatter(replace, {v}, i, mean(tanh({v}), {over}), {over})",
+    "Scatter(add, {v}, i + 1, Gather({v}, i, {over}) / 2, {over})",
+    "Scatter(max, {v}, n - i, 0.5, {over}) - {v} / 4",
+]
 _MASKS = [
     "index({0}) <= index({1})",
     "index({0}) > index({1}) - 2",
@@ -93,6 +99,9 @@ def programs(draw):
         text, axes = draw(_pattern(x, values[x], y, values[y]))
         values[f"v{number}"] = axes
         lines.append(f"    v{number} = {text}")
+        if axes and draw(st.sampled_from([False] * 7 + [True])):
+            body = draw(st.sampled_from(_TRIPS)).format(v=f"v{number}", over=draw(st.sampled_from(axes)))
+            lines.append(f"    for i in {draw(st.sampled_from(AXES))}:\n        v{number} = {body}")
 
     # Most programs end in a sum that needs an earlier reduction of the same sweep.
     last = list(values)[-1] if values[list(values)[-1]] else "x0"
@@ -110,6 +119,7 @@ def programs(draw):
             st.dictionaries(st.sampled_from(AXES), st.integers(1, 4), min_size=draw(st.sampled_from([3, 3, 2, 0])))
         ),
         "buffers": draw(st.sampled_from([None, 1, 2, 3])),
+        "donate": draw(st.sampled_from([(), ("x0",)])),
     }
     return Generated("\n".join([axis_line, head, *lines, f"    return {', '.join(results)}", ""]), options)
 
@@ -136,6 +146,7 @@ def _pattern(draw, x, x_axes, y, y_axes):
     if kind == "scatter":
         op, looped = draw(st.sampled_from(["add", "mul", "max", "min", "replace"])), [a for a in AXES if a != over[0]]
         position = f"(index({looped[0]}) * 2 + index({looped[1]}) + n) % (size({over[0]}) + 2) - 1"
+        position = draw(st.sampled_from([position, f"n % (size({over[0]}) + 1)"]))
         updates = y if over[0] not in y_axes else f"mean({y}, over={over[0]})"
         return f"Scatter({op}, {x}, {position}, {updates}, over={over[0]})", x_axes
     if kind == "across":

@@ -58,7 +58,7 @@ def test_the_programs_have_every_pattern_and_many_need_a_repaired_fold():
         repaired.append(needs_repair(scheduled(graph(generated.text), **generated.options)))
 
     collect()
-    for pattern in ("Map(", "Zip(", "Reduce(", "MM(", "Gather(", "Scatter(", "-inf"):
+    for pattern in ("Map(", "Zip(", "Reduce(", "MM(", "Gather(", "Scatter(", "-inf", "for i"):
         assert any(pattern in text for text in texts), pattern
     assert sum(repaired) >= 0.3 * len(repaired)
 
@@ -76,7 +76,7 @@ def test_every_pass_keeps_the_meaning_and_prints_what_parses_back(generated):
 
     cost = program_cost(after)
     event(f"needs a repaired fold: {needs_repair(after)}")
-    assert counts.kernel_calls == cost.kernel_calls <= len(scheduled(program, fuse=False).kernels)
+    assert counts.kernel_calls == cost.kernel_calls <= program_cost(scheduled(program, fuse=False)).kernel_calls
     if any(stage.name.startswith("limits") for kernel in after.kernels for stage in kernel.stages):
         assert counts.dram_bytes <= cost.dram_bytes and counts.flops <= cost.flops
     else:
