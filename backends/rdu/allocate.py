@@ -73,7 +73,7 @@ class Allocator:
             if runs_in_turn(around[-1]):
                 work = stage_work(stage, tuple(each for loop in around for each in loop.ranges), resident or ())
                 own_bytes = sum(amount * repeats(each) for each, amount in work.items() if each.engine is Engine.COPY)
-                cycles = _SHARED_HEADROOM * own_bytes * byte_cycles
+                cycles = _SHARED_HEADROOM * own_bytes * byte_cycles if own_bytes else _NEGLIGIBLE_SHARE * cycles
             self._enough_cycles[stage] = cycles + chip.launch_cycles / 4
         self.least = self._allocation(
             {stage: model.of_units(stage.units or 1) for stage, model in self._models.items()}
@@ -89,8 +89,8 @@ class Allocator:
             cycles = self._estimate(allocation, part)
             if cycles < _WORTHWHILE_GAIN * best[2]:
                 best = allocation, copies, cycles
-            enough = (self._total_cycles(allocation, each) * part <= most for each, most in self._enough_cycles.items())
-            if best[2] * _WORTHWHILE_GAIN < self._dram_cycles or all(enough):
+            enough_cycles = (sum if runs_in_turn(self._top) else max)(self._enough_cycles.values())
+            if best[2] * _WORTHWHILE_GAIN < max(self._dram_cycles, enough_cycles):
                 break
             copies *= 2
         return best[0], best[1]
