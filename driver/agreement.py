@@ -14,10 +14,11 @@ from ..ir.program import Program
 from ..ir.types import DType
 from ..ir.walk import postorder
 from .arrays import Array
-from .compilation import compile_program
+from .compilation import Compilation, compile_program
 
 _TOLERANCE = 2e-4
 _NARROW_TOLERANCE = 3e-2
+_WRONG = "the values are first wrong"
 _ROUNDINGS = {f"round_{dtype}": dtype for dtype in DType}
 
 
@@ -48,12 +49,26 @@ def tolerance(program: Program) -> float:
     return _NARROW_TOLERANCE if any(dtype.is_narrow for dtype in _types_in(program)) else _TOLERANCE
 
 
-def require_agreement(program: Program, error: float) -> None:
+def require_agreement(program: Program, error: float, remarks: Sequence[str]) -> None:
     allowed = tolerance(program)
     if error > allowed:
         misplaced = "infinities or NaN are in other places"
         reason = misplaced if math.isinf(error) else f"the error is {error:.2e}, and {allowed:.0e} is allowed"
-        raise Error(f"the results do not agree with the numpy back end: {reason}", program.span)
+        culprit = next((remark for remark in remarks if remark.startswith(_WRONG)), None)
+        raise Error(f"the results do not agree with the numpy back end: {reason}", program.span, culprit)
+
+
+def blame(compilation: Compilation, arrays: Sequence[Array], reference: Sequence[Array]) -> str:
+    """For results that do not agree: interprets the program after each pass, to find where they went wrong."""
+    allowed, (_, *stages) = tolerance(compilation.first), compilation.stages.items()
+    for name, program in stages:
+        try:
+            is_right = worst_error(reference_outputs(program, arrays), reference) <= allowed
+        except Error as cause:
+            return f"{_WRONG} by the pass '{name}', after which the program does not run: {cause.message}"
+        if not is_right:
+            return f"{_WRONG} after the pass '{name}'"
+    return f"{_WRONG} on the back end '{compilation.backend}': they are right after every pass"
 
 
 def _types_in(program: Program) -> Iterator[DType]:

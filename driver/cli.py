@@ -127,7 +127,7 @@ def run(
         if trace is not None:  # before the check, since a timeline helps to explain a failed one
             files.write_trace(trace, measurement)
         if report.error is not None:
-            agreement.require_agreement(program, report.error)
+            agreement.require_agreement(program, report.error, report.remarks)
         if output is not None and report.outputs is not None:
             files.write_outputs(output, report.outputs)
     finally:  # last, so that a reader who closes the pipe does not cost the files; and after a failed check too
@@ -135,18 +135,19 @@ def run(
 
 
 @_command
-def show(common: flags.Common, after: flags.After = None, code: flags.Code = False) -> None:
+def show(common: flags.Common, after: flags.After = None, code: flags.Code = False, diff: flags.Diff = False) -> None:
     """Print the IR, or the generated code.
 
     The IR can be edited, saved as .hrir and given to any command.
     """
-    if code and after is not None:
-        raise typer.BadParameter("the code comes after every pass; drop --after or --code", param_hint="--after")
+    if code and (after is not None or diff):
+        flag = "--diff" if diff else "--after"
+        raise typer.BadParameter(f"the code comes after every pass; drop {flag} or --code", param_hint=flag)
     from . import function, loading
 
     options = common.options()
     lowered = function.jit(loading.load(common.file, common.entry), **options).lower()
-    _print(lowered.code() if code else lowered.ir(after))
+    _print(lowered.code() if code else lowered.diff(after) if diff else lowered.ir(after))
 
 
 @_command

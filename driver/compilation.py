@@ -33,7 +33,7 @@ class Compilation:
     @property
     def untiled(self) -> Program:
         """The nests that `tile` was given. Saved IR that was past it has kernels instead."""
-        return self.stages.get("fuse", self.first)
+        return [self.first, *(each for each in self.stages.values() if each.nests)][-1]
 
     def reached(self, pass_name: str) -> bool:
         """Whether this compilation came to the pass, and so could switch it on or off."""

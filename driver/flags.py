@@ -30,6 +30,7 @@ Check = Annotated[bool, _flag("--check", None, "Fail unless the results agree wi
 After = Annotated[
     str | None, _flag("--after", "PASS", "The IR after this pass (or parse, or all) instead of after the last.")
 ]
+Diff = Annotated[bool, _flag("--diff", None, "Print what each pass changed, or the one that --after names.")]
 Code = Annotated[bool, _flag("--code", None, "Print what the back end generated instead of the IR.")]
 
 
@@ -58,6 +59,8 @@ class Common:
     buffers: Annotated[int | None, _flag("--buffers", "N", "The slots of each buffer between two workers.")] = None
     no_loop_kernels: Annotated[bool, _flag("--no-loop-kernels", None, "On rdu, launch each trip of a loop.")] = False
     donate: Annotated[list[str] | None, _flag("--donate", "NAME", "An input to update in place. Repeatable.")] = None
+    plugins: Annotated[list[str] | None, _flag("--plugin", "FILE.py", "Runs the passes in a file. Repeatable.")] = None
+    passes: Annotated[str | None, _flag("--passes", "A,B,C", "The whole pipeline, with a plug-in's passes.")] = None
 
     def options(self) -> dict[str, Any]:
         """The keyword arguments for `jit` or `compare`."""
@@ -73,8 +76,14 @@ class Common:
             "buffers": self.buffers,
             "loop_kernels": not self.no_loop_kernels,
             "donate": self.donate,
+            "passes": self._passes(),
             "chip": self._chip(),
         }
+
+    def _passes(self) -> object:
+        from .plugins import chosen_passes  # not at the top, which `--help` waits for
+
+        return chosen_passes(self.plugins or (), self.passes)
 
     def _chip(self) -> object:
         settings = _assignments(self.chip_settings, str, "--set", "dram.channels=1")

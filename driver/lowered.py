@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import difflib
 import functools
+import itertools
 
 from ..ir.cost import ProgramCost, program_cost
 from ..ir.errors import Error, did_you_mean
@@ -29,14 +31,33 @@ class Lowered:
             return format_program(self._compilation.last)
         if after == "all":
             return "\n".join(f"# ---- after {name} ----\n{format_program(each)}" for name, each in stages.items())
+        return format_program(stages[self._known(after)])
+
+    def diff(self, after: str | None = None) -> str:
+        """What each pass changed, or the one named, as a unified diff of the IR."""
+        stages = self._compilation.stages
+        wanted = stages if after in (None, "all") else [self._known(str(after))]
+        # The header says only which pass was the last, which every pass changes.
+        texts = {name: format_program(each).splitlines()[2:] for name, each in stages.items()}
+        sections = []
+        for before, name in itertools.pairwise(stages):
+            if name in wanted:
+                lines = difflib.unified_diff(
+                    texts[before], texts[name], f"after {before}", f"after {name}", lineterm=""
+                )
+                sections.append("\n".join(lines) or f"# {name} changed nothing")
+        return "\n\n".join(sections or ["# no pass has run"]) + "\n"
+
+    def _known(self, after: str) -> str:
+        stages = self._compilation.stages
         choices = f"choose from {', '.join(stages)} or all"
-        if after not in ("parse", *PASS_NAMES):
+        if after not in ("parse", *PASS_NAMES, *stages):
             raise Error(f"unknown pass '{after}'", repair=did_you_mean(str(after), stages) or choices)
         if after not in stages:
             first, backend = self._compilation.first, self._compilation.backend
             message = f"there is no IR after '{after}': {backend} got this program after '{first.after}'"
             raise Error(message + (" and ran no pass" if len(stages) == 1 else ""), first.span, choices)
-        return format_program(stages[after])
+        return after
 
     def code(self) -> str:
         """What the back end generated."""

@@ -11,7 +11,7 @@ from ..backends.protocol import Measurement, Request
 from ..dsl import Parameter
 from ..ir.cost import program_cost
 from ..ir.errors import Error
-from .agreement import reference_outputs, worst_error
+from .agreement import blame, reference_outputs, tolerance, worst_error
 from .arrays import Array
 from .compilation import Compilation, may_loop_kernels
 from .inputs import complete_inputs
@@ -37,7 +37,11 @@ def profile(
     reference = reference_outputs(compilation.first, arrays) if check else None
     measurement = compilation.executable.measure(arrays, request)
     report = make_report(compilation, measurement)
-    return report if reference is None else checked(report, reference), measurement
+    if reference is not None:
+        report = checked(report, reference)
+        if report.error is not None and report.error > tolerance(compilation.first):
+            report = dataclasses.replace(report, remarks=[*report.remarks, blame(compilation, arrays, reference)])
+    return report, measurement
 
 
 def needed_inputs(compilation: Compilation, request: Request) -> set[str]:

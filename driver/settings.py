@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, cast
 
 from ..ir.errors import Error, did_you_mean
 from ..ir.options import Options
-from .loading import Loaded
+from .compilation import is_ahead
+from .loading import Loaded, SavedProgram
 from .routing import default_backend
 
 
@@ -35,11 +36,15 @@ def read_settings(loaded: Loaded, given: Mapping[str, Any]) -> Settings:
             raise Error(f"unknown option '{name}'", repair=repair)
     backend, target, chip, buffers = (given.get(name) for name in ("backend", "target", "chip", "buffers"))
     tile = read_mapping("tile", given.get("tile"))
+    passes = _read_passes(given.get("passes"))
+    named = [each for each in passes if isinstance(each, str)]
+    is_listed = {name: name in named or not named or _is_past(name, loaded) for name in ("fuse", "metapipeline")}
     options = Options(
+        passes=passes,
         target=None if target is None else _read_name("target", target),
         chip=None if chip is None else _read_chip(chip),
-        fuse=read_switch("fuse", given.get("fuse", True)),
-        pipeline=read_switch("pipeline", given.get("pipeline", True)),
+        fuse=read_switch("fuse", given.get("fuse", True)) and is_listed["fuse"],
+        pipeline=read_switch("pipeline", given.get("pipeline", True)) and is_listed["metapipeline"],
         tile={axis: read_integer(f"the tile of '{axis}'", size, least=1) for axis, size in tile.items()},
         loop_kernels=read_switch("loop_kernels", given.get("loop_kernels", True)),
         donate=_read_parameters(loaded, given.get("donate")),
@@ -75,6 +80,18 @@ def read_switch(option: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise Error(f"{option} must be True or False, not {value!r}")
     return value
+
+
+def _read_passes(value: Any) -> tuple[Any, ...]:
+    is_list = isinstance(value, Sequence) and not isinstance(value, str)
+    if value is not None and not (is_list and all(isinstance(each, str) or callable(each) for each in value)):
+        message = f"passes must be a list of functions and of our passes' names, not {value!r}"
+        raise Error(message, repair="write passes=[my_pass], or passes=['simplify', my_pass, 'fuse', 'tile']")
+    return tuple(value or ())
+
+
+def _is_past(pass_name: str, loaded: Loaded) -> bool:
+    return isinstance(loaded, SavedProgram) and not is_ahead(pass_name, loaded.program)
 
 
 def _read_parameters(loaded: Loaded, value: object) -> tuple[str, ...]:

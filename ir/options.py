@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 
@@ -14,5 +14,6 @@ class Options:
     tile: Mapping[str, int] = field(default_factory=dict)  # by axis name; the other axes are chosen
     loop_kernels: bool = True
     donate: tuple[str, ...] = ()  # names of inputs
+    passes: tuple[str | Callable[..., object], ...] = ()  # ours by name, and the user's own; none: just ours
     chip: object = None  # for a back end that simulates one: a `Chip`, or None for the default
     buffers: int | None = None  # slots of a buffer between two workers; None: chosen

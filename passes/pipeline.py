@@ -10,6 +10,7 @@ from ..ir.options import Options
 from ..ir.program import Program, SpatialKernel
 from ..ir.target import Target
 from ..ir.verify import Invalid, verify
+from .custom import Pass, placed, run_custom
 from .fuse import fuse
 from .join import join
 from .metapipeline import metapipeline
@@ -35,23 +36,43 @@ def run_passes(program: Program, target: Target, options: Options) -> dict[str, 
     done = _passes_done(program)
     _check_options(program, target, options, done)
     switched_off = {"fuse": not options.fuse, "join": not options.fuse, "metapipeline": not options.pipeline}
+    named = [each for each in options.passes if isinstance(each, str)]
+    custom = _custom_passes(program, options, done)
     program = _with_donations(program, options)
     history = {program.after: program}
-    for each in PIPELINE[len(done) :]:
-        name = each.__name__
-        if not switched_off.get(name):
-            program = each(program, target, options)
-        program = history[name] = dataclasses.replace(program, after=name)
-        try:
-            verify(program)
-        except Invalid as broken:
-            raise AssertionError(f"the pass '{name}' broke the IR: {broken}") from broken
+    for each in (None, *PIPELINE[len(done) :]):
+        if each:
+            name = each.__name__
+            if not switched_off.get(name) and (name in named or not named):
+                program = each(program, target, options)
+            program = history[name] = _verified(dataclasses.replace(program, after=name))
+        for name, function in custom.get(program.after, {}).items():
+            program = history[name] = run_custom(name, function, program, target, options)
     for kernel in program.kernels:
         require_fit(kernel, target)
     for launch in program.launches:
         if isinstance(launch, SpatialKernel) and not target.room_for:
             raise Error(f"a kernel for '{target.name}' holds one nest, and no loop around it", launch.span)
     return history
+
+
+def _verified(program: Program) -> Program:
+    try:
+        verify(program)
+    except Invalid as broken:
+        raise AssertionError(f"the pass '{program.after}' broke the IR: {broken}") from broken
+    return program
+
+
+def _custom_passes(program: Program, options: Options, done: tuple[str, ...]) -> dict[str, dict[str, Pass]]:
+    custom = placed(options.passes, PASS_NAMES)
+    if not any(isinstance(each, str) for each in options.passes):
+        return {program.after: custom.get(PASS_NAMES[0], {})} if done else custom
+    if "tile" not in (*options.passes, *done):
+        raise Error("the passes must include 'tile', since back ends run only kernels")
+    for name in (name for previous in ("parse", *done)[:-1] for name in custom.get(previous, ())):
+        raise Error(f"the pass '{name}' comes too late: this program has been through '{program.after}'", program.span)
+    return custom
 
 
 def _with_donations(program: Program, options: Options) -> Program:
