@@ -245,7 +245,15 @@ def f(x: bf16[m], wa: bf16[a, m], wb: bf16[b, m], cache: bf16[n, b], at: i32 = 2
 
 
 @pytest.mark.skipif(not (HAS_MOSAIC and HAS_GPU), reason="needs a GPU")
-@pytest.mark.parametrize("sizes", [{}, {"model": 576, "hidden": 1536, "head": 3, "group": 3, "dim": 64, "kv": 300}])
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {},
+        {"model": 576, "hidden": 1536, "head": 3, "group": 3, "dim": 64, "kv": 300},
+        # A thread holds several wide registers of a row, blocks take turns, and the sweep of the cache is split.
+        {"layer": 2, "model": 2048, "hidden": 3072, "vocab": 2000, "head": 4, "group": 4, "dim": 128, "kv": 4096},
+    ],
+)
 def test_llama_gives_the_meaning(sizes):
     arrays = llama_inputs(sizes := TINY_LLAMA | sizes)
     function = hr.jit(hr.load("llama"), donate=("keys", "values"))

@@ -1,4 +1,4 @@
-"""Loads and stores in which every element has an address of its own, prefetches, and the remainder of floats.
+"""Loads and stores in which every element has an address of its own, prefetches, packing, and remainders of floats.
 
 Pallas has none of these, so they drop down to Mosaic itself. Its interpreter cannot follow, and gets plain forms.
 """
@@ -114,6 +114,32 @@ def into_cache(row: Any) -> None:
             llvm.inline_asm(ir.Type.parse("!llvm.void"), [pointer], instruction, "l", has_side_effects=True)
 
     ask(row)
+
+
+def packed(tile: Array, layout: Any) -> Array:
+    """The same narrow floats, which the compiler must now hold side by side in 32-bit words.
+
+    `lax.optimization_barrier` would do that, but in JAX 0.11.2 it shuffles the words of registers that have several.
+    """
+    if is_interpreted():
+        return tile
+
+    def pin(register: Any) -> Any:
+        word, bits = ir.IntegerType.get_signless(32), mosaic.utils.bitwidth(register.type)
+        if bits % 32:
+            return register
+        words = vector.bitcast(ir.VectorType.get((bits // 32,), word), register)
+        pinned = [llvm.inline_asm(word, [each], "", "=r,0", has_side_effects=True) for each in _lanes(words)]
+        return vector.bitcast(register.type, vector.from_elements(words.type, pinned))
+
+    @plgpu.inline_mgpu(  # type: ignore[untyped-decorator]
+        arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(tile.shape, tile.dtype, layout=layout)
+    )
+    def pack(_: Any, elements: Any) -> Any:
+        registers = np.vectorize(pin, otypes=[object])(elements.registers)
+        return mosaic.FragmentedArray(_registers=registers, _layout=elements.layout, _is_signed=None)
+
+    return pack(tile)
 
 
 def remainder(x: Array, y: Array, layout: Any) -> Array:

@@ -91,10 +91,10 @@ def _call(
             for target, array in zip(references[1], kernel(*operands, *references[0]), strict=True):
                 target[...] = array
 
-        updated, new = pl.run_state(into)(
-            (bases, [lax.empty(each.shape, each.dtype) for each in map(_array_type, written)])
-        )
-        return [*new, *updated]
+        # Under `vmap` a base is a slice. Without barriers, XLA would pass its address and lose the update.
+        blank = [lax.empty(each.shape, each.dtype) for each in map(_array_type, written)]
+        updated, new = pl.run_state(into)((lax.optimization_barrier(bases), blank))
+        return [*new, *lax.optimization_barrier(updated)]
 
     return list(jax.custom_batching.sequential_vmap(update)(operands, bases) if bases else kernel(*operands))
 

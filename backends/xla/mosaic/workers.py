@@ -25,6 +25,7 @@ from ..trips import Number
 from . import memory
 from .channels import Inbound, Outbound
 from .cluster import Cluster
+from .elements import packed
 from .grid import Grid
 from .loops import Child, Loop, Trip
 from .plan import Plan
@@ -161,7 +162,7 @@ class Worker:
                 held = value if is_exact else here.held(each.target, value)
                 if each.target.stored.is_narrow and held.dims and each.target in self.plan.vector_operands:
                     # Unless it must really make the narrow tile, the compiler rounds one by one, at an eighth the rate.
-                    held = Tile(held.dims, lax.optimization_barrier(held.array))
+                    held = Tile(held.dims, packed(here.laid_out(held.array, held.dims), here.layout(held.dims)))
                 (trip.refs if isinstance(each, Assign) else trip.updates)[each.target] = held
         for ref in stage.produces:
             if ref in self.plan.addressing:
