@@ -43,10 +43,18 @@ class KernelRun:
     cycles: int  # launches included
     copies: int  # of the pipeline, side by side on the chip
     units: Mapping[str, int]  # of all copies: "pcu", "pmu" and "address_generator"
-    bottleneck: str  # the name of a stage, or "DRAM", "coalescing units" or "launch"
+    bottleneck: str  # the name of a stage, or "DRAM", "DRAM latency", "coalescing units", "links" or "launch"
     dram_utilisation: float  # of the peak bandwidth
     row_hit_rate: float
     tree: Activity
+
+
+@dataclass(frozen=True)
+class LinkRun:
+    """All the calls of one collective."""
+
+    cycles: int  # of sending, and of waiting for the last bytes to arrive
+    hidden_cycles: int  # those in which the device was also at other work
 
 
 @dataclass(frozen=True)
@@ -74,12 +82,13 @@ class Measurement:
     flops: int | None = None
     while_trips: Mapping[str, int] = field(default_factory=dict)  # in all, by the name of each loop's control
     kernels: Mapping[str, KernelRun] = field(default_factory=dict)
+    collectives: Mapping[str, LinkRun] = field(default_factory=dict)  # by the name of the result
     timeline: Sequence[Bar] = ()
     remarks: Sequence[str] = ()
 
 
 class Executable(Protocol):
-    """A program that is ready to run. Its arrays come in the order, shapes and types of `program.inputs`."""
+    """A program that is ready to run. Its arrays come in the order, shapes and types of `program.arguments`."""
 
     @property
     def program(self) -> Program:

@@ -63,7 +63,7 @@ def _merge_sizes(explicit: Mapping[str, int], shapes: Mapping[Parameter, tuple[i
 
 
 def _require_saved_shapes(program: Program, shapes: Mapping[Parameter, tuple[int, ...]]) -> None:
-    saved = {tensor.name: tensor.shape for tensor in program.inputs}
+    saved = {tensor.name: tensor.shape for tensor in program.arguments}
     for parameter, shape in shapes.items():
         if shape != saved[parameter.name]:
             message = f"'{parameter.name}' has shape {saved[parameter.name]} in this IR, but was given {shape}"

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from ..ir.errors import Remark, Span
+from ..ir.mesh import Collective
 from ..ir.program import Loop, SpatialKernel, Step, View, all_steps, nests_of
 from ..ir.schedule import Kernel, Store
 from ..ir.target import Target
@@ -24,6 +25,7 @@ class Boundaries:
         self._compilation = compilation
         self._sources: dict[Tensor, Tensor] = {}  # of each view, the tensor that it looks at
         self._readers: defaultdict[Tensor, list[Kernel]] = defaultdict(list)
+        self._sent: set[Tensor] = set()  # to other devices
         self._carried: set[Tensor] = set()
         self._loops: dict[Kernel, Loop | None] = {}  # the innermost one around each kernel
         self._survey(program.body, None)
@@ -42,8 +44,11 @@ class Boundaries:
                 self._sources[step.tensor] = self._owner(step.source)
             elif isinstance(step, Kernel):
                 self._loops[step] = loop
+                self._sent.update(self._reads(step) if step.only_relays else ())
                 for tensor in self._reads(step):
                     self._readers[tensor].append(step)
+            elif isinstance(step, Collective):
+                self._sent.add(self._owner(step.source))
             elif isinstance(step, SpatialKernel):
                 self._survey(step.body, loop)
             elif isinstance(step, Loop):
@@ -72,8 +77,13 @@ class Boundaries:
         readers = self._readers[tensor]
         if tensor in self._results:
             return "it is a result"
+        if tensor in self._sent or any(send.tensor == tensor for send in kernel.sends):
+            return "it crosses the links"
         if tensor in self._carried:
-            return "a loop carries it from trip to trip"
+            is_inside = self._may_join and any(
+                step is self._loops[kernel] for step in all_steps([self._launches[kernel]])
+            )
+            return "a loop carries it from trip to trip" + ", and its first or last value is off chip" * is_inside
         if any(self._loops[reader] is not self._loops[kernel] for reader in readers):
             return "it is made once, and a loop reads it on every trip"
         if kernel.top.scatters:
@@ -99,6 +109,10 @@ class Boundaries:
             reason = "a loop begins or ends between them"
         elif settled := self._settled():
             reason = settled
+        elif not self._sent.isdisjoint(previous.writes) and not self._may_join:
+            reason = "a collective lies between them"
+        elif (previous.sends or kernel.sends) and not self._compilation.options.overlap:
+            reason = "overlap is switched off"
         elif self._may_join:
             reason = "the chip has no room for both"
         elif not shared:

@@ -14,7 +14,7 @@ from .terminal import printable
 if TYPE_CHECKING:
     from .report import KernelReport, Report
 
-_TEXT_COLUMNS = ("variant", "kernel", "lines", "emitter", "tiles")
+_TEXT_COLUMNS = ("variant", "kernel", "lines", "emitter", "tiles", "collective", "kind")
 _MOST_KERNEL_ROWS = 30
 _MOST_TREES = 8
 
@@ -46,12 +46,13 @@ def format_report(report: Report) -> str:
     lines = [f"{_place([report])}, {variant_name(report)}"]
     lines += [f"  {label:<17}{figure}" for label, figure in figures.items() if figure != ABSENT]
     kernels = _kernel_table(report.kernels) if report.cycles is None else _simulated_kernels(report.kernels)
-    return "\n\n".join(["\n".join(lines), *kernels, *_remarks(report.remarks)])
+    return "\n\n".join(["\n".join(lines), *kernels, *_collective_table(report), *_remarks(report.remarks)])
 
 
 def _place(reports: Sequence[Report]) -> str:
     devices = [report.device for report in reports if report.device is not None]
-    return reports[0].backend + (f" on {printable(devices[0])}" if devices else "")
+    several = f"{most} x " if (most := max(report.devices for report in reports)) > 1 else ""
+    return reports[0].backend + (f" on {several}{printable(devices[0])}" if devices else "")
 
 
 def _comparison_section(reports: Sequence[Report]) -> str:
@@ -59,7 +60,8 @@ def _comparison_section(reports: Sequence[Report]) -> str:
     baseline_seconds = next((report.seconds for report in reports if report.seconds), None)
     rows = [_comparison_row(report, baseline_seconds) for report in reports]
     unused = {"time" if get_backend(reports[0].backend).simulates else "cycles"}
-    unused |= {heading for heading in ("device\nlaunches", "error") if all(row[heading] == ABSENT for row in rows)}
+    optional = ("device\nlaunches", "link\nbytes", "hidden", "error")
+    unused |= {heading for heading in optional if all(row[heading] == ABSENT for row in rows)}
     rows = [{heading: cell for heading, cell in row.items() if heading not in unused} for row in rows]
     return f"{_place(reports)}\n{table(rows, _TEXT_COLUMNS)}"
 
@@ -71,6 +73,8 @@ def _comparison_row(report: Report, baseline_seconds: float | None) -> dict[str,
         "kernel\ncalls": count(report.kernel_calls),
         "device\nlaunches": count(report.device_launches),
         "off-chip\nbytes": scaled(report.dram_bytes, BYTES),
+        "link\nbytes": scaled(_link_bytes(report), BYTES),
+        "hidden": _share(_hidden(report)),
         "time": scaled(report.seconds, SECONDS) if has_run else "not run",
         "cycles": count(report.cycles) if has_run else "not run",
         "speed-up": f"{baseline_seconds / report.seconds:.2f}x" if baseline_seconds and report.seconds else ABSENT,
@@ -112,6 +116,36 @@ def _kernel_table(kernels: Sequence[KernelReport]) -> list[str]:
         for kernel in kernels
     ]
     return [table(rows, _TEXT_COLUMNS)] if rows else []
+
+
+def _collective_table(report: Report) -> list[str]:
+    """One section, or none."""
+    rows = [
+        {
+            "collective": each.name,
+            "kind": each.kind,
+            "line": count(each.line),
+            "calls": count(each.calls),
+            "each sends": scaled(each.link_bytes, BYTES),
+            **({} if report.cycles is None else {"cycles": count(each.cycles), "hidden": _share(each.hidden)}),
+        }
+        for each in report.collectives
+    ]
+    return [table(rows, _TEXT_COLUMNS)] if rows else []
+
+
+def _link_bytes(report: Report) -> int | None:
+    return sum(each.link_bytes * (each.calls or 0) for each in report.collectives) or None
+
+
+def _hidden(report: Report) -> float | None:
+    times = [((each.cycles or 0) * (each.calls or 0), each.hidden or 0.0) for each in report.collectives]
+    total = sum(cycles for cycles, _ in times)
+    return sum(cycles * hidden for cycles, hidden in times) / total if total else None
+
+
+def _share(value: float | None) -> str:
+    return ABSENT if value is None else f"{value:.0%}"
 
 
 def _remarks(remarks: Iterable[str]) -> list[str]:

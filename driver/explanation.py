@@ -14,6 +14,7 @@ from ..ir.target import Target
 from .boundaries import Boundaries
 from .compilation import Compilation
 from .layout import BYTES, scaled
+from .mesh import explain_mesh
 from .outline import Point, format_point
 from .recurrences import explain_folds
 from .roofline import explain_roofline
@@ -48,6 +49,8 @@ def _sections(compilation: Compilation, target: Target) -> Iterator[Point]:
         ]
 
     yield Point(_summary(compilation, target), details=remarks[None])
+    if program.mesh:
+        yield explain_mesh(program)
     for position, launch in enumerate(launches):
         if isinstance(launch, Kernel):
             points = details(launch)

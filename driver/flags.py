@@ -59,6 +59,10 @@ class Common:
     buffers: Annotated[int | None, _flag("--buffers", "N", "The slots of each buffer between two workers.")] = None
     no_loop_kernels: Annotated[bool, _flag("--no-loop-kernels", None, "On rdu, launch each trip of a loop.")] = False
     donate: Annotated[list[str] | None, _flag("--donate", "NAME", "An input to update in place. Repeatable.")] = None
+    shard: Annotated[
+        list[str] | None, _flag("--shard", "AXES=N", "Spread axes over N devices, as head,hidden=8. Repeatable.")
+    ] = None
+    no_overlap: Annotated[bool, _flag("--no-overlap", None, "On rdu, make compute wait for each collective.")] = False
     plugins: Annotated[list[str] | None, _flag("--plugin", "FILE.py", "Runs the passes in a file. Repeatable.")] = None
     passes: Annotated[str | None, _flag("--passes", "A,B,C", "The whole pipeline, with a plug-in's passes.")] = None
 
@@ -76,6 +80,11 @@ class Common:
             "buffers": self.buffers,
             "loop_kernels": not self.no_loop_kernels,
             "donate": self.donate,
+            "shard": {
+                tuple(axis.strip() for axis in axes.split(",")): devices
+                for axes, devices in _assignments(self.shard, int, "--shard", "head=4").items()
+            },
+            "overlap": not self.no_overlap,
             "passes": self._passes(),
             "chip": self._chip(),
         }

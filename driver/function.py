@@ -38,6 +38,8 @@ def jit(program: Loaded, backend: str | None = None, **options: Any) -> Function
         tile: the tile of every loop over an axis, as in `{"kv": 64}`. By default, the compiler chooses.
         buffers: the slots of each buffer between two workers. By default, the compiler chooses.
         loop_kernels: on "rdu", False launches a loop's kernel once for each trip.
+        shard: the axes to spread over several devices, as in `{"head": 4}` or `{("head", "hidden"): 8}`.
+        overlap: on "rdu", False makes each collective a launch of its own.
         passes: your own passes, which run after `simplify`; or the whole pipeline, with ours by name.
         donate: the parameters whose arrays the caller gives up, so that a `Scatter` can update them in place.
     """

@@ -29,7 +29,7 @@ def complete_inputs(
     seed: int,
 ) -> list[Array | None]:
     """An array of the declared type for each `needed` input, and None for the others, which take no memory."""
-    inputs = dict(zip(loaded.parameters, program.inputs, strict=True))
+    inputs = dict(zip(loaded.parameters, program.arguments, strict=True))
     wanted = [parameter for parameter, tensor in inputs.items() if tensor.name in needed]
     arrays = make_inputs(loaded, program, [parameter for parameter in wanted if parameter not in arguments], seed)
     for parameter in wanted:
@@ -43,7 +43,7 @@ def make_inputs(
     loaded: Loaded, program: Program, parameters: Collection[Parameter], seed: int | None
 ) -> dict[Parameter, Array]:
     """Arrays for some of the parameters. With no `seed`, one that has no sample is an error."""
-    inputs = dict(zip(loaded.parameters, program.inputs, strict=True))
+    inputs = dict(zip(loaded.parameters, program.arguments, strict=True))
     missing = {parameter: inputs[parameter] for parameter in parameters}
     samples = {definition.tensor: definition for definition in program.samples}
     for parameter, tensor in missing.items():
@@ -56,7 +56,7 @@ def make_inputs(
             values = meaning.sample(samples[tensor])
         else:
             # A stream for each input, so that giving one input does not change what is drawn for the others.
-            values = _draw(tensor, np.random.default_rng([seed or 0, program.inputs.index(tensor)]))
+            values = _draw(tensor, np.random.default_rng([seed or 0, program.arguments.index(tensor)]))
         made[parameter] = np.asarray(values).astype(tensor.dtype.numpy, copy=False)
     return made
 

@@ -34,7 +34,7 @@ class SavedProgram:
     def parameters(self) -> tuple[Parameter, ...]:
         return tuple(
             Parameter(tensor.name, tensor.dtype, tuple(axis.name for axis in tensor.axes), self.span)
-            for tensor in self.program.inputs
+            for tensor in self.program.arguments
         )
 
     def __repr__(self) -> str:

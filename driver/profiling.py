@@ -11,12 +11,13 @@ from ..backends.protocol import Measurement, Request
 from ..dsl import Parameter
 from ..ir.cost import program_cost
 from ..ir.errors import Error
+from ..ir.mesh import devices_in
 from .agreement import blame, reference_outputs, tolerance, worst_error
 from .arrays import Array
 from .compilation import Compilation, may_loop_kernels
 from .inputs import complete_inputs
 from .loading import Loaded
-from .report import Report, describe_kernels, list_remarks
+from .report import Report, describe_collectives, describe_kernels, list_remarks
 
 
 def profile(
@@ -81,5 +82,7 @@ def make_report(compilation: Compilation, measurement: Measurement | None) -> Re
         cycles=measured.cycles,
         energy_joules=measured.energy_joules,
         kernels=describe_kernels(executable, measured.kernels),
+        devices=devices_in(executable.program.mesh),
+        collectives=describe_collectives(executable.program, measurement),
         outputs=measured.outputs,
     )

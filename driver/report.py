@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
-from ..backends.protocol import Activity, Executable, KernelRun
-from ..ir.cost import kernel_cost, tiles_of
-from ..ir.program import Launch, Program
+from ..backends.protocol import Activity, Executable, KernelRun, Measurement
+from ..ir.cost import collectives_of, kernel_cost, tiles_of
+from ..ir.program import Launch, Loop, Program, all_steps
 from .display import format_report
 
 
@@ -64,6 +64,20 @@ class KernelReport(_Record):
 
 
 @dataclass(frozen=True, eq=False)
+class CollectiveReport(_Record):
+    """One collective. Only a simulation fills `cycles` and `hidden`."""
+
+    name: str  # of its result
+    kind: str
+    line: int | None
+    devices: int
+    calls: int | None  # None under a `while` that has not run
+    link_bytes: int  # that each device sends in one call
+    cycles: int | None = None  # of one call
+    hidden: float | None = None  # the share of those in which the device was also at other work
+
+
+@dataclass(frozen=True, eq=False)
 class Report:
     backend: str
     device: str | None  # None for a row of a comparison that could not be compiled
@@ -82,6 +96,8 @@ class Report:
     energy_joules: float | None = None
     error: float | None = None  # None: not checked. Infinite: infinities or NaN are not where the reference has them
     kernels: list[KernelReport] = field(default_factory=list)
+    devices: int = 1  # the other figures are those of one of them, the busiest
+    collectives: list[CollectiveReport] = field(default_factory=list)
     outputs: tuple[Any, ...] | None = field(default=None, repr=False)  # None if it was only timed, or did not run
 
     def __str__(self) -> str:
@@ -93,6 +109,7 @@ class Report:
         return values | {
             "remarks": list(self.remarks),
             "kernels": [asdict(kernel) for kernel in self.kernels],
+            "collectives": [asdict(collective) for collective in self.collectives],
             # JSON has no infinity, and null would read as "not checked".
             "error": None if self.error is None else min(self.error, sys.float_info.max),
         }
@@ -110,6 +127,19 @@ def describe_kernels(executable: Executable, runs: Mapping[str, KernelRun]) -> l
         lines, emitter = _lines_of(kernel, program), emitters.get(kernel.name)
         report = KernelReport(kernel.name, lines, emitter, tiles_of(kernel), cost.dram_bytes, cost.flops)
         reports.append(_with_run(report, runs[kernel.name]) if kernel.name in runs else report)
+    return reports
+
+
+def describe_collectives(program: Program, measurement: Measurement | None) -> list[CollectiveReport]:
+    has_while = any(isinstance(step, Loop) and not step.over for step in all_steps(program.body))
+    reports = []
+    for each, calls in collectives_of(program, measurement.while_trips if measurement else None):
+        name, line = each.tensor.name, each.span.line if each.span else None
+        known = calls if measurement or not has_while else None
+        report = CollectiveReport(name, str(each.kind), line, each.side.devices, known, each.link_bytes)
+        if measurement and calls and (run := measurement.collectives.get(name)):
+            report = replace(report, cycles=run.cycles // calls, hidden=run.hidden_cycles / max(run.cycles, 1))
+        reports.append(report)
     return reports
 
 

@@ -48,6 +48,8 @@ def read_settings(loaded: Loaded, given: Mapping[str, Any]) -> Settings:
         tile={axis: read_integer(f"the tile of '{axis}'", size, least=1) for axis, size in tile.items()},
         loop_kernels=read_switch("loop_kernels", given.get("loop_kernels", True)),
         donate=_read_parameters(loaded, given.get("donate")),
+        shard=_read_shard(given.get("shard")),
+        overlap=read_switch("overlap", given.get("overlap", True)),
         buffers=None if buffers is None else read_integer("buffers", buffers, least=1),
     )
     if options.buffers is not None and not options.pipeline:
@@ -80,6 +82,19 @@ def read_switch(option: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise Error(f"{option} must be True or False, not {value!r}")
     return value
+
+
+def _read_shard(value: object) -> dict[tuple[str, ...], int]:
+    repair = "write shard={'head': 4}, or shard={('head', 'hidden'): 8} for axes that share their devices"
+    if not isinstance(value, Mapping | None):
+        raise Error(f"shard must be a dict from axes to numbers of devices, not {value!r}", repair=repair)
+    mesh = {}
+    for key, devices in (value or {}).items():
+        axes = key if isinstance(key, tuple) else (key,)
+        if not axes or not all(isinstance(axis, str) for axis in axes) or axes in mesh:
+            raise Error(f"shard must name each axis once, and {key!r} does not", repair=repair)
+        mesh[axes] = read_integer(f"the number of devices for '{axes[0]}'", devices, least=1)
+    return mesh
 
 
 def _read_passes(value: Any) -> tuple[Any, ...]:

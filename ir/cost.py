@@ -6,6 +6,7 @@ unless the bound is known only at run time: then the count is an upper bound.
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -17,9 +18,10 @@ import numpy as np
 from .expr import Apply, Const, Dot, Expr, Index, Read, Reduce, TileEnd, free_in
 from .graph import Nest
 from .memory import Owners
+from .mesh import Collective
 from .ops import OPS
 from .program import Launch, Loop, Program, Release, SpatialKernel, Step, all_steps
-from .schedule import Combine, Engine, Kernel, Range, Stage, Store, coupled_by
+from .schedule import Combine, Engine, Kernel, Range, Send, Stage, Store, coupled_by
 from .types import DType, Tensor
 from .walk import postorder, refs_in
 
@@ -66,6 +68,8 @@ def stage_work(stage: Stage, ranges: tuple[Range, ...] = (), resident: Collectio
     """Only bytes that leave or enter the chip count, so not those of `resident` tensors."""
     work = arithmetic(stage.values, ranges)
     for statement in stage.statements:
+        if isinstance(statement, Send):
+            continue  # what comes back is counted for the whole kernel
         if isinstance(statement, Store) and statement.tensor not in resident:
             accesses = 2 if isinstance(statement, Combine) and statement.op != "replace" else 1  # it reads first
             work[Work(Engine.COPY, statement.indices, ranges)] += accesses * statement.tensor.dtype.size_bytes
@@ -79,7 +83,24 @@ def kernel_work(kernel: Kernel, resident: Collection[Tensor] = ()) -> Counter[Wo
     for node, around in kernel.walk():
         if isinstance(node, Stage):
             work.update(stage_work(node, tuple(each for loop in around for each in loop.ranges), resident))
+    if received := received_bytes(kernel, resident):
+        work[Work(Engine.COPY, (), ())] += received
     return work
+
+
+def received_bytes(kernel: Kernel, resident: Collection[Tensor]) -> int:
+    """What the kernel's collectives put into this device's off-chip memory."""
+    return sum(send.tensor.size_bytes for send in kernel.sends if send.tensor not in resident)
+
+
+def collectives_of(program: Program, while_trips: Mapping[str, int] | None = None) -> Iterator[tuple[Collective, int]]:
+    """Those between kernels and those inside them, and how often each runs."""
+    for step, times in runs_of(program.body, while_trips):
+        if isinstance(step, Collective):
+            yield step, times
+        for stage in step.stages if isinstance(step, Kernel) else ():
+            sends = (each for each in stage.statements if isinstance(each, Send))
+            yield from ((dataclasses.replace(send.collective, span=stage.span), times) for send in sends)
 
 
 def kernel_cost(kernel: Launch, resident: Collection[Tensor] = ()) -> Cost:
@@ -123,7 +144,9 @@ def program_cost(program: Program, while_trips: Mapping[str, int] | None = None)
     """Under a `while` the counts are None, unless its trips are given."""
     steps, owners, resident = list(all_steps(program.body)), Owners(program.body), program.resident
     not_temporary = {*resident, *program.inputs, *(owners[output] for output in program.outputs)}
-    written = {owners[tensor] for step in steps if isinstance(step, Nest | Kernel) for tensor in step.writes}
+    written = {
+        owners[tensor] for step in steps if isinstance(step, Nest | Kernel | Collective) for tensor in step.writes
+    }
     temporary_bytes = sum(tensor.size_bytes for tensor in written - not_temporary)
     if while_trips is None and any(isinstance(step, Loop) and not step.over for step in steps):
         return ProgramCost(None, None, None, temporary_bytes)

@@ -14,6 +14,8 @@ class Options:
     tile: Mapping[str, int] = field(default_factory=dict)  # by axis name; the other axes are chosen
     loop_kernels: bool = True
     donate: tuple[str, ...] = ()  # names of inputs
+    shard: Mapping[tuple[str, ...], int] = field(default_factory=dict)  # the devices that some axes share
+    overlap: bool = True
     passes: tuple[str | Callable[..., object], ...] = ()  # ours by name, and the user's own; none: just ours
     chip: object = None  # for a back end that simulates one: a `Chip`, or None for the default
     buffers: int | None = None  # slots of a buffer between two workers; None: chosen

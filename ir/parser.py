@@ -25,6 +25,7 @@ from .expr import (
     side,
 )
 from .graph import SCATTER_OPS, Definition, Nest, Scatter
+from .mesh import Collective, Piece, Side
 from .ops import OPS
 from .program import Carry, Loop, Program, Release, SpatialKernel, Step, View
 from .schedule import (
@@ -37,6 +38,7 @@ from .schedule import (
     Interval,
     Kernel,
     Range,
+    Send,
     Stage,
     Statement,
     Store,
@@ -67,6 +69,7 @@ class _Reader:
     def __init__(self, source: Source) -> None:
         self._source = source
         self._axes: dict[str, Axis] = {}
+        self._sides: dict[str, Side] = {}
         self._tensors: dict[str, Tensor] = {}
         self._combiners: dict[str, Combiner] = {}
         self._refs: dict[str, Ref] = {}  # the buffers of the kernel being read
@@ -76,11 +79,12 @@ class _Reader:
         inputs, outputs, donated, samples, body = [], [], list[Tensor](), [], []
         for item in items:
             match item.data:
+                case "mesh":
+                    for each in item.children:
+                        self._side(*each.children)
                 case "axes":
-                    for name, size in (axis.children for axis in item.children):
-                        if name_of(name) in self._axes:
-                            raise Error(f"axis '{name_of(name)}' is declared twice", self._span(name))
-                        self._axes[name_of(name)] = Axis(name_of(name), self._count(size))
+                    for axis in item.children:
+                        self._axis(*axis.children)
                 case "input":
                     inputs.append(self._declare(item.children[0])[0])
                 case "output":
@@ -90,12 +94,31 @@ class _Reader:
                 case "combiner":
                     self._combiner(item)
                 case "samples":
+                    declared = dict(self._tensors)  # a sample is of the whole, where its input may be a piece
                     samples += self._definitions(item.children, {})
+                    self._tensors = declared
                 case _:
                     body.append(self._step(item))
         name, after, target = (token and name_of(token) for token in header.children)
         parts = tuple(self._axes.values()), tuple(inputs), tuple(outputs), tuple(body), tuple(samples)
-        return Program(name, *parts, after=after, target=target, span=self._span(header), donated=tuple(donated))
+        mesh, span = tuple(self._sides.values()), self._span(header)
+        return Program(name, *parts, after=after, target=target, span=span, donated=tuple(donated), mesh=mesh)
+
+    def _side(self, name: Token, devices: Token) -> None:
+        if name_of(name) in self._sides or not self._count(devices):
+            raise Error("each side of the mesh has a name of its own, and at least one device", self._span(name))
+        declared = self._sides[name_of(name)] = Side(name_of(name), self._count(devices))
+        self._tensors[declared.name] = declared.rank
+
+    def _axis(self, name: Token, size: Token, along: Token | None = None) -> None:
+        if name_of(name) in self._axes:
+            raise Error(f"axis '{name_of(name)}' is declared twice", self._span(name))
+        if along is None:
+            self._axes[name_of(name)] = Axis(name_of(name), self._count(size))
+        elif isinstance(whole := self._look_up(size, self._axes, "axis"), Piece):
+            raise Error(f"'{whole.name}' is a piece already", self._span(size))
+        else:
+            self._axes[name_of(name)] = Piece.of(whole, self._look_up(along, self._sides, "side"), name_of(name))
 
     def _combiner(self, tree: Node) -> None:
         name, constants, *lines = tree.children
@@ -138,10 +161,25 @@ class _Reader:
             case "view":
                 source = self._tensor(rest[0])
                 return View(self._declare(first)[0], source, self._span(first))
+            case "collective":
+                return self._collective(tree, self._tensor(rest[1]))
             case "release":
                 return Release(tuple(self._tensor(name) for name in tree.children), self._span(first))
             case _:
                 return self._loop(tree)
+
+    def _collective(self, tree: Node, source: Tensor) -> Collective:
+        typed, kind, _, side = tree.children
+        along = self._look_up(side, self._sides, "side")
+        collective = Collective(self._declare(typed)[0], source, along, span=self._span(typed))
+        if name_of(kind) != collective.kind.value:
+            raise Error(f"by its types, this is '{collective.kind.value}'", self._span(kind))
+        return collective
+
+    def _send(self, tree: Node) -> Send:
+        tile = self._look_up(tree.children[2], self._refs, "buffer")
+        collective = self._collective(tree, Tensor(tile.name, tile.stored, tuple(each.axis for each in tile.indices)))
+        return Send(collective.tensor, tile.indices, tile, collective.side)
 
     def _nest(self, name: Token, lines: list[Node]) -> Nest:
         lets: dict[str, Expr] = {}
@@ -220,8 +258,8 @@ class _Reader:
         labels: dict[Expr, str] = {}
         statements: list[Statement] = []
         for line in lines:
-            if line.data == "scatter":
-                statements.append(self._scatter(line, names))
+            if line.data in ("scatter", "send"):
+                statements.append(self._send(line) if line.data == "send" else self._scatter(line, names))
                 continue
             target, value = line.children[0], self._expr(line.children[1], names)
             if line.data == "let":

@@ -9,67 +9,34 @@ from typing import assert_never
 
 from .expr import Apply, Combiner, Const, Dot, Expr, Index, Read, Reduce, Ref, TileEnd
 from .graph import Definition, Nest
+from .mesh import Collective, Piece
 from .ops import OPS
 from .program import Loop, Program, Release, SpatialKernel, Step, View
-from .schedule import Assign, Buffer, Combine, Controller, Interval, Kernel, Range, Stage, Statement, Store, Update
-from .types import Names, Tensor
+from .schedule import (
+    Assign,
+    Buffer,
+    Combine,
+    Controller,
+    Interval,
+    Kernel,
+    Range,
+    Send,
+    Stage,
+    Statement,
+    Store,
+    Update,
+)
+from .types import Axis, Names, Tensor
 from .walk import postorder
 
 FORMAT_VERSION = 1
 
 # A name that is one of these, or no identifier, is written in backquotes.
 RESERVED = frozenset(
-    [
-        "inf",
-        "nan",
-        "true",
-        "false",
-        "let",
-        "next",
-        "store",
-        "state",
-        "buffer",
-        "local",
-        "carry",
-        "release",
-        "part",
-        "scatter",
-        "view",
-        "donate",
-        "overwrite",
-        "spatial",
-        "resident",
-        "nest",
-        "kernel",
-        "for",
-        "while",
-        "parallel",
-        "sequential",
-        "metapipe",
-        "copy",
-        "matrix",
-        "vector",
-        "by",
-        "in",
-        "over",
-        "visit",
-        "except",
-        "interior",
-        "first",
-        "last",
-        "reduce",
-        "dot",
-        "hrir",
-        "program",
-        "after",
-        "target",
-        "axis",
-        "input",
-        "output",
-        "sample",
-        "combiner",
-        "from",
-    ]
+    """inf nan true false let next store state buffer local carry release part scatter view donate overwrite spatial
+    resident nest kernel for while parallel sequential metapipe copy matrix vector link by in over visit except interior
+    first last reduce dot hrir program after target axis input output sample combiner from mesh collective send
+    """.split()  # noqa: SIM905
 )
 _PRECEDENCE = {"|": 1, "^": 2, "&": 3, "+": 5, "-": 5, "*": 6, "/": 6, "//": 6, "%": 6}
 _COMPARISON, _ATOM = 4, 7
@@ -93,8 +60,10 @@ def _program(program: Program) -> Iterator[str]:
     yield f"hrir {FORMAT_VERSION}"
     target = f" target {_name(program.target)}" if program.target else ""
     yield f"program {_name(program.name)} after {_name(program.after)}{target}"
+    if program.mesh:
+        yield "mesh " + ", ".join(f"{_name(side.name)} = {side.devices}" for side in program.mesh)
     if program.axes:
-        yield "axis " + ", ".join(f"{_name(axis.name)} = {axis.size}" for axis in program.axes)
+        yield "axis " + ", ".join(map(_axis, program.axes))
     yield from (f"input {_declared(tensor)}" for tensor in program.inputs)
     yield from (f"output {_declared(tensor)}" for tensor in program.outputs)
     if program.donated:
@@ -110,6 +79,15 @@ def _program(program: Program) -> Iterator[str]:
         if not isinstance(step, Release):
             yield ""
         yield from _step(step)
+
+
+def _axis(axis: Axis) -> str:
+    size = f"{_name(axis.whole.name)} over {_name(axis.side.name)}" if isinstance(axis, Piece) else axis.size
+    return f"{_name(axis.name)} = {size}"
+
+
+def _exchange(collective: Collective, source: str) -> str:
+    return f"{_declared(collective.tensor)} = {collective.kind.value}({source} over {_name(collective.side.name)})"
 
 
 def _combiners(program: Program) -> Iterable[Combiner]:
@@ -142,6 +120,8 @@ def _step(step: Step) -> Iterator[str]:
             yield from _indented(line for inner in step.body for line in _step(inner))
         case View():
             yield f"view {_declared(step.tensor)} = {_name(step.source.name)}"
+        case Collective():
+            yield f"collective {_exchange(step, _name(step.source.name))}"
         case Release():
             yield f"release {_names(step.tensors)}"
         case Loop():
@@ -194,23 +174,25 @@ def _stage(stage: Stage) -> Iterator[str]:
     )
     taken = tuple(ref.name for ref in (*stage.consumes, *stage.produces))
     lets, values = _expressions(stage.values, stage.labels, taken)
-    lines = [*lets, *(f"{_target(each)} = {value}" for each, value in zip(stage.statements, values, strict=True))]
+    lines = [*lets, *map(_statement, stage.statements, values)]
     yield from [f"{head} {lines[0]}"] if len(lines) == 1 else [head, *_indented(lines)]
 
 
-def _target(statement: Statement) -> str:
+def _statement(statement: Statement, value: str) -> str:
     match statement:
         case Assign():
-            return _name(statement.target.name)
+            return f"{_name(statement.target.name)} = {value}"
         case Update():
-            return f"next {_name(statement.target.name)}"
+            return f"next {_name(statement.target.name)} = {value}"
+        case Send():
+            return f"send {_exchange(statement.collective, value)}"
         case Combine():
-            place = (
-                f"{_name(statement.tensor.name)}[{', '.join(format_expr(each, {}) for each in statement.positions)}]"
-            )
-            return f"scatter {statement.op} {place} over {_subscript(statement.indices) or '[]'}"
+            positions = ", ".join(format_expr(each, {}) for each in statement.positions)
+            over = _subscript(statement.indices) or "[]"
+            return f"scatter {statement.op} {_name(statement.tensor.name)}[{positions}] over {over} = {value}"
         case Store():
-            return f"store {_name(statement.tensor.name)}: {statement.tensor.dtype}{_subscript(statement.indices)}"
+            tensor = statement.tensor
+            return f"store {_name(tensor.name)}: {tensor.dtype}{_subscript(statement.indices)} = {value}"
         case _:
             assert_never(statement)
 

@@ -9,6 +9,7 @@ from typing import TypeAlias, TypeGuard
 
 from .errors import Remark, Span
 from .graph import Definition, Nest
+from .mesh import Collective, Side, whole_of
 from .schedule import Kernel
 from .types import Axis, Names, Tensor
 
@@ -116,7 +117,7 @@ class SpatialKernel:
         return tuple(tensor for step in self.body for tensor in step.writes if tensor not in self.resident)
 
 
-Step: TypeAlias = Nest | Kernel | SpatialKernel | Loop | View | Release
+Step: TypeAlias = Nest | Kernel | SpatialKernel | Loop | View | Release | Collective
 Launch: TypeAlias = Kernel | SpatialKernel
 
 
@@ -133,6 +134,16 @@ class Program:
     remarks: tuple[Remark, ...] = ()
     span: Span | None = None
     donated: tuple[Tensor, ...] = ()  # the inputs whose memory the caller gives up
+    mesh: tuple[Side, ...] = ()  # with one, this is the program of each device, and its tensors are that device's
+
+    @property
+    def arguments(self) -> tuple[Tensor, ...]:
+        """The inputs as the caller gives them: whole, whatever the mesh."""
+        return tuple(map(whole_of, self.inputs))
+
+    @property
+    def ranks(self) -> tuple[Tensor, ...]:
+        return tuple(side.rank for side in self.mesh)
 
     @property
     def nests(self) -> list[Nest]:
@@ -155,7 +166,7 @@ class Program:
 
     def unused_names(self) -> Names:
         """A source of names for new tensors."""
-        tensors = [*self.inputs, *(each.tensor for nest in self.nests for each in nest.definitions)]
+        tensors = [*self.inputs, *self.ranks, *(each.tensor for nest in self.nests for each in nest.definitions)]
         for step in all_steps(self.body):
             tensors += (*step.writes, step.control) if isinstance(step, Loop) else step.writes
         return Names(tuple(tensor.name for tensor in tensors))

@@ -18,6 +18,7 @@ from typing import TypeAlias
 from .errors import Span
 from .expr import Const, Dot, Expr, Index, Read, Ref, TileEnd
 from .graph import is_slice
+from .mesh import Collective, Side
 from .types import Axis, Tensor
 from .walk import postorder, reads_in, refs_in
 
@@ -26,6 +27,7 @@ class Engine(enum.Enum):
     COPY = "copy"
     MATRIX = "matrix"
     VECTOR = "vector"
+    LINK = "link"
 
 
 class Control(enum.Enum):
@@ -74,10 +76,26 @@ class Combine(Store):
         return is_slice(self.tensor, self.indices, self.positions)
 
 
+@dataclass(frozen=True)
+class Send(Store):
+    """Gives a tile to a collective. `indices` are those of its source, and `tensor` is what comes back."""
+
+    side: Side
+    reason: str = ""
+
+    @property
+    def collective(self) -> Collective:
+        """Its source is never in any memory, so it has a name that no tensor can have."""
+        source = Tensor(f"{self.tensor.name}`", self.tensor.dtype, tuple(index.axis for index in self.indices))
+        return Collective(self.tensor, source, self.side, self.reason)
+
+
 Statement: TypeAlias = Assign | Update | Store
 
 
 def engine_for(statement: Statement) -> Engine:
+    if isinstance(statement, Send):
+        return Engine.LINK
     if isinstance(statement, Store) or isinstance(statement.value, Read):
         return Engine.COPY
     return Engine.MATRIX if any(isinstance(node, Dot) for node in postorder([statement.value])) else Engine.VECTOR
@@ -274,6 +292,16 @@ class Kernel:
     @property
     def writes(self) -> tuple[Tensor, ...]:
         return tuple(dict.fromkeys(store.tensor for store in self.top.stores))
+
+    @property
+    def sends(self) -> list[Send]:
+        return [store for store in self.top.stores if isinstance(store, Send)]
+
+    @property
+    def only_relays(self) -> bool:
+        """Whether all that it does is to hand a tensor to a collective."""
+        values = (value for stage in self.stages for value in stage.values)
+        return self.top.stores == self.sends and all(isinstance(value, Ref | Read) for value in values)
 
     def with_tiles(self, tiles: Mapping[Axis, int]) -> Kernel:
         """The kernel with these tiles in every loop over their axes."""

@@ -81,6 +81,7 @@ class Target:
     spatial: bool = False  # whether every stage has units, and so a worker, of its own
     most_operations: int | None = None  # that one kernel can hold, on a machine that lays them out side by side
     most_streams: int | None = None  # likewise for loads and stores
+    may_shard: bool = False  # whether several of them can run one program; with a link engine, it does the collectives
     # Where one kernel may hold several nests: says why the machine has no room for these, if it has none.
     room_for: Callable[[SpatialKernel], Refusal | None] | None = field(default=None, compare=False)
 

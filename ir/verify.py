@@ -9,8 +9,9 @@ from .errors import Span
 from .expr import Apply, Dot, Expr, Index, Read, Reduce, Ref, TileEnd
 from .graph import Definition, Nest, Scatter
 from .memory import may_be_resident, places_in_memory, unsafe_overwrites
+from .mesh import MOST_DEVICES, Collective, Piece, devices_in, whole_axis
 from .program import Loop, Program, Release, SpatialKernel, Step, View, all_steps
-from .schedule import Assign, Combine, Control, Controller, Kernel, Stage, Store, Update, engine_for
+from .schedule import Assign, Combine, Control, Controller, Kernel, Send, Stage, Store, Update, engine_for
 from .types import DType, Tensor
 from .walk import postorder
 
@@ -51,9 +52,13 @@ class _Verifier:
         _require(not (program.nests and program.kernels), "a program holds nests or kernels, not both", span)
         _require(program.outputs and _are_distinct(program.outputs), "the outputs must be distinct tensors", span)
         visible: set[Tensor] = set()
-        self._define(program.inputs, visible, span)
+        self._define((*program.ranks, *program.inputs), visible, span)
+        _require(devices_in(program.mesh) <= MOST_DEVICES, f"a mesh has at most {MOST_DEVICES:,} devices", span)
+        for tensor in (*program.inputs, *program.outputs):
+            _cut_once(tensor, span)
         for sample in program.samples:
-            _require(sample.tensor in visible, f"'{sample.tensor.name}' has a sample but is no input", sample.span)
+            is_input = sample.tensor in program.arguments
+            _require(is_input, f"'{sample.tensor.name}' has a sample but is no input", sample.span)
             _definition(sample, set())
         self._region(program.body, visible, releasable=set())
         written = {tensor for step in program.body if not isinstance(step, Loop) for tensor in step.writes}
@@ -89,6 +94,10 @@ class _Verifier:
                     _require(source in visible, f"'{source.name}' is not available here", step.span)
                     _require(_is_alike(tensor, source), "a view has the type and the size of its source", step.span)
                     self._define([tensor], visible, step.span)
+                case Collective():
+                    _require(step.source in visible, f"'{step.source.name}' is not available here", step.span)
+                    _exchanged(step, step.span)
+                    self._define(step.writes, visible, step.span)
                 case Release():
                     for tensor in step.tensors:
                         _require(tensor in releasable, f"'{tensor.name}' is not this region's to release", step.span)
@@ -155,6 +164,24 @@ class _Verifier:
             _require(carry.next in inside, f"'{carry.next.name}' is not defined at the end of the loop", span)
             types = {(tensor.dtype, tensor.axes) for tensor in (carry.tensor, carry.initial, carry.next)}
             _require(len(types) == 1, f"the carried '{carry.tensor.name}' changes its type", span)
+
+
+def _cut_once(tensor: Tensor, span: Span | None) -> None:
+    sides = (axis.side for axis in tensor.axes if isinstance(axis, Piece))
+    _require(_are_distinct(sides), f"'{tensor.name}' has two axes on one side of the mesh", span)
+
+
+def _exchanged(collective: Collective, span: Span | None) -> None:
+    tensor, source = collective.tensor, collective.source
+    shapes = []
+    for each, place in ((tensor, collective.scattered), (source, collective.gathered)):
+        _cut_once(each, span)
+        shapes.append([whole_axis(axis) if at == place else axis for at, axis in enumerate(each.axes)])
+    is_alike = tensor.dtype is source.dtype and shapes[0] == shapes[1]
+    _require(is_alike, "a collective changes only which axis is cut along its side", span)
+    _require(collective.gathered is None or tensor.axes != source.axes, "this collective would move nothing", span)
+    is_number = tensor.dtype is not DType.BOOL and not tensor.dtype.is_eight_bit
+    _require(collective.gathered is not None or is_number, f"devices cannot add up {tensor.dtype}", span)
 
 
 def _definition(definition: Definition, visible: set[Tensor]) -> None:
@@ -278,8 +305,12 @@ class _KernelVerifier:
         _require(isinstance(store.value, Ref), "a store copies a buffer", span)
         repeats = [index for index in _bound_by(around) if index not in store.indices and index.axis.size != 1]
         _require(not repeats, f"'{name}' is stored in a loop over an axis it lacks", span)
+        if isinstance(store, Send):
+            _exchanged(store.collective, span)
         if not isinstance(store, Combine):
-            _written(store.tensor, store.indices, store.value, span)
+            _written(
+                store.collective.source if isinstance(store, Send) else store.tensor, store.indices, store.value, span
+            )
             _require(store.tensor not in self._stored, f"'{name}' is stored twice", span)
             self._stored[store.tensor] = around
             return

@@ -89,15 +89,22 @@ class _Joiner:
         streams = sum(tensor not in kernel.resident for nest in kernel.nests for tensor in (*nest.loads, *nest.writes))
         if streams > self._most_streams:
             return Refusal(
-                f"they need {streams} loads and stores, and the chip has room for {self._most_streams} in a kernel"
+                f"they need {streams} loads and stores, and we plan for at most {self._most_streams} in a kernel"
             )
         return None
 
     def _can_join(self, step: Step) -> bool:
+        if isinstance(step, Kernel):
+            return self._options.overlap or not step.sends
         if not isinstance(step, Loop):
-            return isinstance(step, Kernel | SpatialKernel | View)
+            return isinstance(step, SpatialKernel | View)
         launches = [each for each in step.body if not isinstance(each, View)]
-        return self._options.loop_kernels and len(launches) == 1 and isinstance(launches[0], Kernel | SpatialKernel)
+        return (
+            self._options.loop_kernels
+            and len(launches) == 1
+            and self._can_join(launches[0])
+            and not isinstance(launches[0], Loop)
+        )
 
     def _kernel(self, steps: Sequence[Step], wanted: set[Tensor]) -> SpatialKernel:
         body = tuple(_opened(steps))

@@ -6,8 +6,10 @@ import dataclasses
 
 from ..ir.capacity import require_fit
 from ..ir.errors import Error, did_you_mean
+from ..ir.mesh import Collective
 from ..ir.options import Options
-from ..ir.program import Program, SpatialKernel
+from ..ir.program import Program, SpatialKernel, all_steps
+from ..ir.schedule import Engine, Kernel
 from ..ir.target import Target
 from ..ir.verify import Invalid, verify
 from .custom import Pass, placed, run_custom
@@ -15,12 +17,14 @@ from .fuse import fuse
 from .join import join
 from .metapipeline import metapipeline
 from .overwrite import overwrite
+from .shard import shard
 from .simplify import simplify
 from .storage import storage
 from .tile import tile
 
 PIPELINE = (
     simplify,
+    shard,  # first, so that the rest plan for one device's sizes
     fuse,  # before tiling, so that a fused nest is tiled once
     overwrite,  # once the order of the nests is settled, and before the copies that it saves are tiled
     tile,
@@ -43,25 +47,38 @@ def run_passes(program: Program, target: Target, options: Options) -> dict[str, 
     for each in (None, *PIPELINE[len(done) :]):
         if each:
             name = each.__name__
-            if not switched_off.get(name) and (name in named or not named):
-                program = each(program, target, options)
-            program = history[name] = _verified(dataclasses.replace(program, after=name))
+            is_on = not switched_off.get(name) and (name in named or not named)
+            changed = each(program, target, options) if is_on else program
+            if changed is not program:
+                _verify(changed, name)
+            program = history[name] = dataclasses.replace(changed, after=name)
         for name, function in custom.get(program.after, {}).items():
             program = history[name] = run_custom(name, function, program, target, options)
     for kernel in program.kernels:
         require_fit(kernel, target)
+    _require_links(program, target)
     for launch in program.launches:
         if isinstance(launch, SpatialKernel) and not target.room_for:
             raise Error(f"a kernel for '{target.name}' holds one nest, and no loop around it", launch.span)
     return history
 
 
-def _verified(program: Program) -> Program:
+def _require_links(program: Program, target: Target) -> None:
+    """Collectives are stages where the links are an engine, and steps elsewhere."""
+    if program.mesh and not target.may_shard:
+        raise Error(f"the target '{target.name}' is one device, so nothing can be sharded", program.span)
+    for step in all_steps(program.body):
+        if isinstance(step, Collective) and Engine.LINK in target.workers:
+            raise Error(f"on '{target.name}', a collective is a `link` stage of a kernel", step.span)
+        if isinstance(step, Kernel) and step.sends and Engine.LINK not in target.workers:
+            raise Error(f"on '{target.name}', a collective is a step between kernels", step.span)
+
+
+def _verify(program: Program, name: str) -> None:
     try:
         verify(program)
     except Invalid as broken:
-        raise AssertionError(f"the pass '{program.after}' broke the IR: {broken}") from broken
-    return program
+        raise AssertionError(f"the pass '{name}' broke the IR: {broken}") from broken
 
 
 def _custom_passes(program: Program, options: Options, done: tuple[str, ...]) -> dict[str, dict[str, Pass]]:
@@ -70,6 +87,8 @@ def _custom_passes(program: Program, options: Options, done: tuple[str, ...]) ->
         return {program.after: custom.get(PASS_NAMES[0], {})} if done else custom
     if "tile" not in (*options.passes, *done):
         raise Error("the passes must include 'tile', since back ends run only kernels")
+    if options.shard and "shard" not in options.passes:
+        raise Error("the passes must include 'shard' for that option to do anything")
     for name in (name for previous in ("parse", *done)[:-1] for name in custom.get(previous, ())):
         raise Error(f"the pass '{name}' comes too late: this program has been through '{program.after}'", program.span)
     return custom
@@ -92,6 +111,8 @@ def _passes_done(program: Program) -> tuple[str, ...]:
 
 def _check_options(program: Program, target: Target, options: Options, done: tuple[str, ...]) -> None:
     readers = {
+        "shard": ("shard", options.shard),
+        "overlap": ("tile", not options.overlap),
         "fuse": ("fuse", not options.fuse),
         "donate": ("overwrite", options.donate),
         "loop_kernels": ("join", not options.loop_kernels),

@@ -17,7 +17,7 @@ from .reshaping import split_merged_indices
 
 def simplify(program: Program, target: Target, options: Options) -> Program:
     names = program.unused_names()
-    live = _live_steps(map_steps(program.body, _apply_rules), set(program.outputs))
+    live = live_steps(map_steps(program.body, _apply_rules), set(program.outputs))
     body = map_regions(live, program.outputs, lambda steps, results: split_merged_indices(steps, results, names))
     return program.with_body(body)
 
@@ -26,7 +26,7 @@ def _apply_rules(step: Step) -> Step:
     return step.with_expressions(rewrite(step.expressions, simplified)) if isinstance(step, Nest) else step
 
 
-def _live_steps(body: Iterable[Step], wanted: set[Tensor]) -> list[Step]:
+def live_steps(body: Iterable[Step], wanted: set[Tensor]) -> list[Step]:
     """The steps that the `wanted` tensors need. What these read is added to `wanted`."""
     live: list[Step] = []
     for step in reversed(list(body)):
@@ -58,7 +58,7 @@ def _live_carries(loop: Loop, wanted: set[Tensor]) -> Loop:
     while True:
         carried = tuple(carry for carry in loop.carried if carry.tensor in needed)
         read = {carry.next for carry in carried}
-        body = _live_steps(loop.body, read)
+        body = live_steps(loop.body, read)
         if needed.issuperset(read.intersection(loop.writes)):
             return dataclasses.replace(loop, carried=carried, body=tuple(body))
         needed |= read

@@ -11,26 +11,29 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections import Counter
 from collections.abc import Mapping
 
 from ..ir.capacity import require_fit
 from ..ir.errors import Remark
 from ..ir.graph import Nest
+from ..ir.mesh import Collective, Piece
 from ..ir.options import Options
 from ..ir.program import Program, Step, map_regions
-from ..ir.schedule import Kernel
+from ..ir.schedule import Engine, Kernel
 from ..ir.target import Role, Target
-from ..ir.types import LARGEST_SIZE, Axis, Names
+from ..ir.types import LARGEST_SIZE, Axis, Names, Tensor
 from .tiling.formulas import Formulas
 from .tiling.model import Tiles
 from .tiling.scatters import tile_scatter
+from .tiling.sending import can_send, relay, sending
 from .tiling.sizer import Sizer
 from .tiling.splitting import split_sweep
 
 
 def tile(program: Program, target: Target, options: Options) -> Program:
     tiling = _Tiling(program, target, options)
-    body = map_regions(program.body, program.outputs, lambda steps, _: tiling.region(steps))
+    body = map_regions(program.body, program.outputs, tiling.region)
     return dataclasses.replace(program, axes=tuple(tiling.axes), target=target.name).with_body(body, tiling.remarks)
 
 
@@ -39,19 +42,36 @@ class _Tiling:
         self.axes = list(program.axes)
         self.remarks: list[Remark] = []
         self._target = target
-        self._options = options
+        pieces = (axis for axis in program.axes if isinstance(axis, Piece) and axis.whole.name in options.tile)
+        tiles = {piece.name: options.tile[piece.whole.name] for piece in pieces}
+        self._options = dataclasses.replace(options, tile={**tiles, **options.tile})
         self._names = program.unused_names()
         self._other_names = Names((*(axis.name for axis in program.axes), *(nest.name for nest in program.nests)))
         self._steps: list[Step] = []
         self._merged: dict[tuple[Axis, ...], Axis] = {}
 
-    def region(self, steps: list[Step]) -> list[Step]:
+    def region(self, steps: list[Step], results: set[Tensor]) -> list[Step]:
         self._steps = []
+        readers = Counter([*results, *(tensor for step in steps for tensor in step.reads)])
         for step in steps:
+            if isinstance(step, Collective) and Engine.LINK in self._target.workers:
+                readers[step.source] -= 1
+                self._send(step, is_read_again=readers[step.source] > 0)
+                continue
             if isinstance(step, Nest):
                 step = tile_scatter(step, self._kernel) if step.scatter else self._split_if_it_pays(step)
             self._steps.append(step)
         return self._steps
+
+    def _send(self, collective: Collective, is_read_again: bool) -> None:
+        for place, step in enumerate(self._steps if self._options.overlap and self._options.fuse else ()):
+            if isinstance(step, Kernel) and can_send(step, collective.source):
+                is_read = is_read_again or any(collective.source in each.reads for each in self._steps)
+                self._steps[place] = sending(step, collective.source, collective, keep_store=is_read)
+                return
+        nest = relay(collective, self._other_names.fresh(f"{collective.kind.value}_{collective.tensor.name}"))
+        kernel = sending(self._kernel(nest, {}, ()), nest.writes[0], collective, keep_store=False)
+        self._steps.append(kernel)
 
     def _sizer(self, nest: Nest, fixed: Mapping[str, int], taken: tuple[str, ...]) -> Sizer:
         formulas = Formulas(nest, self._names, self._merged_axis)

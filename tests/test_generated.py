@@ -6,6 +6,7 @@ HEADRACE_PROGRAMS sets how many, and HEADRACE_SEED which.
 import os
 
 import headrace as hr
+import jax
 from headrace.backends.reference.interpreter import interpret
 from headrace.backends.reference.meaning import evaluate
 from headrace.backends.xla.targets import CPU
@@ -19,7 +20,8 @@ from headrace.ir.printer import format_program
 from headrace.ir.schedule import Update
 from headrace.passes import run_passes
 from hypothesis import HealthCheck, assume, event, given, seed, settings
-from programs import programs
+from hypothesis import strategies as st
+from programs import AXES, programs
 from support import assert_agrees, draw_inputs, graph, scheduled
 
 COUNT = int(os.environ.get("HEADRACE_PROGRAMS", "50"))
@@ -89,3 +91,24 @@ def test_the_back_ends_give_the_meaning(generated):
     program, arrays = well_conditioned(generated)
     for backend in ("xla", "rdu"):
         assert_agrees(hr.jit(hr.parse(generated.text), backend, **generated.options)(*arrays), program, arrays)
+
+
+@st.composite
+def meshes(draw):
+    first, second, third = draw(st.permutations(AXES))
+    choices = [{first: 4}, {first: 3}, {(first, second): 2}, {(first, second, third): 3}, {first: 2, second: 2}]
+    return draw(st.sampled_from(choices))
+
+
+@seeded(COUNT // 3)
+@given(programs(), meshes(), st.booleans(), st.booleans())
+def test_sharding_keeps_the_meaning(generated, shard, fuse, overlap):
+    program, arrays = well_conditioned(generated)
+    for backend in ("rdu", "xla") if jax.device_count() >= 4 else ("rdu",):
+        options = generated.options | {"shard": shard, "fuse": fuse, "overlap": overlap}
+        function = hr.jit(hr.parse(generated.text), backend, **options)
+        assert_agrees(function(*arrays), program, arrays)
+    for text in map(function.lower(*arrays).ir, ("shard", "storage")):
+        reread = parse_program(make_source("test.hrir", text))
+        assert format_program(reread) == text
+        assert_agrees(interpret(reread, arrays)[0], program, arrays)

@@ -60,7 +60,7 @@ def lay_out(program: Program, chip: Chip) -> Mapping[Tensor, int]:
                 for tensor in live.keys() - outside.keys():
                     del live[tensor]
 
-    add(program.inputs)
+    add((*program.inputs, *program.ranks))
     region(program.body)
     return bases
 

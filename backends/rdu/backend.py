@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from ...ir.errors import Error, Refusal, Remark
+from ...ir.mesh import devices_in
 from ...ir.options import Options
 from ...ir.program import Launch, Program, prepared
 from ...ir.schedule import Kernel
@@ -45,6 +46,9 @@ _default_chip = functools.cache(lambda: load_chip("plasticine"))
 
 class Emulated:
     def __init__(self, program: Program, chip: Chip) -> None:
+        if (sockets := devices_in(program.mesh)) > chip.link.sockets:
+            message = f"this program is sharded over {sockets} sockets, but '{chip.name}' has {chip.link.sockets}"
+            raise Error(message, program.span, "shard it over fewer, or set link.sockets")
         self.chip = chip
         self.device = chip.name
         self.configurations: dict[str, Configuration] = {}

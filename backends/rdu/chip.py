@@ -82,6 +82,15 @@ class Dram:
 
 
 @dataclass(frozen=True)
+class Link:
+    """Every socket reaches every other in one hop, and all that it sends shares one rate."""
+
+    sockets: int
+    gigabytes_per_second: float
+    latency_cycles: int
+
+
+@dataclass(frozen=True)
 class Energy:
     flop_pj: float
     sram_word_pj: float
@@ -98,4 +107,5 @@ class Chip:
     pmu: Pmu
     network: Network
     dram: Dram
+    link: Link
     energy: Energy

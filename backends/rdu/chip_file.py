@@ -63,6 +63,8 @@ _RANGES: dict[str, tuple[float, float]] = {
     "dram.t_rtrs": (0, 4096),
     "dram.t_rfc": (0, 10**6),
     "dram.t_refi": (1, 10**9),
+    "link.gigabytes_per_second": (0.001, 10**6),
+    "link.latency_cycles": (0, 10**9),
     "energy.flop_pj": (0, 10**6),
     "energy.sram_word_pj": (0, 10**6),
     "energy.dram_word_pj": (0, 10**6),

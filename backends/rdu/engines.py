@@ -55,7 +55,7 @@ class Port:
 
 def engine_model(stage: Stage, extents: Mapping[Index, int], chip: Chip, resident: Collection[Tensor]) -> EngineModel:
     copy = ResidentCopyModel if all(place.tensor in resident for place in places_of(stage)) else CopyModel
-    models = {Engine.COPY: copy, Engine.MATRIX: MatrixModel, Engine.VECTOR: VectorModel}
+    models = {Engine.COPY: copy, Engine.MATRIX: MatrixModel, Engine.VECTOR: VectorModel, Engine.LINK: CopyModel}
     return models[stage.engine](stage, lambda index: extents.get(index, index.axis.size), chip)  # type: ignore[abstract]
 
 
@@ -215,7 +215,7 @@ class MatrixModel(EngineModel):
 
 
 class CopyModel(EngineModel):
-    """Address generators, each of which moves a vector of words in a step. The DRAM's own time is simulated apart."""
+    """Address generators, each of which moves a vector of words in a step. DRAM and links are simulated apart."""
 
     kind = Kind.ADDRESS_GENERATOR
 

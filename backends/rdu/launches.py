@@ -6,21 +6,23 @@ import collections
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from ...ir.cost import runs_of
+from ...ir.cost import collectives_of, runs_of
 from ...ir.graph import Nest
-from ...ir.program import Launch, Loop, Program, SpatialKernel, all_steps
+from ...ir.program import Launch, Loop, Program, SpatialKernel, all_steps, nests_of
 from ...ir.schedule import Kernel, Stage
 from ...ir.types import Tensor
 from ..evaluator import Array
-from ..protocol import Bar, Measurement, Request
-from ..reference.regions import given, results, run_steps
+from ..protocol import Bar, LinkRun, Measurement, Request
+from ..reference.devices import Devices
+from ..reference.regions import deliver, run_steps
 from ..reference.tiles import fresh_arrays
 from . import needs
 from .chip import Chip
+from .machine import Setting, Tally, Watcher
 from .mapping import Configuration
 from .sampling import extrapolate, sample_of
 from .sequencer import simulate_together
-from .simulation import Setting, Tally, Watcher, simulate
+from .simulation import simulate
 from .summary import energy_joules, summarise
 
 _MOST_BARS = 500_000
@@ -42,7 +44,10 @@ class Run:
         self._configurations = configurations
         self._request = request
         wanted = needs.for_timing(program) if request.timing_only else needs.everything(program)
-        self._setting = Setting(chip, given(program, arrays), bases, wanted, program.resident)
+        self._needs, self._devices = wanted, Devices(program, arrays)
+        self._sockets = [
+            Setting(chip, tensors, bases, wanted, program.resident, bool(program.mesh)) for tensors in self._devices
+        ]
         self._tallies: collections.defaultdict[str, Tally] = collections.defaultdict(collections.Counter)
         self._deciding: dict[Launch, list[Tensor]] = {}
         self._alike: dict[tuple[object, ...], Tally] = {}  # the one call that stands for all with the same key
@@ -53,12 +58,12 @@ class Run:
     def measurement(self) -> Measurement:
         program, chip, configurations, tallies = self._program, self._chip, self._configurations, self._tallies
         while_trips: collections.Counter[str] = collections.Counter()
-        run_steps(program.body, self._setting.tensors, self._launch, while_trips)
+        run_steps(program.body, self._devices, self._launch, while_trips)
         total = sum(tallies.values(), collections.Counter[tuple[object, ...]]())
         whiles = (step for step in all_steps(program.body) if isinstance(step, Loop) and not step.over)
         while_trips.update({loop.control.name: total[loop, "trips"] for loop in whiles})
         return Measurement(
-            outputs=None if self._request.timing_only else results(program, self._setting.tensors),
+            outputs=None if self._request.timing_only else self._devices.results(),
             seconds=self._now_cycles / (chip.clock_ghz * 1e9),
             cycles=self._now_cycles,
             energy_joules=sum(energy_joules(configurations[name], tally, chip) for name, tally in tallies.items()),
@@ -66,6 +71,10 @@ class Run:
             flops=total["flops",],
             while_trips=while_trips,
             kernels={name: summarise(configurations[name], tally, chip) for name, tally in tallies.items()},
+            collectives={
+                each.tensor.name: LinkRun(total[each.tensor, "link"], total[each.tensor, "hidden"])
+                for each, _ in collectives_of(program)
+            },
             timeline=self._timeline,
             remarks=list(self._remarks),
         )
@@ -74,56 +83,68 @@ class Run:
         assert not isinstance(kernel, Nest)
         self._draw(Bar(kernel.name, "launch", "launch", self._now_cycles, self._chip.launch_cycles))
         self._now_cycles += self._chip.launch_cycles
-        may_reuse = self._request.timing_only and self._setting.needs.tensors.isdisjoint(kernel.writes)
-        key = self._key(kernel) if may_reuse else None
-        if key in self._alike:
-            tally = self._alike[key]
-            self._setting.tensors.update(dict.fromkeys(kernel.writes))
+        may_reuse = self._request.timing_only and self._needs.tensors.isdisjoint(kernel.writes)
+        keys = [self._key(kernel, socket) if may_reuse else None for socket in self._sockets]
+        call = None if None in keys else (kernel, *keys)
+        # Sockets that would take the same time are simulated once, unless they have values to give each other.
+        sends_values = any(send.tensor in self._needs.tensors for nest in nests_of(kernel) for send in nest.sends)
+        sockets = (
+            self._sockets if sends_values or not call else list(dict(zip(keys, self._sockets, strict=True)).values())
+        )
+        if call in self._alike:
+            tally = self._alike[call]
             self._note_for_trace(f"the stages of only the first call of kernel '{kernel.name}'")
         elif isinstance(kernel, Kernel):
-            tally = self._simulate_alone(kernel, may_reuse)
+            tallies = [self._simulate_alone(kernel, socket, may_reuse) for socket in sockets]
+            deliver(self._devices, kernel, [socket.tensors for socket in sockets])
+            tally = max(tallies, key=lambda each: each["cycles",])
         else:
-            tally = self._simulate_together(kernel)
-        if key:
-            self._alike[key] = tally
+            tally = self._simulate_together(kernel, sockets)
+        for tensors in self._devices if call else ():
+            tensors.update(dict.fromkeys(kernel.writes))
+        if call:
+            self._alike[call] = tally
         self._tallies[kernel.name].update(tally)
         self._tallies[kernel.name]["calls",] += 1
         self._now_cycles += tally["cycles",]
 
-    def _key(self, kernel: Launch) -> tuple[object, ...] | None:
+    def _key(self, kernel: Launch, socket: Setting) -> tuple[bytes, ...] | None:
         """All that the time of a call depends on, unless that is too much to compare."""
         if kernel not in self._deciding:
             deciding = needs.deciding([kernel], self._chip.dram.burst_bytes)
             self._deciding[kernel] = [tensor for tensor in kernel.reads if tensor in deciding]
         if sum(tensor.size_bytes for tensor in self._deciding[kernel]) > _LARGEST_KEY_BYTES:
             return None
-        return kernel, *(self._setting.tensors[tensor].tobytes() for tensor in self._deciding[kernel])
+        return tuple(socket.tensors[tensor].tobytes() for tensor in self._deciding[kernel])
 
-    def _simulate_alone(self, kernel: Kernel, may_sample: bool) -> Tally:
-        tensors, mapped = self._setting.tensors, self._configurations[kernel.name].nests[kernel]
-        wanted = self._setting.needs.tensors.intersection(kernel.writes)
+    def _simulate_alone(self, kernel: Kernel, socket: Setting, may_sample: bool) -> Tally:
+        tensors, mapped = socket.tensors, self._configurations[kernel.name].nests[kernel]
+        wanted = self._needs.tensors.intersection(kernel.writes)
         tensors.update(dict.fromkeys(kernel.writes) | fresh_arrays(kernel, tensors, wanted))
         sample = sample_of(mapped, self._chip) if may_sample else None
         share = (7 * sample.length + 3 * len(sample.tail)) / kernel.top.trips if sample else 1
         report, draw = self._watchers(kernel, round(share * sum(mapped.firings.values())))
         if sample is None:
-            return simulate(mapped, self._watched(report, draw))
+            return simulate(mapped, self._watched(socket, report, draw))
         if self._request.trace:
             self._note_for_trace(f"only the iterations of kernel '{kernel.name}' that were simulated")
-            simulate(mapped, self._watched(draw), sample.cells(2))
-        return extrapolate(mapped, self._watched(report), sample)
+            simulate(mapped, self._watched(socket, draw), sample.cells(2))
+        return extrapolate(mapped, self._watched(socket, report), sample)
 
-    def _simulate_together(self, kernel: SpatialKernel) -> Tally:
+    def _simulate_together(self, kernel: SpatialKernel, sockets: Sequence[Setting]) -> Tally:
         configuration, runs = self._configurations[kernel.name], dict(runs_of([kernel]))
         firings = sum(runs[nest] * sum(mapped.firings.values()) for nest, mapped in configuration.nests.items())
-        setting = self._watched(*self._watchers(kernel, firings))
-        tally = simulate_together(configuration, setting, may_skip=self._request.timing_only)
+        watchers = self._watchers(kernel, firings)
+        settings = [self._watched(socket, *watchers) for socket in sockets]
+        tally = simulate_together(configuration, self._devices, settings, may_skip=self._request.timing_only)
         if tally["skipped_cycles",]:
             self._note_for_trace(f"only the trips of kernel '{kernel.name}' that were simulated")
         return tally
 
-    def _watched(self, *watchers: Watcher) -> Setting:
-        return dataclasses.replace(self._setting, on_firing=list(watchers))
+    def _watched(self, socket: Setting, *watchers: Watcher) -> Setting:
+        if len(self._sockets) > 1:
+            self._note_for_trace("only the last socket")
+        return dataclasses.replace(socket, on_firing=list(watchers) if socket is self._sockets[-1] else [])
 
     def _watchers(self, kernel: Launch, firings: int) -> tuple[Watcher, Watcher]:
         """One that reports progress, and one that draws the timeline."""

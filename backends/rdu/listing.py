@@ -46,6 +46,7 @@ def _nest(mapped: Mapped, layout: Layout) -> Iterator[str]:
         rows, columns = allocation.widths[stage]
         shape = {
             Engine.COPY: f"{rows} address generators" if model.units((rows, 1)) else f"{rows} ports of PMUs",
+            Engine.LINK: f"{rows} address generators",
             Engine.MATRIX: f"{rows} x {columns} PCUs",
             Engine.VECTOR: f"{rows} chains of {model.chain} PCUs",
         }[stage.engine]

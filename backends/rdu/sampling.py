@@ -13,14 +13,16 @@ from dataclasses import dataclass
 
 from ...ir.cost import kernel_cost
 from ...ir.expr import Index
-from ...ir.schedule import Kernel, Stage, coupled_by, extents_under
+from ...ir.schedule import Engine, Kernel, Stage, coupled_by, extents_under
 from ...ir.walk import refs_in
 from .chip import Chip
 from .engines import places_of
+from .machine import Setting, Tally
 from .mapping import Mapped
-from .simulation import Setting, Tally, simulate
+from .simulation import simulate
 
-AGREEMENT = 0.003
+_AGREEMENT = 0.003
+_LEAST_STRETCH_CYCLES = 50_000  # shorter ones can agree by chance, while all their tiles lie in the same rows
 
 # The first sample has at least this many firings, trips of each copy, and passes over one row of every bank.
 _LEAST_FIRINGS = 1000
@@ -74,16 +76,45 @@ def extrapolate(mapped: Mapped, setting: Setting, sample: Sample) -> Tally:
         whole = collections.Counter(
             {key: count + (count - shorter[key]) * further // step for key, count in longer.items()}
         )
-        if abs(whole["cycles",] - earlier_cycles) <= AGREEMENT * whole["cycles",]:
+        if abs(whole["cycles",] - earlier_cycles) <= _AGREEMENT * whole["cycles",]:
             return whole
         times, shorter, earlier_cycles = 2 * times, longer, whole["cycles",]
     return simulate(mapped, setting)
 
 
+class Forecast:
+    """The same for the trips of a loop inside a kernel, which are seen as they end, in stretches that double."""
+
+    def __init__(self) -> None:
+        self._trips = 0
+        self._stretch: Tally = collections.Counter()
+        self._stretch_start = 0
+        self._earlier_cycles = math.inf  # of a trip, in the stretch before
+
+    def rest(self, trip: Tally, end_cycle: int, further: int) -> Tally | None:
+        """Is told of one trip. Gives the counts of so many further ones, once it can."""
+        self._trips += 1
+        self._stretch.update(trip)
+        if self._trips.bit_count() > 1:
+            return None
+        stretch, length, cycles = self._stretch, max(self._trips // 2, 1), end_cycle - self._stretch_start
+        is_steady = (
+            cycles >= _LEAST_STRETCH_CYCLES
+            and abs(cycles / length - self._earlier_cycles) <= _AGREEMENT * cycles / length
+        )
+        self._stretch, self._stretch_start, self._earlier_cycles = collections.Counter(), end_cycle, cycles / length
+        stretch["skipped_cycles",] += cycles
+        return (
+            collections.Counter({key: count * further // length for key, count in stretch.items()})
+            if is_steady
+            else None
+        )
+
+
 def _only_slices(kernel: Kernel) -> bool:
     """Whether all the tiles of each copy have one shape in memory. Those of a gather need not."""
     for stage, around in kernel.walk():
-        for place in places_of(stage) if isinstance(stage, Stage) else ():
+        for place in places_of(stage) if isinstance(stage, Stage) and stage.engine is Engine.COPY else ():
             extents = extents_under(around)
             for position, axis in zip(place.args, place.tensor.axes, strict=True):
                 is_slice = isinstance(position, Index) and position.axis.size <= axis.size

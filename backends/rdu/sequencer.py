@@ -1,7 +1,8 @@
 """Simulates one call of a spatial kernel: starts each run of each nest, and tells it whom to wait for.
 
 A nest starts as soon as its own last run has ended, whatever the nests before it are doing. Only its copies wait, at
-*gates*: so its weights fill their slots while its other operand is still being made.
+*gates*: so its weights fill their slots while its other operand is still being made. Sockets move in
+step: a run of a nest ends when it has ended on all of them.
 """
 
 from __future__ import annotations
@@ -10,21 +11,23 @@ import collections
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
-import numpy as np
 import simpy
 
 from ...ir.program import Loop, SpatialKernel, Step, View, all_steps
 from ...ir.schedule import Kernel
 from ...ir.types import Tensor
-from ..evaluator import Array
+from ..reference.devices import Devices, Tensors
+from ..reference.regions import deliver, pass_on, set_counter
 from ..reference.tiles import fresh_arrays
 from .control import Process
+from .machine import Counted, Machine, Setting, Tally
 from .mapping import Configuration
 from .needs import deciding
-from .sampling import AGREEMENT
+from .sampling import Forecast
 from .sharing import slots_of
-from .simulation import Counted, Gates, Machine, NestOnChip, Setting, Tally
+from .simulation import Gates, NestOnChip
 
 _TRIPS_AHEAD = 2  # a nest is at most one trip ahead of the last, so no more need be started
 
@@ -45,19 +48,28 @@ class _Account:
     tally: Tally = field(default_factory=collections.Counter)
 
 
-def simulate_together(configuration: Configuration, setting: Setting, may_skip: bool) -> Tally:
-    """Adds what the kernel writes to the setting's tensors. With `may_skip`, trips that are alike are not all run."""
-    return _Sequencer(configuration, setting, may_skip).call()
+def simulate_together(
+    configuration: Configuration, devices: Devices, settings: Sequence[Setting], may_skip: bool
+) -> Tally:
+    """Adds what the kernel writes to each setting's tensors. With `may_skip`, trips that are alike are not all run."""
+    return _Sequencer(configuration, devices, settings, may_skip).call()
 
 
 class _Sequencer:
-    def __init__(self, configuration: Configuration, setting: Setting, may_skip: bool) -> None:
+    def __init__(
+        self, configuration: Configuration, devices: Devices, settings: Sequence[Setting], may_skip: bool
+    ) -> None:
         assert isinstance(configuration.launch, SpatialKernel)
         self._kernel = configuration.launch
-        self._machine = Machine(setting)
-        self._clock, self._tensors = self._machine.clock, setting.tensors
+        self._devices = devices
+        self._clock = simpy.Environment()
+        self._machines = [Machine(setting, self._clock) for setting in settings]
+        self._held, self._setting = [setting.tensors for setting in settings], settings[0]
         self._may_skip = may_skip
-        self._nests = {nest: NestOnChip(mapped, self._machine) for nest, mapped in configuration.nests.items()}
+        self._nests = {
+            nest: [NestOnChip(mapped, machine) for machine in self._machines]
+            for nest, mapped in configuration.nests.items()
+        }
         self._values: collections.defaultdict[Tensor, _Value] = collections.defaultdict(_Value)
         self._slots = {
             tensor: collections.deque[_Value](maxlen=count) for tensor, count in slots_of(self._kernel).items()
@@ -71,7 +83,7 @@ class _Sequencer:
             yield self._clock.all_of(self._latest.values())
             return self._accounts[0].tally
 
-        tally = self._machine.finish(everything(), self._kernel)
+        tally = self._machines[0].finish(everything(), self._kernel)
         tally["cycles",] = int(self._clock.now) + tally["skipped_cycles",]
         return tally
 
@@ -85,21 +97,20 @@ class _Sequencer:
                 yield from self._loop(step)
 
     def _pass_on(self, sources: dict[Tensor, Tensor]) -> None:
-        arrays = {tensor: self._tensors[source] for tensor, source in sources.items()}
-        self._tensors.update(
-            {each: None if array is None else array.reshape(each.shape) for each, array in arrays.items()}
-        )
+        pass_on(self._held, sources)
         self._values.update({tensor: self._values[source] for tensor, source in sources.items()})
 
     def _start(self, nest: Kernel) -> None:
         gates = {tensor: self._values[tensor].writers for tensor in nest.loads}
         for tensor in nest.writes:
-            slots = self._slots[tensor]
-            old = [self._values[nest.overwrites]] if nest.overwrites else list(slots)[: len(slots) == slots.maxlen]
-            gates[tensor] = [run for value in old for run in (*value.writers, *value.readers)]
-        wanted = self._machine.setting.needs.tensors.intersection(nest.writes)
-        self._tensors.update(dict.fromkeys(nest.writes) | fresh_arrays(nest, self._tensors, wanted))
-        arrays = {tensor: self._tensors[tensor] for tensor in (*nest.loads, *nest.writes)}
+            gates[tensor] = [run for value in self._displaced(nest, tensor) for run in (*value.writers, *value.readers)]
+        arrays = []  # as they are now: by the time that the run starts, a later trip may have others
+        for tensors in self._held:
+            fresh = dict.fromkeys(nest.writes) | fresh_arrays(
+                nest, tensors, self._setting.needs.tensors.intersection(nest.writes)
+            )
+            tensors.update(fresh)
+            arrays.append({tensor: tensors[tensor] for tensor in nest.loads} | fresh)
         before = self._latest.get(nest if self._kernel.is_overlapped else None)
         run = self._clock.process(self._run(nest, arrays, gates, before, list(self._accounts)))
 
@@ -112,42 +123,52 @@ class _Sequencer:
             self._values[tensor] = _Value(writers=[run])
             self._slots[tensor].append(self._values[tensor])
 
+    def _displaced(self, nest: Kernel, tensor: Tensor) -> list[_Value]:
+        """The value whose memory a result takes: the one that it updates, or its own oldest once its slots are full."""
+        if nest.overwrites:
+            return [self._values[nest.overwrites]]
+        slots = self._slots[tensor]
+        return [slots[0]] if len(slots) == slots.maxlen else []
+
     def _run(
         self,
         nest: Kernel,
-        arrays: dict[Tensor, Array],
+        arrays: list[Tensors],
         gates: Gates,
         before: simpy.Event | None,
         accounts: list[_Account],
     ) -> Process:
         if before:
             yield before
-        tally = yield from self._nests[nest].run(arrays, gates)
+        runs = [self._clock.process(each.run(own, gates)) for each, own in zip(self._nests[nest], arrays, strict=True)]
+        yield self._clock.all_of(runs)
+        deliver(self._devices, nest, arrays)
+        busiest = max((cast(Tally, run.value) for run in runs), key=lambda tally: tally[nest.top, "busy"])
         for account in accounts:
-            account.tally.update(tally)
+            account.tally.update(busiest)
         # Even if it skipped every tile, it ends after the runs that it follows.
         yield self._clock.all_of(event for events in gates.values() for event in events)
 
     def _loop(self, loop: Loop) -> Process:
         self._pass_on({carry.tensor: carry.initial for carry in loop.carried})
-        may_skip, under_way = self._has_alike_trips(loop), collections.deque[_Account]()
-        ended, period_cycles = None, 0
+        forecast, under_way = Forecast() if self._has_alike_trips(loop) else None, collections.deque[_Account]()
         for trip in range(loop.over.size) if loop.over else itertools.count():
             if len(under_way) == _TRIPS_AHEAD:
                 oldest = under_way.popleft()
                 yield self._clock.all_of(oldest.runs)
-                cycles = 0 if ended is None else int(self._clock.now - ended)
-                if loop.over and may_skip and cycles and abs(cycles - period_cycles) <= AGREEMENT * cycles:
-                    self._repeat(
-                        oldest.tally + collections.Counter({("skipped_cycles",): cycles}), loop.over.size - trip
-                    )
+                if (
+                    loop.over
+                    and forecast
+                    and (rest := forecast.rest(oldest.tally, int(self._clock.now), loop.over.size - trip))
+                ):
+                    for account in self._accounts:
+                        account.tally.update(rest)
                     return
-                ended, period_cycles = self._clock.now, cycles
             if loop.over:
-                self._tensors[loop.control] = np.asarray(trip, np.int32)
+                set_counter(self._held, loop, trip)
             else:  # nothing of a trip starts until its condition is known
                 yield self._clock.all_of(self._values[loop.control].writers)
-                if not self._tensors[loop.control]:
+                if not self._held[0][loop.control]:
                     return
             self._accounts.append(_Account())
             for account in self._accounts:
@@ -158,11 +179,7 @@ class _Sequencer:
 
     def _has_alike_trips(self, loop: Loop) -> bool:
         """Whether no value that the loop makes is wanted, and no trip's time depends on which trip it is."""
-        setting = self._machine.setting
+        setting = self._setting
         made = {tensor for step in all_steps([loop]) for tensor in step.writes}
         is_wanted = not made.isdisjoint(setting.needs.tensors)
         return self._may_skip and not is_wanted and loop.control not in deciding([loop], setting.chip.dram.burst_bytes)
-
-    def _repeat(self, tally: Tally, times: int) -> None:
-        for account in self._accounts:
-            account.tally.update({key: count * times for key, count in tally.items()})

@@ -9,76 +9,37 @@ slots hold then.
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
 import math
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, cast
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import simpy
 
-from ...ir.cost import stage_work
-from ...ir.errors import Error
-from ...ir.expr import Ref
-from ...ir.program import Launch
-from ...ir.schedule import Combine, Controller, Engine, Stage, Store
+from ...ir.cost import received_bytes, stage_work
+from ...ir.expr import Ref, positions_in
+from ...ir.schedule import Combine, Controller, Engine, Send, Stage, Store
 from ...ir.types import Tensor
 from ..evaluator import Array, Tile
 from ..reference.tiles import Point, poisoned, window_at
 from .addresses import touched
 from .allocate import runs_in_turn
 from .bursts import Block
-from .chip import Chip
 from .control import Child, Counter, Process, links_of, take_all
-from .dram import Memory
 from .engines import places_of
+from .links import Timed
+from .machine import Counted, Machine, Setting, Tally
 from .mapping import Mapped
-from .needs import Needs
 
-# What is counted: ("cycles",), ("bursts",), (stage, "busy") and so on. Every count grows in step with the iterations.
-Tally = collections.Counter[tuple[object, ...]]
-Counted = Generator[simpy.Event, Any, Tally]
 Gates = Mapping[Tensor, Sequence[simpy.Event]]  # what other nests must have done before a copy may touch each tensor
-Watcher = Callable[[Stage, int, int, int], None]  # is told a firing's stage, copy, start and cycles
-
-
-@dataclass
-class Setting:
-    """What a simulation works on, and who watches it."""
-
-    chip: Chip
-    tensors: dict[Tensor, Array]
-    bases: Mapping[Tensor, int]
-    needs: Needs
-    resident: Collection[Tensor]
-    on_firing: list[Watcher] = field(default_factory=list)
 
 
 def simulate(mapped: Mapped, setting: Setting, cells: Sequence[int] | None = None) -> Tally:
     """Runs the given iterations of the outermost controller, or all of them, on a chip that holds nothing else."""
-    machine = Machine(setting)
+    machine = Machine(setting, simpy.Environment())
     tally = machine.finish(NestOnChip(mapped, machine).run(setting.tensors, {}, cells), mapped.kernel)
     tally["cycles",] = int(machine.clock.now)
     return tally
-
-
-class Machine:
-    """What everything on the chip shares: the clock, the DRAM and the coalescing units."""
-
-    def __init__(self, setting: Setting) -> None:
-        self.setting = setting
-        self.clock = simpy.Environment()
-        self.memory = Memory(setting.chip)
-        self.coalescing_units = simpy.Resource(self.clock)  # they work on one batch together
-        self.counters: dict[Counter, None] = {}  # those of the controllers that are running
-
-    def finish(self, work: Counted, kernel: Launch) -> Tally:
-        process = self.clock.process(work)
-        self.clock.run()
-        if not process.triggered:
-            waits = "; ".join(dict.fromkeys(each.waiting_for for each in self.counters if each.is_awaited))
-            raise Error(f"kernel '{kernel.name}' is deadlocked at cycle {self.clock.now:,}: {waits}", kernel.span)
-        return cast(Tally, process.value)
 
 
 class NestOnChip:
@@ -89,16 +50,18 @@ class NestOnChip:
         self.machine = machine
         self.tally: Tally = collections.Counter()
         self.gates: Gates = {}
+        self.received_bytes: collections.Counter[Tensor] = collections.Counter()
         kernel, setting = mapped.kernel, machine.setting
         self.links = {controller: links_of(controller) for controller in kernel.controllers}
         self.in_turn = {controller for controller in kernel.controllers if runs_in_turn(controller)}
         self.work = {stage: stage_work(stage, resident=setting.resident) for stage in kernel.stages}
         self.places = {stage: places_of(stage) for stage in kernel.stages}
+        self.can_hide_links = setting.has_links and not kernel.only_relays
         statements = (each for stage in kernel.stages for each in setting.needs.statements[stage])
         self.computed = {each.target for each in statements if not isinstance(each, Store)}
 
     def run(self, tensors: Mapping[Tensor, Array], gates: Gates, cells: Sequence[int] | None = None) -> Counted:
-        self.tally, self.gates = collections.Counter(), gates
+        self.tally, self.gates, self.received_bytes = collections.Counter(), gates, collections.Counter()
         top, copies, clock = self.mapped.kernel.top, self.mapped.copies, self.machine.clock
         start = Point(tensors, {}, {})
         if cells is None and copies > 1:
@@ -107,7 +70,15 @@ class NestOnChip:
         yield clock.all_of(
             [clock.process(_Pipeline(self, copy).timed(top, start, own)) for copy, own in enumerate(shares)]
         )
+        if sends := self.mapped.kernel.sends:
+            arrivals = ((send, self.machine.links.arrive(send.collective.hops)) for send in sends)
+            yield clock.all_of([clock.process(self.on_links(*each)) for each in arrivals])
+            self.tally["dram_bytes",] += received_bytes(self.mapped.kernel, self.machine.setting.resident)
         return self.tally
+
+    def on_links(self, send: Send, wait: Timed) -> Process:
+        cycles, hidden_cycles = yield from wait
+        self.tally.update({(send.tensor, "link"): cycles, (send.tensor, "hidden"): hidden_cycles})
 
 
 class _Frame:
@@ -234,10 +205,14 @@ class _Pipeline:
         nest, setting, start = self._nest, self._machine.setting, int(self._clock.now)
         allocation = nest.mapped.allocation
         work_cycles = allocation.work_cycles(stage, here.count)
-        if stage.engine is Engine.COPY:
-            yield from self._transfer(stage, here, work_cycles)
-        remaining = max(start + work_cycles - int(self._clock.now), 0)
-        yield self._clock.timeout(remaining + nest.mapped.latency_cycles[stage, self._copy])
+        hides_links = nest.can_hide_links and stage.engine is not Engine.LINK
+        with self._machine.links.other_work() if hides_links else contextlib.nullcontext():
+            if stage.engine is Engine.COPY:
+                yield from self._transfer(stage, here, work_cycles)
+            elif stage.engine is Engine.LINK:
+                yield from self._send(stage, here, work_cycles)
+            remaining = max(start + work_cycles - int(self._clock.now), 0)
+            yield self._clock.timeout(remaining + nest.mapped.latency_cycles[stage, self._copy])
         if statements := setting.needs.statements[stage]:
             frame.states.update(here.execute(statements))
 
@@ -255,35 +230,34 @@ class _Pipeline:
             watcher(stage, self._copy, start, cycles)
 
     def _transfer(self, stage: Stage, here: Point, work_cycles: int) -> Process:
-        """Sends the tile's bursts to the DRAM in batches: a few at a time, and no faster than its ports move them."""
-        nest, machine, clock = self._nest, self._machine, self._clock
-        memory, dram = machine.memory, machine.setting.chip.dram
-        batches = []
+        nest, machine = self._nest, self._machine
+        requests = []
         for statement, place in zip(stage.statements, nest.places[stage], strict=True):
             if place.tensor in machine.setting.resident:
                 continue
             where = touched(place, machine.setting.bases[place.tensor], here)
             is_write, is_sparse = isinstance(statement, Store), not isinstance(where, Block)
             directions = (False, True) if isinstance(statement, Combine) and statement.op != "replace" else (is_write,)
-            batches += [(batch, each, is_sparse) for batch in memory.batches(where) for each in directions]
-        start, sent, total = int(clock.now), 0, sum(batch.bursts for batch, _, _ in batches)
-        ends: list[int] = []
-        for batch, is_write, is_sparse in batches:
-            has_room = ends[-Memory.BATCHES_IN_FLIGHT] if len(ends) >= Memory.BATCHES_IN_FLIGHT else 0
-            ready = max(has_room, start + work_cycles * sent // max(total, 1))
-            if ready > clock.now:
-                yield clock.timeout(ready - clock.now)
-            if is_sparse:  # each coalescing unit sends on one burst in a cycle
-                cycles = math.ceil(batch.bursts / dram.coalescing_units)
-                nest.tally["coalescing",] += cycles
-                with machine.coalescing_units.request() as turn:
-                    yield turn
-                    yield clock.timeout(cycles)
-            row_hits = memory.row_hits
-            ends.append(memory.serve(batch, is_write, int(clock.now)))
-            nest.tally.update({("bursts",): batch.bursts, ("row_hits",): memory.row_hits - row_hits})
-            sent += batch.bursts
-        yield clock.timeout(max([*ends, clock.now]) - clock.now)
+            requests += [(batch, each, is_sparse) for batch in machine.memory.batches(where) for each in directions]
+        yield from machine.serve(requests, work_cycles, nest.tally)
         # Many addresses of a gather can fall in one burst, which then moves once.
-        wanted_bytes = here.effort(nest.work[stage])[Engine.COPY]
-        nest.tally["dram_bytes",] += min(wanted_bytes, total * dram.burst_bytes)
+        moved_bytes = sum(batch.bursts for batch, _, _ in requests) * machine.setting.chip.dram.burst_bytes
+        nest.tally["dram_bytes",] += min(here.effort(nest.work[stage])[Engine.COPY], moved_bytes)
+
+    def _send(self, stage: Stage, here: Point, work_cycles: int) -> Process:
+        """A tile is some share of its collective. That share of the bytes leaves, and that of the result comes in."""
+        nest, machine = self._nest, self._machine
+        processes = []
+        for send in (each for each in stage.statements if isinstance(each, Send)):
+            tensor = send.tensor
+            share = math.prod(map(here.count, send.indices)) / max(positions_in(send.indices), 1)
+            processes.append(nest.on_links(send, machine.links.send(share * send.collective.link_bytes)))
+            if tensor not in machine.setting.resident:
+                start, size = (
+                    machine.setting.bases[tensor] + nest.received_bytes[tensor],
+                    int(share * tensor.size_bytes),
+                )
+                nest.received_bytes[tensor] += size
+                requests = [(batch, True, False) for batch in machine.memory.batches(Block(start, (size,), (1,), 1))]
+                processes.append(machine.serve(requests, work_cycles, nest.tally))
+        yield self._clock.all_of([self._clock.process(each) for each in processes])

@@ -7,14 +7,14 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from ...ir.program import Loop, Step
-from ...ir.schedule import Kernel, Stage
+from ...ir.schedule import Engine, Kernel, Stage
 from ..protocol import Activity, KernelRun
 from .chip import WORD_BYTES, Chip
 from .control import Child, name_of
 from .engines import vector_words
+from .machine import Tally
 from .mapping import Configuration, Mapped
 from .netlist import Kind
-from .simulation import Tally
 
 
 def summarise(configuration: Configuration, tally: Tally, chip: Chip) -> KernelRun:
@@ -31,7 +31,7 @@ def summarise(configuration: Configuration, tally: Tally, chip: Chip) -> KernelR
         cycles=running + launching,
         copies=copies,
         units={kind.value: units[kind] for kind in Kind},
-        bottleneck="launch" if launching > running else _bottleneck(configuration, tally),
+        bottleneck="launch" if launching > running else _bottleneck(configuration, tally, chip),
         dram_utilisation=tally["bursts",] * chip.dram.burst_bytes / peak_bytes if running else 0.0,
         row_hit_rate=tally["row_hits",] / max(tally["bursts",], 1),
         tree=tree,
@@ -53,15 +53,22 @@ def energy_joules(configuration: Configuration, tally: Tally, chip: Chip) -> flo
     )
 
 
-def _bottleneck(configuration: Configuration, tally: Tally) -> str:
+def _bottleneck(configuration: Configuration, tally: Tally, chip: Chip) -> str:
     """The busiest stage. If that is a copy which mostly waits for its data, what it waits for."""
     stages = {stage: nest for nest in configuration.nests.values() for stage in nest.kernel.stages}
     busiest = max(stages, key=lambda stage: tally[stage, "busy"] / stages[stage].copies)
     is_waiting = stages[busiest].allocation.models[busiest].kind is Kind.ADDRESS_GENERATOR
     is_waiting &= tally[busiest, "work"] < 0.9 * tally[busiest, "busy"]
+    if is_waiting and busiest.engine is Engine.LINK:
+        return "links"
     if is_waiting and tally["coalescing",] > 0.75 * tally["cycles",]:
         return "coalescing units"
-    return "DRAM" if is_waiting else busiest.name
+    if not is_waiting:
+        return busiest.name
+    # With fewer bursts in a tile than one channel can serve during an access, more bandwidth would change nothing.
+    access_bursts = (chip.dram.t_rp + chip.dram.t_rcd + chip.dram.t_cl) / chip.dram.burst_clocks
+    copies = sum(tally[stage, "firings"] for stage in stages if stage.engine is Engine.COPY)
+    return "DRAM latency" if tally["bursts",] < access_bursts * copies else "DRAM"
 
 
 def _steps(body: Iterable[Step], configuration: Configuration, tally: Tally) -> Iterator[Activity]:

@@ -37,7 +37,8 @@ def target_for(chip: Chip) -> Target:
         widest_tile=512,
         tile_rules=dict.fromkeys((Role.COLUMNS, Role.DEPTH, Role.LANES), full_vectors),
         spatial=True,
+        may_shard=True,
         most_operations=pcu.count * pcu.stages // pcu.function_stages,
-        most_streams=min(chip.dram.address_generators, chip.pmu.count) // 2,
+        most_streams=min(chip.dram.address_generators, chip.pmu.count) // 2,  # so that each can be two wide
         room_for=functools.partial(room_for, chip),
     )

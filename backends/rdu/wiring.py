@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from ...ir.schedule import Stage
+from ...ir.schedule import Engine, Stage
 from ...ir.types import Tensor
 from .allocate import Allocation
 from .chip import Chip
@@ -60,6 +60,9 @@ class Wiring:
             for source, sink in model.links(width):
                 chains[source // model.chain] += self._connect(own(stage, [source]), own(stage, [sink]))
             routes["along"] += chains.values()
+
+            for place in places_of(stage) if stage.engine is Engine.LINK else ():
+                routes["out"].append(self._connect(own(stage, [0]), tuple(self._homes.get(place.tensor, ()))))
 
             for storage in (allocation.storage[ref] for ref in stage.produces):
                 banks, first = [], 0

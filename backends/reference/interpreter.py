@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ...ir.capacity import require_fit
-from ...ir.cost import stage_work
+from ...ir.cost import received_bytes, stage_work
 from ...ir.expr import Ref
 from ...ir.graph import Nest
 from ...ir.program import Launch, Program, SpatialKernel
@@ -22,8 +22,9 @@ from ...ir.schedule import Controller, Engine, Kernel
 from ...ir.target import Target
 from ...ir.types import Tensor
 from ..evaluator import Array, Tile
+from .devices import Devices
 from .meaning import evaluate
-from .regions import given, results, run_steps
+from .regions import deliver, run_steps
 from .tiles import Point, fresh_arrays, poisoned, window_at
 
 
@@ -38,26 +39,32 @@ class Counts:
 def interpret(
     program: Program, arrays: Sequence[Array], target: Target | None = None
 ) -> tuple[tuple[Array, ...], Counts]:
-    """The results and the counts. Given a target, it refuses a kernel that the target could not hold."""
+    """The results, and the busiest device's counts. Given a target, it refuses a kernel that would not fit there."""
     counts = Counts()
     if not program.kernels:
         return evaluate(program, arrays, counts.while_trips), counts
-    tensors, resident = given(program, arrays), program.resident
+    devices, resident = Devices(program, arrays), program.resident
 
     def run_nest(kernel: Nest | Launch) -> None:
         assert isinstance(kernel, Kernel)
         if target:
             require_fit(kernel, target)
-        tensors.update(fresh_arrays(kernel, tensors, kernel.writes))
-        _run(kernel.top, Point(tensors, {}, {}), resident, counts)
+        efforts = []
+        for tensors in devices:
+            tensors.update(fresh_arrays(kernel, tensors, kernel.writes))
+            efforts.append(Counts(dram_bytes=received_bytes(kernel, resident)))
+            _run(kernel.top, Point(tensors, {}, {}), resident, efforts[-1])
+        deliver(devices, kernel, list(devices))
+        counts.dram_bytes += max(each.dram_bytes for each in efforts)
+        counts.flops += max(each.flops for each in efforts)
 
     def launch(kernel: Nest | Launch) -> None:
         counts.kernel_calls += 1
-        run_steps(kernel.body if isinstance(kernel, SpatialKernel) else [kernel], tensors, run_nest, counts.while_trips)
+        run_steps(kernel.body if isinstance(kernel, SpatialKernel) else [kernel], devices, run_nest, counts.while_trips)
 
     with np.errstate(all="ignore"):
-        run_steps(program.body, tensors, launch, counts.while_trips)
-    return results(program, tensors), counts
+        run_steps(program.body, devices, launch, counts.while_trips)
+    return devices.results(), counts
 
 
 def _run(controller: Controller, outside: Point, resident: set[Tensor], counts: Counts) -> dict[Ref, Tile]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
@@ -15,6 +16,7 @@ from ...ir.walk import postorder
 from ..evaluator import Array
 from ..memory import UNCHECKED_BYTES, require_memory
 from .arrays import NumpyEvaluator
+from .devices import Devices
 from .regions import run_steps
 from .scatter import scatter_into
 
@@ -23,7 +25,7 @@ _FLOAT64_BYTES = 8
 
 def evaluate(program: Program, arrays: Sequence[Array], trips: Counter[str] | None = None) -> tuple[Array, ...]:
     """The program's results, each rounded to its declared type. Nothing in between is rounded but by a `cast`."""
-    tensors = dict(zip(program.inputs, arrays, strict=True))
+    devices = Devices(dataclasses.replace(program, donated=()), arrays)
     definitions = [definition for nest in program.nests for definition in nest.definitions]
     if definitions:
         _require_room(max(definitions, key=_working_bytes))
@@ -31,17 +33,19 @@ def evaluate(program: Program, arrays: Sequence[Array], trips: Counter[str] | No
 
     def launch(nest: Nest | Launch) -> None:
         assert isinstance(nest, Nest)
-        for definition in nest.definitions:
-            tensors[definition.tensor] = _compute(definition, tensors)
-            for tensor in definition.reads:
-                if last_readers.get(tensor) is definition:
-                    del tensors[tensor]
-        if nest.scatter:
-            tensors[nest.writes[0]] = _scattered(tensors[nest.writes[0]], nest.scatter, tensors)
+        for tensors in devices:
+            for definition in nest.definitions:
+                tensors[definition.tensor] = _compute(definition, tensors)
+                for tensor in definition.reads:
+                    if last_readers.get(tensor) is definition:
+                        del tensors[tensor]
+            if nest.scatter:
+                tensors[nest.writes[0]] = _scattered(tensors[nest.writes[0]], nest.scatter, tensors)
 
     with np.errstate(all="ignore"):
-        run_steps(program.body, tensors, launch, Counter() if trips is None else trips)
-        return tuple(np.array(tensors[output], output.dtype.numpy, order="C") for output in program.outputs)
+        run_steps(program.body, devices, launch, Counter() if trips is None else trips)
+        pairs = zip(devices.results(), program.outputs, strict=True)
+        return tuple(np.array(array, output.dtype.numpy, order="C") for array, output in pairs)
 
 
 def sample(definition: Definition) -> Array:
@@ -79,6 +83,6 @@ def _require_room(definition: Definition) -> None:
 def _last_readers(program: Program) -> dict[Tensor, Definition]:
     """For each tensor that no loop and no result needs, the definition after which it can go."""
     others = [step for step in all_steps(program.body) if not is_plain_nest(step)]
-    kept = {*program.outputs, *(tensor for step in others for tensor in step.reads)}
+    kept = {*program.outputs, *program.ranks, *(tensor for step in others for tensor in step.reads)}
     definitions = [definition for step in program.body if isinstance(step, Nest) for definition in step.definitions]
     return {tensor: definition for definition in definitions for tensor in definition.reads if tensor not in kept}

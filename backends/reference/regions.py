@@ -1,4 +1,4 @@
-"""Runs the steps of a program in order, for both the graph's evaluator and the schedule's interpreter."""
+"""Runs the steps of a program in order, on all devices in step, for every back end that computes with NumPy."""
 
 from __future__ import annotations
 
@@ -10,50 +10,60 @@ from typing import assert_never
 import numpy as np
 
 from ...ir.graph import Nest
-from ...ir.program import Launch, Loop, Program, Release, SpatialKernel, Step, View, all_steps
+from ...ir.mesh import Collective
+from ...ir.program import Launch, Loop, Release, SpatialKernel, Step, View
 from ...ir.schedule import Kernel
 from ...ir.types import Tensor
-from ..evaluator import Array
-
-
-def given(program: Program, arrays: Sequence[Array]) -> dict[Tensor, Array]:
-    """The inputs. A donated one is copied to the chip, as it were: the caller's may be read-only, or passed twice."""
-    return {
-        tensor: np.array(array, order="C") if tensor in program.donated and array is not None else array
-        for tensor, array in zip(program.inputs, arrays, strict=True)
-    }
-
-
-def results(program: Program, tensors: Mapping[Tensor, Array]) -> tuple[Array, ...]:
-    """What a loop hands on may be the very array of an input or of another result, so a view is copied."""
-    views = {step.tensor for step in all_steps(program.body) if isinstance(step, View)}
-    return tuple(np.array(tensors[each]) if each in views else tensors[each] for each in program.outputs)
+from .devices import Devices, Tensors
 
 
 def run_steps(
-    body: Iterable[Step], tensors: dict[Tensor, Array], launch: Callable[[Nest | Launch], None], trips: Counter[str]
+    body: Iterable[Step], devices: Devices, launch: Callable[[Nest | Launch], None], trips: Counter[str]
 ) -> None:
-    """`launch` adds what one step writes to `tensors`; `trips` counts the trips of each `while`."""
+    """`launch` adds what one step writes to every device; `trips` counts the trips of each `while`."""
     for step in body:
         match step:
             case Nest() | Kernel() | SpatialKernel():
                 launch(step)
+            case Collective():
+                received = devices.exchanged(step, [tensors[step.source] for tensors in devices])
+                for tensors, array in zip(devices, received, strict=True):
+                    tensors[step.tensor] = np.array(array, order="C")
             case View():
-                source = tensors[step.source]  # None when only the time is wanted
-                tensors[step.tensor] = None if source is None else source.reshape(step.tensor.shape)
+                pass_on(devices, {step.tensor: step.source})
             case Release():
-                for tensor in step.tensors:
+                for tensors, tensor in itertools.product(devices, step.tensors):
                     del tensors[tensor]
             case Loop():
-                tensors.update({carry.tensor: tensors[carry.initial] for carry in step.carried})
+                pass_on(devices, {carry.tensor: carry.initial for carry in step.carried})
                 for trip in range(step.over.size) if step.over else itertools.count():
                     if step.over:
-                        tensors[step.control] = np.asarray(trip, np.int32)
-                    elif tensors[step.control]:
+                        set_counter(devices, step, trip)
+                    elif devices[0][step.control]:
                         trips[step.control.name] += 1
                     else:
                         break
-                    run_steps(step.body, tensors, launch, trips)
-                    tensors.update({carry.tensor: tensors[carry.next] for carry in step.carried})
+                    run_steps(step.body, devices, launch, trips)
+                    pass_on(devices, {carry.tensor: carry.next for carry in step.carried})
             case _:
                 assert_never(step)
+
+
+def pass_on(devices: Iterable[Tensors], sources: Mapping[Tensor, Tensor]) -> None:
+    """Gives each tensor the array of its source, all at once."""
+    for tensors in devices:
+        arrays = {tensor: tensors[source] for tensor, source in sources.items()}
+        tensors.update({each: None if array is None else array.reshape(each.shape) for each, array in arrays.items()})
+
+
+def set_counter(devices: Iterable[Tensors], loop: Loop, trip: int) -> None:
+    for tensors in devices:
+        tensors[loop.control] = np.asarray(trip, np.int32)
+
+
+def deliver(devices: Devices, kernel: Kernel, held: Sequence[Tensors]) -> None:
+    """Completes the collectives of a kernel that every device has run, on the arrays that each `held` for it."""
+    for collective in (send.collective for send in kernel.sends if held[0][send.tensor] is not None):
+        received = devices.exchanged(collective, [arrays[collective.source] for arrays in held])
+        for arrays, array in zip(held, received, strict=True):
+            arrays[collective.tensor][...] = array

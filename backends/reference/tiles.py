@@ -11,7 +11,7 @@ import numpy as np
 from ...ir.cost import Work
 from ...ir.errors import Error
 from ...ir.expr import Apply, Expr, Index, Ref
-from ...ir.schedule import Assign, Buffer, Combine, Engine, Interval, Kernel, Range, Statement, Store
+from ...ir.schedule import Assign, Buffer, Combine, Engine, Interval, Kernel, Range, Send, Statement, Store
 from ...ir.types import DType, Tensor
 from ..evaluator import Array, Tile, Window
 from ..memory import UNCHECKED_BYTES, require_memory
@@ -29,6 +29,7 @@ def poisoned(shape: tuple[int, ...], dtype: DType) -> Array:
 def fresh_arrays(kernel: Kernel, tensors: Mapping[Tensor, Array], wanted: Iterable[Tensor]) -> dict[Tensor, Array]:
     """The memory that a kernel writes into, for those of its results that are wanted."""
     wanted = list(wanted)
+    wanted += [send.collective.source for send in kernel.sends if send.tensor in wanted]
     if kernel.overwrites:
         return {tensor: tensors[kernel.overwrites].reshape(tensor.shape) for tensor in wanted}
     if (size_bytes := sum(tensor.size_bytes for tensor in wanted)) > UNCHECKED_BYTES:
@@ -113,7 +114,8 @@ class Point(NumpyEvaluator):
                 tile = self.spread(value, self.dims(indices)).reshape(self.shape(indices))
                 starts = (self.window(index).start for index in indices)
                 places = tuple(slice(at, at + size) for at, size in zip(starts, tile.shape, strict=True))
-                self.tensors[statement.tensor][places] = tile[self.inside(indices)]
+                tensor = statement.collective.source if isinstance(statement, Send) else statement.tensor
+                self.tensors[tensor][places] = tile[self.inside(indices)]
             elif isinstance(statement, Assign):
                 slot = self.refs[statement.target]
                 slot.array[...] = self.spread(value, slot.dims)

@@ -16,12 +16,14 @@ from jax import lax
 
 from ...ir.cost import peak_bytes
 from ...ir.errors import Error, Remark
+from ...ir.mesh import Collective
 from ...ir.program import Loop, Program, Release, SpatialKernel, Step, View, all_steps
 from ...ir.schedule import Kernel
 from ...ir.types import Tensor
 from ..evaluator import Array
 from ..memory import require_memory
 from ..protocol import Measurement, Request
+from .spreading import Spread, exchange
 
 _MOST_RUNS = 25
 _MEASURING_SECONDS = 0.5
@@ -48,6 +50,9 @@ class Compiled:
             step.control.name for step in all_steps(program.body) if isinstance(step, Loop) and not step.over
         ]
 
+        self._spread = Spread(program) if program.mesh else None
+        self._trace = self._spread.on_wholes(self._on_one_device) if self._spread else self._on_one_device
+
         def results(*arrays: Array) -> tuple[Array, ...]:
             return self._trace(*arrays)[0]
 
@@ -67,7 +72,7 @@ class Compiled:
 
     @property
     def _shapes(self) -> list[Any]:
-        return [jax.ShapeDtypeStruct(each.shape, each.dtype.numpy) for each in self.program.inputs]
+        return [jax.ShapeDtypeStruct(each.shape, each.dtype.numpy) for each in self.program.arguments]
 
     def lowers(self) -> bool:
         try:
@@ -86,6 +91,8 @@ class Compiled:
     def __call__(self, arrays: Sequence[Array]) -> tuple[Array, ...]:
         if self._donated:
             arrays = self._unshared(arrays)
+        if self._spread:
+            arrays = self._spread.placed(arrays)
         if self._has_run or any(isinstance(array, jax.core.Tracer) for array in arrays):
             return self._jitted(*arrays)  # type: ignore[no-any-return]
         with self._first_run():
@@ -109,24 +116,28 @@ class Compiled:
             return jax.block_until_ready(copies)
 
         with self._first_run():
-            arrays = jax.block_until_ready(jax.device_put(list(arrays)))
+            arrays = jax.block_until_ready(
+                self._spread.placed(arrays) if self._spread else jax.device_put(list(arrays))
+            )
             start = time.perf_counter()
             compiled = jax.jit(self._trace, donate_argnums=self._donated).lower(*arrays).compile()
             compile_seconds = time.perf_counter() - start
             outputs, trips = jax.block_until_ready(compiled(*spendable()))
             times: list[float] = []
-            while len(times) < _MOST_RUNS and sum(times) < _MEASURING_SECONDS:
+            is_alone = not self._spread or jax.process_count() == 1  # several processes must make the same calls
+            while len(times) < _MOST_RUNS and (sum(times) < _MEASURING_SECONDS or not is_alone):
                 given, start = spendable(), time.perf_counter()
                 jax.block_until_ready(compiled(*given))
                 times.append(time.perf_counter() - start)
             launches = _count_launches(compiled, spendable()) if jax.default_backend() == "gpu" else None
+        outputs = self._spread.readable(outputs) if self._spread else outputs
         while_trips = {name: int(count) for name, count in trips.items()}
         return Measurement(outputs, statistics.median(times), compile_seconds, launches, while_trips=while_trips)
 
     @contextlib.contextmanager
     def _first_run(self) -> Iterator[None]:
         """Checks that the device will do, and explains its failures."""
-        program, device = self.program, jax.devices()[0]
+        program, device = self.program, jax.local_devices()[0]
         stats = device.memory_stats() or {}
         available = stats["bytes_limit"] - stats["bytes_in_use"] if "bytes_limit" in stats else None
         require_memory(peak_bytes(program), f"the arrays of '{program.name}'", program.span, available)
@@ -143,9 +154,10 @@ class Compiled:
                 raise Error(f"the device ran out of memory in '{program.name}'", program.span) from failure
             raise
 
-    def _trace(self, *arrays: Array) -> tuple[tuple[Array, ...], dict[str, Array]]:
+    def _on_one_device(self, *arrays: Array) -> tuple[tuple[Array, ...], dict[str, Array]]:
         """The results, and how many trips each `while` made."""
         tensors = dict(zip(self.program.inputs, arrays, strict=True))
+        tensors |= {side.rank: lax.axis_index(side.name) for side in self.program.mesh}
         trips = {name: jnp.int32(0) for name in self._whiles}
         self._steps(self.program.body, tensors, trips)
         return tuple(tensors[output] for output in self.program.outputs), trips
@@ -161,6 +173,8 @@ class Compiled:
                 # The barrier stops XLA from fusing across the boundaries that we chose.
                 tensors.update(zip(stored, lax.optimization_barrier(list(stored.values())), strict=True))
                 self._steps(views, tensors, trips)
+            elif isinstance(step, Collective):
+                tensors[step.tensor] = exchange(step, tensors[step.source])
             elif isinstance(step, Loop):
                 self._loop(step, tensors, trips)
             elif isinstance(step, View):

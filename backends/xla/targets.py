@@ -12,6 +12,7 @@ _CACHE = Space("cache", 16 * 2**20, recycled=True)
 
 CPU = Target(
     name="cpu",
+    may_shard=True,
     local=_CACHE,
     staging=_CACHE,
     workers={Engine.COPY: "loader", Engine.MATRIX: "compute", Engine.VECTOR: "compute"},
@@ -30,6 +31,7 @@ _CLUSTER = 8  # the most blocks that can reach each other's shared memory on eve
 
 HOPPER = Target(
     name="hopper",
+    may_shard=True,
     local=Space(
         "registers",
         198 * 2**10,  # of 256 KiB; the rest is for addresses and temporaries
@@ -66,6 +68,7 @@ _VMEM = Space("vmem", 96 * 2**20, planned_share=1 / 8)
 
 TPU = Target(
     name="tpu",
+    may_shard=True,
     local=_VMEM,
     staging=_VMEM,
     workers={Engine.COPY: "loader", Engine.MATRIX: "compute", Engine.VECTOR: "compute"},

@@ -70,14 +70,14 @@ class Fold:
         self.witnesses: set[Ref] = set()  # states that only tell whether any term got through a gate
         self._name_for = name_for
 
-    def merged(self, part: Index, partial: Mapping[Ref, Expr]) -> dict[Expr, Expr]:
-        """The states of one whole sweep, from the `partial` ones of a sweep over each `part` of the positions."""
+    def merged(self, over: tuple[Index, ...], partial: Mapping[Ref, Expr]) -> dict[Expr, Expr]:
+        """The states of one whole sweep, from the `partial` ones of the shorter sweeps that `over` counts."""
         known: dict[Expr, Expr] = dict(partial.items())
         for takes, accumulator in self.accumulators.items():
             new = replace(accumulator.repaired, known)
             repaired = tuple(new[each] for each in accumulator.repaired)
             for number, state in enumerate(accumulator.states):
-                known[moved(state)] = Reduce(combiner_of(takes), (part,), repaired, number)
+                known[moved(state)] = Reduce(combiner_of(takes), over, repaired, number)
         return {state: known[moved(state)] for state in partial}
 
     def running_in(self, expr: Expr) -> list[Reduction]:

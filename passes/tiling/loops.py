@@ -102,6 +102,7 @@ class LoopBuilder:
         self._planner.second_sweeps += trial.second_sweeps  # one that ends up in an inner loop is not refused again
         grid = [index for index in shared if all(index in free_in(fold.finish) for fold in folds)]
         grid = grid if folds else self._shared_by_the_bulk(grid)
+        grid = [index for index in shared if index in grid or index.axis.size == 1]
         # Cells that differ only in an index that an operand lacks read the same tile of it, so they run back to back.
         operands = [node for node in self._formulas.nodes if isinstance(node, Read) and len(node.free) > 1]
         return tuple(sorted(grid, key=lambda index: sum(index not in each.free for each in operands)))

@@ -88,7 +88,7 @@ def _dealt_out(kernel: Kernel, part: Index) -> Kernel:
 def _merged(formulas: Formulas, fold: Fold, part: Index, stores: Mapping[Ref, Store]) -> tuple[Definition, ...]:
     """The nest's results, with the fold's reductions taken from the states that the parts have stored."""
     known: dict[Expr, Expr] = fold.merged(
-        part, {state: Read(each.tensor, each.indices) for state, each in stores.items()}
+        (part,), {state: Read(each.tensor, each.indices) for state, each in stores.items()}
     )
     for reduction, finish in fold.finish.items():
         known[reduction] = replace([finish], known)[finish]

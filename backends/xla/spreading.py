@@ -1,0 +1,110 @@
+"""Runs one device's program on a mesh, through `jax.shard_map` and JAX's collectives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from ...ir.errors import Error
+from ...ir.mesh import Collective, Exchange, Piece, devices_in, whole_of
+from ...ir.program import Program
+from ...ir.types import Tensor
+from ..evaluator import Array
+
+Traced = Callable[..., tuple[tuple[Array, ...], Any]]  # from the inputs to the results, and what all devices agree on
+
+
+class Spread:
+    """Without enough devices, the program can still be traced and shown."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._count = devices_in(program.mesh)
+        sizes, names = tuple(side.devices for side in program.mesh), tuple(side.name for side in program.mesh)
+        devices = jax.devices()[: self._count]
+        is_at_hand = len(devices) == self._count
+        self._mesh: Any = Mesh(np.array(devices).reshape(sizes), names) if is_at_hand else AbstractMesh(sizes, names)
+
+    def require_devices(self) -> None:
+        if isinstance(self._mesh, AbstractMesh):
+            found, platform = jax.device_count(), jax.default_backend()
+            repair = f"for that many on a CPU, set JAX_NUM_CPU_DEVICES={self._count}" if platform == "cpu" else None
+            message = f"this program is sharded over {self._count} devices, but JAX has {found}"
+            raise Error(message, self._program.span, repair or "shard it over fewer")
+
+    def on_wholes(self, on_pieces: Traced) -> Traced:
+        inputs, outputs = self._program.inputs, self._program.outputs
+        specs = {"in_specs": tuple(map(_spec, inputs)), "out_specs": (tuple(map(_spec, outputs)), PartitionSpec())}
+        mapped = jax.shard_map(on_pieces, mesh=self._mesh, check_vma=False, **specs)  # type: ignore[call-overload]
+
+        def traced(*arrays: Array) -> tuple[tuple[Array, ...], Any]:
+            results, agreed = mapped(
+                *(_resized(each, _padded(tensor)) for each, tensor in zip(arrays, inputs, strict=True))
+            )
+            return tuple(
+                _resized(each, whole_of(tensor).shape) for each, tensor in zip(results, outputs, strict=True)
+            ), agreed
+
+        return traced
+
+    def placed(self, arrays: Sequence[Array]) -> list[Array]:
+        """Each device gets only its piece. An axis that they do not divide goes to all, and is cut there."""
+        self.require_devices()
+        shardings = (NamedSharding(self._mesh, _spec(tensor, if_ragged=False)) for tensor in self._program.inputs)
+        return [_put(array, sharding) for array, sharding in zip(arrays, shardings, strict=True)]
+
+    def readable(self, arrays: Sequence[Array]) -> tuple[Array, ...]:
+        """Results that this process can read, though other processes hold some of their pieces."""
+        everywhere = jax.jit(lambda array: array, out_shardings=NamedSharding(self._mesh, PartitionSpec()))
+        return tuple(array if array.is_fully_addressable else everywhere(array) for array in arrays)
+
+
+def exchange(collective: Collective, source: Array) -> Array:
+    side, gathered, scattered = collective.side, collective.gathered, collective.scattered
+    if scattered is not None:
+        length = collective.tensor.shape[scattered] * side.devices
+        source = _resized(source, (*source.shape[:scattered], length, *source.shape[scattered + 1 :]))
+    match collective.kind:
+        case Exchange.ALL_REDUCE:
+            received = lax.psum(source, side.name)
+        case Exchange.REDUCE_SCATTER:
+            received = lax.psum_scatter(source, side.name, scatter_dimension=scattered, tiled=True)
+        case Exchange.ALL_GATHER:
+            received = lax.all_gather(source, side.name, axis=gathered, tiled=True)
+        case Exchange.ALL_TO_ALL:
+            received = lax.all_to_all(source, side.name, scattered, gathered, tiled=True)
+    return _resized(received, collective.tensor.shape)
+
+
+def _put(array: Array, sharding: NamedSharding) -> Array:
+    if isinstance(array, jax.core.Tracer):
+        return array
+    if sharding.is_fully_addressable or (isinstance(array, jax.Array) and not array.is_fully_addressable):
+        return jax.device_put(array, sharding)
+    return jax.make_array_from_callback(array.shape, sharding, np.asarray(array).__getitem__)
+
+
+def _spec(tensor: Tensor, if_ragged: bool = True) -> PartitionSpec:
+    sides = (
+        axis.side.name if isinstance(axis, Piece) and (if_ragged or not axis.is_ragged) else None
+        for axis in tensor.axes
+    )
+    return PartitionSpec(*sides)
+
+
+def _padded(tensor: Tensor) -> tuple[int, ...]:
+    return tuple(axis.size * (axis.side.devices if isinstance(axis, Piece) else 1) for axis in tensor.axes)
+
+
+def _resized(array: Array, shape: tuple[int, ...]) -> Array:
+    """Padded with zeros, or cut short, at the end of each axis."""
+    if array.shape == shape:
+        return array
+    changes = [(0, wanted - size, 0) for wanted, size in zip(shape, array.shape, strict=True)]
+    return lax.pad(array, jnp.zeros((), array.dtype), changes)

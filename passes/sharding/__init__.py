@@ -1,0 +1,1 @@
+"""The steps of `shard`: choosing what is cut, writing one device's program, and merging its reductions."""

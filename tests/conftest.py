@@ -1,0 +1,5 @@
+"""Sharded programs need several devices, and JAX must be told before it starts."""
+
+import os
+
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
