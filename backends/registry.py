@@ -32,5 +32,11 @@ def get_backend(name: str) -> Backend:
     else:
         names = backend_names()
         raise Error(f"unknown back end '{name}'", repair=did_you_mean(name, names) or f"use {' or '.join(names)}")
-    backend: Backend = entry.load()()
+    try:
+        backend: Backend = entry.load()()
+    except Exception as failure:
+        if name in _BUILT_IN:
+            raise
+        reason = f"{type(failure).__name__}: {failure}"
+        raise Error(f"cannot load the back end '{name}' from '{entry.value}': {reason}") from failure
     return backend

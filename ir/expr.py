@@ -136,6 +136,11 @@ class Combiner:
     def is_builtin(self) -> bool:
         return self.name in BUILTIN_COMBINERS
 
+    @property
+    def parameters(self) -> tuple[Ref, ...]:
+        """The parts of the left tuple, and then those of the right."""
+        return tuple(side(which, part, each.dtype) for which in (0, 1) for part, each in enumerate(self.identity))
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reduce(_Node):
