@@ -16,19 +16,35 @@ MAY_IMPORT = {
     "passes": {"ir"},
     "backends": {"ir"},
     "driver": {"ir", "dsl", "passes", "backends"},
+    "conformance": {"ir", "backends", "driver"},
+    "lessons": {"ir", "dsl", "driver"},
 }
+SETUPTOOLS = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
+
+
+def modules_in(top):
+    """A folder whose name cannot be imported, such as a lesson's, is data."""
+    paths = (ROOT / top).rglob("*.py")
+    return [path for path in paths if all(map(str.isidentifier, path.parent.relative_to(ROOT).parts))]
+
+
+def test_every_lesson_and_the_example_back_end_are_shipped_whole():
+    for top, folders in {"lessons": "[0-9]*", "examples": "*-backend"}.items():
+        shipped = {path for each in SETUPTOOLS["package-data"][f"headrace.{top}"] for path in (ROOT / top).glob(each)}
+        files = {path for path in (ROOT / top).glob(f"{folders}/[!.]*") if path.is_file()}
+        assert files and files <= shipped
 
 
 def test_every_package_is_listed():
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    folders = {path.parent for top in (*MAY_IMPORT, "examples") for path in (ROOT / top).rglob("*.py")}
+    folders = {path.parent for top in (*MAY_IMPORT, "examples") for path in modules_in(top)}
+    listed = SETUPTOOLS["packages"]
     assert set(listed) == {"headrace", *(".".join(("headrace", *each.relative_to(ROOT).parts)) for each in folders)}
 
 
 @pytest.mark.parametrize("layer", MAY_IMPORT)
 def test_imports_run_one_way(layer):
     imported = set()
-    for path in (ROOT / layer).rglob("*.py"):
+    for path in modules_in(layer):
         depth = len(path.relative_to(ROOT).parts)
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ImportFrom) and node.level in (0, depth):

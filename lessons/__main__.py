@@ -1,0 +1,102 @@
+"""`python -m headrace.lessons`: list the lessons, start one, and score an answer."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..driver.terminal import printable
+from ..ir.errors import Error
+from . import scoring
+from .catalogue import bundled_lessons, find_lesson, hand_out
+
+_SHORT_OF_THE_GOAL = 1
+_WRONG_CALL = 2
+
+Wanted = Annotated[str, typer.Argument(metavar="LESSON", help="A lesson's number or name, or the folder of your own.")]
+
+app = typer.Typer(
+    help="Lessons on Headrace, each with an exercise and a score. Try: python -m headrace.lessons start 1",
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+@app.command("list")
+def list_lessons() -> None:
+    """List the lessons and their goals."""
+    lessons = bundled_lessons()
+    for lesson in lessons:
+        _print(f"{lesson.name:<20}{lesson.title:<36}{_amount(lesson.goal, lesson.measure)}")
+    _print(f"\nThey are in {lessons[0].folder.parent}")
+
+
+@app.command()
+def start(
+    wanted: Wanted,
+    folder: Annotated[str | None, typer.Argument(metavar="[FOLDER]", help="By default, the lesson's name.")] = None,
+) -> None:
+    """Copy a lesson's text and starter into a folder. No file is overwritten."""
+    with _printing_errors():
+        lesson = find_lesson(wanted)
+        place = Path(folder or lesson.name)
+        for path, is_new in hand_out(lesson, place).items():
+            _print(f"wrote {path}" if is_new else f"kept  {path}, which was there already")
+    _print(f"Read {place / 'lesson.md'}, and edit {place / lesson.answer_name}.")
+
+
+@app.command()
+def score(
+    wanted: Wanted,
+    answer: Annotated[
+        str | None, typer.Argument(metavar="[ANSWER]", help="A file, or the folder that holds it; by default this one.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one line of JSON, for a gradebook.")] = False,
+) -> None:
+    """Score an answer. The exit status is 0 if it reaches the goal."""
+    with _printing_errors(), contextlib.redirect_stdout(sys.stderr):  # a student's pass may print
+        lesson = find_lesson(wanted)
+        place = Path(answer or ".")
+        file = str(place / lesson.answer_name if os.path.isdir(place) else place)
+        result = scoring.score(lesson, f"./{file}" if file.startswith("-") else file)  # or it would be read as a flag
+    _print(json.dumps(dataclasses.asdict(result)) if as_json else _verdict(result))
+    if result.points < scoring.FULL_POINTS:
+        raise typer.Exit(_SHORT_OF_THE_GOAL)
+
+
+def _verdict(result: scoring.Score) -> str:
+    points = f"{result.lesson}: {result.points} of {scoring.FULL_POINTS} points"
+    if result.value is None:
+        return f"{result.mistake}\n{points}"
+    amount = _amount(result.value, result.measure)
+    return f"The values are right, with {amount}; the goal is at most {result.goal:,}.\n{points}"
+
+
+def _amount(value: int, measure: str) -> str:
+    return f"{value:,} {measure.replace('_', ' ')}"
+
+
+@contextlib.contextmanager
+def _printing_errors() -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        _print(str(error), to_stderr=True)
+        raise typer.Exit(_WRONG_CALL) from None
+
+
+def _print(text: str, to_stderr: bool = False) -> None:
+    typer.echo(printable(text, keep="\n\t"), err=to_stderr)
+
+
+if __name__ == "__main__":
+    app(prog_name="python -m headrace.lessons")
