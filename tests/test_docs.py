@@ -1,4 +1,4 @@
-"""The examples in the README and in the page on the IR."""
+"""The examples in the README and in the page on the IR, and the links between all pages."""
 
 import re
 import shlex
@@ -40,3 +40,25 @@ def test_the_programs_written_as_ir(backend):
     softmax, triangle = (hr.jit(hr.parse(text), backend=backend) for text in blocks("docs/ir.md", "text"))
     np.testing.assert_allclose(softmax(np.zeros((8, 100))), 0.01, rtol=1e-6)
     np.testing.assert_array_equal(triangle(np.ones((100, 100))), np.arange(1, 101))
+
+
+def anchors_in(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_somewhere():
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+        for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+            target = page.parent / path if path else page
+            assert target.exists() and (not anchor or anchor in anchors_in(target)), (page.name, path, anchor)
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name}) |" not in readme] == []
+
+
+def test_the_files_that_a_contributor_is_sent_to_exist():
+    paths = re.findall(r"`(\w+/[\w/.]*)`", (ROOT / "CONTRIBUTING.md").read_text(encoding="utf-8"))
+    assert paths and [path for path in paths if not (ROOT / path).exists()] == []
