@@ -1,4 +1,4 @@
-"""The examples in the manual run."""
+"""The examples in the manuals run."""
 
 import re
 import shlex
