@@ -95,7 +95,7 @@ class _Round:
         """This device's states, the collectives, and all that was waiting."""
         pieces = [index.axis for index in self._fold.over if isinstance(index.axis, Piece)]
         devices = tuple(Index(self._pieces.across(piece.side), 0) for piece in pieces)
-        gathered, sums, partial = self._to_gather(), dict[Expr, Expr](), dict[Ref, Expr]()
+        gathered, totals, partial = self._to_gather(), dict[Expr, Expr](), dict[Ref, Expr]()
         states = dict(self._own_states(pieces, gathered))
         yield from states.values()
         for state, nest in states.items():
@@ -107,8 +107,15 @@ class _Round:
             if state in gathered:
                 partial[state] = Read(tensor, (*devices, *state.indices))
             else:
-                sums[state] = Read(tensor, state.indices)
-        yield from self._finished(sums | self._fold.merged(devices, partial))
+                totals[state] = Read(tensor, state.indices)
+        named: dict[Expr, Expr] = {}
+        for state, merged in self._fold.merged(devices, partial).items():
+            assert isinstance(state, Ref)
+            tensor = Tensor(self._names.fresh(f"{state.name}_merged"), state.stored, tuple(i.axis for i in merged.free))
+            definition = Definition(tensor, merged.free, replace([merged], named)[merged], states[state].span)
+            totals[state] = named[merged] = Read(tensor, merged.free)
+            yield Nest(states[state].name, (definition,))
+        yield from self._finished(totals)
 
     def _own_states(self, pieces: list[Piece], gathered: set[Ref]) -> Iterator[tuple[Ref, Nest]]:
         """One step from the identity. A state that will be gathered has an axis for that, of one position here."""

@@ -116,7 +116,10 @@ class Analysis:
         """Solves `greater >= lesser + margin` for the index, which must be on one side only."""
         is_floor = self._index in greater.free  # whether the other side bounds ours from below
         ours, other = (greater, lesser) if is_floor else (lesser, greater)
-        if self._index in other.free or not _is_small(ours):
+        if not _is_small(ours) and _is_small(other) and (found := _positions_and_shift(ours)):
+            ours, shift, sign = found
+            other = apply("sub" if sign > 0 else "add", other, shift)
+        if self._index in other.free or self._index not in ours.free or not _is_small(ours):
             return None
         limits = self._extremes(other) if _is_small(other) else self._shifted(other) or self._at_run_time(other)
         if limits is None:
@@ -156,20 +159,9 @@ class Analysis:
 
     def _shifted(self, expr: Expr) -> Extremes | None:
         """The extremes of positions plus one run-time integer, in scalar arithmetic. If that is huge, anything goes."""
-        shifts: list[tuple[Expr, int]] = []
-        positions: list[Expr] = []
-        pending = [(expr, 1)]
-        while pending and len(positions) < _DEEPEST_CONDITION and len(shifts) < 2:
-            node, sign = pending.pop()
-            if _is_small(node):
-                positions.append(node if sign > 0 else apply("neg", node))
-            elif isinstance(node, Apply) and node.op in ("add", "sub"):
-                pending += [(node.args[0], sign), (node.args[1], sign if node.op == "add" else -sign)]
-            else:
-                shifts.append((node, sign))
-        if pending or not positions or len(shifts) != 1 or not _is_small(known := apply_all("add", positions)):
+        if (found := _positions_and_shift(expr)) is None:
             return None
-        ((shift, sign),) = shifts
+        known, shift, sign = found
         if not (span := self._extremes(known)) or not (ends := self._at_run_time(shift)):
             return None
         low, high = ends if sign > 0 else (apply("neg", ends[1]), apply("neg", ends[0]))
@@ -198,6 +190,24 @@ class Analysis:
                 case _:
                     return None
         return found[expr]
+
+
+def _positions_and_shift(expr: Expr) -> tuple[Expr, Expr, int] | None:
+    """Takes a sum apart into small arithmetic on positions, one other term, and that term's sign."""
+    shifts: list[tuple[Expr, int]] = []
+    positions: list[Expr] = []
+    pending = [(expr, 1)]
+    while pending and len(positions) < _DEEPEST_CONDITION and len(shifts) < 2:
+        node, sign = pending.pop()
+        if _is_small(node):
+            positions.append(node if sign > 0 else apply("neg", node))
+        elif isinstance(node, Apply) and node.op in ("add", "sub"):
+            pending += [(node.args[0], sign), (node.args[1], sign if node.op == "add" else -sign)]
+        else:
+            shifts.append((node, sign))
+    if pending or not positions or len(shifts) != 1 or not _is_small(known := apply_all("add", positions)):
+        return None
+    return known, *shifts[0]
 
 
 def clamped(value: Expr) -> Expr:
