@@ -24,7 +24,7 @@ lint: $(VENV)/installed-lint
 $(VENV)/installed: pyproject.toml
 	@echo "Installing into $(VENV); the first time takes a minute or two."
 	$(PYTHON) -m venv $(VENV)
-	$(INSTALL) .
+	$(INSTALL) '.[pictures]'
 	touch $@
 
 # The stem is the name of an extra in pyproject.toml.

@@ -55,7 +55,7 @@ def _command(body: Callable[..., None]) -> Callable[..., None]:
         except KeyboardInterrupt:
             raise typer.Exit(INTERRUPTED) from None
 
-    parameters = [*shared.values(), *own]
+    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*shared.values(), *own)]
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     app.command(body.__name__, help=body.__doc__)(command)
@@ -73,20 +73,44 @@ def compare(
     inputs: flags.Inputs = None,
     seed: flags.Seed = 0,
     as_json: flags.Json = False,
+    as_csv: flags.Csv = False,
+    html: flags.Html = None,
     timing_only: flags.TimingOnly = False,
 ) -> None:
-    """Run unfused, fused and metapipelined, on xla and rdu."""
-    from ..backends.protocol import Request
-    from . import comparison, files, loading, progress
+    """Run unfused, fused and metapipelined, on xla and rdu.
 
-    options = common.options()
+    To sweep, list values: --size seq=256,512,1024. So can --const, --tile and --set.
+    """
+    if as_json and as_csv:
+        raise typer.BadParameter("both would be printed; drop --csv or --json", param_hint="--csv")
+    points = common.points()
+    if common.sweeps_only_the_chip() and common.backend is None and common.target is None:
+        common = dataclasses.replace(common, backend="rdu")  # the rows of xla would be the same at every point
+    from ..backends.protocol import Request
+    from . import comparison, files, loading, progress, spreadsheet, sweep
+
     loaded = loading.load(common.file, common.entry)
+    if html is not None:
+        files.require_writable(html, ".html")
     arrays = files.read_inputs(loaded, inputs or ())
     with exiting_on_interrupt(), progress.showing_progress() as show_progress:
-        request = Request(timing_only=timing_only, progress=show_progress)
-        reports = comparison.run_comparison(loaded, options, arrays, seed, request)
-    _print(json.dumps([report.to_dict() for report in reports], indent=2) if as_json else str(reports))
-    if any(report.seconds is None for report in reports):
+
+        def run_point(point: sweep.Point, is_first: bool) -> list[comparison.Row]:
+            request = Request(timing_only, trace=is_first and html is not None, progress=show_progress)
+            return comparison.run_comparison(loaded, common.at(point).options(), arrays, seed, request)
+
+        results = sweep.run_sweep(points, run_point)
+    try:
+        if html is not None:
+            from .pages.comparison import comparison_page
+
+            files.write_bytes(html, comparison_page(results).encode())
+    finally:  # last, so that a reader who closes the pipe does not cost the page; and after a full disk too
+        records = results.records()
+        _print(
+            json.dumps(records, indent=2) if as_json else spreadsheet.format_csv(records) if as_csv else str(results)
+        )
+    if not results.is_complete:
         raise typer.Exit(_FAILED)
 
 
@@ -157,3 +181,16 @@ def explain(common: flags.Common) -> None:
 
     options = common.options()
     _print(function.jit(loading.load(common.file, common.entry), **options).lower().explain())
+
+
+@_command
+def draw(common: flags.Common, output: flags.Picture, view: flags.View = "graph", kernel: flags.Kernel = None) -> None:
+    """Draw the graph, the schedule or the floor plan."""
+    from . import function, loading
+    from .pictures.picture import writable_format
+
+    if view == "floorplan" and common.backend is None:
+        common = dataclasses.replace(common, backend="rdu")
+    options = common.options()
+    writable_format(output)
+    function.jit(loading.load(common.file, common.entry), **options).lower().draw(view, kernel).save(output)

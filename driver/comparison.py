@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..backends import get_backend
-from ..backends.protocol import Request
+from ..backends.protocol import Bar, Request
 from ..ir.errors import Error, Remark
 from ..ir.options import Options
 from ..ir.program import Program
@@ -30,13 +30,21 @@ class Comparison(tuple[Report, ...]):
     def __repr__(self) -> str:
         return format_comparison(self)
 
+    def _repr_html_(self) -> str:
+        from .pages.notebook import comparison_html  # only a notebook needs it
+
+        return comparison_html(self)
+
 
 @dataclasses.dataclass(frozen=True)
-class _Refused:
-    """A row that could not be compiled or run, with what is known of it."""
+class Row:
+    """One variant on one back end. Only a simulation of a fused variant is traced, if a trace is asked for at all."""
 
     report: Report
-    cause: Error
+    compilation: Compilation | None  # None if it does not fit the chip
+    timeline: Sequence[Bar] = ()
+    trace_notes: Sequence[str] = ()  # what the timeline leaves out
+    cause: Error | None = None  # why it did not run
 
 
 def compare(
@@ -57,30 +65,37 @@ def compare(
     require_loaded(program)
     request = Request(timing_only=read_switch("timing_only", timing_only))
     inputs, seed = read_mapping("inputs", inputs), read_integer("seed", seed, least=0)
-    return run_comparison(program, {"backend": backend, **options}, inputs, seed, request)
+    rows = run_comparison(program, {"backend": backend, **options}, inputs, seed, request)
+    return Comparison(row.report for row in rows)
 
 
 def run_comparison(
     loaded: Loaded, options: Mapping[str, Any], inputs: Mapping[str, Any], seed: int, request: Request
-) -> Comparison:
+) -> list[Row]:
     settings = read_settings(loaded, options)
     is_named = options.get("backend") is not None
     backends = (settings.backend,) if is_named else routing.backends_to_compare(loaded, request.timing_only)
     if len(backends) == 1:  # with both, every option has a back end to go to
         routing.require_suitable(backends[0], loaded, settings.options)
-        routing.require_capable(backends[0], request)
+        routing.require_capable(backends[0], dataclasses.replace(request, trace=False))
     arguments = bind(loaded, (), inputs)
     program = elaborate(loaded, settings, arguments)
     # Every row is compiled before any runs, so that a wrong option is refused at once.
-    rows = [
+    compiled = [
         _compile_row(program, backend, variant)
         for backend in backends
         for variant in _variants(program, backend, routing.options_for(backend, settings.options))
     ]
-    needed = {name for row in rows if isinstance(row, Compilation) for name in needed_inputs(row, request)}
+    needed = {name for row in compiled if isinstance(row, Compilation) for name in needed_inputs(row, request)}
     arrays = complete_inputs(loaded, program, arguments, needed, keep_jax=False, seed=seed)
-    reports = _reports([_run_row(row, arrays, request) if isinstance(row, Compilation) else row for row in rows])
-    return Comparison(reports if request.timing_only else _with_errors(reports, program, arrays))
+
+    def run(row: Compilation) -> Row:
+        is_traced = request.trace and get_backend(row.backend).simulates and row.options.fuse == settings.options.fuse
+        return _run_row(row, arrays, dataclasses.replace(request, trace=is_traced))
+
+    rows = [run(row) if isinstance(row, Compilation) else row for row in compiled]
+    reports = _reports(rows) if request.timing_only else _with_errors(_reports(rows), program, arrays)
+    return [dataclasses.replace(row, report=report) for row, report in zip(rows, reports, strict=True)]
 
 
 def _variants(program: Program, backend: str, asked: Options) -> list[Options]:
@@ -96,7 +111,7 @@ def _variants(program: Program, backend: str, asked: Options) -> list[Options]:
     return variants
 
 
-def _compile_row(program: Program, backend: str, options: Options) -> Compilation | _Refused:
+def _compile_row(program: Program, backend: str, options: Options) -> Compilation | Row:
     try:
         return compile_program(program, backend, options)
     except Error as cause:
@@ -106,24 +121,27 @@ def _compile_row(program: Program, backend: str, options: Options) -> Compilatio
         fuse = options.fuse if is_ahead("fuse", program) else None
         pipeline = options.pipeline if is_ahead("metapipeline", program) else None
         looped = options.loop_kernels if may_loop_kernels(program, backend, options) else None
-        return _Refused(Report(backend, device=None, fuse=fuse, pipeline=pipeline, loop_kernels=looped), cause)
+        return Row(Report(backend, device=None, fuse=fuse, pipeline=pipeline, loop_kernels=looped), None, cause=cause)
 
 
-def _run_row(row: Compilation, arrays: Sequence[Array | None], request: Request) -> Report | _Refused:
+def _run_row(compilation: Compilation, arrays: Sequence[Array | None], request: Request) -> Row:
     try:
-        return make_report(row, row.executable.measure(arrays, request))
+        measured = compilation.executable.measure(arrays, request)
     except Error as cause:  # that the unfused program does not fit in memory is a result too
-        return _Refused(make_report(row, None), cause)
+        return Row(make_report(compilation, None), compilation, cause=cause)
+    notes = [remark for remark in measured.remarks if remark.startswith("the trace ")]
+    measured = dataclasses.replace(measured, remarks=[each for each in measured.remarks if each not in notes])
+    return Row(make_report(compilation, measured), compilation, measured.timeline, notes)
 
 
-def _reports(rows: Sequence[Report | _Refused]) -> list[Report]:
-    refused = [row for row in rows if isinstance(row, _Refused)]
-    if len(refused) == len(rows):
-        raise refused[-1].cause
+def _reports(rows: Sequence[Row]) -> list[Report]:
+    causes = [row.cause for row in rows if row.cause]
+    if len(causes) == len(rows):
+        raise causes[-1]
     return [
         _remarked(row.report, f"'{variant_name(row.report)}' did not run on {row.report.backend}", row.cause)
-        if isinstance(row, _Refused)
-        else row
+        if row.cause
+        else row.report
         for row in rows
     ]
 

@@ -30,8 +30,8 @@ def format_comparison(reports: Sequence[Report]) -> str:
     return "\n\n".join(sections + _remarks(remark for report in reports for remark in report.remarks))
 
 
-def format_report(report: Report) -> str:
-    figures = {
+def report_figures(report: Report) -> dict[str, str]:
+    return {
         "kernel calls": count(report.kernel_calls),
         "device launches": count(report.device_launches),
         "off-chip bytes": scaled(report.dram_bytes, BYTES),
@@ -43,25 +43,32 @@ def format_report(report: Report) -> str:
         "compile time": scaled(report.compile_seconds, SECONDS),
         "error": _error(report.error),
     }
-    lines = [f"{_place([report])}, {variant_name(report)}"]
+
+
+def format_report(report: Report) -> str:
+    figures = report_figures(report)
+    lines = [f"{place_of([report])}, {variant_name(report)}"]
     lines += [f"  {label:<17}{figure}" for label, figure in figures.items() if figure != ABSENT]
     kernels = _kernel_table(report.kernels) if report.cycles is None else _simulated_kernels(report.kernels)
     return "\n\n".join(["\n".join(lines), *kernels, *_remarks(report.remarks)])
 
 
-def _place(reports: Sequence[Report]) -> str:
+def place_of(reports: Sequence[Report]) -> str:
     devices = [report.device for report in reports if report.device is not None]
     return reports[0].backend + (f" on {printable(devices[0])}" if devices else "")
 
 
 def _comparison_section(reports: Sequence[Report]) -> str:
+    return f"{place_of(reports)}\n{table(comparison_rows(reports), _TEXT_COLUMNS)}"
+
+
+def comparison_rows(reports: Sequence[Report]) -> list[dict[str, str]]:
     """The rows of one back end. Speed-ups stay within it: a simulated chip's time says nothing about this machine's."""
     baseline_seconds = next((report.seconds for report in reports if report.seconds), None)
     rows = [_comparison_row(report, baseline_seconds) for report in reports]
     unused = {"time" if get_backend(reports[0].backend).simulates else "cycles"}
     unused |= {heading for heading in ("device\nlaunches", "error") if all(row[heading] == ABSENT for row in rows)}
-    rows = [{heading: cell for heading, cell in row.items() if heading not in unused} for row in rows]
-    return f"{_place(reports)}\n{table(rows, _TEXT_COLUMNS)}"
+    return [{heading: cell for heading, cell in row.items() if heading not in unused} for row in rows]
 
 
 def _comparison_row(report: Report, baseline_seconds: float | None) -> dict[str, str]:
@@ -80,7 +87,7 @@ def _comparison_row(report: Report, baseline_seconds: float | None) -> dict[str,
 
 def _simulated_kernels(kernels: Sequence[KernelReport]) -> list[str]:
     """A table, and each kernel's controller tree. Of many kernels, those that took the most cycles."""
-    listed, explained = _slowest(kernels, _MOST_KERNEL_ROWS), _slowest(kernels, _MOST_TREES)
+    listed, explained = slowest_kernels(kernels, _MOST_KERNEL_ROWS), slowest_kernels(kernels, _MOST_TREES)
     sections = _kernel_table(listed) + [format_kernel_run(kernel) for kernel in explained if kernel.calls]
     if len(explained) < len(kernels):
         shown = f"the table has the {len(listed)} slowest, and " if len(listed) < len(kernels) else ""
@@ -89,7 +96,7 @@ def _simulated_kernels(kernels: Sequence[KernelReport]) -> list[str]:
     return sections
 
 
-def _slowest(kernels: Sequence[KernelReport], most: int) -> list[KernelReport]:
+def slowest_kernels(kernels: Sequence[KernelReport], most: int) -> list[KernelReport]:
     """In the order of the program."""
     ranked = sorted(kernels, key=lambda kernel: (kernel.cycles or 0) * (kernel.calls or 0), reverse=True)
     names = {kernel.name for kernel in ranked[:most]}
@@ -98,8 +105,12 @@ def _slowest(kernels: Sequence[KernelReport], most: int) -> list[KernelReport]:
 
 def _kernel_table(kernels: Sequence[KernelReport]) -> list[str]:
     """One section, or none."""
+    return [table(kernel_rows(kernels), _TEXT_COLUMNS)] if kernels else []
+
+
+def kernel_rows(kernels: Sequence[KernelReport]) -> list[dict[str, str]]:
     is_simulated = any(kernel.cycles is not None for kernel in kernels)
-    rows = [
+    return [
         {
             "kernel": kernel.name,
             "lines": _line_ranges(kernel.lines),
@@ -111,7 +122,6 @@ def _kernel_table(kernels: Sequence[KernelReport]) -> list[str]:
         }
         for kernel in kernels
     ]
-    return [table(rows, _TEXT_COLUMNS)] if rows else []
 
 
 def _remarks(remarks: Iterable[str]) -> list[str]:

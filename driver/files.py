@@ -71,6 +71,11 @@ def write_trace(path: str, measurement: Measurement) -> None:
         dump_trace(measurement, file)
 
 
+def write_bytes(path: str, contents: bytes) -> None:
+    with _drafting(path) as draft:
+        draft.write_bytes(contents)
+
+
 @contextlib.contextmanager
 def _drafting(path: str) -> Iterator[Path]:
     """Gives a file to write, which then takes the place of `path`: so that appears whole or not at all."""

@@ -1,14 +1,21 @@
 """The command line's flags, and how they turn into the options of `jit`."""
 
-from collections.abc import Callable
+import dataclasses
+import itertools
+import math
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import typer
 
 from .terminal import printable
 
 Value = TypeVar("Value")
+Setting = bool | int | float | str
+
+_MOST_POINTS = 1000
 
 
 def _flag(name: str, metavar: str | None, text: str) -> Any:
@@ -23,6 +30,16 @@ Seed = Annotated[
     int, typer.Option("--seed", min=0, metavar="N", help="Seeds the inputs that have neither an array nor a sample.")
 ]
 Json = Annotated[bool, _flag("--json", None, "Print JSON instead of text.")]
+Csv = Annotated[bool, _flag("--csv", None, "Print CSV instead of text.")]
+Html = Annotated[str | None, _flag("--html", "FILE.html", "Save a page with the table, pictures and charts.")]
+Picture = Annotated[
+    str, typer.Option("--output", "-o", metavar="FILE.svg", help="The picture to write: .svg, .png, .pdf or .dot.")
+]
+View = Annotated[
+    Literal["graph", "schedule", "floorplan"],
+    typer.Option("--view", help="The graph with its kernels, their stages and slots, or their places on the chip."),
+]
+Kernel = Annotated[str | None, _flag("--kernel", "NAME", "Draw only this kernel or nest, in full.")]
 Output = Annotated[str | None, _flag("--output", "FILE.npz", "Save the results as out0, out1, ...")]
 Trace = Annotated[str | None, _flag("--trace", "FILE.json", "On rdu, save a timeline that Perfetto opens.")]
 TimingOnly = Annotated[bool, _flag("--timing-only", None, "On rdu, count cycles without computing the results.")]
@@ -80,6 +97,34 @@ class Common:
             "chip": self._chip(),
         }
 
+    def points(self) -> list[dict[str, Setting]]:
+        """Every combination of the values that flags list, as in `--size seq=256,512`. The last varies fastest."""
+        listed: dict[str, list[Setting]] = {}
+        for field, sweepable in _SWEEPABLE.items():
+            for name, text in _assignments(getattr(self, field), str, sweepable.flag, sweepable.example).items():
+                if "," in text:
+                    listed[sweepable.prefix + name] = sweepable.values(name, text)
+        if (count := math.prod(map(len, listed.values()))) > _MOST_POINTS:
+            raise typer.BadParameter(f"the sweep has {count:,} points, and the most is {_MOST_POINTS:,}")
+        return [dict(zip(listed, values, strict=True)) for values in itertools.product(*listed.values())]
+
+    def at(self, point: Mapping[str, Setting]) -> "Common":
+        """The flags of one point of a sweep."""
+
+        def chosen(text: str, prefix: str) -> str:
+            name, _, value = text.partition("=")
+            return f"{name}={point[prefix + name.strip()]}" if "," in value else text
+
+        changes: dict[str, Any] = {
+            field: [chosen(text, sweepable.prefix) for text in getattr(self, field) or ()]
+            for field, sweepable in _SWEEPABLE.items()
+        }
+        return dataclasses.replace(self, **changes)
+
+    def sweeps_only_the_chip(self) -> bool:
+        swept = [field for field in _SWEEPABLE if any("," in text for text in getattr(self, field) or ())]
+        return swept == ["chip_settings"]
+
     def _passes(self) -> object:
         from .plugins import chosen_passes  # not at the top, which `--help` waits for
 
@@ -106,6 +151,9 @@ def _assignments(texts: list[str] | None, read: Callable[[str], Value], flag: st
         try:
             values[name] = read(value)
         except ValueError:
+            if "," in value:
+                message = f"'{printable(text)}' lists several values, and only compare sweeps over them"
+                raise typer.BadParameter(message, param_hint=flag) from None
             raise malformed from None
     return values
 
@@ -117,3 +165,47 @@ def _number(text: str) -> bool | int | float:
         return int(text)
     except ValueError:
         return float(text)
+
+
+def _figure(text: str) -> Setting:
+    """Which type a key of the chip's file has is for the chip to say."""
+    try:
+        number = _number(text)
+    except ValueError:
+        return text
+    return number if math.isfinite(number) and not isinstance(number, bool) else text
+
+
+@dataclass(frozen=True)
+class _Sweepable:
+    flag: str
+    example: str
+    read: Callable[[str], Setting]
+    prefix: str = ""  # of its names in a point, since an axis has both a size and a tile
+
+    def values(self, name: str, text: str) -> list[Setting]:
+        def wrong(reason: str) -> typer.BadParameter:
+            return typer.BadParameter(f"'{printable(f'{name}={text}')}' {reason}", param_hint=self.flag)
+
+        parts = [part.strip() for part in text.split(",")]
+        if any(re.fullmatch(r"0\d\d", part) for part in parts):
+            raise wrong("would be a sweep; write a large number without commas")
+        try:
+            values = [self.read(part) for part in parts]
+        except ValueError:
+            values = []
+        if not values or "" in parts:
+            raise wrong(f"is not of the form {self.example}")
+        if any(isinstance(value, float) and not math.isfinite(value) for value in values):
+            raise wrong("lists a value that is not finite")
+        if len(set(values)) < len(values):
+            raise wrong("lists a value twice")
+        return values
+
+
+_SWEEPABLE = {  # by their fields in `Common`
+    "sizes": _Sweepable("--size", "seq=256,512", int),
+    "constants": _Sweepable("--const", "window=128,256", _number),
+    "tile": _Sweepable("--tile", "kv=32,64", int, prefix="tile."),
+    "chip_settings": _Sweepable("--set", "dram.channels=1,2", _figure),
+}

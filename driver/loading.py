@@ -19,6 +19,15 @@ from ..ir.program import Program
 _IR_HEADER = re.compile(r"hrir\s+\d")
 
 
+class WrittenProgram(Module):
+    """A program in the language, which a notebook can show."""
+
+    def _repr_html_(self) -> str:
+        from .pages.notebook import program_html  # only a notebook needs it
+
+        return program_html(self.elaborate, self.source)
+
+
 @dataclass(frozen=True, repr=False)
 class SavedProgram:
     """A program in the IR's text form. It stands in for a `Module`, but has nothing left to elaborate."""
@@ -39,6 +48,11 @@ class SavedProgram:
 
     def __repr__(self) -> str:
         return f"<program '{self.name}' after {self.program.after}, from {self.span.source.name}>"
+
+    def _repr_html_(self) -> str:
+        from .pages.notebook import program_html  # only a notebook needs it
+
+        return program_html(lambda: self.program, self.span.source)
 
     def elaborate(self, sizes: Mapping[str, int], constants: Mapping[str, Any], types: Mapping[str, Any]) -> Program:
         for option, given in {"sizes": sizes, "constants": constants, "types": types}.items():
@@ -95,7 +109,7 @@ def _parse_source(source: Source, entry: str | None) -> Loaded:
     if not isinstance(entry, str | None):
         raise Error(f"entry must be the name of a function, not {entry!r}")
     if not _is_ir(source):
-        return dsl.parse(source, entry)
+        return dsl.parse(source, entry, kind=WrittenProgram)
     program = parse_program(source)
     saved = SavedProgram(program, program.span or Span(source, 1, 1))
     if entry not in (None, program.name):

@@ -12,6 +12,8 @@ from ..ir.printer import format_program
 from ..passes import PASS_NAMES
 from .compilation import Compilation
 from .explanation import explain
+from .pictures import views
+from .pictures.picture import Picture
 from .report import KernelReport, describe_kernels, list_remarks
 
 
@@ -23,6 +25,11 @@ class Lowered:
 
     def __repr__(self) -> str:
         return f"<'{self._compilation.first.name}' lowered for {self._compilation.backend}>"
+
+    def _repr_html_(self) -> str:
+        from .pages.notebook import lowered_html  # only a notebook needs it
+
+        return lowered_html(self._compilation)
 
     def ir(self, after: str | None = None) -> str:
         """The IR after the last pass, after the one named, or after "all" of them in turn."""
@@ -66,6 +73,10 @@ class Lowered:
     def explain(self) -> str:
         """Why each kernel boundary, fold, tile and buffer is as it is, and what bounds each kernel."""
         return explain(self._compilation)
+
+    def draw(self, view: str = "graph", kernel: str | None = None) -> Picture:
+        """The "graph" with its kernels, the "schedule", or on `rdu` the "floorplan"; of all, or of one kernel."""
+        return views.draw(self._compilation, view, kernel)
 
     @property
     def remarks(self) -> list[str]:

@@ -87,6 +87,11 @@ class Report:
     def __str__(self) -> str:
         return format_report(self)
 
+    def _repr_html_(self) -> str:
+        from .pages.notebook import report_html  # only a notebook needs it
+
+        return report_html(self)
+
     def to_dict(self) -> dict[str, Any]:
         """Every field but `outputs`, ready for `json.dumps`."""
         values = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "outputs"}

@@ -96,7 +96,7 @@ class Module:
         return did_you_mean(name, known) or f"the file has {', '.join(known) or 'none'}"
 
 
-def parse(source: Source, entry: str | None = None) -> Module:
+def parse(source: Source, entry: str | None = None, kind: type[Module] = Module) -> Module:
     """Parses and checks a file. The entry is the last `def` with a result annotation, unless one is named."""
     declarations = parse_declarations(source)
     check_distinct(declarations)
@@ -104,7 +104,7 @@ def parse(source: Source, entry: str | None = None) -> Module:
     function = find_entry(declarations, entry, source)
     parameters, results = parameters_of(function, axes), results_of(function, axes)
     check_call_count(declarations, function)
-    module = Module(function.name, source, function.span, axes, parameters, results, declarations, function)
+    module = kind(function.name, source, function.span, axes, parameters, results, declarations, function)
     with contextlib.suppress(SizeError):  # the sizes that the program is run with may be fine
         module.elaborate()
     return module

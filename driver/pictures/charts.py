@@ -1,0 +1,155 @@
+"""Charts through Matplotlib, as SVG: a pipeline's timeline, a roofline, and a sweep."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import itertools
+import math
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from matplotlib.ticker import EngFormatter, NullFormatter
+
+from ...ir.target import Target
+from ..terminal import printable
+from . import palette
+from .timeline import Call, Track
+
+Curves = Mapping[str, Sequence[tuple[float, float]]]  # points, by the name of their line
+
+_WIDTH_INCHES = 10.5
+_FINEST_BAR = 1 / 400  # of the time axis. Firings that are finer are drawn as one
+_MARKERS = "osD^v"
+
+
+@contextlib.contextmanager
+def _styled() -> Iterator[None]:
+    """Whatever the user's own settings are. Text stays text, and a `$` in a name is no formula."""
+    with matplotlib.rc_context(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser has fonts of its own
+        matplotlib.rcdefaults()
+        matplotlib.rc("svg", fonttype="none", hashsalt="headrace")
+        matplotlib.rc("text", parse_math=False, color=palette.INK)
+        matplotlib.rc("font", size=9.5, **{"sans-serif": ["Arial", "Helvetica", "Liberation Sans", "DejaVu Sans"]})
+        matplotlib.rc("axes", edgecolor=palette.LINE, titlelocation="left", titleweight="bold", axisbelow=True)
+        matplotlib.rc("axes.spines", top=False, right=False)
+        matplotlib.rc("grid", color=palette.UNUSED)
+        matplotlib.rc("legend", frameon=False)
+        yield
+
+
+@_styled()
+def timeline(calls: Mapping[str, Call]) -> str:
+    """A panel for each call, under its title. They share the time axis, so that the shorter one looks it."""
+    heights = [len(call.tracks) + 2 for call in calls.values()]
+    figure = _figure(0.23 * sum(heights) + 0.8)
+    panels = figure.subplots(len(calls), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
+    end = max(call.cycles for call in calls.values()) or 1
+    for panel, (title, call) in zip(panels, calls.items(), strict=True):
+        for line, track in enumerate(call.tracks):
+            _draw_track(panel, line, track, finest=end * _FINEST_BAR)
+        panel.axvline(call.cycles, color=palette.INK, linewidth=0.8, linestyle="--")
+        panel.set_yticks(range(len(call.tracks)), [_short(track.name) for track in call.tracks])
+        panel.set(title=printable(title), ylim=(len(call.tracks) - 0.4, -0.6), xlim=(0, end * 1.01))
+        panel.tick_params(axis="y", length=0)
+        panel.xaxis.set_major_formatter(EngFormatter())
+    panels[-1].set_xlabel("cycles")
+    key = [Patch(color=colour, label=f"{engine.value} stage") for engine, colour in palette.ENGINES.items()]
+    figure.legend(handles=key, loc="outside upper right", ncols=len(key))
+    return _svg(figure)
+
+
+def _draw_track(panel: Axes, line: int, track: Track, finest: float) -> None:
+    """Firings take two shades in turn, so that each can be told from the next."""
+    colour, bars = palette.ENGINES[track.engine], _coarsened(track.firings, finest)
+    for first, alpha in enumerate((1.0, 0.6) if len(bars) == len(track.firings) else (0.85, 0.85)):
+        panel.broken_barh(bars[first::2], (line - 0.36, 0.72), facecolor=colour, alpha=alpha, linewidth=0)
+
+
+def _coarsened(firings: Iterable[tuple[int, int]], finest: float) -> list[tuple[float, float]]:
+    """A long run has more firings than the chart has pixels. Those that merge keep their total length."""
+    groups = (list(group) for _, group in itertools.groupby(sorted(firings), lambda firing: firing[0] // finest))
+    return [
+        (group[0][0], max(min(sum(cycles for _, cycles in group), max(map(sum, group)) - group[0][0]), finest / 4))
+        for group in groups
+    ]
+
+
+@_styled()
+def roofline(machines: Mapping[str, tuple[Target, Mapping[str, tuple[float, float]]]]) -> str:
+    """A panel for each machine, with a point for each variant: its FLOPs per byte, and its FLOP/s."""
+    figure = _figure(3.8)
+    panels = figure.subplots(1, len(machines), squeeze=False)[0]
+    for panel, (title, (target, points)) in zip(panels, machines.items(), strict=True):
+        bandwidth = target.dram_bytes_per_second
+        peaks = {"matrix": target.matrix_flops_per_second, "vector": target.vector_flops_per_second}
+        marks = [*(intensity for intensity, _ in points.values()), *(peak / bandwidth for peak in peaks.values())]
+        left, right = min(marks) / 5, max(marks) * 5
+        for (engine, peak), dashes in zip(peaks.items(), ("-", "--"), strict=True):
+            roof = [left, peak / bandwidth, right], [left * bandwidth, peak, peak]
+            panel.plot(*roof, dashes, color=palette.FAINT, linewidth=1.2, label=f"{engine} engine's roof")
+        for number, (name, point) in enumerate(points.items()):
+            looks = {"marker": _MARKERS[number % len(_MARKERS)], "color": palette.SERIES[number], "markersize": 7}
+            panel.plot(*point, linestyle="none", label=name, **looks)
+        panel.set(title=printable(title), xscale="log", yscale="log", xlabel="FLOPs per off-chip byte", ylabel="FLOP/s")
+        panel.set_xlim(left, right)
+        panel.set_ylim(bottom=min(left * bandwidth, *(rate for _, rate in points.values())) / 3)
+        _plain_ticks(panel)
+        panel.xaxis.set_major_formatter("{x:g}")
+        panel.legend(loc="best")
+    return _svg(figure)
+
+
+@_styled()
+def sweep(swept: str, ticks: Mapping[float, str], rows: Mapping[str, Mapping[str, Curves]]) -> str:
+    """A row of panels for each back end, and in it a panel for each quantity. `ticks` names the swept values."""
+    figure = _figure(3.1 * len(rows))
+    for strip, (place, quantities) in zip(figure.subfigures(len(rows), squeeze=False)[:, 0], rows.items(), strict=True):
+        for panel, (quantity, curves) in zip(strip.subplots(1, len(quantities)), quantities.items(), strict=True):
+            lines = [
+                panel.plot(*zip(*points, strict=True), marker=marker, color=colour, markersize=5)[0]
+                for points, marker, colour in zip(curves.values(), *map(itertools.cycle, (_MARKERS, palette.SERIES)))  # noqa: B905
+            ]
+            heights = [y for points in curves.values() for _, y in points if not math.isnan(y)]
+            panel.set(title=printable(f"{place}: {quantity}"), xlabel=printable(swept))
+            panel.set(xscale=_scale(ticks, least_ratio=4), yscale=_scale(heights, least_ratio=30))
+            if panel.get_yscale() == "linear":
+                panel.set_ylim(bottom=0)
+            _plain_ticks(panel)
+            shown = dict(list(ticks.items())[:: -(-len(ticks) // 10)])
+            panel.set_xticks(list(shown), [_short(name) for name in shown.values()])
+            panel.set_xticks([], minor=True)
+        strip.legend(lines, [_short(name, 48) for name in curves], loc="outside right center")
+    return _svg(figure)
+
+
+def _scale(values: Iterable[float], least_ratio: float) -> str:
+    ordered = sorted(values)
+    return "log" if ordered and ordered[0] > 0 and ordered[-1] >= least_ratio * ordered[0] else "linear"
+
+
+def _plain_ticks(panel: Axes) -> None:
+    """A logarithmic axis would write its powers of ten as formulas."""
+    for axis in (panel.xaxis, panel.yaxis):
+        axis.set_major_formatter(EngFormatter())
+        axis.set_minor_formatter(NullFormatter())
+    panel.grid(True)
+
+
+def _short(name: str, longest: int = 32) -> str:
+    return printable(name if len(name) <= longest else name[: longest - 3] + "...")
+
+
+def _figure(height_inches: float) -> Figure:
+    return Figure(figsize=(_WIDTH_INCHES, height_inches), layout="constrained")
+
+
+def _svg(figure: Figure) -> str:
+    page = io.StringIO()
+    figure.savefig(page, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return page.getvalue()

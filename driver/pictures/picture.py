@@ -1,0 +1,110 @@
+"""A picture as DOT, and the ways to render it: the `pygraphviz` wheel, or else the system's `dot`."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import graphviz
+
+from ...ir.errors import Error
+from .. import files
+
+FORMATS = ("svg", "png", "pdf", "dot")
+PLACED = "nop2"  # the Graphviz engine that leaves everything where it was put
+
+_MOST_BOXES = 600  # laying out more takes minutes, and nobody could read the result
+_PNG_DOTS_PER_INCH = 144
+_STDERR = 2
+
+
+class NoRenderer(Error):
+    def __init__(self) -> None:
+        super().__init__("there is nothing here to render DOT with", repair="pip install 'pygraphviz>=2'")
+
+
+@dataclass(frozen=True)
+class Picture:
+    """Displays itself in a notebook."""
+
+    dot: str = field(repr=False)
+    _engine: str = field(default="dot", repr=False)
+    _boxes: int = field(default=0, repr=False)  # that the engine has to find places for
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes SVG, PNG, PDF or DOT, as the name's suffix says. Without a renderer, DOT is written beside it."""
+        if not isinstance(path, str | os.PathLike):
+            raise Error(f"save takes a path, not {type(path).__name__}")
+        name = os.fspath(path)
+        kind = writable_format(name)
+        try:
+            files.write_bytes(name, self.dot.encode() if kind == "dot" else render(self, kind))
+        except NoRenderer as missing:
+            spare = _unused_name(name.removesuffix(f".{kind}"), ".dot")
+            files.write_bytes(spare, self.dot.encode())
+            message = f"{missing.message}, so '{spare}' was written in place of '{name}'"
+            raise Error(message, repair=missing.repair) from None
+
+    def _repr_svg_(self) -> str | None:
+        try:
+            return render(self, "svg").decode()
+        except Error:
+            return None
+
+
+def writable_format(path: str) -> str:
+    """The format that a file's name asks for. A place that cannot be written is refused."""
+    kind = path.rpartition(".")[2]
+    if kind not in FORMATS:
+        message = f"cannot write '{path}': its name does not say which kind of picture it is"
+        raise Error(message, repair="end the name with .svg, .png, .pdf or .dot")
+    files.require_writable(path, f".{kind}")
+    return kind
+
+
+def render(picture: Picture, kind: str) -> bytes:
+    if picture._boxes > _MOST_BOXES:
+        message = f"the picture has {picture._boxes:,} boxes, and more than {_MOST_BOXES} take too long to lay out"
+        raise Error(message, repair="draw one kernel, or save it as .dot")
+    source = picture.dot
+    if kind == "png":
+        source = source.replace("{", f"{{ dpi={_PNG_DOTS_PER_INCH}", 1)
+    try:
+        return _render(source, picture._engine, kind)
+    except (ValueError, graphviz.CalledProcessError) as problem:
+        raise Error(f"Graphviz could not make the {kind.upper()}: {problem}", repair="save it as .dot") from None
+
+
+def _render(source: str, engine: str, kind: str) -> bytes:
+    try:
+        import pygraphviz
+    except ImportError:
+        try:
+            return bytes(graphviz.pipe("dot", kind, source.encode(), quiet=True))  # the source names its own engine
+        except graphviz.ExecutableNotFound:
+            raise NoRenderer from None
+    with _quiet():
+        graph = pygraphviz.AGraph(string=source)
+        graph.has_layout = engine == PLACED
+        return bytes(graph.draw(format=kind, prog=None if graph.has_layout else engine))
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The wheel's C libraries warn on standard error of what the user cannot mend, such as a newer system's fonts."""
+    with contextlib.ExitStack() as undo:
+        with contextlib.suppress(OSError):  # there may be no standard error
+            original = os.dup(_STDERR)
+            undo.callback(os.close, original)
+            undo.callback(os.dup2, original, _STDERR)
+            os.dup2(undo.enter_context(open(os.devnull, "wb")).fileno(), _STDERR)
+        yield
+
+
+def _unused_name(stem: str, suffix: str) -> str:
+    """The user did not ask for this file, so it must not replace one."""
+    names = (f"{stem}{f'-{number}' if number > 1 else ''}{suffix}" for number in itertools.count(1))
+    return next(name for name in names if not os.path.lexists(name))
