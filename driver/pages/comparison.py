@@ -71,12 +71,13 @@ def _timeline(rows: Sequence[Row]) -> tuple[Markup | None, list[str]]:
         slowest = max(row.report.kernels, key=lambda kernel: (kernel.cycles or 0) * (kernel.calls or 0))
         launch = next(each for each in row.compilation.executable.program.launches if each.name == slowest.name)
         if call := first_call(launch, row.timeline):
-            calls[f"{_slots(row.report, row.compilation)}: {slowest.name} takes {slowest.cycles:,} cycles"] = call
-            notes |= dict.fromkeys(f"{note[0].upper()}{note[1:]}." for note in row.trace_notes if slowest.name in note)
+            title = f"{_slots(row.report, row.compilation)}: {slowest.name} takes {slowest.cycles:,} cycles"
+            calls[title + f" (one of its {slowest.copies} copies is shown)" * (slowest.copies != 1)] = call
+            # The other notes are of later calls, or of other kernels.
+            cuts = (note for note in row.trace_notes if f"'{slowest.name}' that" in note or "ends after" in note)
+            notes |= dict.fromkeys(f"{note[0].upper()}{note[1:]}." for note in cuts)
             if len(call.tracks) < call.stages:
                 notes[f"Only the {len(call.tracks)} busiest stages are shown."] = None
-            if (slowest.copies or 1) > 1:
-                notes["Of several copies of a pipeline, only the first is shown."] = None
     return inline(charts.timeline(calls)) if calls else None, list(notes)
 
 
@@ -106,13 +107,13 @@ def _roofline(rows: Sequence[tuple[Report, Compilation]]) -> Markup | None:
 def _sweep(sweep: Sweep) -> Markup:
     """The first name that is swept runs along the axis. Each variant has a line for each value of the others."""
     along = sweep.names[0]
-    values = list(dict.fromkeys(point[along] for point in sweep.points))
+    values = list(dict.fromkeys(point[along] for point, _ in sweep.reports))
     are_numbers = not any(isinstance(value, bool | str) for value in values)
     places: dict[object, float] = {value: float(value if are_numbers else at) for at, value in enumerate(values)}
     rows = {}
     for place, own in sweep.by_backend():
-        time = "cycles" if get_backend(own[0][1][0].backend).simulates else "seconds"
-        quantities = {time: time, "off-chip bytes": "dram_bytes"}
+        time = {"cycles": "cycles"} if get_backend(own[0][1][0].backend).simulates else {"time": "seconds"}
+        quantities = time | {"off-chip traffic": "dram_bytes"}
         rows[place] = {name: _curves(own, along, places, field) for name, field in quantities.items()}
     return inline(charts.sweep(along, {places[value]: str(value) for value in values}, rows))
 

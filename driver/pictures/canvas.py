@@ -102,7 +102,7 @@ class Canvas:
         graph.edge_attr.update(fontname=FONT, color=palette.FAINT, arrowsize="0.6")
         for (tail, head, _), attributes in self._edges.items():
             graph.edge(tail, head, **attributes)
-        return Picture(graph.source, "dot", self._boxes)
+        return Picture(graph.source, self._boxes)
 
     def _end(self, tensor: Tensor) -> str:
         """An input or a result, outside every cluster. Only in a picture of one nest can it be on the chip."""

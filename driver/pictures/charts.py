@@ -8,12 +8,13 @@ import itertools
 import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
-from matplotlib.ticker import EngFormatter, NullFormatter
+from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 
 from ...ir.target import Target
 from ..terminal import printable
@@ -24,7 +25,8 @@ Curves = Mapping[str, Sequence[tuple[float, float]]]  # points, by the name of t
 
 _WIDTH_INCHES = 10.5
 _FINEST_BAR = 1 / 400  # of the time axis. Firings that are finer are drawn as one
-_MARKERS = "osD^v"
+_MARKERS = "soD^"
+_UNITS = {"time": "s", "off-chip traffic": "B"}
 
 
 @contextlib.contextmanager
@@ -94,8 +96,7 @@ def roofline(machines: Mapping[str, tuple[Target, Mapping[str, tuple[float, floa
             roof = [left, peak / bandwidth, right], [left * bandwidth, peak, peak]
             panel.plot(*roof, dashes, color=palette.FAINT, linewidth=1.2, label=f"{engine} engine's roof")
         for number, (name, point) in enumerate(points.items()):
-            looks = {"marker": _MARKERS[number % len(_MARKERS)], "color": palette.SERIES[number], "markersize": 7}
-            panel.plot(*point, linestyle="none", label=name, **looks)
+            panel.plot(*point, linestyle="none", label=name, **_looks(number))
         panel.set(title=printable(title), xscale="log", yscale="log", xlabel="FLOPs per off-chip byte", ylabel="FLOP/s")
         panel.set_xlim(left, right)
         panel.set_ylim(bottom=min(left * bandwidth, *(rate for _, rate in points.values())) / 3)
@@ -112,15 +113,17 @@ def sweep(swept: str, ticks: Mapping[float, str], rows: Mapping[str, Mapping[str
     for strip, (place, quantities) in zip(figure.subfigures(len(rows), squeeze=False)[:, 0], rows.items(), strict=True):
         for panel, (quantity, curves) in zip(strip.subplots(1, len(quantities)), quantities.items(), strict=True):
             lines = [
-                panel.plot(*zip(*points, strict=True), marker=marker, color=colour, markersize=5)[0]
-                for points, marker, colour in zip(curves.values(), *map(itertools.cycle, (_MARKERS, palette.SERIES)))  # noqa: B905
+                panel.plot(*zip(*points, strict=True), **_looks(number))[0]
+                for number, points in enumerate(curves.values())
             ]
             heights = [y for points in curves.values() for _, y in points if not math.isnan(y)]
             panel.set(title=printable(f"{place}: {quantity}"), xlabel=printable(swept))
             panel.set(xscale=_scale(ticks, least_ratio=4), yscale=_scale(heights, least_ratio=30))
             if panel.get_yscale() == "linear":
                 panel.set_ylim(bottom=0)
-            _plain_ticks(panel)
+            else:
+                panel.yaxis.set_major_locator(LogLocator(subs=(1, 3) if max(heights) < 1e4 * min(heights) else (1,)))
+            _plain_ticks(panel, _UNITS.get(quantity, ""))
             shown = dict(list(ticks.items())[:: -(-len(ticks) // 10)])
             panel.set_xticks(list(shown), [_short(name) for name in shown.values()])
             panel.set_xticks([], minor=True)
@@ -128,15 +131,25 @@ def sweep(swept: str, ticks: Mapping[float, str], rows: Mapping[str, Mapping[str
     return _svg(figure)
 
 
+def _looks(number: int) -> dict[str, Any]:
+    """Later marks are smaller, so that one does not hide another in the same place."""
+    shape = number % len(_MARKERS)
+    return {
+        "marker": _MARKERS[shape],
+        "markersize": 9 - 1.4 * shape,
+        "color": palette.SERIES[number % len(palette.SERIES)],
+    }
+
+
 def _scale(values: Iterable[float], least_ratio: float) -> str:
     ordered = sorted(values)
     return "log" if ordered and ordered[0] > 0 and ordered[-1] >= least_ratio * ordered[0] else "linear"
 
 
-def _plain_ticks(panel: Axes) -> None:
+def _plain_ticks(panel: Axes, unit: str = "") -> None:
     """A logarithmic axis would write its powers of ten as formulas."""
     for axis in (panel.xaxis, panel.yaxis):
-        axis.set_major_formatter(EngFormatter())
+        axis.set_major_formatter(EngFormatter(unit))
         axis.set_minor_formatter(NullFormatter())
     panel.grid(True)
 

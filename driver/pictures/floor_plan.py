@@ -18,7 +18,7 @@ from ...backends.rdu.place import Place, places_for
 from ...backends.rdu.route import Layout
 from . import labels, palette
 from .canvas import FONT
-from .picture import PLACED, Picture
+from .picture import Picture
 
 Point = tuple[float, float]
 
@@ -39,7 +39,8 @@ def floor_plan(configuration: Configuration, chip: Chip, title: str) -> Picture:
     pitch = min(max(_WIDTH_POINTS / chip.grid.columns, 14), 60)
     graph = graphviz.Graph()
     heading = labels.label(labels.heading(title, _usage(layout, chip), colours, columns=9))
-    graph.attr(layout=PLACED, label=heading, labelloc="t", fontname=FONT, pad="0.2", outputorder="edgesfirst")
+    graph.attr(layout="nop2")  # which leaves everything where it is put
+    graph.attr(label=heading, labelloc="t", fontname=FONT, pad="0.2", outputorder="edgesfirst")
     graph.node_attr.update(label="", style="filled", fixedsize="true", penwidth="0", fillcolor=palette.UNUSED)
     graph.node_attr.update(width=f"{_UNIT_SIDE * pitch / 72:.3f}", height=f"{_UNIT_SIDE * pitch / 72:.3f}")
 
@@ -55,7 +56,7 @@ def floor_plan(configuration: Configuration, chip: Chip, title: str) -> Picture:
         for first in range(0, len(lines), _MOST_PIECES):
             pieces = ";".join(f"{start} {start} {end} {end}" for start, end in lines[first : first + _MOST_PIECES])
             graph.edge("n0", "n1", pos=pieces, color=colour, penwidth=f"{max(pitch / 36, 0.7):.2f}")
-    return Picture(graph.source, PLACED)
+    return Picture(graph.source)
 
 
 def _groups(configuration: Configuration) -> dict[str, str]:

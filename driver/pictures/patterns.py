@@ -54,7 +54,7 @@ def _draw_pattern(canvas: Canvas, definition: Definition, nest: Nest) -> str:
         reads += tuple(read.tensor for read in reads_in([*nest.scatter.positions, nest.scatter.value]))
     line = labels.Markup(labels.text(tensor.name, bold=True) + labels.text(f" = {formula}"))
     looks = {"shape": "box", "style": "rounded,filled", "color": palette.LINE, "fillcolor": _colour(canvas, kind)}
-    node = canvas.box(labels.stack(line, labels.note(labels.type_of(tensor))), margin="0.1,0.04", **looks)
+    node = canvas.box(labels.stack(line, labels.note(labels.type_of(tensor))), margin="0.14,0.04", **looks)
     canvas.reads(node, reads)
     return node
 

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
+import importlib.util
 import itertools
 import os
-from collections.abc import Iterator
+import shutil
+import subprocess
+import sys
 from dataclasses import dataclass, field
-
-import graphviz
+from pathlib import Path
 
 from ...ir.errors import Error
 from .. import files
 
 FORMATS = ("svg", "png", "pdf", "dot")
-PLACED = "nop2"  # the Graphviz engine that leaves everything where it was put
 
 _MOST_BOXES = 600  # laying out more takes minutes, and nobody could read the result
 _PNG_DOTS_PER_INCH = 144
-_STDERR = 2
 
 
 class NoRenderer(Error):
@@ -31,8 +30,7 @@ class Picture:
     """Displays itself in a notebook."""
 
     dot: str = field(repr=False)
-    _engine: str = field(default="dot", repr=False)
-    _boxes: int = field(default=0, repr=False)  # that the engine has to find places for
+    _boxes: int = field(default=0, repr=False)  # that Graphviz has to find places for
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes SVG, PNG, PDF or DOT, as the name's suffix says. Without a renderer, DOT is written beside it."""
@@ -72,36 +70,20 @@ def render(picture: Picture, kind: str) -> bytes:
     source = picture.dot
     if kind == "png":
         source = source.replace("{", f"{{ dpi={_PNG_DOTS_PER_INCH}", 1)
-    try:
-        return _render(source, picture._engine, kind)
-    except (ValueError, graphviz.CalledProcessError) as problem:
-        raise Error(f"Graphviz could not make the {kind.upper()}: {problem}", repair="save it as .dot") from None
+    finished = subprocess.run(_renderer(kind), input=source.encode(), capture_output=True, check=False)
+    if finished.returncode or not finished.stdout:
+        reason = finished.stderr.decode(errors="replace").strip().rpartition("\n")[2] or "it crashed"
+        raise Error(f"Graphviz could not make the {kind.upper()}: {reason}", repair="save it as .dot")
+    return finished.stdout
 
 
-def _render(source: str, engine: str, kind: str) -> bytes:
-    try:
-        import pygraphviz
-    except ImportError:
-        try:
-            return bytes(graphviz.pipe("dot", kind, source.encode(), quiet=True))  # the source names its own engine
-        except graphviz.ExecutableNotFound:
-            raise NoRenderer from None
-    with _quiet():
-        graph = pygraphviz.AGraph(string=source)
-        graph.has_layout = engine == PLACED
-        return bytes(graph.draw(format=kind, prog=None if graph.has_layout else engine))
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """The wheel's C libraries warn on standard error of what the user cannot mend, such as a newer system's fonts."""
-    with contextlib.ExitStack() as undo:
-        with contextlib.suppress(OSError):  # there may be no standard error
-            original = os.dup(_STDERR)
-            undo.callback(os.close, original)
-            undo.callback(os.dup2, original, _STDERR)
-            os.dup2(undo.enter_context(open(os.devnull, "wb")).fileno(), _STDERR)
-        yield
+def _renderer(kind: str) -> list[str]:
+    if importlib.util.find_spec("pygraphviz"):
+        # With -P, the files beside the script are not taken for modules of the same names.
+        return [sys.executable, "-P", str(Path(__file__).with_name("render_script.py")), kind]
+    if dot := shutil.which("dot"):
+        return [dot, f"-T{kind}"]
+    raise NoRenderer
 
 
 def _unused_name(stem: str, suffix: str) -> str:

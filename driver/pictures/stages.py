@@ -39,7 +39,7 @@ def _draw_controller(
     title = Markup(labels.text(controller.control.value, bold=True) + labels.text(f"  {_ranges(controller)}"))
     looks = {"style": "rounded,filled", "color": palette.LINE, "fillcolor": _FILLS[controller.control]}
     is_only_a_body = len(path) == 1 and controller.trips == 1
-    with contextlib.nullcontext() if is_only_a_body else canvas.cluster(title, labeljust="r", **looks):
+    with contextlib.nullcontext() if is_only_a_body else canvas.cluster(title, labelloc="b", **looks):
         for child in controller.body:
             if isinstance(child, Stage):
                 nodes[child] = canvas.box(_stage(child, buffers, extents_under(path)))
@@ -79,10 +79,11 @@ def _ranges(controller: Controller) -> str:
 def _stage(stage: Stage, buffers: Mapping[Ref, Buffer], extents: Mapping[Index, int]) -> Markup:
     name = labels.text(stage.name, 13, bold=True)
     head = name if stage.worker == stage.name else labels.stack(name, labels.note(f"@{stage.worker}"))
-    rows = [labels.row(labels.cell(head, bgcolor=palette.ENGINE_FILLS[stage.engine], cellpadding=4))]
-    for port, ref in enumerate(stage.produces):
+    rows = [labels.row(labels.cell(head, bgcolor=palette.ENGINE_FILLS[stage.engine], cellpadding=6))]
+    # States go last: what reads them comes after the loop, and its arrows then cross no others.
+    for port, ref in sorted(enumerate(stage.produces), key=lambda each: buffers[each[1]].initial is not None):
         rows.append(labels.row(labels.cell(_buffer(buffers[ref], extents), port=f"p{port}", border=1, sides="t")))
-    return labels.table(*rows, border=1, color=palette.ENGINES[stage.engine], bgcolor=palette.PAPER, cellpadding=2)
+    return labels.table(*rows, border=1, color=palette.ENGINES[stage.engine], bgcolor=palette.PAPER, cellpadding=3)
 
 
 def _buffer(buffer: Buffer, extents: Mapping[Index, int]) -> Markup:

@@ -21,7 +21,7 @@ def draw_summary(canvas: Canvas, nest: Nest | Kernel, noun: str, rows: Iterable[
     for line in textwrap.wrap(", ".join(tensor.name for tensor in inputs), _LINE_LENGTH):
         canvas.key["input"] = palette.OFF_CHIP_FILL
         head.append(labels.row(labels.cell(labels.note(line, palette.OFF_CHIP), bgcolor=palette.OFF_CHIP_FILL)))
-    body = labels.row(labels.cell(labels.table(*rows, cellpadding=2), cellpadding=0))
-    node = canvas.box(labels.table(*head, body, border=1, color=palette.KERNEL, cellpadding=2, bgcolor=palette.PAPER))
+    body = labels.row(labels.cell(labels.table(*rows, cellpadding=3), cellpadding=0))
+    node = canvas.box(labels.table(*head, body, border=1, color=palette.KERNEL, cellpadding=3, bgcolor=palette.PAPER))
     canvas.reads(node, (tensor for tensor in nest.reads if tensor not in inputs))
     canvas.writes(node, nest.writes)

@@ -27,7 +27,8 @@ Found = TypeVar("Found")
 
 VIEWS = ("graph", "schedule", "floorplan")
 
-_MOST_IN_FULL = 40  # patterns or stages. Of more, each nest is one box
+_MOST_IN_FULL = 40  # patterns or stages. Of more, each nest is one box...
+_LEAST_SAVING = 1.5  # ...unless that leaves nearly as many boxes, as it does without fusion
 
 
 def draw(compilation: Compilation, view: str = "graph", kernel: str | None = None) -> Picture:
@@ -56,7 +57,7 @@ def draw_as_written(program: Program) -> Picture:
 
 def _dataflow(shown: Program, subtitle: str, whole: Program, is_compiled: bool) -> Picture:
     parts = [len(nest.definitions) for nest in shown.nests] + [len(kernel.stages) for kernel in shown.kernels]
-    is_brief = len(parts) > 1 and sum(parts) > _MOST_IN_FULL
+    is_brief = len(parts) > 1 and sum(parts) > max(_MOST_IN_FULL, _LEAST_SAVING * len(parts))
     canvas = Canvas(shown, whole.resident, is_brief=is_brief, is_compiled=is_compiled)
     is_held = shown.name not in (whole.name, *(launch.name for launch in whole.launches))
     draw_program(canvas, shown, noun="nest" if is_held else "kernel")

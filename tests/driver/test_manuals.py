@@ -1,4 +1,4 @@
-"""The examples in the two manuals run."""
+"""The examples in the manuals run."""
 
 import re
 import shlex
@@ -20,9 +20,15 @@ def test_the_python_examples(capsys):
     assert last_printed in (DOCS / "python.md").read_text(encoding="utf-8")
 
 
+def test_drawing_from_python(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(blocks("pictures.md", "python")), {})
+    assert Path("schedule.svg").read_text(encoding="utf-8").count("<svg") == 1
+
+
 def test_the_commands(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for line in "".join(blocks("command-line.md", "sh")).splitlines():
+    for line in "".join(blocks("command-line.md", "sh") + blocks("pictures.md", "sh")).splitlines():
         command, _, saved = line.partition(" > ")
         result = CliRunner().invoke(app, shlex.split(command)[1:], catch_exceptions=False)
         assert result.exit_code == 0, result.output
