@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import functools
 import itertools
+from typing import TYPE_CHECKING
 
 from ..ir.cost import ProgramCost, program_cost
 from ..ir.errors import Error, did_you_mean
@@ -12,9 +13,10 @@ from ..ir.printer import format_program
 from ..passes import PASS_NAMES
 from .compilation import Compilation
 from .explanation import explain
-from .pictures import views
-from .pictures.picture import Picture
 from .report import KernelReport, describe_kernels, list_remarks
+
+if TYPE_CHECKING:
+    from .pictures.picture import Picture
 
 
 class Lowered:
@@ -76,6 +78,8 @@ class Lowered:
 
     def draw(self, view: str = "graph", kernel: str | None = None) -> Picture:
         """The "graph" with its kernels, the "schedule", or on `rdu` the "floorplan"; of all, or of one kernel."""
+        from .pictures import views  # a program that only runs has no need of it
+
         return views.draw(self._compilation, view, kernel)
 
     @property

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..ir.errors import Error, Remark
 from .comparison import Row
-from .display import comparison_rows, place_of
+from .display import comparison_rows, format_comparison, place_of
 from .layout import ABSENT, paragraph, table
 from .report import Report
 
@@ -58,7 +58,7 @@ class Sweep:
         tables = {}
         for place, own in self.by_backend():
             rows = [
-                {heading_of(name): "" if number else str(value) for name, value in point.items()} | row
+                {_heading(name): "" if number else str(value) for name, value in point.items()} | row
                 for point, reports in own
                 for number, row in enumerate(comparison_rows(reports))
             ]
@@ -76,6 +76,8 @@ class Sweep:
         return [{"point": dict(point), **record} if point else record for point, record in records]
 
     def __str__(self) -> str:
+        if not self.names:
+            return format_comparison(self.reports[0][1])
         sections = [f"{place}\n{table(rows, ['variant'])}" for place, rows in self.tables().items()]
         return "\n\n".join(filter(None, [*sections, "\n".join(map(paragraph, self.remarks))]))
 
@@ -104,8 +106,8 @@ def spelt(point: Point) -> str:
     return ", ".join(f"{name}={value}" for name, value in point.items())
 
 
-def heading_of(name: str) -> str:
-    """The space keeps an axis that is called `time` from taking that column."""
+def _heading(name: str) -> str:
+    """A dotted name takes two lines. The space keeps an axis that is called `time` from taking that column."""
     return name.replace(".", ".\n") + " "
 
 

@@ -86,6 +86,7 @@ def _coarsened(firings: Iterable[tuple[int, int]], finest: float) -> list[tuple[
 def roofline(machines: Mapping[str, tuple[Target, Mapping[str, tuple[float, float]]]]) -> str:
     """A panel for each machine, with a point for each variant: its FLOPs per byte, and its FLOP/s."""
     figure = _figure(3.8)
+    variants = list(dict.fromkeys(name for _, points in machines.values() for name in points))
     panels = figure.subplots(1, len(machines), squeeze=False)[0]
     for panel, (title, (target, points)) in zip(panels, machines.items(), strict=True):
         bandwidth = target.dram_bytes_per_second
@@ -95,14 +96,15 @@ def roofline(machines: Mapping[str, tuple[Target, Mapping[str, tuple[float, floa
         for (engine, peak), dashes in zip(peaks.items(), ("-", "--"), strict=True):
             roof = [left, peak / bandwidth, right], [left * bandwidth, peak, peak]
             panel.plot(*roof, dashes, color=palette.FAINT, linewidth=1.2, label=f"{engine} engine's roof")
-        for number, (name, point) in enumerate(points.items()):
-            panel.plot(*point, linestyle="none", label=name, **_looks(number))
+        for name, point in points.items():
+            panel.plot(*point, linestyle="none", label=name, **_looks(variants.index(name)))
         panel.set(title=printable(title), xscale="log", yscale="log", xlabel="FLOPs per off-chip byte", ylabel="FLOP/s")
         panel.set_xlim(left, right)
         panel.set_ylim(bottom=min(left * bandwidth, *(rate for _, rate in points.values())) / 3)
         _plain_ticks(panel)
         panel.xaxis.set_major_formatter("{x:g}")
-        panel.legend(loc="best")
+    key = {str(line.get_label()): line for panel in panels for line in panel.get_lines()}
+    figure.legend(key.values(), key, loc="outside right center")  # inside, its marks would be taken for points
     return _svg(figure)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+import math
 from collections.abc import Mapping
 from typing import NewType
 
@@ -52,7 +53,8 @@ def swatch(colour: str, width: int = 12, height: int = 12) -> Markup:
 def heading(title: str, subtitle: str, key: Mapping[str, str], columns: int) -> Markup:
     """What stands above a picture. `key` has the colour of each meaning."""
     entries = [Markup(swatch(colour) + cell(note(f"{meaning}   "), align="left")) for meaning, colour in key.items()]
-    rows = [row(*entries[start : start + columns]) for start in range(0, len(entries), columns)]
+    length = math.ceil(len(entries) / math.ceil(len(entries) / columns)) if entries else 1  # so that rows are even
+    rows = [row(*entries[start : start + length]) for start in range(0, len(entries), length)]
     legend = [table(*rows, cellspacing=3)] if rows else []
     return stack(text(title, 18, bold=True), text(subtitle, 12, palette.FAINT), *legend, note(" "))
 
