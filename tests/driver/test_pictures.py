@@ -1,7 +1,9 @@
 """`draw`: what each view shows, and the files that it writes."""
 
+import html
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -105,7 +107,7 @@ def test_a_large_program_has_a_box_for_each_nest_and_one_can_be_opened():
     llama = hr.jit(hr.load("llama"), backend="rdu", chip="sn40l", sizes=TINY_LLAMA).lower()
     nests = llama._compilation.last.kernels
     for view in ("graph", "schedule", "floorplan"):
-        assert {nest.name for nest in nests} <= set(words(llama.draw(view)._repr_svg_()))
+        assert {nest.name for nest in nests} <= set(re.findall(r">(\w+) *<", llama.draw(view).dot))
     assert len(parsed(llama.draw())) < 2 * len(nests)
     largest = max(nests, key=lambda nest: len(nest.stages))
     opened = parsed(llama.draw("schedule", largest.name))
@@ -113,9 +115,8 @@ def test_a_large_program_has_a_box_for_each_nest_and_one_can_be_opened():
 
 
 def test_a_split_sweep_is_accounted_for():
-    assert "tiling adds 'decode_merge'" in " ".join(
-        words(hr.jit(hr.load("decode"), target="hopper").lower().draw()._repr_svg_())
-    )
+    dot = hr.jit(hr.load("decode"), target="hopper").lower().draw().dot
+    assert "tiling adds 'decode_merge'" in html.unescape(dot)
 
 
 @pytest.mark.parametrize(
