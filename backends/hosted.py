@@ -19,7 +19,8 @@ from ..ir.target import Space, Target
 from ..ir.types import Tensor
 from .evaluator import Array
 from .protocol import Executable, Measurement, Request
-from .reference.regions import given, results, run_steps
+from .reference.devices import Devices
+from .reference.regions import run_steps
 from .reference.tiles import fresh_arrays
 
 Launcher = Callable[[Mapping[Tensor, Array]], None]
@@ -79,13 +80,14 @@ class _Hosted:
         return self.measure(arrays, Request()).outputs or ()
 
     def measure(self, arrays: Sequence[Array], request: Request) -> Measurement:
-        tensors, trips, start = given(self.program, arrays), Counter[str](), time.perf_counter()
+        devices, trips, start = Devices(self.program, arrays), Counter[str](), time.perf_counter()
 
         def launch(kernel: Nest | Launch) -> None:
             assert isinstance(kernel, Kernel)
-            tensors.update(fresh_arrays(kernel, tensors, kernel.writes))
-            self._launchers[kernel]({tensor: tensors[tensor] for tensor in (*kernel.loads, *kernel.writes)})
+            for tensors in devices:
+                tensors.update(fresh_arrays(kernel, tensors, kernel.writes))
+                self._launchers[kernel]({tensor: tensors[tensor] for tensor in (*kernel.loads, *kernel.writes)})
 
         with np.errstate(all="ignore"):
-            run_steps(self.program.body, tensors, launch, trips)
-        return Measurement(results(self.program, tensors), seconds=time.perf_counter() - start, while_trips=trips)
+            run_steps(self.program.body, devices, launch, trips)
+        return Measurement(devices.results(), seconds=time.perf_counter() - start, while_trips=trips)

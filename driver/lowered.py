@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import functools
 import itertools
+from typing import TYPE_CHECKING
 
 from ..ir.cost import ProgramCost, program_cost
 from ..ir.errors import Error, did_you_mean
@@ -13,6 +14,9 @@ from ..passes import PASS_NAMES
 from .compilation import Compilation
 from .explanation import explain
 from .report import KernelReport, describe_kernels, list_remarks
+
+if TYPE_CHECKING:
+    from .pictures.picture import Picture
 
 
 class Lowered:
@@ -23,6 +27,11 @@ class Lowered:
 
     def __repr__(self) -> str:
         return f"<'{self._compilation.first.name}' lowered for {self._compilation.backend}>"
+
+    def _repr_html_(self) -> str:
+        from .pages.notebook import lowered_html  # only a notebook needs it
+
+        return lowered_html(self._compilation)
 
     def ir(self, after: str | None = None) -> str:
         """The IR after the last pass, after the one named, or after "all" of them in turn."""
@@ -66,6 +75,12 @@ class Lowered:
     def explain(self) -> str:
         """Why each kernel boundary, fold, tile and buffer is as it is, and what bounds each kernel."""
         return explain(self._compilation)
+
+    def draw(self, view: str = "graph", kernel: str | None = None) -> Picture:
+        """The "graph" with its kernels, the "schedule", or on `rdu` the "floorplan"; of all, or of one kernel."""
+        from .pictures import views  # a program that only runs has no need of it
+
+        return views.draw(self._compilation, view, kernel)
 
     @property
     def remarks(self) -> list[str]:

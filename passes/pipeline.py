@@ -65,8 +65,6 @@ def run_passes(program: Program, target: Target, options: Options) -> dict[str, 
 
 def _require_links(program: Program, target: Target) -> None:
     """Collectives are stages where the links are an engine, and steps elsewhere."""
-    if program.mesh and not target.may_shard:
-        raise Error(f"the target '{target.name}' is one device, so nothing can be sharded", program.span)
     for step in all_steps(program.body):
         if isinstance(step, Collective) and Engine.LINK in target.workers:
             raise Error(f"on '{target.name}', a collective is a `link` stage of a kernel", step.span)

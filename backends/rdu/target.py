@@ -25,7 +25,7 @@ def target_for(chip: Chip) -> Target:
         name="rdu",
         local=pmus,
         staging=pmus,
-        workers=dict.fromkeys(Engine, "chip"),
+        workers=dict.fromkeys(Engine, "chip"),  # the links too, so a collective is a stage
         parallel_units=1,
         dram_bytes_per_second=chip.dram.peak_bytes_per_second,
         matrix_flops_per_second=2 * pcu.count * pcu.lanes * (pcu.stages if pcu.systolic else 1) * hertz,
@@ -37,7 +37,6 @@ def target_for(chip: Chip) -> Target:
         widest_tile=512,
         tile_rules=dict.fromkeys((Role.COLUMNS, Role.DEPTH, Role.LANES), full_vectors),
         spatial=True,
-        may_shard=True,
         most_operations=pcu.count * pcu.stages // pcu.function_stages,
         most_streams=min(chip.dram.address_generators, chip.pmu.count) // 2,  # so that each can be two wide
         room_for=functools.partial(room_for, chip),
