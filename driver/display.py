@@ -130,7 +130,11 @@ def kernel_rows(kernels: Sequence[KernelReport]) -> list[dict[str, str]]:
 
 def _collective_table(report: Report) -> list[str]:
     """One section, or none."""
-    rows = [
+    return [table(collective_rows(report), _TEXT_COLUMNS)] if report.collectives else []
+
+
+def collective_rows(report: Report) -> list[dict[str, str]]:
+    return [
         {
             "collective": each.name,
             "kind": each.kind,
@@ -141,7 +145,6 @@ def _collective_table(report: Report) -> list[str]:
         }
         for each in report.collectives
     ]
-    return [table(rows, _TEXT_COLUMNS)] if rows else []
 
 
 def _link_bytes(report: Report) -> int | None:

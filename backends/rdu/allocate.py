@@ -64,6 +64,12 @@ class Allocator:
             stage: repeats(Work(stage.engine, (), tuple(each for loop in around for each in loop.ranges)))
             for stage, around in stages
         }
+        self._draining = {
+            stage
+            for stage, around in stages
+            for loop in around[-1].body
+            if isinstance(loop, Controller) and not set(loop.produces).isdisjoint(stage.consumes)
+        }
         byte_cycles = chip.clock_ghz * 1e9 / chip.dram.peak_bytes_per_second
         self._dram_cycles = kernel_cost(kernel, resident or ()).dram_bytes * byte_cycles
         self._enough_cycles = dict.fromkeys(self._models, 0.0)
@@ -103,12 +109,12 @@ class Allocator:
         allocation = self.least
         growing = [stage for stage in self._models if stage.units is None]
         while growing:
-            slowest = max(growing, key=lambda stage: self._total_cycles(allocation, stage))
+            slowest = max(growing, key=lambda stage: self._urgency(allocation, stage))
             cycles = self._total_cycles(allocation, slowest)
             bottleneck = max(
                 self._dram_cycles / part, *(self._total_cycles(allocation, stage) for stage in self._models)
             )
-            if cycles <= _NEGLIGIBLE_SHARE * bottleneck:
+            if self._urgency(allocation, slowest) <= _NEGLIGIBLE_SHARE * bottleneck:
                 break
             wider = self._widened(allocation, slowest, budget) if cycles * part > self._enough_cycles[slowest] else None
             if wider is None:
@@ -116,6 +122,16 @@ class Allocator:
             else:
                 allocation = wider
         return allocation
+
+    def _urgency(self, allocation: Allocation, stage: Stage) -> float:
+        """A stage's cycles. A loop waits while its final states are read, so that stage's cycles add to the rest.
+
+        The sum is least when the two have units in proportion to their cycles.
+        """
+        cycles, model = self._total_cycles(allocation, stage), self._models[stage]
+        if stage in self._draining and model.kind is Kind.PCU:
+            return cycles * allocation.units[Kind.PCU] / model.units(allocation.widths[stage])
+        return cycles
 
     def _widened(self, allocation: Allocation, stage: Stage, budget: Budget) -> Allocation | None:
         """The stage made faster, with the most gain for the units that takes, or None if the budget has no room."""

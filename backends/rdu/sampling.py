@@ -25,6 +25,7 @@ _AGREEMENT = 0.003
 _LEAST_STRETCH_CYCLES = 50_000  # shorter ones can agree by chance, while all their tiles lie in the same rows
 
 # The first sample has at least this many firings, trips of each copy, and passes over one row of every bank.
+# Where tiles are vast, each quarter of such a pass counts as a firing.
 _LEAST_FIRINGS = 1000
 _LEAST_ITERATIONS = 3
 _LEAST_DRAM_SWEEPS = 16
@@ -57,9 +58,10 @@ def sample_of(mapped: Mapped, chip: Chip) -> Sample | None:
     period = math.lcm(math.prod(each.trips for each in ranges[uneven[0] :]) if uneven else 1, mapped.copies)
 
     sweep_bytes = chip.dram.channels * chip.dram.banks * chip.dram.row_bytes
+    dram_bytes = kernel_cost(kernel).dram_bytes
     share = max(
-        _LEAST_FIRINGS / max(sum(mapped.firings.values()), 1),
-        _LEAST_DRAM_SWEEPS * sweep_bytes / max(kernel_cost(kernel).dram_bytes, 1),
+        _LEAST_FIRINGS / max(sum(mapped.firings.values()), 4 * dram_bytes / sweep_bytes, 1),
+        _LEAST_DRAM_SWEEPS * sweep_bytes / max(dram_bytes, 1),
     )
     length = math.ceil(max(share * top.trips, _LEAST_ITERATIONS * mapped.copies) / period) * period
     tail = range((top.trips - last) // period * period, top.trips)

@@ -10,7 +10,7 @@ from ...ir.errors import Source
 from ...ir.printer import format_program
 from ...ir.program import Program
 from ..compilation import Compilation
-from ..display import comparison_rows, kernel_rows, place_of, report_figures, slowest_kernels, variant_name
+from ..display import collective_rows, comparison_rows, kernel_rows, place_of, report_figures, slowest_kernels, variant_name
 from ..layout import ABSENT, count
 from ..pictures import views
 from ..report import describe_kernels, list_remarks
@@ -49,7 +49,7 @@ def report_html(report: Report) -> str:
     tables = {
         f"{place_of([report])}, {variant_name(report)}": [figures],
         _heading(report.kernels, "slowest" if report.cycles else "first"): listed,
-    }
+    } | ({"Collectives": collective_rows(report)} if report.collectives else {})
     trees = {
         f"Cycles of kernel {kernel.name}; its bottleneck is {kernel.bottleneck}": _tree(kernel.stages)
         for kernel in slowest_kernels(report.kernels, _MOST_TREES)

@@ -17,8 +17,8 @@ SPATIAL_FILL = "#f6fbf8"
 LOOP = "#7b52ab"
 LOOP_FILL = "#f1ebf8"
 
-ENGINES = {Engine.COPY: "#e69f00", Engine.MATRIX: "#2f74c0", Engine.VECTOR: "#2a9d8f"}
-ENGINE_FILLS = {Engine.COPY: "#fde9bd", Engine.MATRIX: "#c9def6", Engine.VECTOR: "#c8ebe4"}
+ENGINES = {Engine.COPY: "#e69f00", Engine.MATRIX: "#2f74c0", Engine.VECTOR: "#2a9d8f", Engine.LINK: "#9c1f5c"}
+ENGINE_FILLS = {Engine.COPY: "#fde9bd", Engine.MATRIX: "#c9def6", Engine.VECTOR: "#c8ebe4", Engine.LINK: "#f6d3e4"}
 
 # For things that only need telling apart. Neighbours in the list differ most.
 SERIES = (

@@ -6,8 +6,10 @@ from collections.abc import Iterable
 from typing import assert_never
 
 from ...ir.graph import Nest
+from ...ir.mesh import Collective
 from ...ir.program import Loop, Program, Release, SpatialKernel, Step, View
-from ...ir.schedule import Kernel
+from ...ir.schedule import Engine, Kernel
+from ..layout import BYTES, scaled
 from . import labels, palette
 from .canvas import Canvas, Origin
 from .patterns import draw_nest
@@ -32,12 +34,26 @@ def _draw_steps(canvas: Canvas, body: Iterable[Step], noun: str) -> None:
                 _draw_spatial(canvas, step)
             case Loop():
                 _draw_loop(canvas, step, noun)
+            case Collective():
+                _draw_collective(canvas, step)
             case View():
                 canvas.alias(step.tensor, step.source)
             case Release():
                 pass  # it moves no data
             case _:
                 assert_never(step)
+
+
+def _draw_collective(canvas: Canvas, collective: Collective) -> None:
+    canvas.key["between devices"] = fill = palette.ENGINE_FILLS[Engine.LINK]
+    content = labels.stack(
+        labels.text(f"{collective.kind} {collective.tensor.name}", 13, bold=True),
+        labels.note(f"{collective.side.devices} devices send {scaled(collective.link_bytes, BYTES)} each"),
+    )
+    looks = {"shape": "box", "style": "filled", "color": palette.ENGINES[Engine.LINK], "fillcolor": fill}
+    node = canvas.box(content, margin="0.1,0.06", peripheries="2", **looks)
+    canvas.reads(node, collective.reads)
+    canvas.writes(node, collective.writes)
 
 
 def _draw_spatial(canvas: Canvas, kernel: SpatialKernel) -> None:

@@ -109,8 +109,8 @@ class _Round:
             else:
                 totals[state] = Read(tensor, state.indices)
         named: dict[Expr, Expr] = {}
-        for state, merged in self._fold.merged(devices, partial).items():
-            assert isinstance(state, Ref)
+        wholes = self._fold.merged(devices, partial)
+        for state, merged in ((state, wholes[state]) for state in partial):
             tensor = Tensor(self._names.fresh(f"{state.name}_merged"), state.stored, tuple(i.axis for i in merged.free))
             definition = Definition(tensor, merged.free, replace([merged], named)[merged], states[state].span)
             totals[state] = named[merged] = Read(tensor, merged.free)
