@@ -29,6 +29,9 @@ def as_array(value: Any, parameter: Parameter) -> Array:
     """`value` as a NumPy or JAX array, of whatever type it has."""
     if type(value) is np.ndarray or _is_jax(value):
         return value
+    if isinstance(value, np.ma.MaskedArray) and value.mask.any():
+        message = f"'{parameter.name}' was given a masked array, and its mask would be lost"
+        raise Error(message, parameter.span, "pass its .filled(0), or pass the mask as a parameter of its own")
     try:
         array = _from_torch(value) if _is_torch(value) else np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as problem:

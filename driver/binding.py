@@ -8,6 +8,7 @@ from typing import Any
 from ..dsl import Parameter
 from ..ir.errors import Error, did_you_mean
 from ..ir.program import Program
+from ..ir.source import normal_name
 from .arrays import shape_of
 from .loading import Loaded, SavedProgram
 from .settings import Settings, read_integer
@@ -20,18 +21,20 @@ def bind(loaded: Loaded, positional: Sequence[Any], *named: Mapping[str, Any]) -
         message = f"too many arguments: {_signature(loaded)} was given {len(positional)}"
         raise Error(message, loaded.span)
     values = dict(zip(parameters, positional, strict=False))
-    for name, value in (item for mapping in named for item in mapping.items()):
-        require_parameter(loaded, name)
+    for key, value in (item for mapping in named for item in mapping.items()):
+        name = parameter_named(loaded, key)
         if name in values:
             raise Error(f"'{name}' was given twice", parameters[name].span)
         values[name] = value
     return {parameter: values[name] for name, parameter in parameters.items() if name in values}
 
 
-def require_parameter(loaded: Loaded, name: str, origin: str = "") -> None:
-    names = [parameter.name for parameter in loaded.parameters]
+def parameter_named(loaded: Loaded, given: str, origin: str = "") -> str:
+    """The program's own spelling of a parameter's name."""
+    name, names = normal_name(given), [parameter.name for parameter in loaded.parameters]
     if name not in names:
         raise Error(f"{origin}{_signature(loaded)} has no parameter '{name}'", loaded.span, did_you_mean(name, names))
+    return name
 
 
 def elaborate(loaded: Loaded, settings: Settings, arguments: Mapping[Parameter, Any]) -> Program:

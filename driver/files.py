@@ -20,14 +20,16 @@ import safetensors
 from ..backends.memory import require_memory
 from ..backends.protocol import Measurement
 from ..ir.errors import Error
+from ..ir.source import normal_name, on_disk, similar_file
 from ..ir.types import DType
 from .arrays import Array
-from .binding import require_parameter
+from .binding import parameter_named
 from .loading import Loaded
 from .trace import dump_trace
 
 _RAW_BYTES = {np.dtype("V2"): DType.BF16, np.dtype("V1"): DType.F8E4M3}  # as NumPy saves these types
 _E5M2_HEADER = b"{'descr': '<f1'"  # which NumPy writes, and then refuses to read
+_PICKLE_HEADERS = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
 _SAFETENSORS_TYPES = {"F8_E4M3": DType.F8E4M3, "F8_E5M2": DType.F8E5M2}  # which that library cannot hand to NumPy
 
 
@@ -36,8 +38,8 @@ def read_inputs(loaded: Loaded, flags: Iterable[str]) -> dict[str, Array]:
     inputs: dict[str, Array] = {}
     origins: dict[str, str] = {}
     for flag in flags:
-        for name, array in _read_flag(flag).items():
-            require_parameter(loaded, name, origin=f"--input {flag} gives '{name}', but ")
+        for key, array in _read_flag(flag).items():
+            name = parameter_named(loaded, key, origin=f"--input {flag} gives '{key}', but ")
             if name in inputs:
                 raise Error(f"'{name}' is given twice: by --input {origins[name]} and by --input {flag}")
             inputs[name], origins[name] = array, flag
@@ -98,16 +100,17 @@ def _portable(array: Array) -> Array:
 
 def _read_flag(flag: str) -> dict[str, Array]:
     name, equals, path = flag.partition("=")
-    if not (equals and name.isidentifier()) or os.path.exists(flag):
-        contents = _read_file(flag)
+    if not (equals and name.isidentifier()) or os.path.exists(on_disk(flag)):
+        contents = _read_file(on_disk(flag))
         if not isinstance(contents, dict):
             raise Error(f"'{flag}' holds one array, without a name", repair=f"write --input NAME={flag}")
         if not contents:
             raise Error(f"'{flag}' holds no arrays")
         return contents
-    contents = _read_file(os.path.expanduser(path))  # not every shell expands a ~ that follows a =
+    contents = _read_file(on_disk(os.path.expanduser(path)))  # not every shell expands a ~ that follows a =
     if not isinstance(contents, dict):
         return {name: contents}
+    name, contents = normal_name(name), {normal_name(key): array for key, array in contents.items()}
     if name not in contents and len(contents) != 1:
         raise Error(f"'{path}' has no array called '{name}'", repair=f"it holds {', '.join(contents) or 'none'}")
     return {name: contents[name if name in contents else next(iter(contents))]}
@@ -128,14 +131,23 @@ def _read_file(path: str) -> Array | dict[str, Array]:
             return _read_safetensors(path)
     except Error:
         raise
+    except FileNotFoundError:
+        raise Error(f"cannot read '{path}': there is no such file", repair=similar_file(path)) from None
     except OSError as problem:
         raise Error(f"cannot read '{path}': {problem.strerror or problem}") from None
     except Exception as problem:  # on damaged bytes, these readers raise a dozen unrelated types
         if "allow_pickle" in str(problem):
-            raise Error(f"'{path}' holds a pickle, which could run code", repair="save an array of numbers") from None
+            raise _pickled(path) from None
         reason = str(problem).partition("\n")[0]
         raise Error(f"cannot read '{path}', which may be damaged or cut short: {reason}") from None
-    raise Error(f"cannot read '{path}': it is not a .npy, .npz or .safetensors file")
+    if head.startswith(_PICKLE_HEADERS):
+        raise _pickled(path)
+    repair = "load it in Python, and write it with numpy.save"
+    raise Error(f"cannot read '{path}': it is not a .npy, .npz or .safetensors file", repair=repair)
+
+
+def _pickled(path: str) -> Error:
+    return Error(f"'{path}' holds a pickle, which could run code", repair="write an array of numbers with numpy.save")
 
 
 def _read_npy(file: IO[bytes]) -> Array:
@@ -154,6 +166,8 @@ def _read_npz(path: str) -> dict[str, Array]:
     with zipfile.ZipFile(path) as archive:
         require_memory(sum(member.file_size for member in archive.infolist()), f"unpacking '{path}'", None)
         for name in archive.namelist():
+            if name.endswith(".pkl"):  # as in what torch.save writes
+                raise _pickled(path)
             if not name.endswith(".npy"):
                 raise Error(f"cannot read '{path}': '{name}' in it is not a NumPy array")
             with archive.open(name) as member:

@@ -15,6 +15,7 @@ from ..dsl import Module, Parameter
 from ..ir.errors import Error, Source, Span, did_you_mean
 from ..ir.parser import parse_program
 from ..ir.program import Program
+from ..ir.source import normal_name, on_disk
 
 _IR_HEADER = re.compile(r"hrir\s+\d")
 
@@ -57,10 +58,10 @@ def load(path: str | os.PathLike[str], entry: str | None = None) -> Loaded:
     """
     if not isinstance(path, str | os.PathLike):
         raise Error(f"load takes a path, not {type(path).__name__}")
-    name = os.fspath(path)
+    name = os.fsdecode(path)
     if "\n" in name:
         raise Error("this looks like a program, not a path", repair="parse(text) reads a program from a string")
-    if name.isidentifier() and not os.path.isfile(name):
+    if name.isidentifier() and not os.path.isfile(on_disk(name)):
         return _parse_source(_example(name), entry)
     return _parse_source(dsl.read_source(name), entry)
 
@@ -98,7 +99,7 @@ def _parse_source(source: Source, entry: str | None) -> Loaded:
         return dsl.parse(source, entry)
     program = parse_program(source)
     saved = SavedProgram(program, program.span or Span(source, 1, 1))
-    if entry not in (None, program.name):
+    if entry is not None and normal_name(entry) != program.name:
         raise Error(f"there is no entry '{entry}': this IR holds only '{program.name}'", saved.span)
     return saved
 

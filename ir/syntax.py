@@ -11,8 +11,10 @@ from typing import Any, Protocol
 from lark import Lark, Token, UnexpectedInput, UnexpectedToken
 from lark.indenter import DedentError, Indenter
 
+from .characters import pasted_character
 from .errors import Error, Source, Span
 from .printer import FORMAT_VERSION
+from .source import normal_name
 
 
 class Node(Protocol):
@@ -63,21 +65,23 @@ def syntax_tree(source: Source) -> Node:
         raise Error(message, Span(source, blocks.latest.end_line or 1, 1)) from None
     except UnexpectedInput as error:
         span = Span(source, max(error.line or 1, 1), max(error.column or 1, 1))
+        if pasted := pasted_character(source, span.line):
+            raise pasted from None
         if not isinstance(error, UnexpectedToken):
             raise Error("this character has no meaning here", span) from None
         found = _TOKEN_NAMES.get(error.token.type, repr(str(error.token)) if error.token else "the end of the file")
         expected = sorted(_describe(grammar, name) for name in error.accepts or error.expected)
-        raise Error(
-            f"unexpected {found}", span, f"expected {' or '.join(expected)}" if len(expected) < 5 else None
-        ) from None
+        repair = f"expected {' or '.join(expected)}" if len(expected) < 5 else None
+        raise Error(f"unexpected {found.removeprefix('the ').removeprefix('an ')}", span, repair) from None
 
 
 def _check_version(source: Source) -> None:
     """Comes before parsing, since another version may have another grammar."""
-    found = re.search(r"^[ \t]*hrir[ \t]+(\S+)", source.text, re.MULTILINE)
+    found = re.search(r"^[ \t]*hrir[ \t]+([^\s#]+)", source.text, re.MULTILINE)
     if found and found[1] != str(FORMAT_VERSION):
         span = Span(source, source.text.count("\n", 0, found.start()) + 1, found.start(1) - found.start() + 1)
-        raise Error(f"this Headrace reads version {FORMAT_VERSION} of the IR, not {found[1]}", span)
+        message = f"this Headrace reads version {FORMAT_VERSION} of the IR, not {found[1]}"
+        raise pasted_character(source, span.line) or Error(message, span)
 
 
 def _describe(grammar: Lark, terminal: str) -> str:
@@ -94,4 +98,4 @@ def span_of(source: Source, node: Node | Token) -> Span:
 
 
 def name_of(token: Token) -> str:
-    return str(token).strip("`")
+    return normal_name(token.strip("`"))

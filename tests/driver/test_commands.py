@@ -95,7 +95,7 @@ def test_a_truncated_file_is_refused_by_name(name, kept):
     [
         ("--input x=objects.npy", "'objects.npy' holds a pickle"),
         ("--input objects.npz", "'objects.npz' holds a pickle"),
-        ("--input x=pickle.npy", "not a .npy"),
+        ("--input x=pickle.npy", "'pickle.npy' holds a pickle"),
         ("--input x=absent.npy", "cannot read 'absent.npy'"),
         ("--input .", "cannot read '.'"),
         ("--input x.npy", "--input NAME=x.npy"),
