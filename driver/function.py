@@ -137,7 +137,7 @@ class Function:
         """None for a parameter that was left out. Warm calls come this way too, so a right one is spared `bind`."""
         rest = self._parameters[len(positional) :]
         if len(positional) > len(self._parameters) or (named and not named.keys() <= {each.name for each in rest}):
-            bind(self._program, positional, named)  # raises the error that says what is wrong
+            named = {each.name: value for each, value in bind(self._program, positional, named).items()}
         arrays = list(map(as_array, positional, self._parameters))
         return arrays + [as_array(named[each.name], each) if each.name in named else None for each in rest]
 

@@ -9,6 +9,7 @@ from typing import Any, cast
 
 from ..ir.errors import Error, did_you_mean
 from ..ir.options import Options
+from ..ir.source import normal_name
 from .compilation import is_ahead
 from .loading import Loaded, SavedProgram
 from .routing import default_backend
@@ -67,7 +68,7 @@ def read_mapping(option: str, value: object) -> dict[str, Any]:
         return {}
     if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
         raise Error(f"{option} must be a dict whose keys are names", repair=f"write {option}={{'name': value}}")
-    return dict(value)
+    return {normal_name(key): item for key, item in value.items()}
 
 
 def read_integer(what: str, value: object, least: int) -> int:
@@ -99,10 +100,10 @@ def _read_parameters(loaded: Loaded, value: object) -> tuple[str, ...]:
     if not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
         raise Error(f"donate must be names of parameters, not {value!r}", repair="write donate=('keys', 'values')")
     known = [parameter.name for parameter in loaded.parameters]
-    for name in names:
+    for name in map(normal_name, names):
         if name not in known:
             raise Error(f"'{loaded.name}' has no parameter '{name}' to donate", loaded.span, did_you_mean(name, known))
-    return tuple(names)
+    return tuple(map(normal_name, names))
 
 
 def _read_chip(value: Any) -> object:
