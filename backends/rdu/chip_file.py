@@ -18,6 +18,7 @@ from typing import Any, get_type_hints
 
 import numpy as np
 
+from ...ir.characters import pasted_character
 from ...ir.errors import Error, Source, Span, did_you_mean
 from ...ir.source import read_file, start_of
 from .chip import WORD_BYTES, Chip
@@ -149,7 +150,8 @@ def _parse(source: Source) -> dict[str, Any]:
         # Before Python 3.14 the place is only in the message.
         reason, _, place = str(fault).rpartition(" (at ")
         line_number, column = map(int, re.findall(r"\d+", place) or (len(lines), len(lines[-1]) + 1))
-        raise Error(f"the chip file is not valid TOML: {reason}", Span(source, line_number, column)) from None
+        invalid = Error(f"the chip file is not valid TOML: {reason}", Span(source, line_number, column))
+        raise pasted_character(source, line_number) or invalid from None
 
 
 def _flatten(document: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
