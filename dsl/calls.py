@@ -22,9 +22,12 @@ class SizeError(Error):
 class NotAnAxisError(Error):
     """Keeps the offending value, so that a caller can tell whether it came from a variable that hides an axis."""
 
-    def __init__(self, value: Value, span: Span) -> None:
-        by_number = isinstance(value, int)
-        repair = "axes go by name, not by number" if by_number else "name an axis that an 'axis' line declares"
+    def __init__(self, value: Value, span: Span, choices: str | None = None) -> None:
+        repair = choices or "name an axis that an 'axis' line declares"
+        if isinstance(value, int):
+            repair = f"axes go by name, not by number: {repair}"
+        elif isinstance(value, Operand) and value.axes:
+            repair = f"name one of its axes, {format_axes(value.axes)}"
         super().__init__(f"expected an axis, not {describe(value)}", span, repair)
         self.value = value
 
@@ -130,7 +133,9 @@ def match_arguments(
     for argument in arguments:
         if keyword := argument.keyword:
             if keyword.text not in known:
-                habit = advice.for_keyword(keyword.text) if "over" in known else None
+                habit = advice.for_misused(name) or advice.for_keyword(keyword.text)
+                if not habit and "over" in known and keyword.text in advice.AXIS_KEYWORDS:
+                    habit = _choices_for_over(name, arguments)
                 repair = habit or did_you_mean(keyword.text, parameters) or usage()
                 raise Error(f"'{name}' has no parameter '{keyword.text}'", keyword.span, repair)
             if keyword.text in matched:
@@ -138,9 +143,26 @@ def match_arguments(
             matched[keyword.text] = argument
     for parameter in parameters:
         if parameter not in matched and parameter not in optional:
-            repair = "add over=, with the axis or axes to work along" if parameter == "over" else usage()
+            repair = _choices_for_over(name, arguments) if parameter == "over" else usage()
             raise Error(f"'{name}' needs an argument for '{parameter.lstrip('*')}'", span, repair)
     return matched
+
+
+def refuse_numbered_axis(name: str, over: Argument, arguments: Sequence[Argument]) -> None:
+    """Checks `over` at the user's own call, where the operand's axes are at hand to be offered."""
+    for part in over.parts():
+        if isinstance(part.value, int):
+            raise NotAnAxisError(part.value, over.span, _choices_for_over(name, arguments))
+
+
+def _choices_for_over(name: str, arguments: Sequence[Argument]) -> str:
+    """Offers every axis, and picks none: only an entry's parameters have an order for a number to refer to."""
+    operands = [argument.value for argument in arguments if isinstance(argument.value, Operand)]
+    needing = operands if name == "MM" else operands[:1]
+    axes = [axis for each in needing[:1] for axis in each.axes if all(axis in other.axes for other in needing)]
+    if not axes or name == "full":
+        return "write over=, with the name of an axis"
+    return "write " + " or ".join(f"over={axis.name}" for axis in axes)
 
 
 def hidden_axis(error: Error, written: Sequence[syntax.Expression], scope: Scope) -> Error | None:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 from ..ir.errors import Error, Span
 from ..ir.expr import Expr, Index, indices_of
 from ..ir.graph import Definition, Nest
 from ..ir.program import Program
-from ..ir.types import DType, Names, Tensor
+from ..ir.types import Axis, DType, Names, Tensor
 from ..ir.walk import Substitution, postorder
 from . import syntax
 from .builder import GraphBuilder
@@ -74,17 +75,27 @@ def _split_results(entry: syntax.Function, returned: Argument, count: int) -> li
 
 def _checked_result(result: Argument, output: Tensor) -> Number:
     value = result.number()
-    extra = [axis.name for axis in axes_of(value) if axis not in output.axes]
-    missing = [axis.name for axis in output.axes if axis not in axes_of(value)]
-    if extra or missing:
-        declared = format_type(output.dtype, output.axes)
-        repair = f"reduce over '{extra[0]}'" if extra else f"repeat it with full(..., over={missing[0]})"
-        if extra and missing:
-            repair = f"rename(..., {extra[0]}, {missing[0]}) renames an axis"
-        message = f"the result is declared {declared}, but this is {describe(value)}"
-        raise Error(message, result.span, f"{repair}, or change the declaration")
+    if set(axes_of(value)) != set(output.axes):
+        message = f"the result is declared {format_type(output.dtype, output.axes)}, but this is {describe(value)}"
+        raise Error(message, result.span, f"{_repair_for_axes(axes_of(value), output.axes)}, or change the declaration")
     _refuse_float_for_integer(value, output, "result", result.span)
     return value
+
+
+def _repair_for_axes(found: tuple[Axis, ...], declared: tuple[Axis, ...]) -> str:
+    extra, missing = [axis for axis in found if axis not in declared], [axis for axis in declared if axis not in found]
+    repair = f"sum(..., over={_as_over(extra)})" if extra else "..."
+    repair = f"repeat it with full({repair}, over={_as_over(missing)})" if missing else f"reduce it, as in {repair}"
+    # In NumPy, `x + y` lines up any two axes of one length, and `x @ x.T` tells two uses of one axis apart.
+    for old, new in itertools.product(extra or found, missing or declared):
+        if old.size == new.size:
+            renaming = f"rename(..., {old.name}, {new.name})"
+            return f"write {renaming}" if extra and missing else f"give one operand {renaming}, or {repair}"
+    return repair
+
+
+def _as_over(axes: Sequence[Axis]) -> str:
+    return axes[0].name if len(axes) == 1 else f"({', '.join(axis.name for axis in axes)})"
 
 
 def _refuse_float_for_integer(value: Number, tensor: Tensor, role: str, span: Span) -> None:

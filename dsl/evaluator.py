@@ -12,9 +12,9 @@ from typing import assert_never
 
 from ..ir.errors import Error, Span
 from ..ir.types import Axis, DType
-from . import advice, syntax
+from . import syntax
 from .builder import GraphBuilder
-from .calls import Argument, Call, hidden_axis, match_arguments
+from .calls import Argument, Call, hidden_axis, match_arguments, refuse_numbered_axis
 from .limits import MAX_NESTING, too_deep_in_itself
 from .loops import run_loop
 from .scalars import OPERATIONS
@@ -118,13 +118,16 @@ class Evaluator:
         if not isinstance(function, Closure | Builtin):
             raise _not_callable(function, node.function, scope)
         by_position = dict(enumerate(_parameters(function)))
-        arguments = []
+        arguments, over = [], None
         for position, argument in enumerate(node.arguments):
             parameter = argument.keyword.text if argument.keyword else by_position.get(position)
             wants_axis = parameter in (_AXIS_PARAMETERS if isinstance(function, Builtin) else ("over",))
             value = yield self.evaluate(argument.value, scope, wants_axis=wants_axis)
             arguments.append(Argument(value, argument.value.span, argument.keyword))
+            over = arguments[-1] if parameter == "over" and "over" in by_position.values() else over
         try:
+            if over and (isinstance(function, Builtin) or function.scope is self._prelude):
+                refuse_numbered_axis(function.name, over, arguments)
             result: Value = yield self._apply(function, arguments, node.span, scope, target)
         except Error as error:
             # Arguments are searched from the last, where axes go: in `MM(q, k, over=k)` the second `k` is at fault.
@@ -235,7 +238,7 @@ def _recursion(closure: Closure, span: Span) -> Error:
 
 
 def _not_callable(value: Value, node: Expression, scope: Scope) -> Error:
-    repair = advice.for_name("astype") if isinstance(value, DType) else "is an operator missing after it?"
+    repair = f"write cast(x, {value})" if isinstance(value, DType) else "is an operator missing after it?"
     if isinstance(node, Name) and scope.hidden_by(node.text) and (binding := scope.find(node.text)):
         repair = f"the name bound at {binding.span} hides the function '{node.text}'; rename it"
     return Error(f"{describe(value)} cannot be called", node.span, repair)

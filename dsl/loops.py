@@ -11,6 +11,7 @@ from ..ir.expr import Const, apply
 from ..ir.program import Carry, Loop
 from ..ir.types import Axis, DType, Tensor
 from . import syntax
+from .advice import FOR_LOOP
 from .calls import Argument, hidden_axis
 from .limits import MAX_NESTING, too_deep
 from .promotion import element_as, join, promote
@@ -96,8 +97,7 @@ class _LoopBuilder:
         try:
             return Argument(value, node.span).axis()
         except Error as error:
-            repair = "declare 'axis step = 10', then write 'for i in step:'"
-            raise hidden_axis(error, [node], self._scope) or Error(error.message, node.span, repair) from None
+            raise hidden_axis(error, [node], self._scope) or Error(error.message, node.span, FOR_LOOP) from None
 
     def _control(self) -> Tensor:
         if isinstance(self._statement, syntax.While):

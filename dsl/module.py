@@ -14,14 +14,15 @@ import numpy as np
 
 from ..ir.errors import Error, Source, Span, did_you_mean
 from ..ir.program import Program
+from ..ir.source import normal_name
 from ..ir.types import LARGEST_SIZE
 from . import syntax
 from .callgraph import check_call_count
 from .calls import SizeError
 from .constants import checked
 from .entry import elaborate_entry
-from .parser import normal_name, parse_declarations
-from .signature import Parameter, dtype_named, find_entry, parameters_of, results_of
+from .parser import parse_declarations
+from .signature import Parameter, dtype_named, find_entry, parameters_of, refuse_constants_as_axes, results_of
 from .toplevel import check_distinct
 from .values import Constant
 
@@ -102,6 +103,7 @@ def parse(source: Source, entry: str | None = None) -> Module:
     check_distinct(declarations)
     axes = {each.name: each.span for each in declarations if isinstance(each, syntax.AxisDeclaration)}
     function = find_entry(declarations, entry, source)
+    refuse_constants_as_axes(function, declarations)
     parameters, results = parameters_of(function, axes), results_of(function, axes)
     check_call_count(declarations, function)
     module = Module(function.name, source, function.span, axes, parameters, results, declarations, function)

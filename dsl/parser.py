@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-import unicodedata
 from collections.abc import Iterable
 from importlib import resources
 from typing import TypeAlias
@@ -14,9 +13,11 @@ from lark import Lark, Transformer, UnexpectedToken, v_args
 
 from ..ir.errors import Error, Source, Span
 from ..ir.ops import OPS
+from ..ir.source import normal_name
 from . import advice, syntax
 from .limits import MAX_CONSTANT_BITS, MAX_NESTING, too_deep, too_many_bits
 from .syntax import Expression, Name
+from .syntax_errors import syntax_error
 from .tokens import Lexeme, tokenize
 
 _BINARY = {op.symbol: name for name, op in OPS.items() if op.symbol} | {"**": "pow"}
@@ -34,13 +35,8 @@ def parse_declarations(source: Source) -> tuple[syntax.Declaration, ...]:
         try:
             declarations: tuple[syntax.Declaration, ...] = parser.feed_token(token)
         except UnexpectedToken as fault:
-            raise advice.syntax_error(tokens, position, fault.expected) from None
+            raise syntax_error(tokens, position, fault.expected) from None
     return declarations
-
-
-def normal_name(text: str) -> str:
-    """Spellings that look alike are one name, as in Python."""
-    return unicodedata.normalize("NFKC", text)
 
 
 @functools.cache
@@ -100,12 +96,14 @@ class _Builder(Transformer[Lexeme, object]):
         for axis in axes:
             if not isinstance(axis, Name):
                 repair = "declare 'axis rows = 4' at the top level, then write f32[rows]"
+                if isinstance(axis, syntax.Literal) and axis.value == 1:
+                    repair = advice.BY_NAME
                 raise Error("type brackets hold only the names of axes", axis.span, repair)
         return syntax.Type(dtype, tuple(axis for axis in axes if isinstance(axis, Name)))
 
     def for_loop(self, keyword: Lexeme, counter: Expression, axis: Expression, body: _Block) -> syntax.For:
         if not isinstance(counter, Name):
-            raise Error("a 'for' has one counter", counter.span, "write 'for i in axis:', and nest loops for more")
+            raise Error("a 'for' has one counter", counter.span, advice.FOR_LOOP)
         return syntax.For(counter, axis, _loop_body(body), keyword.span)
 
     def while_loop(self, keyword: Lexeme, condition: Expression, body: _Block) -> syntax.While:
@@ -127,8 +125,9 @@ class _Builder(Transformer[Lexeme, object]):
 
     def bare(self, value: Expression) -> None:
         callee = value.function if isinstance(value, syntax.Call) else None
-        repair = advice.for_name(callee.text) if isinstance(callee, Name) else None
-        raise Error("this value is never used", value.span, repair or "assign it to a name, or return it")
+        prints = isinstance(callee, Name) and callee.text == "print"
+        repair = advice.for_name("print") if prints else "assign it to a name, or return it"
+        raise Error("this value is never used", value.span, repair)
 
     def tuple_(self, *items: Expression) -> syntax.Tuple:
         return syntax.Tuple(items, _through(items[0].span, items[-1].span))
@@ -159,7 +158,8 @@ class _Builder(Transformer[Lexeme, object]):
         _refuse_repeats((argument.keyword for argument in arguments if argument.keyword), "argument")
         for earlier, later in itertools.pairwise(arguments):
             if earlier.keyword and not later.keyword:
-                raise Error("an argument by position follows one by keyword", later.value.span, "move it forward")
+                repair = f"move it forward; or, to compare, write {earlier.keyword.text} == ..."
+                raise Error("an argument by position follows one by keyword", later.value.span, repair)
         close = rest[-1]
         assert isinstance(close, Lexeme)
         return syntax.Call(function, arguments, _through(function.span, close.span))

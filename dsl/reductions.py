@@ -123,7 +123,11 @@ def _by_function(call: Call, operands: list[Number], over: tuple[Axis, ...]) -> 
 def _identities(call: Call) -> list[Number]:
     name = call["op"].function().name
     if "init" not in call.arguments:
-        repair = "write Reduce(add, x, over=axis)" if name == "sum" else "add init=, the value that changes nothing"
+        repair = "add init=, the value that changes nothing"
+        if name in ("sum", "mean", "variance", "logsumexp"):
+            repair = (
+                "write Reduce(add, x, over=axis)" if name == "sum" else f"write {name}(x, over=axis), with no Reduce"
+            )
         raise Error(f"a Reduce by '{name}' needs its identity", call["op"].span, repair)
     init = call["init"]
     _check_like_operand(call, init, "init= must be")

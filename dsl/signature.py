@@ -6,21 +6,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from ..ir.errors import Error, Source, Span, did_you_mean
+from ..ir.source import normal_name
 from ..ir.types import DType, Names
-from . import syntax
+from . import advice, syntax
 from .limits import check_rank
-from .parser import normal_name
 from .scope import unknown_axis
 
 _TYPES = {dtype.value: dtype for dtype in DType}
-_OTHER_SPELLINGS = {
-    **dict.fromkeys(("float", "float32", "float64", "f64", "double"), DType.F32),
-    **dict.fromkeys(("int", "int32", "int64", "i64"), DType.I32),
-    "bfloat16": DType.BF16,
-    "float16": DType.F16,
-    **dict.fromkeys(("float8_e4m3fn", "f8e4m3fn", "e4m3"), DType.F8E4M3),
-    **dict.fromkeys(("float8_e5m2", "e5m2"), DType.F8E5M2),
-}
 
 
 @dataclass(frozen=True)
@@ -53,6 +45,16 @@ def find_entry(declarations: Sequence[syntax.Declaration], name: str | None, sou
     return entry
 
 
+def refuse_constants_as_axes(entry: syntax.Function, declarations: Sequence[syntax.Declaration]) -> None:
+    """`n = 4` and then `f32[n]`, which is how a shape is given in NumPy."""
+    assignments = (each for each in declarations if isinstance(each, syntax.Assign))
+    constants = {name.text: name.span for each in assignments for name in syntax.names_bound(each)}
+    for axis in (axis for parameter in entry.parameters if parameter.type for axis in parameter.type.axes):
+        if place := constants.get(axis.text):
+            repair = f"start line {place.line} with 'axis', and write size({axis.text}) where you mean the number"
+            raise Error(f"'{axis.text}' is a constant, not an axis", axis.span, repair)
+
+
 def parameters_of(entry: syntax.Function, axes: Collection[str]) -> tuple[Parameter, ...]:
     parameters = []
     for parameter in entry.parameters:
@@ -77,7 +79,7 @@ def dtype_named(name: str, span: Span) -> DType:
         return _TYPES[name]
     if name.lower() == "tuple":
         raise Error(f"unknown type '{name}'", span, "write several results in brackets: -> (f32[rows], i32)")
-    repair = f"write {_OTHER_SPELLINGS[name]}" if name in _OTHER_SPELLINGS else f"the types are {', '.join(_TYPES)}"
+    repair = f"write {advice.TYPES[name]}" if name in advice.TYPES else f"the types are {', '.join(_TYPES)}"
     raise Error(f"unknown type '{name}'", span, repair)
 
 

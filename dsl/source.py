@@ -10,7 +10,7 @@ from .limits import MAX_SOURCE_BYTES
 
 
 def make_source(name: str, text: str) -> Source:
-    """`text` without its byte-order mark, and with `\\n` for every line end."""
+    """A program that was given as a string, cleaned as a file's text is."""
     if not isinstance(text, str):
         raise Error(f"a program is text, not {type(text).__name__}", start_of(name))
     if len(text) > MAX_SOURCE_BYTES or len(text.encode(errors="replace")) > MAX_SOURCE_BYTES:

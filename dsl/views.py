@@ -15,6 +15,7 @@ from ..ir.errors import Error
 from ..ir.expr import Const, Expr, Index, apply, constant
 from ..ir.types import Axis, DType
 from ..ir.walk import postorder, with_args
+from . import advice
 from .calls import Argument, Call, SizeError
 from .constants import checked
 from .limits import check_rank
@@ -35,6 +36,8 @@ def _index(call: Call) -> Operand:
 
 
 def _full(call: Call) -> Operand:
+    if isinstance(call["value"].value, tuple | Axis):
+        raise Error("'full' takes the value first, and then the axes", call["value"].span, advice.for_name("full"))
     value = as_operand(call["value"].number(), call["value"].span)
     return dataclasses.replace(value, axes=_widened(value, call))
 
