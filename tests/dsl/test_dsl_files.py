@@ -1,6 +1,5 @@
-"""Files as people save them, programs at the limits, and damaged ones."""
+"""Files as people save them, and programs at the limits."""
 
-import random
 import re
 from pathlib import Path
 
@@ -13,7 +12,6 @@ from programs_for_dsl import graph, module
 
 ROOT = Path(__file__).parents[2]
 MANUAL = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/language.md").read_text(encoding="utf-8"), re.S | re.M)
-PROGRAMS = MANUAL + [path.read_text(encoding="utf-8") for path in sorted((ROOT / "examples").glob("*.hr"))]
 
 CLEAN = '''"""Température."""
 axis côté = 4,  # a comment
@@ -160,28 +158,3 @@ def test_a_function_may_be_entered_again_up_to_the_limit():
 @pytest.mark.parametrize("text", MANUAL, ids=range(len(MANUAL)))
 def test_the_manual(text):
     verify(parse(make_source("manual.hr", text)).elaborate())
-
-
-WORDS = re.compile(r"\w+|\s+|.")
-SPARE = "( ) , () 0 -1 0.5 1e999 2**40 True nan = += : . [ ] \n \t \\ ' # lambda for while i32 bool over= add argmax é"
-
-
-def mutated(rng):
-    words = WORDS.findall(rng.choice(PROGRAMS))
-    for _ in range(rng.randint(1, 2)):
-        at = rng.choice([position for position, word in enumerate(words) if word != " "])
-        alike = [word for word in words if word[:1].isalnum() == words[at][:1].isalnum()]
-        words[at] = rng.choice([rng.choice(alike)] * 4 + [rng.choice(SPARE.split(" "))] * 2 + ["", words[at] * 2])
-    return "".join(words)
-
-
-def test_a_damaged_file_gives_a_valid_graph_or_a_located_error():
-    rng = random.Random(0)
-    for _ in range(1000):
-        source = make_source("mutant.hr", mutated(rng))
-        try:
-            program = parse(source).elaborate()
-        except Error as error:
-            assert error.span.source is source and str(error)
-        else:
-            verify(program)

@@ -1,0 +1,109 @@
+"""A damaged program, schedule or chip file is either read, or refused with an `hr.Error` that says where.
+
+HEADRACE_MUTANTS sets how many files of each kind are tried. A mutant depends on its number alone.
+"""
+
+import functools
+import os
+import random
+import re
+from importlib import resources
+from pathlib import Path
+
+import headrace as hr
+import pytest
+from headrace.backends import get_backend
+from headrace.backends.rdu.chip_file import PRESETS
+from headrace.ir.options import Options
+from headrace.ir.printer import format_program
+from headrace.ir.verify import verify
+from headrace.passes import run_passes
+from mutants import TOKEN, mutate
+from support import EXAMPLES, TINY_LLAMA, example, graph
+
+COUNT = int(os.environ.get("HEADRACE_MUTANTS", "200"))
+TARGETS = {"cpu": "xla", "hopper": "xla", "tpu": "xla", "rdu": "rdu"}
+MANUAL = Path(__file__).parents[1] / "docs"
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (MANUAL / page).read_text(encoding="utf-8"), re.S | re.M)
+
+
+def uncommented(text):
+    return re.sub(r'(?m)^ *(#.*|""".*""")\n| +#.*', "", text)
+
+
+def passes(program, target):
+    options = Options(target=None if target == "rdu" else target)
+    return run_passes(program, get_backend(TARGETS[target]).target(options), options)
+
+
+@functools.cache
+def programs():
+    return [*blocks("language.md", "python"), *(uncommented(example(name)) for name in (*EXAMPLES, "llama"))]
+
+
+@functools.cache
+def schedules():
+    """The IR after every pass. A short run makes do with a few programs, each for one target."""
+    graphs = [graph(text) for text in blocks("language.md", "python")] + [graph(example(name)) for name in EXAMPLES]
+    pairs = [(program, target) for program in graphs for target in TARGETS]
+    pairs = [*pairs, (graph(example("llama"), sizes=TINY_LLAMA), "rdu")] if COUNT > 1000 else pairs[::11]
+    printed = [format_program(each) for pair in pairs for each in passes(*pair).values()]
+    return [*dict.fromkeys(printed), *blocks("ir.md", "text"), example("strip_matmul", ".hrir")]
+
+
+@functools.cache
+def chips():
+    presets = [resources.files("headrace.backends.rdu").joinpath(f"{name}.toml").read_text("utf-8") for name in PRESETS]
+    return [*map(uncommented, presets), *blocks("chips.md", "toml")]
+
+
+ORIGINALS = {".hr": programs, ".hrir": schedules, ".toml": chips}
+
+
+@functools.cache
+def vocabulary(suffix):
+    return sorted({token for text in ORIGINALS[suffix]() for token in TOKEN.findall(text)})
+
+
+def mutant(suffix, number):
+    rng = random.Random(number)
+    return mutate(rng.choice(ORIGINALS[suffix]()).encode(), vocabulary(suffix), rng)
+
+
+def refusal(path):
+    """Reads a file as far as the verifier, and gives the error that stops it, if one does."""
+    try:
+        if path.suffix == ".toml":
+            hr.load_chip(path)
+        else:
+            verify(hr.load(path).elaborate({}, {}, {}))
+    except hr.Error as error:
+        return error
+    return None
+
+
+def schedule(path, number):
+    """Takes a program that was read through the passes, which may refuse it, as long as they do so politely."""
+    program = hr.load(path).elaborate({}, {}, {})
+    try:
+        passes(program, program.target if program.target in TARGETS else random.Random(number).choice([*TARGETS]))
+    except hr.Error as error:
+        assert error.message in str(error)
+
+
+@pytest.mark.parametrize("suffix", ORIGINALS)
+def test_a_mutant_is_read_or_refused_at_its_place(suffix, tmp_path):
+    path, read = tmp_path / f"mutant{suffix}", 0
+    for number in range(COUNT):
+        path.write_bytes(mutant(suffix, number))  # and there it stays, if it fails
+        if error := refusal(path):
+            assert str(error).startswith(f"{path}:{error.span.line}:{error.span.column}: error: ")
+        else:
+            read += 1
+            if suffix != ".toml" and read % 4 == 0:
+                schedule(path, number)
+    print(f"{suffix}: {read:,} of {COUNT:,} mutants were read")
+    assert 0 < read < COUNT
