@@ -1,10 +1,12 @@
 """The emulator beside published figures, and its own speed: `python benchmarks/rdu.py [PART ...]`.
 
-The parts are cycles, speed, llama and sampling. Cycles are the same on every machine. Timing a command needs a Unix.
+The parts are cycles, speed, llama, sockets and sampling. Cycles are the same on every machine. Timing a command needs a
+Unix.
 """
 
 from __future__ import annotations
 
+import math
 import os
 import subprocess
 import sys
@@ -15,6 +17,10 @@ import headrace as hr
 
 LARGE = {"batch": 4, "head": 16, "seq": 4096, "dim": 128}
 CHIPS = ("plasticine", "sn40l")
+PRODUCT = """axis batch = 1, m = 1, k = 1, n = 1
+def product(a: bf16[batch, m, k], b: bf16[k, n]) -> bf16[batch, m, n]:
+    return MM(a, b, over=k)
+"""
 
 
 def timed(name: str, entry: str | None = None, **options: Any) -> Any:
@@ -84,7 +90,38 @@ def llama() -> None:
     print(f"on hopper: {hr.jit(hr.load('llama'), target='hopper', donate=caches).lower().kernel_calls} calls")
 
 
+def sockets() -> None:
+    """A product split along its summed axis, on the sockets of a lecture's table; and Llama on eight SN40Ls."""
+    sizes = {"batch": 16, "m": 24_576, "k": 131_072, "n": 8_192}
+    flops = 2 * math.prod(sizes.values())
+    for count, gigabytes_per_second in ((8, 655), (16, 623), (32, 416)):
+        # That many multiply-adds a cycle, at this clock, are the table's 1,593 TFLOP/s.
+        chip = hr.load_chip("sn40l", {"clock_ghz": 3.9889, "link.gigabytes_per_second": gigabytes_per_second})
+        least_seconds = flops / count / (2 * chip.pcu.count * chip.pcu.lanes * chip.pcu.stages * chip.clock_ghz * 1e9)
+        for overlap in (False, True):
+            start = time.perf_counter()
+            function = hr.jit(hr.parse(PRODUCT), "rdu", chip=chip, sizes=sizes, shard={"k": count}, overlap=overlap)
+            report = function.profile(timing_only=True)
+            (collective,) = report.collectives
+            parts = " + ".join(f"{kernel.cycles / chip.clock_ghz / 1e6:.1f}" for kernel in report.kernels)
+            print(
+                f"{count} sockets, overlap {overlap}: {parts} ms, utilisation {least_seconds / report.seconds:.1%}; "
+                f"{collective.kind} {collective.cycles / chip.clock_ghz / 1e6:.1f} ms, {collective.hidden:.0%} hidden; "
+                f"simulated in {time.perf_counter() - start:.1f} s"
+            )
+    peak = hr.load_chip("sn40l").dram.peak_bytes_per_second
+    options = {"chip": "sn40l", "donate": ("keys", "values")}
+    alone = timed("llama", **options)
+    shard = {("head", "hidden", "vocab"): 8}
+    for settings in ({}, {"link.latency_cycles": 3200}, {"link.gigabytes_per_second": 50}):
+        row = timed("llama", **options | {"chip": hr.load_chip("sn40l", settings)}, shard=shard)
+        print(
+            f"llama on 8 sockets {settings or ''}: {row.kernel_calls} calls, {row.cycles:,} cycles, "
+            f"{alone.cycles / row.cycles:.2f} times one's speed, HBM {row.dram_bytes / row.seconds / peak:.1%}"
+        )
+
+
 if __name__ == "__main__":
-    parts = {"cycles": cycles, "speed": speed, "llama": llama, "sampling": sampling}
+    parts = {"cycles": cycles, "speed": speed, "llama": llama, "sockets": sockets, "sampling": sampling}
     for part in sys.argv[1:] or parts:
         parts[part]()

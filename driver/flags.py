@@ -131,7 +131,9 @@ class Common:
         return dataclasses.replace(self, **changes)
 
     def sweeps_only_the_chip(self) -> bool:
-        swept = [field for field in _SWEEPABLE if any("," in text for text in getattr(self, field) or ())]
+        swept = [
+            field for field in _SWEEPABLE if any("," in text.partition("=")[2] for text in getattr(self, field) or ())
+        ]
         return swept == ["chip_settings"]
 
     def _passes(self) -> object:
@@ -216,5 +218,6 @@ _SWEEPABLE = {  # by their fields in `Common`
     "sizes": _Sweepable("--size", "seq=256,512", int),
     "constants": _Sweepable("--const", "window=128,256", _number),
     "tile": _Sweepable("--tile", "kv=32,64", int, prefix="tile."),
+    "shard": _Sweepable("--shard", "head=2,4", int, prefix="shard."),
     "chip_settings": _Sweepable("--set", "dram.channels=1,2", _figure),
 }

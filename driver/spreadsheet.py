@@ -23,7 +23,9 @@ def format_csv(records: Sequence[Mapping[str, Any]]) -> str:
 
 def _flattened(record: Mapping[str, Any]) -> dict[str, Any]:
     point = {f"point.{name}" if name in record else name: value for name, value in record.get("point", {}).items()}
-    figures = {name: value for name, value in record.items() if name not in ("point", "kernels", "collectives", "remarks")}
+    figures = {
+        name: value for name, value in record.items() if name not in ("point", "kernels", "collectives", "remarks")
+    }
     figures["link_bytes"] = sum(each["link_bytes"] * (each["calls"] or 0) for each in record["collectives"])
     return point | figures | {"remarks": " | ".join(record["remarks"])}
 

@@ -26,15 +26,17 @@ from ..ir.program import Program, Step, View, is_plain_nest, map_regions, map_st
 from ..ir.target import Target
 from ..ir.types import Names, Tensor
 from .cuts import later_cuts
+from .early_reads import with_early_reads
 from .grouping import Group
 from .prices import is_cheaper_than_a_launch, is_cheaper_than_its_value
 
 
 def fuse(program: Program, target: Target, options: Options) -> Program:
     remarks: list[Remark] = []
-    kept = set(program.inputs).difference(program.donated)
+    kept, tensor_names = set(program.inputs).difference(program.donated), program.unused_names()
 
     def fused(steps: list[Step], results: set[Tensor]) -> list[Step]:
+        steps = with_early_reads(steps, kept | results, tensor_names)
         region = _Region(steps, results, kept, target, cuts={})
         if cuts := later_cuts(region.steps, region.refusals):
             again = _Region(steps, results, kept, target, cuts)

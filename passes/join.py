@@ -64,11 +64,15 @@ class _Joiner:
         while start < len(steps):
             end = next((place for place in range(start, len(steps)) if not self._can_join(steps[place])), len(steps))
             stop = self._reach(steps, start, end, joined)
-            launches = [step for step in steps[start:stop] if not isinstance(step, View)]
-            is_worth_it = end > start and (len(launches) > 1 or any(isinstance(step, Loop) for step in launches))
-            fits = is_worth_it and (len(launches) > 1 or self._room_for(joined(start, stop)) is None)
-            yield from [joined(start, stop)] if fits else steps[start:stop]
+            is_joined = end > start and self._saves_a_launch(joined(start, stop), steps[start:stop])
+            yield from [joined(start, stop)] if is_joined else steps[start:stop]
             start = stop
+
+    def _saves_a_launch(self, kernel: SpatialKernel, steps: list[Step]) -> bool:
+        """`_reach` has found room for several steps, but has not asked about a loop that stands alone."""
+        launches = [step for step in steps if not isinstance(step, View)]
+        is_lone_loop = len(launches) == 1 and isinstance(launches[0], Loop)
+        return self._room_for(kernel) is None if is_lone_loop else len(launches) > 1
 
     def _reach(self, steps: list[Step], start: int, end: int, joined: Callable[[int, int], SpatialKernel]) -> int:
         """Where a kernel that begins at `start` stops. A longer one can need less, if it keeps more values on chip."""

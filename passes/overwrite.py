@@ -23,6 +23,7 @@ from ..ir.types import Names, Tensor
 
 
 def overwrite(program: Program, target: Target, options: Options) -> Program:
+    # Mark every scatter. Of those that are unsafe, a copy before their loop mends some; the rest lose their marks.
     hopeful = _in_place_but_for(program, ())
     unsafe = unsafe_overwrites(hopeful)
     entries = {step: entry for step in unsafe if (entry := _entry(step.overwrites, program))}

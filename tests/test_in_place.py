@@ -22,6 +22,8 @@ IN_PLACE = {
     "twice": f"a = {PUT}; return Scatter(max, a, at + 1, exp(u), over=n)",
     "from its old value": "return Scatter(replace, a, at, 2 * Gather(a, at - 1, n), over=n)",
     "read before, used after": "old = 2 * Gather(a, at, n); a = " + PUT + "; return Scatter(add, a, 0, old, over=n)",
+    "a slice used after": "old = Gather(a, at, n); a = " + PUT + "; return Scatter(add, a, 0, old, over=n)",
+    "a swap": "b = Scatter(replace, a, 0, Gather(a, at, n), n); return Scatter(replace, b, at, Gather(a, 0, n), n)",
     "at many positions": "return Scatter(add, a, index(step) // 2, u, over=n)",
     "out of range": "return Scatter(replace, a, at - 9, u, over=n)",
     "in a for": IN_A_LOOP,
@@ -61,6 +63,8 @@ def test_xla_takes_a_donated_array_but_not_for_a_profile():
     assert not a.is_deleted()
     assert function(a, np.ones(8)).sum() == 8
     assert a.is_deleted()
+    with pytest.raises(hr.Error, match="the array for 'a' is gone"):
+        function(a, np.ones(8))
     assert jax.vmap(function)(jnp.zeros((2, 64, 8)), jnp.ones((2, 8))).sum() == 16
 
 

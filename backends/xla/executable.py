@@ -6,6 +6,7 @@ import contextlib
 import re
 import statistics
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -62,7 +63,7 @@ class Compiled:
         results.__name__ = program.name
         function = jax.custom_jvp(results)
         function.defjvp(refuse_to_differentiate)
-        self._donated = tuple(place for place, tensor in enumerate(program.inputs) if tensor in program.donated)
+        self._donated = tuple(_reusable_inputs(program))
         self._results, self._jitted = results, jax.jit(function, donate_argnums=self._donated)
         self._has_run = False
 
@@ -89,6 +90,19 @@ class Compiled:
         )
 
     def __call__(self, arrays: Sequence[Array]) -> tuple[Array, ...]:
+        try:
+            return self._call(arrays)
+        except (ValueError, RuntimeError):
+            self._require_alive(arrays)
+            raise
+
+    def _require_alive(self, arrays: Sequence[Array]) -> None:
+        for tensor, array in zip(self.program.inputs, arrays, strict=True):
+            if isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer) and array.is_deleted():
+                message = f"the array for '{tensor.name}' is gone: it was donated to an earlier call, or deleted"
+                raise Error(message, self.program.span, "pass the array that that call returned") from None
+
+    def _call(self, arrays: Sequence[Array]) -> tuple[Array, ...]:
         if self._donated:
             arrays = self._unshared(arrays)
         if self._spread:
@@ -200,6 +214,15 @@ class Compiled:
             carried = lax.while_loop(lambda each: each[0][condition], lambda each: trip({}, each), carried)
         tensors.update(zip(loop.writes, carried[0], strict=True))
         trips.update(carried[1])
+
+
+def _reusable_inputs(program: Program) -> Iterator[int]:
+    """The places of the donated inputs that a result can take the memory of. XLA has no use for any other."""
+    wanted = Counter((tensor.dtype, tensor.size_bytes) for tensor in program.outputs)
+    for place, tensor in enumerate(program.inputs):
+        if tensor in program.donated and wanted[tensor.dtype, tensor.size_bytes]:
+            wanted[tensor.dtype, tensor.size_bytes] -= 1
+            yield place
 
 
 def _count_launches(compiled: Any, arrays: Sequence[Array]) -> int | None:

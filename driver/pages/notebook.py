@@ -10,7 +10,15 @@ from ...ir.errors import Source
 from ...ir.printer import format_program
 from ...ir.program import Program
 from ..compilation import Compilation
-from ..display import collective_rows, comparison_rows, kernel_rows, place_of, report_figures, slowest_kernels, variant_name
+from ..display import (
+    collective_rows,
+    comparison_rows,
+    kernel_rows,
+    place_of,
+    report_figures,
+    slowest_kernels,
+    variant_name,
+)
 from ..layout import ABSENT, count
 from ..pictures import views
 from ..report import describe_kernels, list_remarks

@@ -82,15 +82,12 @@ class Placement:
 
     def _bytes(self, definition: Definition, index: Index, side: Side) -> int:
         """Roughly what cutting this index would send."""
-        moved = {
-            read.tensor
-            for read in reads_in([definition.body])
-            if (place := self.places[read.tensor].get(side)) is not None and lined_up(read, index, side) != place
-        }
-        return (
-            sum(tensor.size_bytes for tensor in moved)
-            + (index not in definition.indices) * definition.tensor.size_bytes
-        )
+        moved = 0 if index in definition.indices else definition.tensor.size_bytes
+        for read in reads_in([definition.body]):
+            place, wanted = self.places[read.tensor].get(side), lined_up(read, index, side)
+            if place not in (None, wanted):  # an all-gather brings all of it, and an all-to-all only a piece
+                moved += read.tensor.size_bytes // (1 if wanted is None else side.devices)
+        return moved
 
     def _backwards(
         self, steps: list[Step], side: Side, results: tuple[Tensor, ...]

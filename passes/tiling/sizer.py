@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -19,6 +20,8 @@ from .roles import roles_of
 from .search import candidates, descend
 from .skipping import skip_tiles
 from .stages import StageCutter
+
+_SHARE_BESIDE_GIVEN_TILES = 0.5
 
 
 @dataclass(frozen=True)
@@ -49,8 +52,12 @@ class Sizer:
     def choose(self, target: Target) -> Tiles:
         """Leaves room for the slots that `metapipeline` will want. Failing that, the target's rules give way."""
         slots = self._options.buffers if self._options.pipeline else 1
-        for attempt in dict.fromkeys([(slots, True), (slots or 1, True), (slots or 1, False)]):
-            tiles, fits = self._search(target, *attempt)
+        attempts = [(target, slots, True), *([] if slots else [(target, 1, True)]), (target, slots or 1, False)]
+        if target.spatial and self._options.tile:  # the user's tiles may leave nothing of the share that we plan for
+            roomy = dataclasses.replace(target.local, planned_share=_SHARE_BESIDE_GIVEN_TILES)
+            attempts.insert(1, (dataclasses.replace(target, local=roomy, staging=roomy), slots, True))
+        for attempt in attempts:
+            tiles, fits = self._search(*attempt)
             if fits:
                 break
         return tiles
