@@ -38,7 +38,9 @@ def test_drawing_from_python(tmp_path, monkeypatch):
 
 def test_the_commands(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for line in "".join(blocks("command-line.md", "sh") + blocks("pictures.md", "sh")).splitlines():
+    for line in "".join(
+        blocks("command-line.md", "sh") + blocks("pictures.md", "sh") + blocks("sharding.md", "sh")
+    ).splitlines():
         run(line)
 
 
