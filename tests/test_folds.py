@@ -62,7 +62,7 @@ def test_merging_two_sweeps_gives_the_states_of_one(formula, cut):
         part = Index(Axis("part", 2), 0)
         partial = {state: Ref(f"partial {state.name}", state.stored, (part,)) for state in whole}
         refs = {partial[state]: Tile((part,), np.stack([half[state].array for half in halves])) for state in whole}
-        merged = fold.merged(part, partial)
+        merged = fold.merged((part,), partial)
         values = NumpyEvaluator(tensors, np.float64, refs=refs).evaluate([merged[state] for state in whole])
     expected = [tile.array for tile in whole.values()]
     np.testing.assert_allclose([tile.array for tile in values], expected, rtol=1e-12, atol=1e-12)

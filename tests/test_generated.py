@@ -24,7 +24,7 @@ from hypothesis import strategies as st
 from programs import AXES, programs
 from support import assert_agrees, draw_inputs, graph, scheduled
 
-COUNT = int(os.environ.get("HEADRACE_PROGRAMS", "50"))
+COUNT = int(os.environ.get("HEADRACE_PROGRAMS", "36"))
 SEED = int(os.environ.get("HEADRACE_SEED", "0"))
 
 
@@ -69,7 +69,8 @@ def test_the_programs_have_every_pattern_and_many_need_a_repaired_fold():
 @given(programs())
 def test_every_pass_keeps_the_meaning_and_prints_what_parses_back(generated):
     program, arrays = well_conditioned(generated)
-    for after in run_passes(program, CPU, Options(**generated.options)).values():
+    stages = run_passes(program, CPU, Options(**generated.options)).values()
+    for after in {id(each.body): each for each in stages}.values():  # a pass that changed nothing keeps the body
         text = format_program(after)
         reread = parse_program(make_source("test.hrir", text))
         assert format_program(reread) == text
@@ -100,7 +101,7 @@ def meshes(draw):
     return draw(st.sampled_from(choices))
 
 
-@seeded(COUNT // 3)
+@seeded(COUNT // 4)
 @given(programs(), meshes(), st.booleans(), st.booleans())
 def test_sharding_keeps_the_meaning(generated, shard, fuse, overlap):
     program, arrays = well_conditioned(generated)

@@ -35,7 +35,7 @@ def test_a_smaller_chip_takes_more_kernels_and_says_what_ran_out():
     report = function.profile(*arrays)
     assert_agrees(report.outputs, graph(LLAMA, sizes=TINY_LLAMA), arrays)
     assert report.kernel_calls > 2 * TINY_LLAMA["layer"]
-    assert "and the chip has" in " ".join(function.lower(*arrays).explain().split())
+    assert "loads and stores, and we plan for at most 17" in " ".join(function.lower(*arrays).explain().split())
 
 
 def test_the_real_sizes_on_an_sn40l():

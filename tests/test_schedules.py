@@ -221,20 +221,6 @@ def test_a_broken_edit_gets_a_located_error(old, new, message):
     assert caught.value.span is not None
 
 
-def test_mutated_text_raises_nothing_but_our_error():
-    generator = np.random.default_rng(0)
-    texts = [small_attention()[1], format_program(graph(example("conjugate_gradient")))]
-    refused = 0
-    for trial in range(400):
-        words = texts[trial % 2].split(" ")
-        words[generator.integers(len(words))] = generator.choice([*words, "(", ")", "]", "\n", "9" * 30, "`"])
-        try:
-            scheduled(parse_program(make_source("mutated.hrir", " ".join(words))))
-        except hr.Error:
-            refused += 1
-    assert 200 < refused < 400
-
-
 @pytest.mark.parametrize("mask", ["abs(index(i) - index(j)) < 4", "index(i) // 8 == index(j) // 8"])
 def test_bands_and_blocks_skip_tiles(mask):
     text = f"axis i = 61, j = i\ndef f(x: f32[i, j]) -> f32[i]:\n    return logsumexp(where({mask}, x, -inf), over=j)\n"

@@ -15,7 +15,7 @@ from ...ir.graph import Definition, Nest, Scatter
 from ...ir.mesh import Collective, Piece, Side, place_on, whole_axis, whole_of
 from ...ir.program import Carry, Loop, Program, Step, View
 from ...ir.types import DType, Names, Tensor
-from ...ir.walk import postorder, rebuild_reduction, replace, unused_indices, with_args
+from ...ir.walk import Substitution, postorder, rebuild_reduction, replace, unused_indices, with_args
 from .pieces import Pieces, position_in_whole, start_of, without_padding
 from .placement import Placement, lined_up, same_place
 
@@ -32,6 +32,7 @@ class Localiser:
         self._steps: list[Step] = []
         self._homes: dict[Tensor, list[Step]] = {}  # the region of each tensor: a loop need not fetch it on every trip
         self._fetched: dict[tuple[Tensor, Side, int | None], Tensor] = {}
+        self._formulas: dict[Tensor, tuple[tuple[Index, ...], Expr]] = {}  # of positions alone, which need no fetching
         self._results: tuple[Tensor, ...] = ()
 
     def program(self, program: Program) -> Program:
@@ -68,6 +69,8 @@ class Localiser:
             scatter = nest.scatter and self._scatter(nest, nest.scatter, tensor)
             self._steps.append(Nest(nest.name, (own,), scatter))
         self._declare(whole.tensor, tensor)
+        if not nest.scatter and not isinstance(whole.body, Reduce | Dot) and self._formulas.keys() >= set(whole.reads):
+            self._formulas[whole.tensor] = whole.indices, whole.body
 
     def _scattered_sum(self, name: str, own: Definition, over: Index, side: Side, place: int) -> Tensor:
         """A result in bf16 crosses the links as that: no later work magnifies the rounding, and nothing overflows."""
@@ -158,9 +161,12 @@ class Localiser:
 
     def _operand(self, read: Read, positions: list[Expr], cuts: Cuts, nest: Nest) -> Expr:
         """`positions` are those in the whole tensor."""
-        tensor, sought = self._local[read.tensor], None
+        tensor, sought, whole_positions = self._local[read.tensor], None, tuple(positions)
         for side in [axis.side for axis in tensor.axes if isinstance(axis, Piece)]:
             wanted = lined_up(read, cuts[side], side) if side in cuts else None
+            if wanted != place_on(side, tensor) and read.tensor in self._formulas:
+                formula = Substitution(self._formulas)(Read(read.tensor, indices := _indices_for(read.tensor)), {})
+                return Substitution()(formula, dict(zip(indices, whole_positions, strict=True)))
             if sought is None and cuts.get(side) not in read.free and _is_worth_seeking(read):
                 sought = side
                 continue

@@ -64,7 +64,7 @@ def test_what_show_prints_runs():
     Path("saved.hrir").write_text(headrace("show scale.hr --after fuse"))
     assert json.loads(headrace("run saved.hrir --tile n=2 --check --json"))["error"] == 0
     assert "are fixed" in headrace("run saved.hrir --size n=4", status=1)
-    assert headrace("show scale.hr --after all").count("# ---- after") == 8
+    assert headrace("show scale.hr --after all").count("# ---- after") == 9
     assert headrace("show scale.hr --code") != headrace("show scale.hr")
 
 
