@@ -26,7 +26,8 @@ def _flattened(record: Mapping[str, Any]) -> dict[str, Any]:
     figures = {
         name: value for name, value in record.items() if name not in ("point", "kernels", "collectives", "remarks")
     }
-    figures["link_bytes"] = sum(each["link_bytes"] * (each["calls"] or 0) for each in record.get("collectives", ()))
+    if "collectives" in record:
+        figures["link_bytes"] = sum(each["link_bytes"] * (each["calls"] or 0) for each in record["collectives"])
     return point | figures | {"remarks": " | ".join(record["remarks"])}
 
 

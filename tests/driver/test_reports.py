@@ -26,6 +26,7 @@ FIELDS = {
         "flops",
     ),
     *("temporary_bytes", "seconds", "compile_seconds", "cycles", "energy_joules", "error", "kernels"),
+    *("devices", "collectives"),
 }
 
 
