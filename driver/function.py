@@ -12,7 +12,7 @@ from ..backends import get_backend
 from ..backends.protocol import Executable, Request
 from ..dsl import Parameter
 from ..ir.types import DType
-from .arrays import Array, as_array, convert
+from .arrays import Array, as_array, convert, shape_of
 from .binding import bind, elaborate
 from .compilation import Compilation, compile_program
 from .inputs import make_inputs
@@ -68,6 +68,7 @@ class Function:
         self._settings = settings
         self._keep_jax = get_backend(settings.backend).takes_jax_arrays
         self._specialisations: dict[tuple[tuple[int, ...] | None, ...], _Specialisation] = {}
+        self._latest: tuple[object, Compilation] | None = None
         self._direct: dict[tuple[object, ...], Executable] = {}  # by JAX's types of arguments that need no conversion
 
     def __repr__(self) -> str:
@@ -119,8 +120,13 @@ class Function:
         return report
 
     def _compile(self, arguments: Mapping[Parameter, Any], sizes: Mapping[str, int] | None) -> Compilation:
+        """The latest is kept, since people look at a program and then run it."""
         settings = dataclasses.replace(self._settings, sizes={**self._settings.sizes, **read_mapping("sizes", sizes)})
-        return compile_program(elaborate(self._program, settings, arguments), settings.backend, settings.options)
+        program = elaborate(self._program, settings, arguments)
+        key, latest = (settings.sizes, {each: shape_of(value, each) for each, value in arguments.items()}), self._latest
+        if latest is None or latest[0] != key:
+            latest = self._latest = key, compile_program(program, settings.backend, settings.options)
+        return latest[1]
 
     def _prepared(self, positional: Sequence[Any], named: Mapping[str, Any]) -> tuple[Executable, list[Array]]:
         """What to run for these arguments, and the arrays to give it."""
@@ -149,7 +155,7 @@ class Function:
         missing = [each for each in self._parameters if each not in arguments]
         samples = make_inputs(self._program, program, missing, seed=None)
         return _Specialisation(
-            compile_program(program, self._settings.backend, self._settings.options).executable,
+            self._compile(arguments, None).executable,
             tuple(tensor.dtype for tensor in program.inputs),
             tuple(samples.get(parameter) for parameter in self._parameters),
         )

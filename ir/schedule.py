@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -117,7 +118,7 @@ class Stage:
     def values(self) -> list[Expr]:
         return [statement.value for statement in self.statements]
 
-    @property
+    @functools.cached_property
     def consumes(self) -> list[Ref]:
         return refs_in([*self.values, *(each.place for each in self.statements if isinstance(each, Store))])
 

@@ -92,6 +92,10 @@ class Tensor:
     dtype: DType
     axes: tuple[Axis, ...]
 
+    def __hash__(self) -> int:
+        """Names hardly ever repeat, and tensors are keys everywhere."""
+        return hash(self.name)
+
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(axis.size for axis in self.axes)

@@ -22,8 +22,10 @@ def postorder(roots: Iterable[Expr], skip: Callable[[Expr], bool] | None = None)
             yield node
         elif node not in seen and not (skip and skip(node)):
             seen.add(node)
-            stack.append((node, True))
-            stack.extend((arg, False) for arg in reversed(node.args))
+            if node.args:
+                stack += [(node, True), *[(arg, False) for arg in reversed(node.args)]]
+            else:
+                yield node
 
 
 def solve(visit: Callable[[Key], Generator[Key, Answer, Answer]], key: Key, answers: dict[Key, Answer]) -> Answer:

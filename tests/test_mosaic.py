@@ -261,6 +261,17 @@ def test_llama_gives_the_meaning(sizes):
 
 
 @lowers
+@pytest.mark.parametrize("axis", ["head", "kv"])
+def test_a_sharded_program_lowers_to_generated_kernels(axis):
+    lowered = hr.jit(hr.load("attention"), target="hopper", shard={axis: 4}).lower()
+    assert {kernel.emitter for kernel in lowered.kernels} == {"mosaic_gpu"}
+    if HAS_GPU:  # on a mesh of one device, whose piece is the whole
+        text = lowered.ir("shard").replace(f"{axis}_device = 4", f"{axis}_device = 1").replace("s = 4,", "s = 1,")
+        arrays = draw_inputs(program := graph(ATTENTION))
+        assert_agrees(hr.jit(hr.parse(text))(*arrays), program, arrays)
+
+
+@lowers
 @pytest.mark.parametrize("case", CLUSTERS)
 def test_a_long_row_stays_on_a_cluster(case):
     text, width = CLUSTERS[case]

@@ -162,6 +162,10 @@ def test_a_mesh_that_cannot_be_is_refused(options, message):
         hr.jit(hr.parse(MATMUL), **options)(*draw_inputs(graph(MATMUL)))
 
 
+def test_the_code_can_be_shown_without_the_devices():
+    assert "reduce_scatter" in hr.jit(hr.parse(MATMUL), shard={"k": 8}).lower().code()
+
+
 @pytest.mark.parametrize("backend", ["rdu", "xla"])
 def test_the_commands_show_the_collectives(backend, tmp_path):
     def command(*words):

@@ -99,6 +99,13 @@ def test_every_example_lowers_to_generated_kernels(name):
     assert text.count("@tpu_custom_call") == len(lowered.kernels)
 
 
+def test_llama_lowers():
+    function = hr.jit(hr.load("llama"), target="tpu", donate=("keys", "values"))
+    shapes = [jax.ShapeDtypeStruct(each.shape, each.dtype.numpy) for each in graph(example("llama")).inputs]
+    text = jax.jit(lambda *arrays: function(*arrays)).trace(*shapes).lower(lowering_platforms=("tpu",)).as_text()
+    assert text.count("@tpu_custom_call") >= 6
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_generated_kernels_give_the_meaning(case):
     text, sizes, options = CASES[case]

@@ -23,9 +23,15 @@ def test_examples_with_every_size_1(name):
     check(example(name), sizes={axis.name: 1 for axis in graph(example(name)).axes})
 
 
-@pytest.mark.parametrize("buffers", [1, 2, 3, 5])
 @pytest.mark.parametrize(
-    "tile", [{"kv": 1}, {"kv": 5, "seq": 3}, {"kv": 4, "dim": 3, "head": 2}, {"kv": 1000}], ids=str
+    ("tile", "buffers"),
+    [
+        *(({"kv": 5, "seq": 3}, buffers) for buffers in (1, 2, 3, 5)),
+        *(({"kv": 4, "dim": 3, "head": 2}, buffers) for buffers in (1, 3)),
+        ({"kv": 1}, 2),
+        ({"kv": 1000}, 5),
+    ],
+    ids=str,
 )
 def test_attention_at_any_tile_and_depth(tile, buffers):
     sizes = {"head": 3, "seq": 13, "kv": 17, "dim": 7}

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from ...ir.errors import Error
 from ...ir.mesh import Collective, Exchange, Piece, devices_in, whole_of
@@ -27,9 +27,10 @@ class Spread:
         self._program = program
         self._count = devices_in(program.mesh)
         sizes, names = tuple(side.devices for side in program.mesh), tuple(side.name for side in program.mesh)
-        devices = jax.devices()[: self._count]
-        is_at_hand = len(devices) == self._count
-        self._mesh: Any = Mesh(np.array(devices).reshape(sizes), names) if is_at_hand else AbstractMesh(sizes, names)
+        devices, types = jax.devices()[: self._count], (AxisType.Auto,) * len(names)
+        self._mesh: Any = AbstractMesh(sizes, names, axis_types=types)
+        if len(devices) == self._count:
+            self._mesh = Mesh(np.array(devices).reshape(sizes), names, axis_types=types)
 
     def require_devices(self) -> None:
         if isinstance(self._mesh, AbstractMesh):
