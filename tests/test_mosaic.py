@@ -260,6 +260,17 @@ def test_llama_gives_the_meaning(sizes):
     assert_agrees(function(*arrays), graph(example("llama"), sizes=sizes), arrays)
 
 
+@pytest.mark.skipif(not (HAS_MOSAIC and HAS_GPU), reason="needs a GPU")
+@pytest.mark.parametrize(("width", "dtype"), [(1024, "bf16"), (3000, "bf16"), (5120, "f16"), (8192, "bf16")])
+def test_a_computed_vector_times_a_wide_matrix(width, dtype):
+    text = f"""axis n = 600, k = {width}
+def f(x: {dtype}[k], w: {dtype}[n, k]) -> {dtype}[n]:
+    return MM(tanh(rmsnorm(x, k)), w, k)
+"""
+    arrays = draw_inputs(program := graph(text))
+    assert_agrees(run_generated(text, arrays), program, arrays)
+
+
 @lowers
 @pytest.mark.parametrize("axis", ["head", "kv"])
 def test_a_sharded_program_lowers_to_generated_kernels(axis):
