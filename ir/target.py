@@ -75,6 +75,7 @@ class Target:
     widest_tile: int  # how much of one axis `fuse` may expect a tile to cover
     tile_rules: Mapping[Role, TileRule] = field(default_factory=dict)
     cache_bytes_per_second: float | None = None  # for a tile that other units load at about the same time
+    link_bytes_per_second: float | None = None  # where the links are an engine, and so a collective is a stage
     run_bytes: int = 0  # what starting each contiguous run of a tile costs, as so many more bytes
     loads_ahead: bool = False  # whether a unit's copy engine can load for the grid's next iteration during this one
     spare_slots: int = 0  # that a loop's loads get beyond what overlap takes, room allowing, to hide their latency

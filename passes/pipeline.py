@@ -9,7 +9,7 @@ from ..ir.errors import Error, did_you_mean
 from ..ir.mesh import Collective
 from ..ir.options import Options
 from ..ir.program import Program, SpatialKernel, all_steps
-from ..ir.schedule import Engine, Kernel
+from ..ir.schedule import Kernel
 from ..ir.target import Target
 from ..ir.verify import Invalid, verify
 from .custom import Pass, placed, run_custom
@@ -66,9 +66,9 @@ def run_passes(program: Program, target: Target, options: Options) -> dict[str, 
 def _require_links(program: Program, target: Target) -> None:
     """Collectives are stages where the links are an engine, and steps elsewhere."""
     for step in all_steps(program.body):
-        if isinstance(step, Collective) and Engine.LINK in target.workers:
+        if isinstance(step, Collective) and target.link_bytes_per_second:
             raise Error(f"on '{target.name}', a collective is a `link` stage of a kernel", step.span)
-        if isinstance(step, Kernel) and step.sends and Engine.LINK not in target.workers:
+        if isinstance(step, Kernel) and step.sends and not target.link_bytes_per_second:
             raise Error(f"on '{target.name}', a collective is a step between kernels", step.span)
 
 

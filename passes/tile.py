@@ -20,7 +20,7 @@ from ..ir.graph import Nest
 from ..ir.mesh import Collective, Piece
 from ..ir.options import Options
 from ..ir.program import Program, Step, map_regions
-from ..ir.schedule import Engine, Kernel
+from ..ir.schedule import Kernel
 from ..ir.target import Role, Target
 from ..ir.types import LARGEST_SIZE, Axis, Names, Tensor
 from .tiling.formulas import Formulas
@@ -48,13 +48,16 @@ class _Tiling:
         self._names = program.unused_names()
         self._other_names = Names((*(axis.name for axis in program.axes), *(nest.name for nest in program.nests)))
         self._steps: list[Step] = []
+        self._may_overlap = options.overlap and options.fuse
+        self._collectives: list[Collective] = []  # of the region, that may become stages of its kernels
         self._merged: dict[tuple[Axis, ...], Axis] = {}
 
     def region(self, steps: list[Step], results: set[Tensor]) -> list[Step]:
         self._steps = []
         readers = Counter([*results, *(tensor for step in steps for tensor in step.reads)])
+        self._collectives = [step for step in steps if isinstance(step, Collective) and self._may_overlap]
         for step in steps:
-            if isinstance(step, Collective) and Engine.LINK in self._target.workers:
+            if isinstance(step, Collective) and self._target.link_bytes_per_second:
                 readers[step.source] -= 1
                 self._send(step, is_read_again=readers[step.source] > 0)
                 continue
@@ -64,7 +67,7 @@ class _Tiling:
         return self._steps
 
     def _send(self, collective: Collective, is_read_again: bool) -> None:
-        for place, step in enumerate(self._steps if self._options.overlap and self._options.fuse else ()):
+        for place, step in enumerate(self._steps if self._may_overlap else ()):
             if isinstance(step, Kernel) and can_send(step, collective.source):
                 is_read = is_read_again or any(collective.source in each.reads for each in self._steps)
                 self._steps[place] = sending(step, collective.source, collective, keep_store=is_read)
@@ -77,7 +80,8 @@ class _Tiling:
         formulas = Formulas(nest, self._names, self._merged_axis)
         self._steps += formulas.views
         options = dataclasses.replace(self._options, tile={**self._options.tile, **fixed})
-        return Sizer(formulas, self._target, options, taken)
+        link_bytes = sum(each.link_bytes for each in self._collectives if each.source in nest.writes)
+        return Sizer(formulas, self._target, options, taken, link_bytes)
 
     def _merged_axis(self, parts: tuple[Axis, ...]) -> Axis | None:
         """Where a tile can have any number of sides, nothing is gained. An axis that the user has tiled stays."""

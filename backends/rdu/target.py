@@ -25,11 +25,12 @@ def target_for(chip: Chip) -> Target:
         name="rdu",
         local=pmus,
         staging=pmus,
-        workers=dict.fromkeys(Engine, "chip"),  # the links too, so a collective is a stage
+        workers=dict.fromkeys(Engine, "chip"),
         parallel_units=1,
         dram_bytes_per_second=chip.dram.peak_bytes_per_second,
         matrix_flops_per_second=2 * pcu.count * pcu.lanes * (pcu.stages if pcu.systolic else 1) * hertz,
         vector_flops_per_second=pcu.count * pcu.lanes * hertz,
+        link_bytes_per_second=chip.link.gigabytes_per_second * 1e9,
         launch_seconds=chip.launch_cycles / hertz,
         trip_seconds=_FIRING_CYCLES / hertz,
         burst_bytes=4 * chip.dram.burst_bytes,  # shorter runs than this open rows faster than the banks allow

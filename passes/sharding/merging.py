@@ -114,7 +114,7 @@ class _Round:
             tensor = Tensor(self._names.fresh(f"{state.name}_merged"), state.stored, tuple(i.axis for i in merged.free))
             definition = Definition(tensor, merged.free, replace([merged], named)[merged], states[state].span)
             totals[state] = named[merged] = Read(tensor, merged.free)
-            yield Nest(states[state].name, (definition,))
+            yield Nest(f"{states[state].name}_merge", (definition,))
         yield from self._finished(totals)
 
     def _own_states(self, pieces: list[Piece], gathered: set[Ref]) -> Iterator[tuple[Ref, Nest]]:
@@ -136,7 +136,7 @@ class _Round:
             if reduction := self._reductions.get(tensor):
                 (definition,), finish = nest.definitions, self._fold.finish[reduction]
                 known[reduction] = replace([finish], known)[finish]
-                nest = Nest(nest.name, (dataclasses.replace(definition, body=known[reduction]),))
+                nest = Nest(f"{nest.name}_merge", (dataclasses.replace(definition, body=known[reduction]),))
             yield nest
 
     def _to_gather(self) -> set[Ref]:

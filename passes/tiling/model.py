@@ -59,7 +59,7 @@ class Model:
                 excess.append(max(elements.values()) - space.largest_planned_tile)
         return max(excess)
 
-    def seconds(self, tiles: Tiles) -> float:
+    def seconds(self, tiles: Tiles, link_bytes: int = 0) -> float:
         """The cells of the grid run in waves, one on each unit, and a unit has its share of every rate."""
         target = self._target
         rates = {
@@ -81,7 +81,10 @@ class Model:
                 draining += 0 if loops else once
         trips = sum(self._trips(loops, tiles) for loops in self._loops)
         cell = max(busy.values()) + _UNHIDDEN_SHARE * sum(busy.values()) + trips * target.trip_seconds + filling
-        return math.ceil(_all_trips(self._grid, tiles) / target.parallel_units) * cell + draining
+        waves = math.ceil(_all_trips(self._grid, tiles) / target.parallel_units)
+        # Each wave's results cross the links during the next, so the faster of the two shows only once.
+        sending = link_bytes / target.link_bytes_per_second / max(waves, 1) if target.link_bytes_per_second else 0
+        return waves * max(cell, sending) + min(cell, sending) + draining
 
     def _copying_rate(self, axes: tuple[Axis, ...], tiles: Tiles) -> float:
         """Of the cells that load the same tile, only the first gets it from the DRAM, if there is a cache."""

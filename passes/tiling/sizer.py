@@ -33,9 +33,12 @@ class _Draft:
 
 
 class Sizer:
-    """`taken` holds the names that another part of the same kernel has."""
+    """`taken` holds the names that another part of the same kernel has, and `link_bytes` is what it will send."""
 
-    def __init__(self, formulas: Formulas, target: Target, options: Options, taken: tuple[str, ...]) -> None:
+    def __init__(
+        self, formulas: Formulas, target: Target, options: Options, taken: tuple[str, ...], link_bytes: int = 0
+    ) -> None:
+        self._link_bytes = link_bytes
         self.formulas = formulas
         self._target = target
         self._options = options
@@ -88,7 +91,7 @@ class Sizer:
             whole = self._whole(tiles)
             if whole not in models:
                 models[whole] = Model(overlapped(self._draft(tiles).kernel, target, slots), target)
-            return models[whole].overflow_bytes(tiles), models[whole].seconds(tiles)
+            return models[whole].overflow_bytes(tiles), models[whole].seconds(tiles, self._link_bytes)
 
         def choices(axis: Axis) -> list[int]:
             if axis.name in self._options.tile:
