@@ -55,7 +55,8 @@ def format_report(report: Report) -> str:
 
 def place_of(reports: Sequence[Report]) -> str:
     devices = [report.device for report in reports if report.device is not None]
-    several = f"{most} x " if (most := max(report.devices for report in reports)) > 1 else ""
+    counts = {report.devices for report in reports if report.device is not None} or {1}
+    several = f"{'up to ' * (len(counts) > 1)}{max(counts)} x " if max(counts) > 1 else ""
     return reports[0].backend + (f" on {several}{printable(devices[0])}" if devices else "")
 
 

@@ -157,6 +157,8 @@ def _assignments(texts: list[str] | None, read: Callable[[str], Value], flag: st
         malformed = typer.BadParameter(f"'{printable(text)}' is not of the form {example}", param_hint=flag)
         if not name or not value:
             raise malformed
+        if re.search(r",[^,=]+=", value):
+            raise typer.BadParameter(f"'{printable(text)}' sets several names; repeat {flag} for each", param_hint=flag)
         if name in values:
             raise typer.BadParameter(f"'{printable(name)}' is given twice", param_hint=flag)
         try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import assert_never
 
+from .divergence import divergence
 from .errors import Span
 from .expr import Apply, Dot, Expr, Index, Read, Reduce, Ref, TileEnd
 from .graph import Definition, Nest, Scatter
@@ -67,6 +68,8 @@ class _Verifier:
         _require(set(program.donated) <= set(program.inputs), "only an input can be donated", span)
         for step, refusal in unsafe_overwrites(program).items():
             raise Invalid(f"'{step.writes[0].name}' cannot be updated in place: {refusal.reason}", step.span)
+        if program.mesh:
+            _agreed(program)
 
     def _define(self, tensors: Iterable[Tensor], visible: set[Tensor], span: Span | None) -> None:
         for tensor in tensors:
@@ -164,6 +167,18 @@ class _Verifier:
             _require(carry.next in inside, f"'{carry.next.name}' is not defined at the end of the loop", span)
             types = {(tensor.dtype, tensor.axes) for tensor in (carry.tensor, carry.initial, carry.next)}
             _require(len(types) == 1, f"the carried '{carry.tensor.name}' changes its type", span)
+
+
+def _agreed(program: Program) -> None:
+    """Devices that left a loop at different times would wait for each other for ever."""
+    varying = divergence(program)
+    loops = (step for step in all_steps(program.body) if isinstance(step, Loop))
+    places = {loop.control: loop.span for loop in loops} | dict.fromkeys(program.outputs, program.span)
+    for tensor, span in places.items():
+        for name in sorted(side.name for side in varying[tensor]):
+            raise Invalid(
+                f"'{tensor.name}' differs along '{name}', but has no piece on it: a collective is missing", span
+            )
 
 
 def _cut_once(tensor: Tensor, span: Span | None) -> None:

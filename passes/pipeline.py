@@ -127,4 +127,6 @@ def _check_options(program: Program, target: Target, options: Options, done: tup
     axes = [axis.name for axis in program.axes]
     for name in options.tile:
         if name not in axes:
-            raise Error(f"there is no axis '{name}' to tile", program.span, did_you_mean(name, axes))
+            is_piece = (whole := name.removesuffix("_own")) in axes
+            repair = f"a tile for '{whole}' holds for its pieces" if is_piece else did_you_mean(name, axes)
+            raise Error(f"there is no axis '{name}' to tile", program.span, repair)

@@ -22,7 +22,7 @@ _ALONG = [
     "softmax(where({x} > 1, -inf, {x}), over={over})",
     "{x} / (1 + Reduce(max, abs({x}), over={over}))",
     "masked_softmax({x}, {mask}, over={over})",
-    "softmax(where({mask}, {x}, -inf), over={over})",
+    "softmax(where({mask}, {x} / 3, -inf), over={over})",
     "softmax(where({mask}, {x}, -inf) - index({first}) / 4, over={over})",
     "where({mask}, softmax({x}, over={over}), 0)",
     "dropout(softmax({x}, over={over}), 0.3, 5, over={over})",

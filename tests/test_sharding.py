@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -26,22 +27,24 @@ def rows(body, result="f32[r, c]", more=""):
     return "\n    ".join([head, *body.split("; ")]) + "\n"
 
 
-GATHERS = ["all-gather"] * 3
+STATES = ["all-to-all"] * 3
 CASES = {  # the program, its sizes, what is sharded, and the collectives
     "attention by batch": (ATTENTION, {}, {"batch": 4}, []),
     "attention by head": (ATTENTION, {}, {"head": 4}, []),
     "attention by query": (ATTENTION, {}, {"seq": 4}, []),
-    "attention by key": (ATTENTION, {}, {"kv": 4}, GATHERS),
-    "attention on a mesh": (ATTENTION, {}, {"head": 2, "kv": 2}, GATHERS),
-    "ragged keys": (ATTENTION, {"seq": 13}, {"kv": 4}, GATHERS),
-    "a device with no keys": (ATTENTION, {"seq": 5}, {"kv": 4}, GATHERS),
+    "attention by key": (ATTENTION, {}, {"kv": 4}, STATES),
+    "attention on a mesh": (ATTENTION, {}, {"head": 2, "kv": 2}, STATES),
+    "ragged keys": (ATTENTION, {"seq": 13}, {"kv": 4}, STATES),
+    "a device with no keys": (ATTENTION, {"seq": 5}, {"kv": 4}, STATES),
     "fewer heads than devices": (ATTENTION, {"head": 3}, {"head": 4}, []),
     "a summed axis": (MATMUL, {}, {"k": 4}, ["reduce-scatter"]),
     "a ragged sum and result": (MATMUL, {"m": 7, "k": 10, "n": 5}, {"k": 4}, ["reduce-scatter"]),
     "a sum that is used": (rows("return x / sum(x * x, c)"), {}, {"c": 4}, ["all-reduce"]),
     "a variance": (rows("return variance(x + 100, c)", "f32[r]"), {"c": 9}, {"c": 4}, ["all-gather"] * 4),
-    "no fold": (rows("return sum(abs(x - mean(x, c)), c)", "f32[r]"), {}, {"c": 4}, ["all-reduce"] * 2),
-    "an argmax": (rows("return Reduce(argmax, floor(x), c)", "i32[r]"), {"c": 10}, {"c": 4}, ["all-gather"] * 2),
+    "no fold": (rows("return sum(abs(x - mean(x, c)), c)", "f32[r]"), {}, {"c": 4}, ["all-reduce", "reduce-scatter"]),
+    "an argmax": (rows("return Reduce(argmax, floor(x), c)", "i32[r]"), {"c": 10}, {"c": 4}, STATES[:2]),
+    "a softmax": (rows("return softmax(x, c)"), {}, {"c": 4}, ["all-gather"] * 2),
+    "a mask": (rows("return x * Gather(index(c) < n, 11 - index(c), c)", more=", n: i32"), {}, {"c": 4}, []),
     "two sides": (rows("return logsumexp(x, (r, c))", "f32"), {"r": 5}, {"r": 2, "c": 2}, ["all-gather"] * 4),
     "a look-up": (rows("return Gather(x, at, c)", "f32[r]", ", at: i32[r]"), {}, {"c": 4}, ["all-reduce"]),
     "a reversal": (rows("return Gather(x, 11 - index(c), c)"), {}, {"c": 4}, ["all-gather"]),
@@ -95,6 +98,17 @@ def test_sharded_keys_keep_the_fold_and_skip_masked_tiles():
     function = hr.jit(hr.parse(ATTENTION), "rdu", sizes=sizes, shard={"kv": 2}, tile={"seq": 64, "kv": 64})
     assert "kv_own by 64 visit" in function.lower().ir()
     assert function.lower().temporary_bytes < 2 * 512 * 512
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_piece_of_several_tiles_may_be_wholly_masked(backend):
+    profiled(ATTENTION, backend, {"batch": 1, "head": 1, "seq": 8}, shard={"kv": 2}, tile={"kv": 2})
+
+
+def test_devices_must_agree_on_a_result():
+    text = hr.jit(hr.parse(rows("return sum(x, (r, c))", "f32")), shard={"c": 2}).lower().ir()
+    with pytest.raises(hr.Error, match="'out0' differs along 'c_device'"):
+        hr.parse(re.sub(r"collective (.*) = all_reduce\((\w+) over c_device\)", r"view \1 = \2", text))
 
 
 def test_the_weights_behind_a_split_are_sharded_too():

@@ -112,3 +112,12 @@ def test_differentiating_is_an_error(dtype):
     softmax = hr.jit(hr.load("softmax"), types={"x": "bf16"})
     with pytest.raises(hr.Error, match="no gradients"):
         jax.grad(lambda x: softmax(x)[0, 0])(jax.numpy.ones((2, 3), dtype))
+
+
+def test_a_masked_row_under_a_peak_that_is_clamped_to_the_lowest_float():
+    text = """axis i = 3, j = 8
+def f(x: f32[i, j]) -> f32[i]:
+    s = where(index(j) < 3 * index(i), x / 8, -inf)
+    return sum(exp(s - max(Reduce(max, s, over=j), -3e38)), over=j)
+"""
+    check(text, tile={"j": 2})

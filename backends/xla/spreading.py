@@ -35,9 +35,9 @@ class Spread:
     def require_devices(self) -> None:
         if isinstance(self._mesh, AbstractMesh):
             found, platform = jax.device_count(), jax.default_backend()
-            repair = f"for that many on a CPU, set JAX_NUM_CPU_DEVICES={self._count}" if platform == "cpu" else None
-            message = f"this program is sharded over {self._count} devices, but JAX has {found}"
-            raise Error(message, self._program.span, repair or "shard it over fewer")
+            hint = f" (JAX_NUM_CPU_DEVICES={self._count} would give it that many)" if platform == "cpu" else ""
+            message = f"this program is sharded over {self._count} devices, but JAX has {found}{hint}"
+            raise Error(message, self._program.span, "shard it over fewer")
 
     def on_wholes(self, on_pieces: Traced) -> Traced:
         inputs, outputs = self._program.inputs, self._program.outputs

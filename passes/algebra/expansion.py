@@ -135,7 +135,8 @@ class _Sum:
         pivot, op, slope = self._peak(factor), factor.node.op, apply("abs", factor.exponent.slope)
         power = apply(op, _product([apply("sub", factor.oriented(factor.exponent.source), pivot.after), slope]))
         repairs.append(apply(op, _product([apply("sub", pivot.before, pivot.after), slope])))
-        settlings.append(apply(op, factor.exponent.at(factor.oriented(pivot.before))))
+        # At the unclamped peak: if that is -inf, so was every term, and the program's exponent says what they give.
+        settlings.append(apply(op, factor.exponent.at(factor.oriented(pivot.before.args[0]))))
         self._fold.labels |= {pivot.after: "pivot", power: factor.node, repairs[-1]: "repair", settlings[-1]: "settle"}
         return power
 

@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterable, Mapping
 
 from ...ir.errors import Span
-from ...ir.expr import Const, Dot, Expr, Index, Read, Reduce, apply, free_in, positions_in
+from ...ir.expr import Const, Dot, Expr, Index, Read, Reduce, apply, combiner_of, free_in, positions_in
 from ...ir.graph import Definition, Nest, Scatter
 from ...ir.mesh import Collective, Piece, Side, place_on, whole_axis, whole_of
 from ...ir.program import Carry, Loop, Program, Step, View
@@ -32,7 +32,7 @@ class Localiser:
         self._steps: list[Step] = []
         self._homes: dict[Tensor, list[Step]] = {}  # the region of each tensor: a loop need not fetch it on every trip
         self._fetched: dict[tuple[Tensor, Side, int | None], Tensor] = {}
-        self._formulas: dict[Tensor, tuple[tuple[Index, ...], Expr]] = {}  # of positions alone, which need no fetching
+        self._formulas: dict[Tensor, tuple[tuple[Index, ...], Expr]] = {}  # of positions and scalars: never fetched
         self._results: tuple[Tensor, ...] = ()
 
     def program(self, program: Program) -> Program:
@@ -62,18 +62,21 @@ class Localiser:
         own = Definition(tensor, indices, self._expr(whole.body, cuts, nest), whole.span)
         reduced = [side for side, index in cuts.items() if index not in whole.indices]
         place = self._placement.places[whole.tensor].get(reduced[0]) if len(reduced) == 1 else None
-        if place is not None and not isinstance(tensor.axes[place], Piece):
-            tensor = self._scattered_sum(nest.name, own, cuts[reduced[0]], reduced[0], place)
-        else:
+        if place is None or isinstance(tensor.axes[place], Piece):
             self.unmerged.update([tensor] if reduced else [])
             scatter = nest.scatter and self._scatter(nest, nest.scatter, tensor)
             self._steps.append(Nest(nest.name, (own,), scatter))
+        elif _is_sum(own.body) and whole not in self._placement.dependent:
+            tensor = self._scattered_sum(nest.name, own, cuts[reduced[0]], reduced[0], place)
+        else:
+            tensor = self._piece_of_reduction(nest.name, own, reduced[0], place)
         self._declare(whole.tensor, tensor)
-        if not nest.scatter and not isinstance(whole.body, Reduce | Dot) and self._formulas.keys() >= set(whole.reads):
+        is_cheap = all(each in self._formulas or not each.axes for each in whole.reads)
+        if is_cheap and whole.indices and not nest.scatter and not isinstance(whole.body, Reduce | Dot):
             self._formulas[whole.tensor] = whole.indices, whole.body
 
     def _scattered_sum(self, name: str, own: Definition, over: Index, side: Side, place: int) -> Tensor:
-        """A result in bf16 crosses the links as that: no later work magnifies the rounding, and nothing overflows."""
+        """The parts of a result in bf16 are rounded to that, which halves the bytes and cannot overflow."""
         assert isinstance(own.body, Reduce | Dot)
         tensor = total = self._pieces.recut(own.tensor, side, place)
         is_final = whole_of(tensor) in self._results and tensor.dtype is DType.BF16
@@ -90,6 +93,17 @@ class Localiser:
         if total is not tensor:
             indices = _indices_for(tensor)
             self._define(name, tensor, indices, Read(total, indices), own.span)
+        return tensor
+
+    def _piece_of_reduction(self, name: str, own: Definition, side: Side, place: int) -> Tensor:
+        """Written as a slice of the whole. `merging.py` then fetches only the states that the slice reads."""
+        whole = dataclasses.replace(own.tensor, name=self._names.fresh(f"{own.tensor.name}_all"))
+        self._define(name, whole, own.indices, own.body, own.span)
+        self.unmerged.add(whole)
+        tensor = self._pieces.recut(own.tensor, side, place)
+        indices = _indices_for(tensor)
+        positions = (*indices[:place], position_in_whole(indices[place]), *indices[place + 1 :])
+        self._define(f"{name}_merge", tensor, indices, Read(whole, positions), own.span)
         return tensor
 
     def _scatter(self, nest: Nest, scatter: Scatter, target: Tensor) -> Scatter:
@@ -161,25 +175,28 @@ class Localiser:
 
     def _operand(self, read: Read, positions: list[Expr], cuts: Cuts, nest: Nest) -> Expr:
         """`positions` are those in the whole tensor."""
-        tensor, sought, whole_positions = self._local[read.tensor], None, tuple(positions)
-        for side in [axis.side for axis in tensor.axes if isinstance(axis, Piece)]:
-            wanted = lined_up(read, cuts[side], side) if side in cuts else None
-            if wanted != place_on(side, tensor) and read.tensor in self._formulas:
-                formula = Substitution(self._formulas)(Read(read.tensor, indices := _indices_for(read.tensor)), {})
-                return Substitution()(formula, dict(zip(indices, whole_positions, strict=True)))
-            if sought is None and cuts.get(side) not in read.free and _is_worth_seeking(read):
-                sought = side
-                continue
-            if wanted != place_on(side, tensor):
-                wanted = None if wanted is None or isinstance(tensor.axes[wanted], Piece) else wanted
-                tensor = self._fetch(tensor, side, wanted, f"'{nest.writes[0].name}'", nest.span)
-            if wanted is not None:
-                own = zip(read.free, self._indices(read.free, cuts), strict=True)
-                mapping: dict[Expr, Expr] = {
-                    old: new if old is cuts[side] else position_in_whole(new) for old, new in own
-                }
-                positions[wanted] = replace([read.args[wanted]], mapping)[read.args[wanted]]
+        tensor = self._local[read.tensor]
+        sides = [axis.side for axis in tensor.axes if isinstance(axis, Piece)]
+        wanted = {side: lined_up(read, cuts[side], side) if side in cuts else None for side in sides}
+        elsewhere = [side for side in sides if wanted[side] != place_on(side, tensor)]
+        if elsewhere and read.tensor in self._formulas:
+            indices = _indices_for(read.tensor)
+            return Substitution(self._formulas)(Read(read.tensor, indices), dict(zip(indices, positions, strict=True)))
+        sought = next((side for side in elsewhere if cuts.get(side) not in read.free and _is_worth_seeking(read)), None)
+        for side in (each for each in elsewhere if each != sought):
+            place = wanted[side]
+            place = None if place is None or isinstance(tensor.axes[place], Piece) else place
+            tensor = self._fetch(tensor, side, place, f"'{nest.writes[0].name}'", nest.span)
+        for place, axis in enumerate(tensor.axes):
+            if isinstance(axis, Piece) and axis.side != sought:
+                positions[place] = self._position_in_piece(read.args[place], axis.side, cuts)
         return self._seek(tensor, positions, sought, nest) if sought else Read(tensor, tuple(positions))
+
+    def _position_in_piece(self, position: Expr, side: Side, cuts: Cuts) -> Expr:
+        """For a position that lines up with the side's cut index."""
+        pairs = zip(position.free, self._indices(position.free, cuts), strict=True)
+        own: dict[Expr, Expr] = {old: new if old is cuts[side] else position_in_whole(new) for old, new in pairs}
+        return replace([position], own)[position]
 
     def _seek(self, table: Tensor, positions: list[Expr], side: Side, nest: Nest) -> Read:
         """A few elements of a sharded table: the device that has each one gives it, and the others a zero."""
@@ -227,6 +244,10 @@ class Localiser:
     def _indices(self, indices: Iterable[Index], cuts: Cuts) -> tuple[Index, ...]:
         own = {index: Index(self._pieces.of(index.axis, side), 0) for side, index in cuts.items()}
         return tuple(own.get(index, index) for index in indices)
+
+
+def _is_sum(body: Expr) -> bool:
+    return isinstance(body, Reduce | Dot) and combiner_of(body).name == "add"
 
 
 def _is_worth_seeking(read: Read) -> bool:

@@ -11,7 +11,7 @@ needs no repair is simply all-reduced.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 from ...ir.errors import Span
 from ...ir.expr import Dot, Expr, Index, Read, Reduce, Reduction, Ref, combiner_of
@@ -22,6 +22,7 @@ from ...ir.types import Names, Tensor
 from ...ir.walk import Substitution, postorder, rebuild_reduction, refs_in, replace
 from ..algebra.expansion import join
 from ..algebra.fold import Fold, moved, parts
+from .narrowing import narrowed
 from .pieces import Pieces, without_padding
 
 
@@ -83,7 +84,7 @@ class _Round:
         inner = (node for node in postorder(reduction.args) if isinstance(node, Reduce | Dot) and _cut_indices(node))
         if (fold.over and set(over) != set(fold.over)) or not all(node in fold.finish for node in inner):
             return False
-        fold.over, self._joining = fold.over or over, (reduction, definition.tensor.name)
+        fold.over, self._joining = fold.over or over, (reduction, definition.tensor.name.removesuffix("_all"))
         if join(fold, reduction, reduction) is not None:
             return False
         self._reductions[definition.tensor] = reduction
@@ -94,10 +95,14 @@ class _Round:
     def closed(self) -> Iterator[Step]:
         """This device's states, the collectives, and all that was waiting."""
         pieces = [index.axis for index in self._fold.over if isinstance(index.axis, Piece)]
-        devices = tuple(Index(self._pieces.across(piece.side), 0) for piece in pieces)
-        gathered, totals, partial = self._to_gather(), dict[Expr, Expr](), dict[Ref, Expr]()
+        gathered = self._to_gather()
         states = dict(self._own_states(pieces, gathered))
         yield from states.values()
+        yield from narrowed(list(self._merge(states, pieces, gathered)), self._pieces, self._names)
+
+    def _merge(self, states: Mapping[Ref, Nest], pieces: list[Piece], gathered: set[Ref]) -> Iterator[Step]:
+        devices = tuple(Index(self._pieces.across(piece.side), 0) for piece in pieces)
+        totals, partial = dict[Expr, Expr](), dict[Ref, Expr]()
         for state, nest in states.items():
             (tensor,) = nest.writes
             for piece in pieces:
@@ -108,8 +113,8 @@ class _Round:
                 partial[state] = Read(tensor, (*devices, *state.indices))
             else:
                 totals[state] = Read(tensor, state.indices)
-        named: dict[Expr, Expr] = {}
-        wholes = self._fold.merged(devices, partial)
+        # Each merged state is a definition of its own, so that `fuse` can keep those of another shape apart.
+        wholes, named = self._fold.merged(devices, partial), dict[Expr, Expr]()
         for state, merged in ((state, wholes[state]) for state in partial):
             tensor = Tensor(self._names.fresh(f"{state.name}_merged"), state.stored, tuple(i.axis for i in merged.free))
             definition = Definition(tensor, merged.free, replace([merged], named)[merged], states[state].span)

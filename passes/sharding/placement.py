@@ -11,7 +11,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
-from ...ir.expr import Dot, Expr, Index, Read, Reduce, combiner_of, positions_in
+from ...ir.expr import Dot, Expr, Index, Read, Reduce, positions_in
 from ...ir.graph import Definition, Nest
 from ...ir.mesh import Side
 from ...ir.packing import packed_indices
@@ -27,7 +27,7 @@ class Placement:
         self.cuts: defaultdict[Definition, dict[Side, Index]] = defaultdict(dict)
         self.places: defaultdict[Tensor, dict[Side, int]] = defaultdict(dict)
         self._mesh = mesh
-        self._dependent: set[Definition] = set()  # reductions that may want to share a fold with an earlier one
+        self.dependent: set[Definition] = set()  # reductions that may want to share a fold with an earlier one
         steps = list(all_steps(program.body))
         for side in mesh:
             for tensor in program.inputs:
@@ -64,9 +64,9 @@ class Placement:
                 )
                 self._cut(definition, side, cut)
                 is_moving, over = not running.isdisjoint(definition.reads), _reduced(definition)
-                self._dependent.update([definition] if is_moving else [])
+                self.dependent.update([definition] if is_moving else [])
                 running.update([definition.tensor] if cut in over or (is_moving and not over) else [])
-                if self._is_plain_sum(definition, side):
+                if cut in over and not is_moving:
                     self._place(definition.tensor, side, self._named_place(definition.tensor, side))
 
     def _candidates(self, definition: Definition, side: Side) -> list[Index]:
@@ -113,7 +113,7 @@ class Placement:
                 tensor, place = definition.tensor, _agreed(wishes[definition.tensor])
                 if step.scatter:
                     wish(step.expressions[1:], self.update_cuts(step).get(side))
-                elif self._is_plain_sum(definition, side):
+                elif self.cuts[definition].get(side) in _reduced(definition):
                     is_final = tensor in results and not wishes[tensor]
                     self._place(tensor, side, next(self._roomy_places(tensor, side), None) if is_final else place)
                 elif place is not None and side not in self.cuts[definition] and self._is_free(tensor, place):
@@ -127,12 +127,6 @@ class Placement:
             place for place, size in enumerate(tensor.shape) if size >= side.devices and self._is_free(tensor, place)
         ]
         return iter(sorted(places, key=lambda place: -tensor.shape[place] % side.devices / tensor.shape[place]))
-
-    def _is_plain_sum(self, definition: Definition, side: Side) -> bool:
-        """Whether it sums over the cut index, and a reduce-scatter could do the rest."""
-        body = definition.body
-        is_sum = isinstance(body, Reduce | Dot) and combiner_of(body).name == "add"
-        return is_sum and self.cuts[definition].get(side) in _reduced(definition) and definition not in self._dependent
 
     def _cut(self, definition: Definition, side: Side, index: Index | None) -> None:
         if index:
