@@ -6,8 +6,19 @@ from hypothesis import strategies as st
 
 AXES = ("a", "b", "c")
 
-_UNARY = ["tanh({})", "abs({})", "-{}", "{} * 0.5", "{} / 3", "{} + 1", "sin({})", "relu({})", "{} ** 2", "sigmoid({})"]
-_BINARY = ["{} + {}", "{} * {}", "{} - 0.5 * {}", "max({}, {})", "{} / (1 + abs({}))"]
+_UNARY = [
+    "tanh({})",
+    "Map(abs, {})",
+    "-{}",
+    "{} * 0.5",
+    "{} / 3",
+    "{} + 1",
+    "sin({})",
+    "relu({})",
+    "{} ** 2",
+    "sigmoid({})",
+]
+_BINARY = ["{} + {}", "{} * {}", "{} - 0.5 * {}", "Zip(max, {}, {})", "{} / (1 + abs({}))"]
 _ALONG = [
     "softmax({x}, over={over})",
     "softmax({x} * 0.3, over={over})",

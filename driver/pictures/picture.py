@@ -8,6 +8,7 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -21,8 +22,8 @@ _PNG_DOTS_PER_INCH = 144
 
 
 class NoRenderer(Error):
-    def __init__(self) -> None:
-        super().__init__("there is nothing here to render DOT with", repair="pip install 'pygraphviz>=2'")
+    def __init__(self, repair: str) -> None:
+        super().__init__("there is nothing here to render DOT with", repair=repair)
 
 
 @dataclass(frozen=True)
@@ -70,20 +71,24 @@ def render(picture: Picture, kind: str) -> bytes:
     source = picture.dot
     if kind == "png":
         source = source.replace("{", f"{{ dpi={_PNG_DOTS_PER_INCH}", 1)
-    finished = subprocess.run(_renderer(kind), input=source.encode(), capture_output=True, check=False)
-    if finished.returncode or not finished.stdout:
+    repair = "pip install 'pygraphviz>=2'"
+    for command in _renderers(kind):
+        finished = subprocess.run(command, input=source.encode(), capture_output=True, check=False)
+        if finished.stdout and not finished.returncode:
+            return finished.stdout
         reason = finished.stderr.decode(errors="replace").strip().rpartition("\n")[2] or "it crashed"
-        raise Error(f"Graphviz could not make the {kind.upper()}: {reason}", repair="save it as .dot")
-    return finished.stdout
+        if not reason.startswith("ImportError"):
+            raise Error(f"Graphviz could not make the {kind.upper()}: {reason}", repair="save it as .dot")
+        repair = f"install the system's Graphviz, or the library that pygraphviz lacks ({reason})"
+    raise NoRenderer(repair)
 
 
-def _renderer(kind: str) -> list[str]:
+def _renderers(kind: str) -> Iterator[list[str]]:
     if importlib.util.find_spec("pygraphviz"):
         # With -P, the files beside the script are not taken for modules of the same names.
-        return [sys.executable, "-P", str(Path(__file__).with_name("render_script.py")), kind]
+        yield [sys.executable, "-P", str(Path(__file__).with_name("render_script.py")), kind]
     if dot := shutil.which("dot"):
-        return [dot, f"-T{kind}"]
-    raise NoRenderer
+        yield [dot, f"-T{kind}"]
 
 
 def _unused_name(stem: str, suffix: str) -> str:

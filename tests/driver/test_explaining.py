@@ -29,7 +29,9 @@ def explain(program, **options):
 @pytest.mark.parametrize("name", bundled_examples())
 def test_every_example_has_a_reason_for_everything(name):
     text = explain(name)
-    assert text.count("Boundaries") == text.count("Roofline") == len(re.findall(r"Kernel \d+ of", text)) > 0
+    kernels, nests = (len(re.findall(each, text)) for each in (r"Kernel \d+ of", "Nest '"))
+    assert text.count("Roofline") == kernels > 0
+    assert text.count("Boundaries") == kernels - len(re.findall(r"It holds \d+ nests", text)) + nests
     assert "gave no reason" not in text
 
 
@@ -40,7 +42,8 @@ def test_without_fusion_each_boundary_quotes_its_line():
 
 
 def test_kernels_that_share_nothing():
-    assert "they share nothing" in explain("def f(x: f32[m], y: f32[n]) -> (f32[m], f32[n]):\n    return -x, -y\n")
+    text = "def f(x: f32[m], y: f32[n]) -> (f32[m], f32[n]):\n    return -x, -y\n"
+    assert "they share nothing" in explain(text, target="cpu")
 
 
 def test_loops():

@@ -160,6 +160,13 @@ def test_too_many_boxes_are_still_written_as_dot(monkeypatch):
     assert os.listdir() == ["a.dot"]
 
 
+def test_a_wheel_that_lacks_a_library_counts_as_no_renderer(monkeypatch):
+    broken = [sys.executable, "-c", "raise ImportError('libgobject')"]
+    monkeypatch.setattr(picture, "_renderers", lambda kind: [broken])
+    assert "libgobject" in headrace("draw pythagoras -o a.svg", status=1)
+    assert os.listdir() == ["a.dot"]
+
+
 def test_without_a_renderer_dot_is_written_and_replaces_nothing(monkeypatch):
     monkeypatch.setitem(sys.modules, "pygraphviz", None)
     monkeypatch.setenv("PATH", "")
