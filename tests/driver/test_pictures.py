@@ -178,7 +178,7 @@ def test_without_a_renderer_dot_is_written_and_replaces_nothing(monkeypatch):
 
 
 def test_a_crash_of_the_renderer_is_an_error(monkeypatch):
-    monkeypatch.setattr(picture, "_renderer", lambda _: [sys.executable, "-c", "import os; os._exit(139)"])
+    monkeypatch.setattr(picture, "_renderers", lambda _: [[sys.executable, "-c", "import os; os._exit(139)"]])
     assert "Graphviz could not make the SVG" in headrace("draw pythagoras -o a.svg", status=1)
     assert os.listdir() == []
 
