@@ -168,6 +168,9 @@ class Range:
     part: Index | None = None
     gap: Interval | None = None
 
+    def __hash__(self) -> int:
+        return hash((self.index, self.tile))
+
     @property
     def skipping_bounds(self) -> list[Expr]:
         """The bounds that decide which tiles run."""

@@ -35,7 +35,7 @@ class Space:
         if len(long) == 1 and (units := self.units_for(long[0])) > 1:
             return -(-long[0] // units)
         multiple = self.side_multiple if len(long) <= 2 else 1
-        return math.prod(-(-side // multiple) * multiple for side in long)
+        return math.prod(long if multiple == 1 else [-(-side // multiple) * multiple for side in long])
 
 
 class Role(enum.Enum):

@@ -83,6 +83,9 @@ class Axis:
     name: str
     size: int
 
+    def __hash__(self) -> int:
+        return hash(self.name)
+
 
 @dataclass(frozen=True)
 class Tensor:

@@ -63,8 +63,8 @@ _ACROSS = [
 _ENDINGS = [
     "logsumexp({x}, over={over})",
     "variance({x}, over={over})",
-    "MM(softmax({x}, over={over}), cos({x}), over={over})",
-    "-sum(softmax({x}, over={over}) * log_softmax({x}, over={over}), over={over})",
+    "MM(softmax({x}, over={over}), Map(cos, {x}), over={over})",
+    "-Reduce(add, Zip(mul, softmax({x}, over={over}), log_softmax({x}, over={over})), over={over})",
 ]
 _TRIPS = [
     "softmax({v}, {over}) + i / 8",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -39,7 +40,10 @@ class Model:
             if isinstance(node, Controller)
         ]
         self._coupled = coupled_by(kernel.bounds)
-        self._shares: dict[tuple[Range, ...], float] = {}
+        # The share that runs hardly changes once tiles are small, and counting millions of them would be slow.
+        finest = round(_MOST_COUNTED ** (1 / max(len(self._coupled), 1)))
+        self._least = {index: index.axis.size // finest for index in self._coupled}
+        self._shares: dict[tuple[Range | int, ...], float] = {}  # by some ranges and their tiles
         self._groups: list[tuple[Space, Counter[tuple[Axis, ...]]]] = []
         for space in target.spaces.values():
             for group in held_together(kernel, space):
@@ -52,7 +56,7 @@ class Model:
     def overflow_bytes(self, tiles: Tiles) -> int:
         excess = [0]
         for space, element_bytes in self._groups:
-            elements = {axes: space.elements(tiles[axis] for axis in axes) for axes in element_bytes}
+            elements = {axes: space.elements([tiles[axis] for axis in axes]) for axes in element_bytes}
             held = sum(size * elements[axes] for axes, size in element_bytes.items())
             excess.append(held - int(space.capacity_bytes * space.planned_share))
             if space.largest_planned_tile:
@@ -68,6 +72,7 @@ class Model:
             Engine.VECTOR: target.vector_flops_per_second,
         }
         busy = dict.fromkeys(rates, 0.0)
+        trips_of = functools.cache(lambda loops: self._trips(loops, tiles))
         filling = draining = 0.0  # one tile's way through a pipeline, which nothing overlaps: in each cell, and once
         for engine, amount, axes, loops in self._work:
             extents = [tiles[axis] for axis in axes]
@@ -75,11 +80,11 @@ class Model:
                 amount = math.ceil(amount * extents.pop() / target.burst_bytes) * target.burst_bytes + target.run_bytes
             rate = self._copying_rate(axes, tiles) if engine is Engine.COPY else rates[engine]
             once = amount * math.prod(extents) * target.parallel_units / rate
-            busy[engine] += once * self._trips(loops, tiles)
+            busy[engine] += once * trips_of(loops)
             if target.spatial:
-                filling += once * self._trips(loops[:-1], tiles) if loops else 0
+                filling += once * trips_of(loops[:-1]) if loops else 0
                 draining += 0 if loops else once
-        trips = sum(self._trips(loops, tiles) for loops in self._loops)
+        trips = sum(map(trips_of, self._loops))
         cell = max(busy.values()) + _UNHIDDEN_SHARE * sum(busy.values()) + trips * target.trip_seconds + filling
         waves = math.ceil(_all_trips(self._grid, tiles) / target.parallel_units)
         # Each wave's results cross the links during the next, so the faster of the two shows only once.
@@ -96,17 +101,12 @@ class Model:
         """The iterations of some nested loops in an average cell of the grid, without the tiles that are skipped."""
         if not any(each.visited for each in loops):
             return _all_trips(loops, tiles)
-        # The share that runs hardly changes once tiles are small, and counting millions of them would be slow.
         ranges = [each for each in (*self._grid, *loops) if each.visited or each.index in self._coupled]
-        finest = round(_MOST_COUNTED ** (1 / max(len(self._coupled), 1)))
-        least = {index: index.axis.size // finest for index in self._coupled}
-        sizes = (max(tiles[each.index.axis], least.get(each.index, 1)) for each in ranges)
-        sized = tuple(dataclasses.replace(each, tile=size) for each, size in zip(ranges, sizes, strict=True))
-        if sized not in self._shares:
-            self._shares[sized] = repeats(Work(Engine.COPY, (), sized)) / max(
-                math.prod(each.trips for each in sized), 1
-            )
-        return _all_trips(loops, tiles) * self._shares[sized]
+        sizes = tuple(max(tiles[each.index.axis], self._least.get(each.index, 1)) for each in ranges)
+        if (key := (*ranges, *sizes)) not in self._shares:
+            sized = tuple(dataclasses.replace(each, tile=size) for each, size in zip(ranges, sizes, strict=True))
+            self._shares[key] = repeats(Work(Engine.COPY, (), sized)) / max(math.prod(each.trips for each in sized), 1)
+        return _all_trips(loops, tiles) * self._shares[key]
 
 
 def _axes(indices: Iterable[Index]) -> tuple[Axis, ...]:
