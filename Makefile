@@ -4,13 +4,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 
-.PHONY: demo test lint
+.PHONY: demo test thorough lint
 
 demo: $(VENV)/installed
 	$(BIN)/headrace compare attention
 
 test: $(VENV)/installed-test
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n auto -m 'not thorough'
+
+thorough: $(VENV)/installed-test
+	$(BIN)/pytest -n auto -m thorough
 
 # mypy takes a package's name from its folder, so it reads the source through a link called headrace.
 lint: $(VENV)/installed-lint

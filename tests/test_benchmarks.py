@@ -18,6 +18,7 @@ def benchmark_module(monkeypatch):
     return importlib.import_module
 
 
+@pytest.mark.thorough
 def test_the_command_prints_its_tables():
     command = [sys.executable, BENCHMARKS / "gpu.py", "--small", "--quick", "layernorm", "loss"]
     printed = subprocess.run(command, check=True, capture_output=True, encoding="utf-8").stdout

@@ -23,6 +23,7 @@ def test_the_readme_in_python(capsys):
     assert capsys.readouterr().out == "1\n"
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "line", [line for block in blocks("README.md", "sh") for line in block.splitlines() if line.startswith("headrace")]
 )

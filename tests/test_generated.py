@@ -7,6 +7,7 @@ import os
 
 import headrace as hr
 import jax
+import pytest
 from headrace.backends.reference.interpreter import interpret
 from headrace.backends.reference.meaning import evaluate
 from headrace.backends.xla.targets import CPU
@@ -101,6 +102,7 @@ def meshes(draw):
     return draw(st.sampled_from(choices))
 
 
+@pytest.mark.thorough
 @seeded(COUNT // 4)
 @given(programs(), meshes(), st.booleans(), st.booleans())
 def test_sharding_keeps_the_meaning(generated, shard, fuse, overlap):

@@ -38,6 +38,7 @@ def test_a_smaller_chip_takes_more_kernels_and_says_what_ran_out():
     assert "loads and stores, and we plan for at most 17" in " ".join(function.lower(*arrays).explain().split())
 
 
+@pytest.mark.thorough
 def test_the_real_sizes_on_an_sn40l():
     assert llama("rdu", chip="sn40l", loop_kernels=False).lower().kernel_calls <= 35
     report = llama("rdu", chip="sn40l").profile(timing_only=True)

@@ -28,6 +28,7 @@ def small_attention():
     return program, format_program(scheduled(program, tile={"seq": 4, "kv": 4}, buffers=2))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("target", [CPU, HOPPER], ids=["cpu", "hopper"])
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_the_text_after_every_pass_parses_back_and_can_be_finished(name, target):

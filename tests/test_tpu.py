@@ -106,6 +106,7 @@ def test_llama_lowers():
     assert text.count("@tpu_custom_call") >= 6
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("case", CASES)
 def test_generated_kernels_give_the_meaning(case):
     text, sizes, options = CASES[case]

@@ -10,6 +10,7 @@ from support import EXAMPLES, check, example, graph
 PRIMES = (7, 5, 11, 3, 13)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("options", [{}, {"fuse": False}], ids=str)
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_examples_at_prime_sizes(name, options):

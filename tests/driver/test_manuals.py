@@ -36,6 +36,7 @@ def test_drawing_from_python(tmp_path, monkeypatch):
     assert Path("schedule.svg").read_text(encoding="utf-8").count("<svg") == 1
 
 
+@pytest.mark.thorough
 def test_the_commands(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for line in "".join(

@@ -210,6 +210,7 @@ def test_timing_alone_computes_what_feeds_a_while():
     assert (quick.kernel_calls, quick.cycles) == (whole.kernel_calls, whole.cycles)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "sizes", "tile"),
     [
