@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 import time
 from collections.abc import Callable
 
@@ -36,6 +37,12 @@ def softmaxes(patterns: int) -> str:
     return HEAD + "    x = softmax(x, over=col) * 2\n" * (patterns // 5) + "    return x\n"
 
 
+def mean_seconds(small: Program, large: Program) -> tuple[float, float]:
+    """Ten small runs take turns with each large one, so that a machine whose speed drifts treats both alike."""
+    rounds = [([seconds(small, CPU, runs=1) for _ in range(10)], seconds(large, CPU, runs=1)) for _ in range(2)]
+    return statistics.mean(each for times, _ in rounds for each in times), statistics.mean(each for _, each in rounds)
+
+
 def seconds(program: Program, target: Target, runs: int) -> float:
     """The best of some runs."""
     times = []
@@ -52,5 +59,5 @@ if __name__ == "__main__":
         print(f"attention for {target.name}: {seconds(attention, target, runs=5):.3f} s")
     shapes: list[Callable[[int], str]] = [chain, lattice, softmaxes]
     for shape in shapes:
-        small, large = (seconds(hr.parse(shape(count)).elaborate(), CPU, runs=2) for count in (500, 5000))
+        small, large = mean_seconds(*(hr.parse(shape(count)).elaborate() for count in (500, 5000)))
         print(f"{shape.__name__}: 500 patterns {small:.2f} s, 5,000 patterns {large:.2f} s, {large / small:.1f} times")

@@ -34,8 +34,8 @@ def uncommented(text):
     return re.sub(r'(?m)^ *(#.*|""".*""")\n| +#.*', "", text)
 
 
-def passes(program, target):
-    options = Options(target=None if target == "rdu" else target)
+def passes(program, target, **more):
+    options = Options(target=None if target == "rdu" else target, **more)
     return run_passes(program, get_backend(TARGETS[target]).target(options), options)
 
 
@@ -51,6 +51,9 @@ def schedules():
     pairs = [(program, target) for program in graphs for target in TARGETS]
     pairs = [*pairs, (graph(example("llama"), sizes=TINY_LLAMA), "rdu")] if COUNT > 1000 else pairs[::11]
     printed = [format_program(each) for pair in pairs for each in passes(*pair).values()]
+    for name, shard in (("matmul", {("k",): 4}), ("attention", {("kv",): 3, ("head",): 2})):
+        for target in ("cpu", "rdu") if COUNT > 1000 else ("rdu",):
+            printed += map(format_program, passes(graph(example(name)), target, shard=shard).values())
     return [*dict.fromkeys(printed), *blocks("ir.md", "text"), example("strip_matmul", ".hrir")]
 
 
