@@ -11,6 +11,7 @@ from typing import Any
 from ..backends import get_backend
 from ..backends.protocol import Executable, Request
 from ..dsl import Parameter
+from ..ir.program import Program
 from ..ir.types import DType
 from .arrays import Array, as_array, convert, shape_of
 from .binding import bind, elaborate
@@ -120,9 +121,11 @@ class Function:
         return report
 
     def _compile(self, arguments: Mapping[Parameter, Any], sizes: Mapping[str, int] | None) -> Compilation:
-        """The latest is kept, since people look at a program and then run it."""
         settings = dataclasses.replace(self._settings, sizes={**self._settings.sizes, **read_mapping("sizes", sizes)})
-        program = elaborate(self._program, settings, arguments)
+        return self._compiled(elaborate(self._program, settings, arguments), settings, arguments)
+
+    def _compiled(self, program: Program, settings: Settings, arguments: Mapping[Parameter, Any]) -> Compilation:
+        """The latest is kept, since people look at a program and then run it."""
         key, latest = (settings.sizes, {each: shape_of(value, each) for each, value in arguments.items()}), self._latest
         if latest is None or latest[0] != key:
             latest = self._latest = key, compile_program(program, settings.backend, settings.options)
@@ -155,7 +158,7 @@ class Function:
         missing = [each for each in self._parameters if each not in arguments]
         samples = make_inputs(self._program, program, missing, seed=None)
         return _Specialisation(
-            self._compile(arguments, None).executable,
+            self._compiled(program, self._settings, arguments).executable,
             tuple(tensor.dtype for tensor in program.inputs),
             tuple(samples.get(parameter) for parameter in self._parameters),
         )

@@ -187,8 +187,9 @@ def positions_in(indices: Iterable[Index]) -> int:
 
 
 def indices_of(axes: Iterable[Axis]) -> tuple[Index, ...]:
-    """The usual index of each of some distinct axes."""
-    return tuple(Index(axis, 0) for axis in axes)
+    """The usual index of each axis. One that comes again gets the next number."""
+    listed = list(axes)
+    return tuple(Index(axis, listed[:place].count(axis)) for place, axis in enumerate(listed))
 
 
 def constant(value: bool | int | float, dtype: DType) -> Const:

@@ -64,15 +64,17 @@ class _Joiner:
         while start < len(steps):
             end = next((place for place in range(start, len(steps)) if not self._can_join(steps[place])), len(steps))
             stop = self._reach(steps, start, end, joined)
-            is_joined = end > start and self._saves_a_launch(joined(start, stop), steps[start:stop])
+            is_joined = end > start and self._saves_a_launch(steps, start, stop, joined)
             yield from [joined(start, stop)] if is_joined else steps[start:stop]
             start = stop
 
-    def _saves_a_launch(self, kernel: SpatialKernel, steps: list[Step]) -> bool:
+    def _saves_a_launch(
+        self, steps: list[Step], start: int, stop: int, joined: Callable[[int, int], SpatialKernel]
+    ) -> bool:
         """`_reach` has found room for several steps, but has not asked about a loop that stands alone."""
-        launches = [step for step in steps if not isinstance(step, View)]
+        launches = [step for step in steps[start:stop] if not isinstance(step, View)]
         is_lone_loop = len(launches) == 1 and isinstance(launches[0], Loop)
-        return self._room_for(kernel) is None if is_lone_loop else len(launches) > 1
+        return self._room_for(joined(start, stop)) is None if is_lone_loop else len(launches) > 1
 
     def _reach(self, steps: list[Step], start: int, end: int, joined: Callable[[int, int], SpatialKernel]) -> int:
         """Where a kernel that begins at `start` stops. A longer one can need less, if it keeps more values on chip."""

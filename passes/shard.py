@@ -30,6 +30,8 @@ from .simplify import live_steps
 
 
 def shard(program: Program, target: Target, options: Options) -> Program:
+    if not options.shard:
+        return program
     names, pieces = program.unused_names(), Pieces(program.axes)
     mesh = _mesh(program, options, names)
     if not mesh:

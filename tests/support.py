@@ -1,5 +1,6 @@
 """What the tests of the passes and the back ends share."""
 
+import shlex
 from importlib import resources
 
 import headrace as hr
@@ -9,9 +10,11 @@ from headrace.backends.reference.interpreter import interpret
 from headrace.backends.reference.meaning import evaluate, sample
 from headrace.backends.xla.targets import CPU
 from headrace.driver.agreement import tolerance, worst_error
+from headrace.driver.cli import app
 from headrace.ir.options import Options
 from headrace.ir.types import DType
 from headrace.passes import run_passes
+from typer.testing import CliRunner
 
 _FOLDER = resources.files("headrace.examples")
 # Llama's sizes depend on one another, and its own are vast, so it has tests of its own.
@@ -83,3 +86,9 @@ def check(text, arrays=None, entry=None, sizes=None, constants=None, types=None,
     function = hr.jit(hr.parse(text, entry=entry), sizes=sizes, constants=constants, types=types, **options)
     assert_agrees(function(*arrays), program, arrays)
     return function.lower(*arrays)
+
+
+def headrace(line, status=0):
+    result = CliRunner().invoke(app, shlex.split(line), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.output

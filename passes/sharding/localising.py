@@ -10,12 +10,12 @@ import math
 from collections.abc import Iterable, Mapping
 
 from ...ir.errors import Span
-from ...ir.expr import Const, Dot, Expr, Index, Read, Reduce, apply, combiner_of, free_in, positions_in
+from ...ir.expr import Const, Dot, Expr, Index, Read, Reduce, apply, combiner_of, free_in, indices_of, positions_in
 from ...ir.graph import Definition, Nest, Scatter
 from ...ir.mesh import Collective, Piece, Side, place_on, whole_axis, whole_of
 from ...ir.program import Carry, Loop, Program, Step, View
 from ...ir.types import DType, Names, Tensor
-from ...ir.walk import Substitution, postorder, rebuild_reduction, replace, unused_indices, with_args
+from ...ir.walk import Substitution, postorder, rebuild_reduction, replace, with_args
 from .pieces import Pieces, position_in_whole, start_of, without_padding
 from .placement import Placement, lined_up, same_place
 
@@ -91,7 +91,7 @@ class Localiser:
         )
         self._steps.append(Collective(total, part, side, reason, own.span))
         if total is not tensor:
-            indices = _indices_for(tensor)
+            indices = indices_of(tensor.axes)
             self._define(name, tensor, indices, Read(total, indices), own.span)
         return tensor
 
@@ -101,7 +101,7 @@ class Localiser:
         self._define(name, whole, own.indices, own.body, own.span)
         self.unmerged.add(whole)
         tensor = self._pieces.recut(own.tensor, side, place)
-        indices = _indices_for(tensor)
+        indices = indices_of(tensor.axes)
         positions = (*indices[:place], position_in_whole(indices[place]), *indices[place + 1 :])
         self._define(f"{name}_merge", tensor, indices, Read(whole, positions), own.span)
         return tensor
@@ -148,7 +148,7 @@ class Localiser:
 
     def _like(self, carried: Tensor, whole: Tensor, span: Span | None) -> Tensor:
         """A value, cut as the tensor that carries it is."""
-        indices = _indices_for(whole)
+        indices = indices_of(whole.axes)
         cuts = {axis.side: index for axis, index in zip(carried.axes, indices, strict=True) if isinstance(axis, Piece)}
         reader = Nest(f"{whole.name}_own", (Definition(carried, indices, Read(whole, indices), span),))
         value = self._expr(Read(whole, indices), cuts, reader)
@@ -180,7 +180,7 @@ class Localiser:
         wanted = {side: lined_up(read, cuts[side], side) if side in cuts else None for side in sides}
         elsewhere = [side for side in sides if wanted[side] != place_on(side, tensor)]
         if elsewhere and read.tensor in self._formulas:
-            indices = _indices_for(read.tensor)
+            indices = indices_of(read.tensor.axes)
             return Substitution(self._formulas)(Read(read.tensor, indices), dict(zip(indices, positions, strict=True)))
         sought = next((side for side in elsewhere if cuts.get(side) not in read.free and _is_worth_seeking(read)), None)
         for side in (each for each in elsewhere if each != sought):
@@ -253,7 +253,3 @@ def _is_sum(body: Expr) -> bool:
 def _is_worth_seeking(read: Read) -> bool:
     """An all-reduce sends twice what an all-gather of as many elements does."""
     return read.dtype is not DType.BOOL and 2 * positions_in(read.free) < math.prod(read.tensor.shape)
-
-
-def _indices_for(tensor: Tensor) -> tuple[Index, ...]:
-    return unused_indices((Index(axis, 0) for axis in tensor.axes), ())

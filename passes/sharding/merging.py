@@ -64,7 +64,6 @@ class _Round:
         self.waiting: dict[Tensor, Nest] = {}
         self._pieces = pieces
         self._names = names
-        self._bodies: dict[Tensor, tuple[tuple[Index, ...], Expr]] = {}
         self._reductions: dict[Tensor, Reduction] = {}  # with what is waiting written in
         self._nests: dict[Reduction, Nest] = {}  # that each accumulator was added for
         self._state_names = Names()
@@ -72,13 +71,12 @@ class _Round:
         self._fold = Fold((), self._name_for)
 
     def hold(self, nest: Nest) -> None:
-        (definition,) = nest.definitions
-        self.waiting[definition.tensor] = nest
-        self._bodies[definition.tensor] = definition.indices, definition.body
+        self.waiting[nest.writes[0]] = nest
 
     def takes_in(self, nest: Nest) -> bool:
         (definition,), fold = nest.definitions, self._fold
-        reduction = Substitution(self._bodies)(definition.body, {})
+        held = (each for other in self.waiting.values() for each in other.definitions)
+        reduction = Substitution({each.tensor: (each.indices, each.body) for each in held})(definition.body, {})
         assert isinstance(reduction, Reduce | Dot)
         over = _cut_indices(reduction)
         inner = (node for node in postorder(reduction.args) if isinstance(node, Reduce | Dot) and _cut_indices(node))

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 
 from ...ir.expr import Dot, Expr, Index, Read, Reduce, positions_in
 from ...ir.graph import Definition, Nest
@@ -115,18 +115,18 @@ class Placement:
                     wish(step.expressions[1:], self.update_cuts(step).get(side))
                 elif self.cuts[definition].get(side) in _reduced(definition):
                     is_final = tensor in results and not wishes[tensor]
-                    self._place(tensor, side, next(self._roomy_places(tensor, side), None) if is_final else place)
+                    self._place(tensor, side, self._roomy_place(tensor, side) if is_final else place)
                 elif place is not None and side not in self.cuts[definition] and self._is_free(tensor, place):
                     self._cut(definition, side, definition.indices[place])
                 wish([definition.body], self.cuts[definition].get(side))
         return wishes
 
-    def _roomy_places(self, tensor: Tensor, side: Side) -> Iterator[int]:
-        """The axes that give every device something, those that leave no padding first."""
+    def _roomy_place(self, tensor: Tensor, side: Side) -> int | None:
+        """Of the axes that give every device something, the one that leaves the least padding."""
         places = [
             place for place, size in enumerate(tensor.shape) if size >= side.devices and self._is_free(tensor, place)
         ]
-        return iter(sorted(places, key=lambda place: -tensor.shape[place] % side.devices / tensor.shape[place]))
+        return min(places, key=lambda place: -tensor.shape[place] % side.devices / tensor.shape[place], default=None)
 
     def _cut(self, definition: Definition, side: Side, index: Index | None) -> None:
         if index:

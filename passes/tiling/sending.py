@@ -12,17 +12,16 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
-from ...ir.expr import Index, Read
+from ...ir.expr import Read, indices_of
 from ...ir.graph import Definition, Nest
 from ...ir.mesh import Collective
 from ...ir.schedule import Controller, Engine, Kernel, Send, Stage, Store
 from ...ir.types import Names, Tensor
-from ...ir.walk import unused_indices
 
 
 def relay(collective: Collective, name: str) -> Nest:
     """A plain copy of the source, for `sending` to turn into the collective."""
-    indices = unused_indices((Index(axis, 0) for axis in collective.source.axes), ())
+    indices = indices_of(collective.source.axes)
     copy = dataclasses.replace(collective.source, name=collective.tensor.name)
     return Nest(name, (Definition(copy, indices, Read(collective.source, indices), collective.span),))
 

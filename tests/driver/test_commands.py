@@ -3,7 +3,6 @@
 import json
 import os
 import pickle
-import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -12,9 +11,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 from headrace.driver import loading, profiling
-from headrace.driver.cli import app
 from safetensors.numpy import save_file
-from typer.testing import CliRunner
+from support import headrace
 
 PROGRAM = """
 axis n = 3
@@ -24,12 +22,6 @@ def scale(x: bf16[n], y: f32[n] = 1.0) -> (bf16[n], f32[n]):
     return x * gain, y + 1
 """
 RUN = "run scale.hr --backend numpy"
-
-
-def headrace(line, status=0):
-    result = CliRunner().invoke(app, shlex.split(line), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result.output
 
 
 @pytest.fixture(autouse=True)

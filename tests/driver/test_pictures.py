@@ -4,7 +4,6 @@ import html
 import json
 import os
 import re
-import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -13,10 +12,8 @@ from xml.etree import ElementTree
 import headrace as hr
 import pygraphviz
 import pytest
-from headrace.driver.cli import app
 from headrace.driver.pictures import palette, picture
-from support import TINY_LLAMA
-from typer.testing import CliRunner
+from support import TINY_LLAMA, headrace
 
 LOOP = """
 axis n = 8, trip = 5
@@ -26,12 +23,6 @@ def f(x: f32[n], w: f32[n]) -> f32[n]:
         x = x * w + sum(x, over=n)
     return x
 """
-
-
-def headrace(line, status=0):
-    result = CliRunner().invoke(app, shlex.split(line), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result.output
 
 
 def words(svg):

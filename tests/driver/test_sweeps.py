@@ -3,12 +3,10 @@
 import csv
 import io
 import json
-import shlex
 from pathlib import Path
 
 import pytest
-from headrace.driver.cli import app
-from typer.testing import CliRunner
+from support import headrace
 
 PROGRAM = """
 axis n = 64, time = 2
@@ -18,12 +16,6 @@ def f(x: f32[time, n]) -> f32[time, n]:
     return exp(x) * flops
 """
 COMPARE = "compare f.hr --timing-only --no-fuse --no-pipeline"  # one row at each point
-
-
-def headrace(line, status=0):
-    result = CliRunner().invoke(app, shlex.split(line), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result.output
 
 
 @pytest.fixture(autouse=True)
