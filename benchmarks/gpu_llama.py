@@ -1,8 +1,9 @@
 """Times one token of Llama 3.1 8B on a GPU, beside `jax.jit` of the plain model: `python benchmarks/gpu_llama.py`.
 
-The weights are random, the token is the last that the cache has room for, and each call is given the cache that the one
-before returned. A token's time is the median of the wall clock around synchronised calls. Progress goes to stderr and
-Markdown to stdout. The exit status is 1 if ours failed or disagrees with the plain model.
+The weights are random, the position is the last that the cache has room for, and each call is given the token and the
+cache that the one before returned. Tokens are timed by the wall clock in two ways: each awaited before the next is
+called, and in a row, with only the last awaited. Progress goes to stderr and Markdown to stdout. The exit status is 1
+if ours failed or disagrees with the plain model.
 """
 
 from __future__ import annotations
@@ -27,16 +28,15 @@ import numpy as np
 import plain_llama
 from gpu_peers import flip, words_to_move
 from plain_llama import Weights
-from timing import time_round
+from timing import profiled_kernels, time_round
 
 OURS = "Headrace"
 SMALL = {"layer": 3, "model": 128, "hidden": 256, "vocab": 512, "head": 2, "group": 2, "dim": 32, "kv": 64}
 ENDS = ("embedding", "final_gain", "classifier")
 LAYERS = ("attention_gain", "wq", "wk", "wv", "wo", "mlp_gain", "gate", "up", "down")
-MOST_TOKENS = 50
-TIMING_SECONDS = 2.0  # a contender so slow that MOST_TOKENS would take longer makes fewer
+ROUNDS = 5
+TOKENS_IN_A_ROW = 20
 PROFILED_TOKENS = 3
-COPY_ROUNDS = 5
 TOLERANCE = 0.1  # both sides round to bf16, at different places, in each of 32 layers
 
 Shapes = dict[str, tuple[int, ...]]
@@ -45,15 +45,19 @@ Shapes = dict[str, tuple[int, ...]]
 @dataclass
 class Contender:
     name: str
-    step: Callable[[Any, Any], Any]  # from the two caches, which it consumes, to the four results of llama.hr
+    step: Callable[[Any, Any, Any], Any]  # from a token and the two caches, which it consumes, to llama.hr's results
+    token: jax.Array
     caches: Sequence[Any]
     results: dict[str, np.ndarray] = field(default_factory=dict)  # of the first call
     first_call_seconds: float = math.nan
-    seconds: float = math.nan
+    awaited_seconds: float = math.nan
+    in_a_row_seconds: float = math.nan
     launches: list[tuple[str, float]] = field(default_factory=list)  # names and milliseconds, over PROFILED_TOKENS
 
-    def token(self) -> jax.Array:
-        _, logits, *self.caches = self.step(*self.caches)
+    def generate(self, count: int) -> jax.Array:
+        """Returns the last logits, once they are ready."""
+        for _ in range(count):
+            self.token, logits, *self.caches = self.step(self.token, *self.caches)
         return logits.block_until_ready()  # all results of a call are ready together
 
 
@@ -84,7 +88,7 @@ def main() -> int:
         bandwidth = copy_bytes_per_second(2**21 if arguments.small else 2**31)
     for contender in timed if on_gpu else ():
         with surviving(f"the profile of {contender.name}"):
-            contender.launches = profile(contender)
+            contender.launches = profiled_kernels(functools.partial(contender.generate, PROFILED_TOKENS))
 
     print_times(timed, shapes, bandwidth)
     if not timed or timed[0].name != OURS:
@@ -105,15 +109,17 @@ def contenders(step: Callable[..., Any], shapes: Shapes) -> Iterator[Contender]:
     token, *place = jax.device_put([np.int32(1), np.int32(length - 1), frequency])
 
     weights = [(ends | layers)[name] for name in shapes if name in ENDS + LAYERS]
-    yield Contender(OURS, lambda *cache: step(token, *weights, *cache, *place), caches())
-    yield Contender("jax.jit, scan", lambda *cache: plain_llama.looped(token, ends, layers, *cache, *place), caches())
+    yield Contender(OURS, lambda last, *cache: step(last, *weights, *cache, *place), token, caches())
+
+    def plain(model: Callable[..., Any], layers: Any) -> Callable[..., Any]:
+        return lambda last, *cache: model(last, ends, layers, *cache, *place)
+
+    yield Contender("jax.jit, scan", plain(plain_llama.looped, layers), token, caches())
 
     take = jax.jit(lambda stacks, number: jax.tree.map(lambda stack: stack[number], stacks))
     stacks = layers, *caches()
     apart, keys, values = map(list, zip(*(take(stacks, number) for number in range(depth)), strict=True))
-    yield Contender(
-        "jax.jit, unrolled", lambda *cache: plain_llama.unrolled(token, ends, apart, *cache, *place), (keys, values)
-    )
+    yield Contender("jax.jit, unrolled", plain(plain_llama.unrolled, apart), token, (keys, values))
 
 
 def draw_weights(shapes: Shapes, key: jax.Array) -> tuple[Weights, Weights]:
@@ -141,39 +147,26 @@ def draw_caches(shape: tuple[int, ...], key: jax.Array) -> tuple[jax.Array, jax.
 def clock(contender: Contender) -> None:
     jax.block_until_ready(contender.caches)
     start = time.perf_counter()
-    logits = contender.token()
+    logits = contender.generate(1)
     contender.first_call_seconds = time.perf_counter() - start
     keys, values = jax.device_get(jax.tree.map(lambda cache: cache[..., -1, :], contender.caches))
     results = {"logits": logits, "new keys": keys, "new values": values}
     contender.results = {name: np.asarray(result).astype(np.float64) for name, result in results.items()}
 
-    times: list[float] = []
-    while len(times) < MOST_TOKENS and sum(times) < TIMING_SECONDS:
+    def seconds_each(count: int) -> float:
         start = time.perf_counter()
-        contender.token()
-        times.append(time.perf_counter() - start)
-    contender.seconds = statistics.median(times)
-    log(f"{contender.name}: {1e3 * contender.seconds:.3f} ms, after {contender.first_call_seconds:.1f} s")
+        contender.generate(count)
+        return (time.perf_counter() - start) / count
 
-
-def profile(contender: Contender) -> list[tuple[str, float]]:
-    """As `timing.kernel_milliseconds`, but with the kernels' names. The profiler sees no memcpy or memset."""
-    from jax.experimental.mosaic.gpu import profiler
-
-    cupti = profiler.mosaic_gpu_lib._mosaic_gpu_ext
-    cupti._cupti_init()
-    try:
-        for _ in range(PROFILED_TOKENS):
-            contender.token()
-    finally:
-        launches = cupti._cupti_get_timings(False)
-    return list(launches)
+    contender.awaited_seconds = statistics.median(seconds_each(1) for _ in range(ROUNDS * TOKENS_IN_A_ROW))
+    contender.in_a_row_seconds = statistics.median(seconds_each(TOKENS_IN_A_ROW) for _ in range(ROUNDS))
+    log(f"{contender.name}: {1e3 * contender.in_a_row_seconds:.3f} ms, after {contender.first_call_seconds:.1f} s")
 
 
 def copy_bytes_per_second(moved_bytes: int) -> float:
     call = functools.partial(flip, words_to_move(moved_bytes))
     jax.block_until_ready(call())
-    rounds = [time_round(call, jax.block_until_ready) for _ in range(COPY_ROUNDS)]
+    rounds = [time_round(call, jax.block_until_ready) for _ in range(ROUNDS)]
     return 1e6 * moved_bytes / statistics.median(each.microseconds for each in rounds)
 
 
@@ -182,20 +175,25 @@ def print_times(timed: Sequence[Contender], shapes: Shapes, bandwidth: float) ->
     cache_bytes = 2 * sum(math.prod(shapes[name]) for name in ("keys", "values"))
     print(
         f"A copy moves {bandwidth / 1e12:.2f} TB/s. A token reads {weight_bytes / 1e9:.2f} GB of weights, which leaves "
-        f"out the embedding, and {cache_bytes / 1e9:.2f} GB of cache.\n"
+        f"out the embedding, and {cache_bytes / 1e9:.2f} GB of cache. In brackets is the rate at which it reads the "
+        "weights, as a share of the copy's.\n"
     )
+
+    def with_share(seconds: float) -> str:
+        return f"{1e3 * seconds:.3f} ({weight_bytes / seconds / bandwidth:.1%})"
+
     rows = [
         (
             each.name,
-            f"{1e3 * each.seconds:.3f}",
-            f"{sum(milliseconds for _, milliseconds in each.launches) / PROFILED_TOKENS:.3f}" if each.launches else "",
             f"{len(each.launches) / PROFILED_TOKENS:g}" if each.launches else "",
-            f"{weight_bytes / each.seconds / bandwidth:.1%}",
+            f"{sum(milliseconds for _, milliseconds in each.launches) / PROFILED_TOKENS:.3f}" if each.launches else "",
+            with_share(each.in_a_row_seconds),
+            with_share(each.awaited_seconds),
             f"{each.first_call_seconds:.1f}",
         )
         for each in timed
     ]
-    print_table(("", "Token, ms", "Kernels, ms", "Launches", "Weights' share of a copy's rate", "First call, s"), rows)
+    print_table(("", "Launches", "In kernels, ms", "In a row, ms", "Awaited, ms", "First call, s"), rows)
 
 
 def check(ours: Contender, peers: Sequence[Contender]) -> bool:
@@ -204,13 +202,16 @@ def check(ours: Contender, peers: Sequence[Contender]) -> bool:
         is_finite = all(np.isfinite(result).all() for result in ours.results.values())
         print(f"There is no peer to check against. Our results are {'' if is_finite else 'not '}finite.\n")
         return is_finite
-    peer, *slower = sorted(peers, key=lambda each: each.seconds)
+    peer, *slower = sorted(peers, key=lambda each: each.in_a_row_seconds)
 
     def errors(contender: Contender) -> list[float]:
         norm = np.linalg.norm
         return [norm(contender.results[name] - wanted) / norm(wanted) for name, wanted in peer.results.items()]
 
-    print(f"{OURS} runs at {peer.seconds / ours.seconds:.2f} times the speed of the faster peer ({peer.name}).\n")
+    print(
+        f"{OURS} runs at {peer.in_a_row_seconds / ours.in_a_row_seconds:.2f} times the speed of the faster peer "
+        f"({peer.name}) in a row, and {peer.awaited_seconds / ours.awaited_seconds:.2f} awaited.\n"
+    )
     rows = [(each.name, *(f"{error:.1e}" for error in errors(each))) for each in (ours, *slower)]
     print_table(("Error against that peer", *peer.results), rows)
     return all(error < TOLERANCE for error in errors(ours))  # NaN fails too

@@ -41,14 +41,14 @@ def time_round(call: Callable[[], Any], wait: Callable[[Any], Any]) -> Round:
             call()
         wait(call())
 
-    milliseconds = kernel_milliseconds(run)
+    milliseconds = [each for _, each in profiled_kernels(run)]
     if not milliseconds or len(milliseconds) % calls:
         raise RuntimeError(f"the profiler saw {len(milliseconds)} kernels in {calls} calls")
     return Round(1000 * sum(milliseconds) / calls, len(milliseconds) // calls)
 
 
-def kernel_milliseconds(run: Callable[[], None]) -> list[float]:
-    """The duration of each kernel that this process launches during `run`, through whichever library.
+def profiled_kernels(run: Callable[[], object]) -> list[tuple[str, float]]:
+    """The name and milliseconds of each kernel that this process launches during `run`, through whichever library.
 
     CUDA's profiler takes one subscriber, so JAX's has to time PyTorch too. Its public wrapper, `Cupti.measure`, would
     try to jit the function, hence these two calls beneath it. It sees kernels only, and no memcpy or memset.
@@ -61,7 +61,7 @@ def kernel_milliseconds(run: Callable[[], None]) -> list[float]:
         run()
     finally:
         kernels = cupti._cupti_get_timings(False)  # False leaves the profiler loaded, for the next round
-    return [milliseconds for _, milliseconds in kernels]
+    return list(kernels)
 
 
 def added_host_microseconds(function: Callable[..., Any], inputs: Sequence[jax.Array]) -> float:

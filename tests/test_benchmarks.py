@@ -26,6 +26,14 @@ def test_the_command_prints_its_tables():
     assert "wrong" not in printed and "failed" not in printed
 
 
+@pytest.mark.thorough
+def test_the_llama_benchmark_agrees_with_both_of_its_peers():
+    command = [sys.executable, BENCHMARKS / "gpu_llama.py", "--small"]
+    printed = subprocess.run(command, check=True, capture_output=True, encoding="utf-8").stdout
+    assert printed.count("| Headrace |") == 2
+    assert "| jax.jit, scan |" in printed and "| jax.jit, unrolled |" in printed
+
+
 def test_a_contender_that_is_wrong_or_fails_is_not_timed(benchmark_module):
     gpu = benchmark_module("gpu")
 
@@ -48,5 +56,5 @@ def test_a_call_is_charged_for_all_its_kernels(benchmark_module, monkeypatch):
         return launched
 
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    monkeypatch.setattr(timing, "kernel_milliseconds", profile)
-    assert timing.time_round(lambda: launched.extend([0.25, 0.5]), lambda _: None) == timing.Round(750, 2)
+    monkeypatch.setattr(timing, "profiled_kernels", profile)
+    assert timing.time_round(lambda: launched.extend([("a", 0.25), ("b", 0.5)]), lambda _: None) == timing.Round(750, 2)
