@@ -84,6 +84,7 @@ class Measurement:
     kernels: Mapping[str, KernelRun] = field(default_factory=dict)
     collectives: Mapping[str, LinkRun] = field(default_factory=dict)  # by the name of the result
     timeline: Sequence[Bar] = ()
+    timeline_notes: Sequence[str] = ()  # what it leaves out
     remarks: Sequence[str] = ()
 
 

@@ -129,9 +129,8 @@ def _run_row(compilation: Compilation, arrays: Sequence[Array | None], request: 
         measured = compilation.executable.measure(arrays, request)
     except Error as cause:  # that the unfused program does not fit in memory is a result too
         return Row(make_report(compilation, None), compilation, cause=cause)
-    notes = [remark for remark in measured.remarks if remark.startswith("the trace ")]
-    measured = dataclasses.replace(measured, remarks=[each for each in measured.remarks if each not in notes])
-    return Row(make_report(compilation, measured), compilation, measured.timeline, notes)
+    report = make_report(compilation, dataclasses.replace(measured, timeline_notes=()))  # the page shows them in place
+    return Row(report, compilation, measured.timeline, measured.timeline_notes)
 
 
 def _reports(rows: Sequence[Row]) -> list[Report]:

@@ -7,8 +7,10 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from ..backends import get_backend
+from ..ir.cost import program_cost
+from ..ir.program import Program
 from .controller_tree import format_kernel_run
-from .layout import ABSENT, BYTES, JOULES, SECONDS, THOUSANDS, count, paragraph, scaled, table
+from .layout import ABSENT, BYTES, JOULES, SECONDS, THOUSANDS, count, counted, paragraph, scaled, table
 from .terminal import printable
 
 if TYPE_CHECKING:
@@ -178,3 +180,13 @@ def _line_ranges(lines: Sequence[int]) -> str:
 
 def _error(value: float | None) -> str:
     return ABSENT if value is None else f"{value:.1e}" if value else "0"
+
+
+def format_totals(program: Program) -> str:
+    cost, kernels = program_cost(program), len(program.launches)
+    figures = [counted(kernels, "kernel")]
+    if cost.kernel_calls is not None and cost.kernel_calls != kernels:
+        figures.append(counted(cost.kernel_calls, "call"))
+    if cost.dram_bytes is not None:
+        figures.append(f"{scaled(cost.dram_bytes, BYTES)} of off-chip traffic")
+    return ", ".join(figures)

@@ -6,14 +6,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from ..backends import get_backend
-from ..ir.cost import program_cost, tiles_of
+from ..ir.cost import tiles_of
 from ..ir.errors import Error, Remark, Span
 from ..ir.program import Loop, SpatialKernel, all_steps
 from ..ir.schedule import Kernel
 from ..ir.target import Target
 from .boundaries import Boundaries
 from .compilation import Compilation
-from .layout import BYTES, scaled
+from .display import format_totals
 from .mesh import explain_mesh
 from .outline import Point, format_point
 from .recurrences import explain_folds
@@ -71,14 +71,8 @@ def _joined(kernel: SpatialKernel) -> Iterator[Point]:
 
 def _summary(compilation: Compilation, target: Target) -> str:
     program = compilation.last
-    cost, count = program_cost(program), len(program.launches)
-    figures = [f"{count:,} kernel{'s' * (count != 1)}"]
-    if cost.kernel_calls not in (None, count):
-        figures.append(f"{cost.kernel_calls:,} calls")
-    if cost.dram_bytes is not None:
-        figures.append(f"{scaled(cost.dram_bytes, BYTES)} of off-chip traffic")
     origin = f" in {program.span.source.name}" if program.span else ""
-    return f"'{program.name}'{origin}, for {target.name}: {', '.join(figures)}"
+    return f"'{program.name}'{origin}, for {target.name}: {format_totals(program)}"
 
 
 def _by_kernel(remarks: Iterable[Remark], kernels: Sequence[Kernel]) -> defaultdict[Kernel | None, list[Point]]:

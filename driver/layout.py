@@ -53,6 +53,10 @@ def count(value: int | None) -> str:
     return ABSENT if value is None else f"{value:,}"
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def scaled(value: float | None, units: Mapping[str, float]) -> str:
     """About three digits, in the largest unit that leaves one before the point."""
     if value is None:

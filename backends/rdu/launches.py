@@ -53,7 +53,7 @@ class Run:
         self._alike: dict[tuple[object, ...], Tally] = {}  # the one call that stands for all with the same key
         self._now_cycles = 0
         self._timeline: list[Bar] = []
-        self._remarks: dict[str, None] = {}
+        self._timeline_notes: dict[str, None] = {}
 
     def measurement(self) -> Measurement:
         program, chip, configurations, tallies = self._program, self._chip, self._configurations, self._tallies
@@ -76,7 +76,7 @@ class Run:
                 for each, _ in collectives_of(program)
             },
             timeline=self._timeline,
-            remarks=list(self._remarks),
+            timeline_notes=list(self._timeline_notes),
         )
 
     def _launch(self, kernel: Nest | Launch) -> None:
@@ -167,10 +167,10 @@ class Run:
 
     def _note_for_trace(self, shown: str) -> None:
         if self._request.trace:
-            self._remarks[f"the trace shows {shown}"] = None
+            self._timeline_notes[f"the trace shows {shown}"] = None
 
     def _draw(self, bar: Bar) -> None:
         if self._request.trace and len(self._timeline) < _MOST_BARS:
             self._timeline.append(bar)
         elif self._request.trace:
-            self._remarks[f"the trace ends after its first {_MOST_BARS:,} firings"] = None
+            self._timeline_notes[f"the trace ends after its first {_MOST_BARS:,} firings"] = None

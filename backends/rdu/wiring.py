@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -10,6 +12,7 @@ from ...ir.types import Tensor
 from .allocate import Allocation
 from .chip import Chip
 from .engines import ResidentCopyModel, places_of
+from .memories import Storage
 from .netlist import Kind, Net, Netlist, Unit
 from .route import Layout
 
@@ -44,44 +47,43 @@ class Wiring:
         }
 
     def _wire(self, copy: int) -> None:
-        allocation = self._allocation
-
-        def own(stage: Stage, numbers: Sequence[int]) -> tuple[Unit, ...]:
-            if isinstance(allocation.models[stage], ResidentCopyModel):
-                home = self._homes[places_of(stage)[0].tensor]
-                return tuple(home[number] for number in numbers if home)
-            return tuple(Unit(allocation.models[stage].kind, self._prefix + stage.name, each, copy) for each in numbers)
-
-        for stage, model in allocation.models.items():
-            width, routes = allocation.widths[stage], self._routes[stage, copy]
-            self._units.update(dict.fromkeys(own(stage, range(model.units(width)))))
+        for stage, model in self._allocation.models.items():
+            width, routes = self._allocation.widths[stage], self._routes[stage, copy]
+            own = functools.partial(self._units_of, stage, copy)
+            self._units.update(dict.fromkeys(own(range(model.units(width)))))
             self._units.update({unit: None for place in places_of(stage) for unit in self._homes.get(place.tensor, ())})
             chains: defaultdict[int, list[Net]] = defaultdict(list)
             for source, sink in model.links(width):
-                chains[source // model.chain] += self._connect(own(stage, [source]), own(stage, [sink]))
+                chains[source // model.chain] += self._connect(own([source]), own([sink]))
             routes["along"] += chains.values()
 
             for place in places_of(stage) if stage.engine is Engine.LINK else ():
-                routes["out"].append(self._connect(own(stage, [0]), tuple(self._homes.get(place.tensor, ()))))
+                routes["out"].append(self._connect(own([0]), tuple(self._homes.get(place.tensor, ()))))
+            for ref in stage.produces:
+                self._wire_buffer(self._allocation.storage[ref], stage, copy)
 
-            for storage in (allocation.storage[ref] for ref in stage.produces):
-                banks, first = [], 0
-                for bank in storage.banks:
-                    name = self._prefix + storage.buffer.ref.name
-                    banks.append([Unit(Kind.PMU, name, first + number, copy) for number in range(bank.pmus)])
-                    first += bank.pmus
-                self._units.update(dict.fromkeys(unit for pmus in banks for unit in pmus))
-                for _, port in storage.writers if banks else ():
-                    shares = zip(*(_dealt(pmus, len(port.groups)) for pmus in banks), strict=True)
-                    for group, share in zip(port.groups, shares, strict=True):
-                        sinks = tuple(unit for pmus in share for unit in pmus)
-                        routes["out"].append(self._connect(own(stage, group), sinks))
-                for bank, pmus in zip(storage.banks, banks, strict=True):
-                    for reader, port in bank.readers:
-                        for group, sources in zip(port.groups, _dealt(pmus, len(port.groups)), strict=True):
-                            self._routes[reader.stage, copy]["in"].append(
-                                self._connect(sources, own(reader.stage, group))
-                            )
+    def _wire_buffer(self, storage: Storage, writer: Stage, copy: int) -> None:
+        """Each stream of the writer goes to all the banks, and each reader has one bank."""
+        name, numbers = self._prefix + storage.buffer.ref.name, itertools.count()
+        banks = [[Unit(Kind.PMU, name, next(numbers), copy) for _ in range(bank.pmus)] for bank in storage.banks]
+        self._units.update(dict.fromkeys(unit for pmus in banks for unit in pmus))
+        for _, port in storage.writers if banks else ():
+            shares = zip(*(_dealt(pmus, len(port.groups)) for pmus in banks), strict=True)
+            for group, share in zip(port.groups, shares, strict=True):
+                sinks = tuple(unit for pmus in share for unit in pmus)
+                self._routes[writer, copy]["out"].append(self._connect(self._units_of(writer, copy, group), sinks))
+        for bank, pmus in zip(storage.banks, banks, strict=True):
+            for reader, port in bank.readers:
+                for group, sources in zip(port.groups, _dealt(pmus, len(port.groups)), strict=True):
+                    sinks = self._units_of(reader.stage, copy, group)
+                    self._routes[reader.stage, copy]["in"].append(self._connect(sources, sinks))
+
+    def _units_of(self, stage: Stage, copy: int, numbers: Sequence[int]) -> tuple[Unit, ...]:
+        model = self._allocation.models[stage]
+        if isinstance(model, ResidentCopyModel):
+            home = self._homes[places_of(stage)[0].tensor]
+            return tuple(home[number] for number in numbers if home)
+        return tuple(Unit(model.kind, self._prefix + stage.name, each, copy) for each in numbers)
 
     def _connect(self, sources: tuple[Unit, ...], sinks: tuple[Unit, ...]) -> list[Net]:
         """A stream from many units to many is gathered at one PMU, and broadcast from there."""

@@ -14,8 +14,8 @@ from ...ir.program import Program
 from ..comparison import Row
 from ..compilation import Compilation
 from ..display import place_of, variant_name
+from ..layout import counted
 from ..pictures import charts, views
-from ..pictures.labels import counted
 from ..pictures.timeline import Call, first_call
 from ..report import Report
 from ..sweep import Point, Sweep, spelt

@@ -69,9 +69,5 @@ def type_of(tensor: Tensor) -> str:
     return f"{tensor.dtype}[{axes}]" if axes else str(tensor.dtype)
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def _spelt(attributes: Mapping[str, object]) -> str:
     return "".join(f' {name}="{value}"' for name, value in attributes.items())

@@ -10,6 +10,7 @@ from ...ir.graph import Definition, Nest
 from ...ir.printer import format_expr
 from ...ir.schedule import Engine
 from ...ir.walk import postorder, reads_in
+from ..layout import counted
 from . import labels, palette
 from .canvas import Canvas, Origin
 from .summaries import draw_summary
@@ -67,7 +68,7 @@ def _rows(canvas: Canvas, nest: Nest) -> Iterator[labels.Markup]:
     for each in listed:
         yield labels.row(labels.cell(labels.text(_gist(each, kinds[each]), 11), bgcolor=_colour(canvas, kinds[each])))
     if rest:
-        words = labels.counted(len(rest), "Map" if set(rest) == {"Map"} else "more pattern")
+        words = counted(len(rest), "Map" if set(rest) == {"Map"} else "more pattern")
         yield labels.row(labels.cell(labels.text(words, 11), bgcolor=_colour(canvas, "Map")))
 
 

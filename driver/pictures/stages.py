@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from ...ir.expr import Index, Ref
 from ...ir.schedule import Buffer, Control, Controller, Kernel, Stage, Store, extents_under
 from ...ir.walk import reads_in, refs_in
+from ..layout import counted
 from . import labels, palette
 from .canvas import Canvas
 from .labels import Markup
@@ -73,7 +74,7 @@ def _ranges(controller: Controller) -> str:
         return "once"
     may_skip = any(each.visited or each.gap or each.part for each in cut)
     tiles = ", ".join(f"{each.index} by {each.tile}" for each in cut)
-    return f"{tiles}: {'up to ' * may_skip}{labels.counted(controller.trips, 'trip')}"
+    return f"{tiles}: {'up to ' * may_skip}{counted(controller.trips, 'trip')}"
 
 
 def _stage(stage: Stage, buffers: Mapping[Ref, Buffer], extents: Mapping[Index, int]) -> Markup:

@@ -9,7 +9,7 @@ from ...ir.graph import Nest
 from ...ir.mesh import Collective
 from ...ir.program import Loop, Program, Release, SpatialKernel, Step, View
 from ...ir.schedule import Engine, Kernel
-from ..layout import BYTES, scaled
+from ..layout import BYTES, counted, scaled
 from . import labels, palette
 from .canvas import Canvas, Origin
 from .patterns import draw_nest
@@ -67,7 +67,7 @@ def _draw_spatial(canvas: Canvas, kernel: SpatialKernel) -> None:
 def _draw_loop(canvas: Canvas, loop: Loop, noun: str) -> None:
     """Each carried value has a node where a trip begins, and a dashed arrow back to it from where the trip ends."""
     if loop.over:
-        title = f"for {loop.control.name} in {loop.over.name}: {labels.counted(loop.over.size, 'trip')}"
+        title = f"for {loop.control.name} in {loop.over.name}: {counted(loop.over.size, 'trip')}"
     else:
         title = f"while {loop.control.name}"
     looks = {"style": "rounded,dashed", "color": palette.LOOP, "penwidth": "1.6", "labeljust": "r"}

@@ -9,15 +9,13 @@ from typing import TypeVar
 
 from ...backends import get_backend
 from ...backends.rdu.backend import Emulated
-from ...ir.cost import program_cost
 from ...ir.errors import Error, did_you_mean
 from ...ir.graph import Nest
 from ...ir.program import Loop, Program, SpatialKernel, Step, all_steps, nests_of
 from ...ir.schedule import Kernel
-from ..compilation import Compilation
-from ..layout import BYTES, scaled
+from ..compilation import Compilation, is_ahead
+from ..display import format_totals
 from ..outline import quoted
-from . import labels
 from .canvas import Canvas
 from .floor_plan import floor_plan
 from .picture import Picture
@@ -46,13 +44,14 @@ def draw(compilation: Compilation, view: str = "graph", kernel: str | None = Non
         return draw_as_written(program)
     shown = program if view == "schedule" else _with_launches(compilation.untiled, program)
     if kernel is None:
-        return _dataflow(shown, _totals(program) + _added(shown, program), program, is_compiled=True)
+        subtitle = f"for {program.target}: {format_totals(program)}{_added(shown, program)}"
+        return _dataflow(shown, subtitle, program, is_compiled=True)
     return _dataflow(_only(kernel, shown), f"part of {program.name}, for {program.target}", program, is_compiled=True)
 
 
 def draw_as_written(program: Program) -> Picture:
     subtitle = "as written" if program.after == "parse" else f"after {program.after}"
-    return _dataflow(program, subtitle, program, is_compiled=program.after not in ("parse", "simplify"))
+    return _dataflow(program, subtitle, program, is_compiled=not is_ahead("fuse", program))
 
 
 def _dataflow(shown: Program, subtitle: str, whole: Program, is_compiled: bool) -> Picture:
@@ -63,16 +62,6 @@ def _dataflow(shown: Program, subtitle: str, whole: Program, is_compiled: bool) 
     draw_program(canvas, shown, noun="nest" if is_held else "kernel")
     # A pattern is a wide, low box, so a chain of them is shorter downwards.
     return canvas.picture(shown.name, subtitle, is_wide=bool(shown.kernels) or is_brief)
-
-
-def _totals(program: Program) -> str:
-    cost = program_cost(program)
-    figures = [labels.counted(len(program.launches), "kernel")]
-    if cost.kernel_calls not in (None, len(program.launches)):
-        figures.append(labels.counted(cost.kernel_calls or 0, "call"))
-    if cost.dram_bytes is not None:
-        figures.append(f"{scaled(cost.dram_bytes, BYTES)} of off-chip traffic")
-    return f"for {program.target}: {', '.join(figures)}"
 
 
 def _added(shown: Program, scheduled: Program) -> str:
