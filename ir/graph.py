@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from .errors import Span
-from .expr import Expr, Index, Read, positions_in
+from .expr import Dot, Expr, Index, Read, Reduce, positions_in
 from .packing import packed_indices
 from .types import Tensor
-from .walk import reads_in
+from .walk import postorder, reads_in
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +26,10 @@ class Definition:
     @property
     def reads(self) -> tuple[Tensor, ...]:
         return tuple(dict.fromkeys(read.tensor for read in reads_in([self.body])))
+
+    @property
+    def reduces(self) -> bool:
+        return any(isinstance(node, Reduce | Dot) for node in postorder([self.body]))
 
 
 SCATTER_OPS = ("add", "mul", "max", "min", "replace")

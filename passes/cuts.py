@@ -10,39 +10,36 @@ the reader may repeat those steps for every tile of its own, whereas their produ
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from ..ir.errors import Refusal
-from ..ir.expr import Dot, Reduce
 from ..ir.graph import Definition, Nest
 from ..ir.program import Step
 from ..ir.types import Tensor
-from ..ir.walk import postorder
 
 _MOST_STEPS = 32
 
 
 def later_cuts(steps: Iterable[Step], refusals: Mapping[Tensor, Refusal]) -> dict[Tensor, Refusal]:
     """The values to store in place of the refused ones."""
+    return {
+        later: Refusal(f"it comes straight from '{tensor.name}', and {refusals[tensor].reason}")
+        for tensor, later in last_narrow_points(steps, refusals).items()
+    }
+
+
+def last_narrow_points(steps: Iterable[Step], sources: Collection[Tensor]) -> dict[Tensor, Tensor]:
     readers: defaultdict[Tensor, list[Definition | None]] = defaultdict(list)  # None: one that cannot be moved
     places: dict[Definition, int] = {}
-    for step in steps if refusals else ():
+    for step in steps if sources else ():
         is_plain = isinstance(step, Nest) and not step.scatter
         for definition in step.definitions if isinstance(step, Nest) and is_plain else ():
             places[definition] = len(places)
             for tensor in definition.reads:
-                readers[tensor].append(definition if _is_movable(definition) else None)
+                readers[tensor].append(None if definition.stored or definition.reduces else definition)
         for tensor in () if is_plain else step.reads:
             readers[tensor].append(None)
-    cuts = {}
-    for tensor, refusal in refusals.items():
-        if later := _last_narrow_point(tensor, readers, places):
-            cuts[later] = Refusal(f"it comes straight from '{tensor.name}', and {refusal.reason}")
-    return cuts
-
-
-def _is_movable(definition: Definition) -> bool:
-    return not definition.stored and not any(isinstance(node, Reduce | Dot) for node in postorder([definition.body]))
+    return {source: later for source in sources if (later := _last_narrow_point(source, readers, places))}
 
 
 def _last_narrow_point(

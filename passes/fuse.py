@@ -8,7 +8,7 @@ after:   nest total:  local e[r, c] = exp(x[r, c])
 Definitions are placed from the last to the first, so all the readers of a value have their nests by the time that
 its turn comes. Readers of the same data first try to join each other; then the producer tries to join them. Any
 grouping without a cycle is legal. `grouping.py` judges which ones pay, `cuts.py` moves boundaries to better places,
-and `tile` finds the loops for each.
+`parting.py` adds those that the tiles call for, and `tile` finds the loops for each nest.
 """
 
 from __future__ import annotations
@@ -28,12 +28,14 @@ from ..ir.types import Names, Tensor
 from .cuts import later_cuts
 from .early_reads import with_early_reads
 from .grouping import Group
+from .parting import Parting
 from .prices import is_cheaper_than_a_launch, is_cheaper_than_its_value
 
 
 def fuse(program: Program, target: Target, options: Options) -> Program:
     remarks: list[Remark] = []
     kept, tensor_names = set(program.inputs).difference(program.donated), program.unused_names()
+    parting = Parting(target)
 
     def fused(steps: list[Step], results: set[Tensor]) -> list[Step]:
         steps = with_early_reads(steps, kept | results, tensor_names)
@@ -41,6 +43,8 @@ def fuse(program: Program, target: Target, options: Options) -> Program:
         if cuts := later_cuts(region.steps, region.refusals):
             again = _Region(steps, results, kept, target, cuts)
             region = again if len(again.steps) <= len(region.steps) else region
+        while (cuts := {**parting.cuts(region.steps), **region.cuts}) != region.cuts:
+            region = _Region(steps, results, kept, target, cuts)
         remarks.extend(region.remarks)
         return region.steps
 
@@ -70,7 +74,7 @@ class _Region:
         self._results = results
         self._kept = kept | results
         self._target = target
-        self._cuts = cuts
+        self.cuts = cuts
         self._items = [item for step in steps for item in (step.definitions if is_plain_nest(step) else [step])]
         self._patterns = {each: step for step in steps if isinstance(step, Nest) for each in step.definitions}
         self._producers = {each.tensor: each for each in self._items if isinstance(each, Definition)}
@@ -142,7 +146,7 @@ class _Region:
         for tensor in definition.reads:
             if tensor in self._overwriters and nx.has_path(self._flow, self._overwriters[tensor], group):
                 return Refusal(f"it reads '{tensor.name}', which a scatter then updates in place")
-        return self._cuts.get(definition.tensor) or group.refusal(definition, self._producers)
+        return self.cuts.get(definition.tensor) or group.refusal(definition, self._producers)
 
     def _add(self, group: Group, definition: Definition, store: bool) -> None:
         group.add(definition, store)

@@ -250,6 +250,7 @@ def f(x: bf16[m], wa: bf16[a, m], wb: bf16[b, m], cache: bf16[n, b], at: i32 = 2
     [
         {},
         {"model": 576, "hidden": 1536, "head": 3, "group": 3, "dim": 64, "kv": 300},
+        {"model": 960, "hidden": 2560, "head": 5, "group": 3, "dim": 64, "kv": 36},
         # A thread holds several wide registers of a row, blocks take turns, and the sweep of the cache is split.
         {"layer": 2, "model": 2048, "hidden": 3072, "vocab": 2000, "head": 4, "group": 4, "dim": 128, "kv": 4096},
     ],
@@ -269,6 +270,13 @@ def f(x: {dtype}[k], w: {dtype}[n, k]) -> {dtype}[n]:
 """
     arrays = draw_inputs(program := graph(text))
     assert_agrees(run_generated(text, arrays), program, arrays)
+
+
+@lowers
+def test_no_kernel_of_a_small_llama_with_a_short_context_falls_back():
+    sizes = {"model": 576, "hidden": 1536, "head": 3, "group": 3, "dim": 64, "kv": 36}
+    lowered = hr.jit(hr.load("llama"), sizes=sizes, target="hopper", donate=("keys", "values")).lower()
+    assert {kernel.emitter for kernel in lowered.kernels} == {"mosaic_gpu"}, lowered.remarks
 
 
 @lowers

@@ -58,6 +58,7 @@ HOPPER = Target(
     cache_bytes_per_second=8e12,
     loads_ahead=True,
     spare_slots=2,
+    tiles_on_trial=True,
     room_for=functools.partial(room_for, _LONGEST_LANES),
 )
 

@@ -40,6 +40,7 @@ class Split:
     first: Kernel
     merging: Nest
     remarks: list[Remark]
+    seconds: float  # predicted, with what the second kernel adds
 
 
 def split_sweep(sizer: Sizer, tiles: Tiles, target: Target, tensor_names: Names, other_names: Names) -> Split | None:
@@ -56,7 +57,10 @@ def split_sweep(sizer: Sizer, tiles: Tiles, target: Target, tensor_names: Names,
         return None
     swept = sweeps[0].ranges[0]
     count = min(target.parallel_units // grid.trips, swept.trips // _LEAST_TRIPS_IN_A_PART)
-    if count < 2 or _SPLIT_GAIN * (sizer.seconds(roomy) / count + 2 * target.launch_seconds) > seconds:
+    if count < 2:
+        return None
+    split_seconds = sizer.seconds(roomy) / count + 2 * target.launch_seconds
+    if _SPLIT_GAIN * split_seconds > seconds:
         return None
 
     # A state is stored along every index of the grid, so one that has a single tile is kept out of it.
@@ -70,7 +74,7 @@ def split_sweep(sizer: Sizer, tiles: Tiles, target: Target, tensor_names: Names,
     merging = Nest(other_names.fresh(f"{nest.name}_merge"), _merged(sizer.formulas, fold, part, stores))
     text = f"the sweep over '{swept.index}' is split into {count} parts, which a second kernel merges"
     remark = Remark(f"{text}: the other axes give work to only {grid.trips} units", nest.span)
-    return Split(part, first, merging, [*loops.remarks, remark])
+    return Split(part, first, merging, [*loops.remarks, remark], split_seconds)
 
 
 def _dealt_out(kernel: Kernel, part: Index) -> Kernel:
