@@ -79,7 +79,8 @@ class Target:
     run_bytes: int = 0  # what starting each contiguous run of a tile costs, as so many more bytes
     loads_ahead: bool = False  # whether a unit's copy engine can load for the grid's next iteration during this one
     spare_slots: int = 0  # that a loop's loads get beyond what overlap takes, room allowing, to hide their latency
-    tiles_on_trial: bool = False  # whether `fuse` tiles each nest, to part those that are slow or share no rows
+    tiles_on_trial: bool = False  # whether `fuse` tiles each nest, to part those that would be slow or fall back
+    shares_rows: bool = False  # whether a kernel falls back unless all its two-sided tiles have a side in common
     spatial: bool = False  # whether every stage has units, and so a worker, of its own
     most_operations: int | None = None  # that one kernel can hold, on a machine that lays them out side by side
     most_streams: int | None = None  # likewise for loads and stores

@@ -3,8 +3,8 @@
 before:  nest:  local h[t, n] = gelu(MM(x, up));  out[t, m] = MM(h, down)       each tile of m computes all of h
 after:   nest:  h[t, n] = gelu(MM(x, up))                                       nest:  out[t, m] = MM(h, down)
 
-`grouping.py` judges one value at a time, and has to guess the tiles. On a GPU a wrong guess is dear: a few blocks do
-all the work, or the products cannot share their rows. So here each whole nest is tiled on trial.
+`grouping.py` judges one value at a time, and has to guess the tiles. Where the hardware takes only some, a wrong
+guess is dear: work is repeated, a few units do it all, or the emitter refuses. So here each nest is tiled on trial.
 """
 
 from __future__ import annotations

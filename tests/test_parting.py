@@ -1,10 +1,10 @@
-"""Nests that `fuse` parts for a GPU, once it has tiled them on trial."""
+"""Nests that `fuse` parts, once it has tiled them on trial."""
 
 import dataclasses
 
 import pytest
 from headrace.backends.reference.interpreter import interpret
-from headrace.backends.xla.targets import HOPPER
+from headrace.backends.xla.targets import HOPPER, TPU
 from headrace.ir.cost import program_cost
 from support import assert_agrees, draw_inputs, example, graph, scheduled
 
@@ -52,6 +52,11 @@ def test_the_cut_follows_the_elementwise_work_and_gives_both_kernels_a_grid():
     first, second = scheduled(program, HOPPER).kernels
     assert [each.name for each in first.writes] == ["hidden"]
     assert min(first.top.trips, second.top.trips) > scheduled(program, UNPARTED).kernels[0].top.trips
+
+
+def test_the_mean_of_a_loss_is_parted_for_a_tpu_too():
+    first, second = scheduled(graph(PROGRAMS, "loss", {"t": 4096}), TPU).kernels
+    assert [each.shape for each in first.writes] == [each.shape for each in second.reads] == [(4096,)]
 
 
 def test_tiles_and_buffers_do_not_move_the_cuts():

@@ -59,6 +59,7 @@ HOPPER = Target(
     loads_ahead=True,
     spare_slots=2,
     tiles_on_trial=True,
+    shares_rows=True,
     room_for=functools.partial(room_for, _LONGEST_LANES),
 )
 
@@ -88,6 +89,7 @@ TPU = Target(
         Role.BATCH: TileRule(most=1),
     },
     loads_ahead=True,
+    tiles_on_trial=True,
 )
 
 TARGETS = {target.name: target for target in (CPU, HOPPER, TPU)}

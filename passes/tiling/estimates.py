@@ -41,7 +41,7 @@ def estimate(nest: Nest, target: Target) -> Estimate:
     tiles = sizer.choose(target)
     split = split_sweep(sizer, tiles, target, Names(), Names())
     seconds = split.seconds if split else sizer.seconds(tiles)
-    return Estimate(not _share_rows(formulas, tiles), seconds + target.launch_seconds)
+    return Estimate(target.shares_rows and not _share_rows(formulas, tiles), seconds + target.launch_seconds)
 
 
 def _share_rows(formulas: Formulas, tiles: Tiles) -> bool:
