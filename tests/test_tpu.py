@@ -126,6 +126,31 @@ def test_the_slots_of_the_grid_are_loaded_ahead():
     check_generated(edited, sizes, source=SOFTMAX)
 
 
+def lookup(dtype):
+    return f"""axis layer = 2, word = 96, model = 256
+def f(table: {dtype}[layer, word, model], at: i32) -> {dtype}[model]:
+    return Gather(table, (1, at), (layer, word))
+"""
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "f32", "f8e5m2", "i32", "bool"])
+def test_one_row_of_a_table_comes_exactly(dtype):
+    table, _ = draw_inputs(graph(lookup(dtype), sizes={"word": 75, "model": 200}))
+    if "f" in dtype:
+        table[1, 69:71, :3] = [[np.nan, np.inf, 1], [-0.0, -np.inf, np.nan]]
+    with interpreter():
+        function = hr.jit(hr.parse(lookup(dtype)), target="tpu", tile={"model": 128})
+        assert function.lower(table, 0).kernels[0].emitter == "pallas_tpu"
+        found, wanted = np.asarray(function(table, 70), np.float64), table[1, 70].astype(np.float64)
+    np.testing.assert_array_equal(found, wanted)
+    assert np.signbit(found[0]) == np.signbit(wanted[0])
+
+
+def test_one_row_of_a_table_does_not_rearrange_the_table():
+    remarks = hr.jit(hr.parse(lookup("bf16")), target="tpu").lower().remarks
+    assert not any("'table'" in remark for remark in remarks)
+
+
 def test_skipped_tiles_are_not_loaded():
     text, sizes = example("decode"), {"head": 1, "kv": 64}
     q, k, v, _ = draw_inputs(graph(text, sizes=sizes))

@@ -16,9 +16,9 @@ from ....ir.expr import Ref
 from ....ir.schedule import Controller, Kernel, extents_under
 from ....ir.types import LARGEST_SIZE, Tensor
 from ...evaluator import Array
-from ..executable import Emitted
 from ..refusals import Unsupported, summary_of
 from ..targets import TPU
+from ..tracing import Emitted
 from .loops import Core
 from .memory import Channel, Scalars, State
 from .plan import Plan

@@ -29,7 +29,7 @@ class Channel:
 
     @staticmethod
     def allocations(transfer: Transfer) -> tuple[Any, Any]:
-        shape = (transfer.slots, *transfer.in_blocks(*transfer.tile_shape))
+        shape = (transfer.slots, *transfer.slot_shape)
         return pltpu.VMEM(shape, transfer.dtype), pltpu.SemaphoreType.DMA((transfer.slots,))
 
     def request(self, there: Tiles, trip: Number) -> None:
@@ -39,7 +39,8 @@ class Channel:
         if self.transfer.slots == 1:
             self.request(here, trip)
         self._inbound(here, trip).wait()
-        tile = Tile(self.transfer.sides, _recalled(self.ring[self._filled(trip)], self.transfer.tensor.dtype))
+        array = self._picked_row(here, trip) if self.transfer.picks_a_row else self.ring[self._filled(trip)]
+        tile = Tile(self.transfer.sides, _recalled(array, self.transfer.tensor.dtype))
         is_ready = len(tile.dims) == 2 and tile.dims == here.dims(self.transfer.ref.indices)
         return tile if is_ready else here.turned(here.widen(tile))
 
@@ -59,6 +60,17 @@ class Channel:
         """The part of a slot that holds the tile. The rest only makes up whole blocks."""
         return self._slot(trip), *map(slice, self.transfer.tile_shape)
 
+    def _picked_row(self, here: Tiles, trip: Number) -> Array:
+        """By summing its bits with zeros, since a slice of packed rows cannot start just anywhere."""
+        transfer = self.transfer
+        rows = self.ring[self._slot(trip), :, : transfer.tile_shape[1]].astype(word_dtype(transfer.tensor.dtype))
+        is_wanted = lax.broadcasted_iota(jnp.int32, rows.shape, 0) == self._row(here) & (transfer.block_rows - 1)
+        bits = jnp.where(is_wanted, lax.bitcast_convert_type(rows, jnp.int32), 0)
+        return lax.bitcast_convert_type(jnp.sum(bits, axis=0, keepdims=True), rows.dtype)
+
+    def _row(self, here: Tiles) -> Array:
+        return _positions(self.transfer, [-2], here)[0]
+
     def _inbound(self, there: Tiles, trip: Number) -> Any:
         slot = self._slot(trip)
         return pltpu.make_async_copy(self._place(there), self.ring.at[slot], self.semaphores.at[slot])
@@ -72,7 +84,11 @@ class Channel:
             else 0
             for side in transfer.sides
         ]
-        return self.array.at[*_leading_positions(transfer, there), *map(pl.ds, [0, *starts][-2:], self.ring.shape[1:])]
+        top = (
+            pl.multiple_of(self._row(there) & -transfer.block_rows, transfer.block_rows) if transfer.picks_a_row else 0
+        )
+        leading = _positions(transfer, transfer.leading, there)
+        return self.array.at[*leading, *map(pl.ds, [top, *starts][-2:], self.ring.shape[1:])]
 
 
 @dataclass(frozen=True)
@@ -90,7 +106,8 @@ class Scalars:
 
     def _offset(self, here: Tiles) -> Number:
         offset: Number = 0
-        for position, size in zip(_leading_positions(self.transfer, here), self.transfer.tensor.shape, strict=True):
+        positions = _positions(self.transfer, self.transfer.leading, here)
+        for position, size in zip(positions, self.transfer.tensor.shape, strict=True):
             offset = offset * size + position
         return offset
 
@@ -113,10 +130,10 @@ class State:
         self.room[... if tile.dims else 0] = _stored(tile.array)
 
 
-def _leading_positions(transfer: Transfer, here: Tiles) -> list[Array]:
+def _positions(transfer: Transfer, axes: list[int], here: Tiles) -> list[Array]:
     """A read out of range may give anything, but a DMA out of range would halt the core."""
-    tiles = here.evaluate([transfer.place.args[number] for number in transfer.leading])
-    lasts = [transfer.tensor.shape[number] - 1 for number in transfer.leading]
+    tiles = here.evaluate([transfer.place.args[number] for number in axes])
+    lasts = [transfer.tensor.shape[number] - 1 for number in axes]
     return [jnp.clip(tile.array, 0, last) if last else 0 for tile, last in zip(tiles, lasts, strict=True)]
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ....ir.expr import Index, Read, Ref
+from ....ir.expr import Index, Read, Ref, positions_in
 from ....ir.schedule import Assign, Control, Controller, Kernel, Range, Stage, Store, extents_under
 from ....ir.types import DType, Tensor
 from ...evaluator import Array
@@ -43,7 +43,8 @@ class Transfer:
     place: Read
     sides: tuple[Index, ...]  # the indices along which the tile is longer than 1, in the array's order
     cuts: Mapping[Index, Range]  # the loops around it that take more than one trip
-    slots: int = 1  # more, for a load that is issued ahead
+    slots: int  # more than 1, for a load that is issued ahead
+    is_load: bool
 
     @property
     def tensor(self) -> Tensor:
@@ -60,23 +61,40 @@ class Transfer:
         return 4 // int(jnp.dtype(self.dtype).itemsize)
 
     @property
+    def block_rows(self) -> int:
+        return SUBLANES * self.packing
+
+    @property
     def block(self) -> dict[Index, int]:
         """A block's length along each side."""
-        return dict(zip(self.sides[::-1], (LANES, SUBLANES * self.packing), strict=False))
+        return dict(zip(self.sides[::-1], (LANES, self.block_rows), strict=False))
+
+    @property
+    def picks_a_row(self) -> bool:
+        """Whether it loads so few rows of a table that to fetch the blocks around them beats rearranging the table."""
+        args = self.place.args
+        is_row = self.is_load and len(args) > 1 and self.sides == args[-1:]
+        return is_row and positions_in(args[-2].free) * self.block_rows <= self.tensor.shape[-2]
 
     @property
     def leading(self) -> list[int]:
-        """The array's axes that the tile has one position of."""
-        return [number for number, position in enumerate(self.place.args) if position not in self.sides]
+        """The array's axes that a DMA moves one position of."""
+        numbers = [number for number, position in enumerate(self.place.args) if position not in self.sides]
+        return numbers[:-1] if self.picks_a_row else numbers
 
     @property
     def tile_shape(self) -> tuple[int, ...]:
         extents = [self.cuts[side].extent if side in self.cuts else side.axis.size for side in self.sides]
         return (1, *extents)[-2:]
 
+    @property
+    def slot_shape(self) -> tuple[int, int]:
+        rows, lanes = self.tile_shape
+        return self.in_blocks(self.block_rows if self.picks_a_row else rows, lanes)
+
     def in_blocks(self, rows: int, lanes: int) -> tuple[int, int]:
         """An array of only a few rows has lower blocks: a power of two."""
-        height = 2 ** (rows - 1).bit_length() if rows <= SUBLANES else SUBLANES * self.packing
+        height = 2 ** (rows - 1).bit_length() if rows <= SUBLANES else self.block_rows
         return round_up(rows, max(height, self.packing)), round_up(lanes, LANES)
 
 
@@ -86,13 +104,13 @@ class Form:
     def __init__(self, transfer: Transfer, lengths: Mapping[Range, int]) -> None:
         tensor, sides = transfer.tensor, transfer.sides
         self._tensor = tensor
-        self._order = [*transfer.leading, *map(transfer.place.args.index, sides)]
+        self._order = [*transfer.leading, *(each for each in range(len(tensor.shape)) if each not in transfer.leading)]
         self._reordered = [tensor.shape[number] for number in self._order]
         if sides:
-            outer, inner = self._reordered[: -len(sides)], self._reordered[-len(sides) :]
+            outer, inner = self._reordered[: len(transfer.leading)], self._reordered[len(transfer.leading) :]
             self._bare = (*outer, *(1, *inner)[-2:])
             reached = [lengths[transfer.cuts[side]] if side in transfer.cuts else 0 for side in sides]
-            shape = (*outer, *transfer.in_blocks(*(1, *map(max, inner, reached))[-2:]))
+            shape = (*outer, *transfer.in_blocks(*map(max, self._bare[-2:], [0, *reached][-2:])))
         else:
             shape = self._bare = (math.prod(tensor.shape),)
         self.type = jax.ShapeDtypeStruct(shape, transfer.dtype)
@@ -123,14 +141,15 @@ def loads_of(kernel: Kernel) -> Iterator[Transfer]:
         may_run_ahead = loop.control is not Control.SEQUENTIAL and made_inside.isdisjoint(stage.consumes)
         for each in stage.statements:
             if isinstance(each, Assign) and isinstance(each.value, Read):
-                yield _transfer(each.target, each.value, around, buffers[each.target].slots if may_run_ahead else 1)
+                slots = buffers[each.target].slots if may_run_ahead else 1
+                yield _transfer(each.target, each.value, around, slots, is_load=True)
 
 
 def stores_of(kernel: Kernel) -> Iterator[Transfer]:
     for stage, around in stages_of(kernel):
         for each in stage.statements:
             if isinstance(each, Store) and isinstance(each.value, Ref):
-                yield _transfer(each.value, each.place, around, slots=1)
+                yield _transfer(each.value, each.place, around, slots=1, is_load=False)
 
 
 def stages_of(kernel: Kernel) -> list[tuple[Stage, tuple[Controller, ...]]]:
@@ -142,7 +161,7 @@ def sides_of(indices: tuple[Index, ...], around: tuple[Controller, ...]) -> tupl
     return tuple(index for index in indices if extents.get(index, index.axis.size) > 1)
 
 
-def _transfer(ref: Ref, place: Read, around: tuple[Controller, ...], slots: int) -> Transfer:
+def _transfer(ref: Ref, place: Read, around: tuple[Controller, ...], slots: int, is_load: bool) -> Transfer:
     sides = sides_of(place.free, around)
     spanning = tuple(position for position in place.args if sides_of(position.free, around))
     if spanning != sides or any(side.axis.size != place.tensor.shape[place.args.index(side)] for side in sides):
@@ -150,4 +169,4 @@ def _transfer(ref: Ref, place: Read, around: tuple[Controller, ...], slots: int)
     if len(sides) > 2:
         raise Unsupported(f"its tile of '{place.tensor.name}' has more than two dimensions")
     cuts = {each.index: each for controller in around for each in controller.ranges if each.trips > 1}
-    return Transfer(ref, place, sides, cuts, slots if sides else 1)
+    return Transfer(ref, place, sides, cuts, slots if sides else 1, is_load)
