@@ -6,6 +6,7 @@ import contextlib
 import importlib
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -82,7 +83,7 @@ def open_checkpoint(name: str) -> Checkpoint:
             name,
             folder,
             sizes,
-            eps=float(config.get("rms_norm_eps", 1e-6)),
+            eps=_positive({"rms_norm_eps": 1e-6, **config}, "rms_norm_eps"),
             frequency=_frequency(rope, sizes["dim"]).astype(np.float32),
             context=int(config.get("max_position_embeddings", 2048)),
             is_tied=bool(config.get("tie_word_embeddings")),
@@ -96,6 +97,9 @@ def read_weights(checkpoint: Checkpoint) -> dict[str, NDArray[Any]]:
     files, sizes = _locate_tensors(checkpoint), checkpoint.sizes
     if bias := next((key for key in files if key.endswith(".bias")), None):
         raise hr.Error(f"llama.hr has no biases, but '{checkpoint.name}' has '{bias}'")
+    in_layers = {f"model.layers.{i}.{key}.weight" for i in range(sizes["layer"]) for key, _ in _IN_EACH_LAYER.values()}
+    if extra := sorted(key for key in files.keys() - in_layers if re.fullmatch(r"model\.layers\..*\.weight", key)):
+        raise hr.Error(f"'{checkpoint.name}' has '{extra[0]}', which a Llama of {sizes['layer']} layers has no use for")
 
     def read(key: str, dimensions: Sequence[str]) -> NDArray[Any]:
         if key not in files:
@@ -151,16 +155,23 @@ def _rope_settings(config: Json) -> Json:
 
 def _frequency(rope: Json, dim: int) -> NDArray[Any]:
     """The angle by which each pair of a head turns from one position to the next."""
-    frequency: NDArray[Any] = float(rope["rope_theta"]) ** (-np.arange(0, dim, 2) / dim)
+    frequency: NDArray[Any] = _positive(rope, "rope_theta") ** (-np.arange(0, dim, 2) / dim)
     match rope["rope_type"]:
         case "linear":
-            frequency /= rope["factor"]
+            frequency /= _positive(rope, "factor")
         case "llama3":
             # A pair that turned few times in the original context is slowed by the factor, one that turned many times
             # is left alone, and those between are blended.
             turns = frequency * rope["original_max_position_embeddings"] / (2 * np.pi)
-            frequency *= np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [1 / rope["factor"], 1])
+            few, many, factor = (_positive(rope, key) for key in ("low_freq_factor", "high_freq_factor", "factor"))
+            frequency *= np.interp(turns, [few, many], [1 / factor, 1])
     return frequency
+
+
+def _positive(settings: Json, key: str) -> float:
+    if not isinstance(value := settings[key], int | float) or not 0 < value < math.inf:
+        raise ValueError(f"{key} is {json.dumps(value)}, not a positive number")
+    return float(value)
 
 
 def _stop_tokens(config: Json) -> frozenset[int]:
@@ -180,6 +191,8 @@ def _locate_tensors(checkpoint: Checkpoint) -> Mapping[str, Path]:
     """The file that holds each tensor. A large model has several, which its index lists."""
     with _reading(checkpoint.folder / _INDEX) as index:
         shards = sorted(set(_read_json(index)["weight_map"].values())) if index.exists() else ["model.safetensors"]
+        if not all(isinstance(shard, str) for shard in shards):
+            raise ValueError("its weight_map does not give the names of files")
     folder, files = _fetch(checkpoint.name, shards), {}
     for shard in shards:
         with _reading(folder / shard) as path, safetensors.safe_open(path, framework="numpy") as file:

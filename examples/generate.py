@@ -55,7 +55,9 @@ class Llama:
 def continuation(model: Llama, prompt: Sequence[int], stop_tokens: frozenset[int]) -> Iterator[int]:
     """Greedy decoding: after the prompt, the model is fed its own guesses."""
     for token in prompt:
-        guess, _ = model.feed(token)
+        guess, logits = model.feed(token)
+    if np.isnan(logits).any():
+        raise hr.Error("the model's logits for this prompt are NaN", repair="check that its weights are finite")
     while guess not in stop_tokens:
         yield guess
         guess, _ = model.feed(guess)
@@ -124,6 +126,9 @@ def main(words: Sequence[str] | None = None) -> int:
         generate(arguments.model, arguments.prompt, arguments.tokens, arguments.backend, arguments.chip)
     except hr.Error as error:
         print(error, file=sys.stderr)
+        return 1
+    except MemoryError:
+        print("error: the model and its cache do not fit in memory; fewer --tokens need less", file=sys.stderr)
         return 1
     except BrokenPipeError:  # the reader has had enough, as `head` does; Python would flush to it again on exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

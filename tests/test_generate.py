@@ -205,7 +205,7 @@ def counting(monkeypatch):
         def feed(self, token):
             self.room -= 1
             assert self.room >= 0
-            return token + 1, None
+            return token + 1, np.zeros(1)
 
     monkeypatch.setattr(generate, "Llama", Counting)
 
@@ -239,6 +239,9 @@ def test_a_character_is_shown_once_it_is_whole():
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"rope_scaling": {"type": "yarn"}}, 'rope_type is "yarn"'),
         ({"rope_scaling": {"type": "linear"}}, "lacks 'factor'"),
+        ({"rope_scaling": {"type": "linear", "factor": 0}}, "factor is 0, not a positive number"),
+        ({"rms_norm_eps": None}, "rms_norm_eps is null"),
+        ({"num_hidden_layers": 1}, "has 'model.layers.1."),
         ({"num_key_value_heads": 4}, "cannot share"),
         ({"hidden_size": "wide"}, "not a positive integer"),
         ({"intermediate_size": 8}, "config.json implies [8, 24]"),
@@ -260,6 +263,17 @@ def test_a_damaged_or_missing_file(name, tmp_path, refusal):
     assert f"cannot read '{path}'" in refusal(folder, TEXT)
     path.unlink()
     assert f"there is no '{name}'" in refusal(folder, TEXT)
+
+
+def test_an_index_without_names(tmp_path, refusal):
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"a": 3}}')
+    assert "does not give the names of files" in refusal(save(tmp_path), TEXT)
+
+
+def test_weights_that_are_nan(tmp_path, capsys):
+    folder = save(tmp_path, WEIGHTS | {"model.norm.weight": WEIGHTS["model.norm.weight"] * np.nan})
+    assert generate.main([folder, TEXT]) == 1
+    assert "logits for this prompt are NaN" in capsys.readouterr().err
 
 
 def test_an_empty_prompt_and_a_missing_folder(tmp_path, refusal):
