@@ -72,6 +72,11 @@ CASES = {
     "decoding": (example("decode"), {"kv": 512}, {"tile": {"kv": 128}}),
     "decoding, split": (example("decode"), {"head": 1, "group": 3, "kv": 8192, "dim": 64}, {}),
     "decoding one query": (example("decode"), {"group": 1, "kv": 256, "dim": 64}, {}),
+    "one query of a wide head": (
+        ATTENTION,
+        {"head": 1, "seq": 1, "kv": 203, "dim": 320},
+        {"tile": {"kv": 64, "dim": 192}},
+    ),
     "a few queries": (ATTENTION, {"head": 1, "seq": 7, "kv": 192}, {"tile": {"kv": 64}}),
     "a loss": (example("linear_cross_entropy"), {"token": 64, "model": 64, "vocab": 600}, {}),
     "a long sum, split": (example("tpch_q6"), {"record": 200_000}, {}),
@@ -267,6 +272,22 @@ def test_a_computed_vector_times_a_wide_matrix(width, dtype):
     text = f"""axis n = 600, k = {width}
 def f(x: {dtype}[k], w: {dtype}[n, k]) -> {dtype}[n]:
     return MM(tanh(rmsnorm(x, k)), w, k)
+"""
+    arrays = draw_inputs(program := graph(text))
+    assert_agrees(run_generated(text, arrays), program, arrays)
+
+
+@pytest.mark.skipif(not (HAS_MOSAIC and HAS_GPU), reason="needs a GPU")
+def test_a_while_inside_a_for():
+    text = """axis step = 3, n = 300
+def f(x: f32[step, n]) -> (f32[n], i32):
+    total, count = 0 * Gather(x, 0, step), 0
+    for i in step:
+        row = Gather(x, i, step)
+        while sum(row * row, n) > 1:
+            row, count = row / 2, count + 1
+        total += row
+    return total, count
 """
     arrays = draw_inputs(program := graph(text))
     assert_agrees(run_generated(text, arrays), program, arrays)

@@ -19,6 +19,7 @@ from ..trips import Number
 from .cluster import Cluster
 from .plan import Plan
 from .shared import Cuts, InShared
+from .sides import MATRIX_ROWS
 
 
 class Layouts(JaxEvaluator):
@@ -81,9 +82,10 @@ class Layouts(JaxEvaluator):
     def widen(self, tile: Tile) -> Tile:
         if isinstance(shared := tile.array, InShared):
             dims = self.dims(tile.dims)
-            pieces = (shared.piece(dims, cuts) for cuts in self.pieces(dims, [shared], self.offset))
+            pieces = (shared.piece(dims, cuts) for cuts in self.pieces(dims, [shared], self.offset, cut_rows=True))
             loaded = [plgpu.load(piece, layout=self.layout(dims), optimized=False) for piece in pieces]
-            tile = Tile(dims, jnp.concatenate(loaded, axis=1) if len(loaded) > 1 else loaded[0])
+            across_slabs = dims.index(shared.form.dims[1])
+            tile = Tile(dims, jnp.concatenate(loaded, axis=across_slabs) if len(loaded) > 1 else loaded[0])
         if tile.array.dtype == jnp.int8:
             return Tile(tile.dims, tile.array.astype(jnp.int32) != 0)
         if not tile.dims and is_eight_bit(tile.array):
@@ -103,12 +105,15 @@ class Layouts(JaxEvaluator):
                 part = plgpu.layout_cast(part, plgpu.Layout.WGMMA_TRANSPOSED)
             shared.piece(tile.dims, cuts)[...] = part
 
-    def pieces(self, dims: tuple[Index, ...], tiles: Sequence[InShared], offset: Number) -> list[Cuts]:
-        """Cuts our rows, along the other dimensions, into pieces that lie within one slab of each of the tiles."""
+    def pieces(
+        self, dims: tuple[Index, ...], tiles: Sequence[InShared], offset: Number, cut_rows: bool = False
+    ) -> list[Cuts]:
+        """Cuts our share into pieces that lie within one slab of each of the tiles. Our rows start at `offset`."""
         choices: list[list[tuple[Number, int]]] = []
         for index, extent in zip(dims, self.shape(dims), strict=True):
             step = min([extent, *(each.longest_piece(index) for each in tiles if index in each.form.dims)])
-            choices.append([(offset, extent)] if index is self.rows else [(at, step) for at in range(0, extent, step)])
+            start, step = (offset, max(step, MATRIX_ROWS) if cut_rows else extent) if index is self.rows else (0, step)
+            choices.append([(start + at if at else start, step) for at in range(0, extent, step)])
         return [dict(zip(dims, cuts, strict=True)) for cuts in itertools.product(*choices)]
 
     def align(self, tile: Tile, dims: tuple[Index, ...]) -> Array:

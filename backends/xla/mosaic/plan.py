@@ -17,7 +17,7 @@ from ..refusals import Unsupported
 from .addressing import Recipes, recipes, without_unknown_bounds
 from .routes import routes
 from .shared import SharedForm, bulk_form
-from .sides import MATRIX_ROWS, THREADS, Sides
+from .sides import MATRIX_ROWS, THREADS, Sides, require_rows
 from .vectors import with_vectors_apart
 
 _WIDEST_PRODUCT = {1: 256, 2: 256, 3: 192}  # by the number of compute warpgroups, which share the registers
@@ -166,11 +166,7 @@ class Plan:
         return held
 
     def _check(self, node: Expr) -> None:
-        span = self.sides.span(node)
-        if len(span) > 2:
-            raise Unsupported("it has a tile of more than two dimensions")
-        if len(span) == 2 and self.sides.rows not in span:
-            raise Unsupported("its two-dimensional tiles have no index in common")
+        require_rows(self.sides.span(node), self.sides.rows)
         if isinstance(node, Reduce) and node.combiner.name not in _COMBINERS and self.sides.wide(node.over):
             raise Unsupported(f"threads cannot reduce a tile by '{node.combiner.name}'")
 

@@ -99,15 +99,12 @@ class Sides:
         return _round_up(tile, 16 if tile < 16 or tile % 16 == 0 else 32)
 
     def _rows(self, values: Sequence[Expr]) -> Index | None:
-        spans = [self.span(node) for node in self.products or values]
-        if any(len(dims) > 2 for dims in spans):
-            raise Unsupported("it has a tile of more than two dimensions")
-        matrices = [dims for dims in spans if len(dims) == 2]
+        matrices = [dims for dims in map(self.span, self.products or values) if len(dims) > 1]
         if not matrices:
             return None
         common = [index for index in matrices[0] if all(index in dims for dims in matrices)]
-        if not common:
-            raise Unsupported("its two-dimensional tiles have no index in common")
+        for dims in sorted(matrices, key=len, reverse=True):
+            require_rows(dims, next(iter(common), None))
         reduced = {index for node in values if isinstance(node, Reduce | Dot) for index in node.over}
         return max(common, key=lambda index: (index not in reduced, *self._merit(index, self.transfers)))
 
@@ -126,6 +123,14 @@ class Sides:
             all(index is not each.dims[-1] for each in matrices if each.is_store),
             all(index is not each.dims[-1] for each in matrices),
         )
+
+
+def require_rows(dims: tuple[Index, ...], rows: Index | None) -> None:
+    """Refuses a tile that threads cannot hold."""
+    if len(dims) > 2:
+        raise Unsupported("it has a tile of more than two dimensions")
+    if len(dims) == 2 and rows not in dims:
+        raise Unsupported("its two-dimensional tiles have no index in common")
 
 
 def _round_up(size: int, multiple: int) -> int:
