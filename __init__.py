@@ -34,4 +34,4 @@ else:
         return getattr(importlib.import_module(_HOMES[name], __name__), name)
 
     def __dir__():
-        return sorted({*globals(), *__all__})
+        return list(__all__)

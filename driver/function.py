@@ -79,7 +79,11 @@ class Function:
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         types = tuple([getattr(value, "aval", None) for value in positional])
         if not named and (executable := self._direct.get(types)):
-            outputs = executable(positional)
+            try:
+                outputs = executable(positional)
+            except (ValueError, RuntimeError):
+                self._arrays_in_order(positional, named)  # says which array is gone, if that is the cause
+                raise
         else:
             executable, arrays = self._prepared(positional, named)
             if len(arrays) == len(positional) and None not in types and all(map(operator.is_, arrays, positional)):

@@ -63,9 +63,16 @@ def test_xla_takes_a_donated_array_but_not_for_a_profile():
     assert not a.is_deleted()
     assert function(a, np.ones(8)).sum() == 8
     assert a.is_deleted()
-    with pytest.raises(hr.Error, match="the array for 'a' is gone"):
-        function(a, np.ones(8))
     assert jax.vmap(function)(jnp.zeros((2, 64, 8)), jnp.ones((2, 8))).sum() == 16
+
+
+def test_an_array_that_is_gone_is_named():
+    loaded, a, row = hr.parse(program(f"return {PUT}")), jnp.zeros((64, 8)), jnp.ones(8)
+    function = hr.jit(loaded, donate="a")
+    function(a, row)
+    for use in (function, function.profile, hr.jit(loaded), hr.jit(loaded, "numpy"), hr.jit(loaded, "rdu")):
+        with pytest.raises(hr.Error, match="the array for 'a' is gone"):
+            use(a, row)
 
 
 @pytest.mark.parametrize("backend", ["xla", "rdu"])

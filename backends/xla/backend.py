@@ -12,8 +12,9 @@ from ...ir.program import Launch, Program, SpatialKernel, prepared
 from ...ir.schedule import Kernel
 from ...ir.target import Target
 from . import portable
-from .executable import Compiled, Emitted, is_hopper
+from .executable import Compiled, is_hopper
 from .targets import CPU, HOPPER, TARGETS, TPU
+from .tracing import Emitted
 from .widen import widened
 
 _FIRST_JAX_WITH_MOSAIC = (0, 11, 2)

@@ -1,4 +1,4 @@
-"""Strings the kernels together into one jitted function, and runs and measures it."""
+"""A program as one jitted function: calls it, and measures it."""
 
 from __future__ import annotations
 
@@ -7,34 +7,23 @@ import re
 import statistics
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from ...ir.cost import peak_bytes
-from ...ir.errors import Error, Remark
-from ...ir.mesh import Collective
-from ...ir.program import Loop, Program, Release, SpatialKernel, Step, View, all_steps
-from ...ir.schedule import Kernel
-from ...ir.types import Tensor
+from ...ir.errors import Error
+from ...ir.program import Program
 from ..evaluator import Array
 from ..memory import require_memory
 from ..protocol import Measurement, Request
-from .spreading import Spread, exchange
+from .spreading import Spread
+from .tracing import Emitted, Tracing
 
 _MOST_RUNS = 25
 _MEASURING_SECONDS = 0.5
-
-
-@dataclass(frozen=True)
-class Emitted:
-    emitter: str
-    trace: Callable[[Mapping[Tensor, Array]], Mapping[Tensor, Array]]  # from the tensors in scope to those it stores
-    remarks: tuple[Remark, ...] = ()
 
 
 def is_hopper(device: Any) -> bool:
@@ -46,13 +35,8 @@ class Compiled:
         self.program = program
         self.emitters = {name: launch.emitter for name, launch in launches.items()}
         self.timing_inputs = program.inputs
-        self._launches = launches
-        self._whiles = [
-            step.control.name for step in all_steps(program.body) if isinstance(step, Loop) and not step.over
-        ]
-
-        self._spread = Spread(program) if program.mesh else None
-        self._trace = self._spread.on_wholes(self._on_one_device) if self._spread else self._on_one_device
+        self._spread, on_one_device = Spread(program) if program.mesh else None, Tracing(program, launches).run
+        self._trace = self._spread.on_wholes(on_one_device) if self._spread else on_one_device
 
         def results(*arrays: Array) -> tuple[Array, ...]:
             return self._trace(*arrays)[0]
@@ -90,19 +74,6 @@ class Compiled:
         )
 
     def __call__(self, arrays: Sequence[Array]) -> tuple[Array, ...]:
-        try:
-            return self._call(arrays)
-        except (ValueError, RuntimeError):
-            self._require_alive(arrays)
-            raise
-
-    def _require_alive(self, arrays: Sequence[Array]) -> None:
-        for tensor, array in zip(self.program.inputs, arrays, strict=True):
-            if isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer) and array.is_deleted():
-                message = f"the array for '{tensor.name}' is gone: it was donated to an earlier call, or deleted"
-                raise Error(message, self.program.span, "pass the array that that call returned") from None
-
-    def _call(self, arrays: Sequence[Array]) -> tuple[Array, ...]:
         if self._donated:
             arrays = self._unshared(arrays)
         if self._spread:
@@ -167,53 +138,6 @@ class Compiled:
             if "RESOURCE_EXHAUSTED" in str(failure):
                 raise Error(f"the device ran out of memory in '{program.name}'", program.span) from failure
             raise
-
-    def _on_one_device(self, *arrays: Array) -> tuple[tuple[Array, ...], dict[str, Array]]:
-        """The results, and how many trips each `while` made."""
-        tensors = dict(zip(self.program.inputs, arrays, strict=True))
-        tensors |= {side.rank: lax.axis_index(side.name) for side in self.program.mesh}
-        trips = {name: jnp.int32(0) for name in self._whiles}
-        self._steps(self.program.body, tensors, trips)
-        return tuple(tensors[output] for output in self.program.outputs), trips
-
-    def _steps(self, body: Iterable[Step], tensors: dict[Tensor, Array], trips: dict[str, Array]) -> None:
-        for step in body:
-            if isinstance(step, Kernel | SpatialKernel):
-                views = [each for each in all_steps([step]) if isinstance(each, View)]
-                for view in views:  # some are of its operands, and the rest of its results
-                    self._steps([view] if view.source in tensors else [], tensors, trips)
-                with jax.named_scope(step.name):
-                    stored = self._launches[step.name].trace(tensors)
-                # The barrier stops XLA from fusing across the boundaries that we chose.
-                tensors.update(zip(stored, lax.optimization_barrier(list(stored.values())), strict=True))
-                self._steps(views, tensors, trips)
-            elif isinstance(step, Collective):
-                tensors[step.tensor] = exchange(step, tensors[step.source])
-            elif isinstance(step, Loop):
-                self._loop(step, tensors, trips)
-            elif isinstance(step, View):
-                tensors[step.tensor] = tensors[step.source].reshape(step.tensor.shape)
-            elif isinstance(step, Release):
-                for tensor in step.tensors:
-                    del tensors[tensor]
-
-    def _loop(self, loop: Loop, tensors: dict[Tensor, Array], trips: dict[str, Array]) -> None:
-        def trip(counter: Mapping[Tensor, Array], carried: Any) -> Any:
-            inside, counts = {**tensors, **counter, **dict(zip(loop.writes, carried[0], strict=True))}, dict(carried[1])
-            self._steps(loop.body, inside, counts)
-            if not loop.over:
-                counts[loop.control.name] += 1
-            return [inside[carry.next] for carry in loop.carried], counts
-
-        carried = [tensors[carry.initial] for carry in loop.carried], trips
-        if loop.over:
-            bounds = jnp.int32(0), jnp.int32(loop.over.size)
-            carried = lax.fori_loop(*bounds, lambda position, each: trip({loop.control: position}, each), carried)
-        else:
-            condition = loop.writes.index(loop.control)
-            carried = lax.while_loop(lambda each: each[0][condition], lambda each: trip({}, each), carried)
-        tensors.update(zip(loop.writes, carried[0], strict=True))
-        trips.update(carried[1])
 
 
 def _reusable_inputs(program: Program) -> Iterator[int]:

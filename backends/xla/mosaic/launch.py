@@ -18,9 +18,9 @@ from ....ir.program import Launch, SpatialKernel, nests_of
 from ....ir.schedule import Kernel
 from ....ir.types import LARGEST_SIZE, DType, Tensor
 from ...evaluator import Array
-from ..executable import Emitted
 from ..refusals import Unsupported, summary_of
 from ..targets import HOPPER
+from ..tracing import Emitted
 from .blocks import laid_out, shared_memory, start_workers
 from .cluster import AXIS
 from .elements import array_dtype, array_shape
