@@ -137,6 +137,11 @@ class Combiner:
         return self.name in BUILTIN_COMBINERS
 
     @property
+    def is_predefined(self) -> bool:
+        """By the language, and not by a function of the user's."""
+        return self.is_builtin or self.name in ("argmax", "argmin")
+
+    @property
     def parameters(self) -> tuple[Ref, ...]:
         """The parts of the left tuple, and then those of the right."""
         return tuple(side(which, part, each.dtype) for which in (0, 1) for part, each in enumerate(self.identity))

@@ -6,7 +6,7 @@ import headrace as hr
 import numpy as np
 import pytest
 from headrace.backends.xla.targets import CPU, HOPPER
-from headrace.ir.cost import program_cost
+from headrace.ir.cost import program_cost, tiles_of
 from support import check, example, graph, scheduled
 
 on_both_targets = pytest.mark.parametrize("target", [CPU, HOPPER], ids=["cpu", "hopper"])
@@ -263,6 +263,13 @@ def test_moments_entropies_and_losses_read_their_input_once(formula):
     lowered = check(text, tile={"j": 4, "i": 2})
     assert (lowered.kernel_calls, sweeps(lowered, "j")) == (1, 1)
     assert lowered.dram_bytes == 4 * (33 * (1 + ("y" in formula)) + 3 * (1 + ("label" in formula)))
+
+
+@pytest.mark.parametrize(("columns", "is_tall"), [(256, True), (2**18, False)])
+def test_a_reduction_down_the_columns_takes_many_rows_unless_one_fills_the_gpu(columns, is_tall):
+    text = f"axis r = 1024, c = {columns}\ndef f(x: f32[r, c]) -> f32[r, c]:\n    return softmax(x, r)\n"
+    (kernel,) = scheduled(graph(text), HOPPER).kernels
+    assert (tiles_of(kernel)["r"] >= 64) == is_tall
 
 
 def test_decoding_is_split_only_where_the_heads_leave_units_idle():

@@ -153,6 +153,8 @@ CASES = {
     "softmax down the columns": (rows("softmax(x, over=r)"), {}, {}),
     "softmax of large products": (rows("softmax(1e12 * x * y, over=c)"), {}, {}),
     "softmax of large products, in tiles": (rows("softmax(1e12 * x * y, over=c)"), {}, {"tile": {"c": 128}}),
+    "down the columns": (rows("softmax(x, r) * layernorm(y, r)"), {"r": 150, "c": 128}, {}),
+    "an argmax down the columns": (rows("x - Reduce(argmax, floor(x), r)"), {"r": 150, "c": 128}, {}),
     "two results": (example("layernorm"), {"token": 3}, {}),
     "floats": (rows("sin(x) + erf(y) + floor(3 * x) + log1p(abs(x)) + tanh(y) + abs(x) ** y + x ** -2 / 1e9"), {}, {}),
     "logarithms near 1": (

@@ -6,12 +6,13 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 
-from ...ir.expr import Dot, Index, Read
+from ...ir.expr import Dot, Index, Read, combiner_of, positions_in
 from ...ir.target import Role, Target
 from ...ir.types import Axis
 from .formulas import Formulas
 
 _VECTORS_IN_A_LONG_ROW = 4
+_ROWS_THAT_FILL_A_UNIT = 8  # each of one vector, in flight together
 
 
 def roles_of(formulas: Formulas, target: Target) -> dict[Axis, set[Role]]:
@@ -63,7 +64,10 @@ def _vector_roles(formulas: Formulas, target: Target) -> Iterable[tuple[Index, R
     lanes = target.rule(Role.LANES).multiple
     if not others and 4 * contiguous.axis.size <= lanes:
         return  # a handful of numbers go one at a time
-    if contiguous.axis.size >= lanes or not others:
+    if swept := _crawling_sweep(largest, formulas, target):
+        yield contiguous, Role.COLUMNS
+        yield swept, Role.ROWS
+    elif contiguous.axis.size >= lanes or not others:
         yield contiguous, Role.LANES
         if others and Role.SUBLANES in target.tile_rules:
             yield others[-1], Role.SUBLANES
@@ -71,6 +75,21 @@ def _vector_roles(formulas: Formulas, target: Target) -> Iterable[tuple[Index, R
         yield contiguous, Role.COLUMNS
         reduced = {index for node in formulas.reductions for index in node.over}
         yield _longest([index for index in others if index not in reduced] or others), Role.ROWS
+
+
+def _crawling_sweep(array: list[Index], formulas: Formulas, target: Target) -> Index | None:
+    """A long reduction down the columns, if one row at a time would be too little work for all the units."""
+    *others, contiguous = array
+    reduced = {index for node in formulas.reductions for index in node.over}
+    lanes, columns = target.rule(Role.LANES).multiple, target.rule(Role.COLUMNS).most
+    if target.parallel_units == 1 or reduced.isdisjoint(others) or contiguous.axis.size < lanes:
+        return None
+    swept = _longest(index for index in others if index in reduced)
+    is_long = swept.axis.size >= target.rule(Role.ROWS).multiple
+    is_thin = positions_in(array) // swept.axis.size < _ROWS_THAT_FILL_A_UNIT * target.parallel_units * lanes
+    is_plain = all(combiner_of(node).is_predefined for node in formulas.reductions)  # the rest need tiles of 1
+    fits = contiguous not in reduced or contiguous.axis.size <= columns
+    return swept if is_long and is_thin and is_plain and fits else None
 
 
 def _wide(indices: Iterable[Index]) -> list[Index]:

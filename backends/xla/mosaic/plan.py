@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import math
 
-from ....ir.expr import BUILTIN_COMBINERS, Apply, Dot, Expr, Index, Reduce, Ref
+from ....ir.expr import Apply, Dot, Expr, Index, Reduce, Ref
 from ....ir.schedule import Assign, Combine, Control, Controller, Engine, Kernel, Stage, Statement
 from ....ir.types import DType, Tensor
 from ....ir.walk import postorder, refs_in
@@ -23,7 +23,6 @@ from .vectors import with_vectors_apart
 _WIDEST_PRODUCT = {1: 256, 2: 256, 3: 192}  # by the number of compute warpgroups, which share the registers
 _WIDEST_ACCESS_BYTES = 16
 
-_COMBINERS = (*BUILTIN_COMBINERS, "argmax", "argmin")
 _TOO_INEXACT = {"sin", "cos", "pow"}  # with `approx_math`, for any result
 _INEXACT = {"tanh"}  # with `approx_math`, for an f32 result
 
@@ -167,7 +166,7 @@ class Plan:
 
     def _check(self, node: Expr) -> None:
         require_rows(self.sides.span(node), self.sides.rows)
-        if isinstance(node, Reduce) and node.combiner.name not in _COMBINERS and self.sides.wide(node.over):
+        if isinstance(node, Reduce) and not node.combiner.is_predefined and self.sides.wide(node.over):
             raise Unsupported(f"threads cannot reduce a tile by '{node.combiner.name}'")
 
     def _check_product(self, dot: Dot) -> None:
