@@ -272,6 +272,12 @@ def test_a_reduction_down_the_columns_takes_many_rows_unless_one_fills_the_gpu(c
     assert (tiles_of(kernel)["r"] >= 64) == is_tall
 
 
+def test_a_sweep_is_split_into_no_more_parts_than_their_states_have_room_for():
+    program = scheduled(graph(example("attention"), "full", {"head": 1, "seq": 128, "kv": 16384, "dim": 128}), HOPPER)
+    assert len(program.kernels) == 2 and "is split into" in program.remarks[0].text
+    assert program_cost(program).temporary_bytes <= sum(each.size_bytes for each in program.inputs) / 4
+
+
 def test_decoding_is_split_only_where_the_heads_leave_units_idle():
     sizes = {"head": 8, "kv": 32768}
     few, many = (scheduled(graph(example("decode"), sizes={**sizes, "batch": batch}), HOPPER) for batch in (1, 64))

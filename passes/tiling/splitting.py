@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from ...ir.capacity import overflow
 from ...ir.errors import Remark
-from ...ir.expr import Expr, Index, Read, Ref
+from ...ir.expr import Expr, Index, Read, Ref, positions_in
 from ...ir.graph import Definition, Nest
 from ...ir.schedule import Controller, Kernel, Store
 from ...ir.target import Target
@@ -43,20 +43,25 @@ class Split:
     seconds: float  # predicted, with what the second kernel adds
 
 
+def is_short(seconds: float, target: Target) -> bool:
+    """Whether a kernel takes too little time to be worth making two of."""
+    return seconds < _LAUNCHES_WORTH_SPLITTING * target.launch_seconds
+
+
 def split_sweep(sizer: Sizer, tiles: Tiles, target: Target, tensor_names: Names, other_names: Names) -> Split | None:
     """None unless the kernel's one loop is a fold over one index, and splitting it beats the kernel with `tiles`."""
     seconds, nest = sizer.seconds(tiles), sizer.formulas.nest
-    is_short = seconds < _LAUNCHES_WORTH_SPLITTING * target.launch_seconds
-    if is_short or sizer.kernel(tiles).top.trips >= target.parallel_units:
+    if is_short(seconds, target) or sizer.kernel(tiles).top.trips >= target.parallel_units:
         return None
     # With parts to fill the machine, the tiles need not be small for that.
     roomy = sizer.choose(dataclasses.replace(target, parallel_units=1))
-    grid = sizer.kernel(roomy).top
+    unsplit = sizer.kernel(roomy)
+    grid = unsplit.top
     sweeps = [child for child in grid.body if isinstance(child, Controller)]
     if len(sweeps) != 1 or not sweeps[0].states or len(sweeps[0].ranges) != 1 or not grid.trips:
         return None
     swept = sweeps[0].ranges[0]
-    count = min(target.parallel_units // grid.trips, swept.trips // _LEAST_TRIPS_IN_A_PART)
+    count = min(target.parallel_units // grid.trips, swept.trips // _LEAST_TRIPS_IN_A_PART, _room(unsplit, sweeps[0]))
     if count < 2:
         return None
     split_seconds = sizer.seconds(roomy) / count + 2 * target.launch_seconds
@@ -68,13 +73,20 @@ def split_sweep(sizer: Sizer, tiles: Tiles, target: Target, tensor_names: Names,
     part = Index(Axis(other_names.fresh(f"{swept.index.axis.name}_part"), count), 0)
     fold, stores = loops.states_only(part, tensor_names)
     first = _dealt_out(sizer.staged(loops).with_tiles({**roomy, part.axis: 1}), part)
-    read_bytes, stored_bytes = (sum(each.size_bytes for each in side) for side in (first.reads, first.writes))
-    if overflow(first, target) or stored_bytes > max(_LARGEST_PARTS * read_bytes, _SMALL_PARTS_BYTES):
+    if overflow(first, target):
         return None
     merging = Nest(other_names.fresh(f"{nest.name}_merge"), _merged(sizer.formulas, fold, part, stores))
     text = f"the sweep over '{swept.index}' is split into {count} parts, which a second kernel merges"
     remark = Remark(f"{text}: the other axes give work to only {grid.trips} units", nest.span)
     return Split(part, first, merging, [*loops.remarks, remark], split_seconds)
+
+
+def _room(kernel: Kernel, sweep: Controller) -> int:
+    """How many parts may store their states."""
+    cut = [each.index for each in kernel.top.ranges if each.trips > 1]
+    part_bytes = sum(each.ref.stored.size_bytes * positions_in({*each.ref.indices, *cut}) for each in sweep.states)
+    most_bytes = max(_LARGEST_PARTS * sum(each.size_bytes for each in kernel.reads), _SMALL_PARTS_BYTES)
+    return int(most_bytes // max(part_bytes, 1))
 
 
 def _dealt_out(kernel: Kernel, part: Index) -> Kernel:
