@@ -85,7 +85,7 @@ def open_checkpoint(name: str) -> Checkpoint:
             sizes,
             eps=_positive({"rms_norm_eps": 1e-6, **config}, "rms_norm_eps"),
             frequency=_frequency(rope, sizes["dim"]).astype(np.float32),
-            context=int(config.get("max_position_embeddings", 2048)),
+            context=int(_positive({"max_position_embeddings": 2048, **config}, "max_position_embeddings")),
             is_tied=bool(config.get("tie_word_embeddings")),
             stop_tokens=stop_tokens | _stop_tokens(config),
             tokenizer=_read_tokenizer(tokenizers, folder / "tokenizer.json"),
@@ -162,14 +162,16 @@ def _frequency(rope: Json, dim: int) -> NDArray[Any]:
         case "llama3":
             # A pair that turned few times in the original context is slowed by the factor, one that turned many times
             # is left alone, and those between are blended.
-            turns = frequency * rope["original_max_position_embeddings"] / (2 * np.pi)
+            turns = frequency * _positive(rope, "original_max_position_embeddings") / (2 * np.pi)
             few, many, factor = (_positive(rope, key) for key in ("low_freq_factor", "high_freq_factor", "factor"))
+            if few > many:
+                raise ValueError("low_freq_factor is above high_freq_factor")
             frequency *= np.interp(turns, [few, many], [1 / factor, 1])
     return frequency
 
 
 def _positive(settings: Json, key: str) -> float:
-    if not isinstance(value := settings[key], int | float) or not 0 < value < math.inf:
+    if type(value := settings[key]) not in (int, float) or not 0 < value < math.inf:
         raise ValueError(f"{key} is {json.dumps(value)}, not a positive number")
     return float(value)
 
