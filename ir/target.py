@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from .errors import Refusal
 from .program import SpatialKernel
-from .schedule import Engine
+from .schedule import Engine, Kernel
 from .types import LARGEST_SIZE
 
 
@@ -79,13 +79,13 @@ class Target:
     run_bytes: int = 0  # what starting each contiguous run of a tile costs, as so many more bytes
     loads_ahead: bool = False  # whether a unit's copy engine can load for the grid's next iteration during this one
     spare_slots: int = 0  # that a loop's loads get beyond what overlap takes, room allowing, to hide their latency
-    tiles_on_trial: bool = False  # whether `fuse` tiles each nest, to part those that would be slow or fall back
-    shares_rows: bool = False  # whether a kernel falls back unless all its two-sided tiles have a side in common
     spatial: bool = False  # whether every stage has units, and so a worker, of its own
     most_operations: int | None = None  # that one kernel can hold, on a machine that lays them out side by side
     most_streams: int | None = None  # likewise for loads and stores
     # Where one kernel may hold several nests: says why the machine has no room for these, if it has none.
     room_for: Callable[[SpatialKernel], Refusal | None] | None = field(default=None, compare=False)
+    # Where only some kernels can be generated: whether this one can. `fuse` then tiles each nest on trial.
+    can_emit: Callable[[Kernel], bool] | None = field(default=None, compare=False)
 
     @property
     def spaces(self) -> dict[str, Space]:

@@ -15,7 +15,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import networkx as nx
 
@@ -30,6 +30,7 @@ from .early_reads import with_early_reads
 from .grouping import Group
 from .parting import Parting
 from .prices import is_cheaper_than_a_launch, is_cheaper_than_its_value
+from .unrounding import unrounded, wider_tensors
 
 
 def fuse(program: Program, target: Target, options: Options) -> Program:
@@ -43,10 +44,12 @@ def fuse(program: Program, target: Target, options: Options) -> Program:
         if cuts := later_cuts(region.steps, region.refusals):
             again = _Region(steps, results, kept, target, cuts)
             region = again if len(again.steps) <= len(region.steps) else region
-        while (cuts := {**parting.cuts(region.steps), **region.cuts}) != region.cuts:
-            region = _Region(steps, results, kept, target, cuts)
+        parted: dict[Tensor, Refusal] = {}
+        while (more := parting.cuts(region.steps)).keys() - parted.keys():
+            parted |= more
+            region = _Region(steps, results, kept, target, {**region.cuts, **parted}, apart=parted.keys())
         remarks.extend(region.remarks)
-        return region.steps
+        return _with_exact(parted, region.steps)
 
     body = map_regions(program.body, program.outputs, fused)
     names = Names()
@@ -60,14 +63,26 @@ def fuse(program: Program, target: Target, options: Options) -> Program:
     return dataclasses.replace(program, target=target.name).with_body(map_steps(body, named), reversed(remarks))
 
 
+def _with_exact(values: Collection[Tensor], steps: list[Step]) -> list[Step]:
+    wider = wider_tensors([step for step in steps if isinstance(step, Nest)], values) if values else {}
+    return [unrounded(step, wider) if wider and isinstance(step, Nest) else step for step in steps]
+
+
 class _Region:
     """The steps between loops' boundaries. A loop, a view or a scatter that is no slice is opaque here.
 
-    Nothing may overwrite the `kept` tensors. Those in `cuts` go off chip, for the reasons given.
+    Nothing may overwrite the `kept` tensors. Those in `cuts` go off chip, for the reasons given, and the nest that
+    stores one of those `apart` is joined to no other.
     """
 
     def __init__(
-        self, steps: list[Step], results: set[Tensor], kept: set[Tensor], target: Target, cuts: Mapping[Tensor, Refusal]
+        self,
+        steps: list[Step],
+        results: set[Tensor],
+        kept: set[Tensor],
+        target: Target,
+        cuts: Mapping[Tensor, Refusal],
+        apart: Collection[Tensor] = (),
     ) -> None:
         self.remarks: list[Remark] = []
         self.refusals: dict[Tensor, Refusal] = {}
@@ -75,6 +90,7 @@ class _Region:
         self._kept = kept | results
         self._target = target
         self.cuts = cuts
+        self._apart = apart
         self._items = [item for step in steps for item in (step.definitions if is_plain_nest(step) else [step])]
         self._patterns = {each: step for step in steps if isinstance(step, Nest) for each in step.definitions}
         self._producers = {each.tensor: each for each in self._items if isinstance(each, Definition)}
@@ -167,7 +183,8 @@ class _Region:
     def _join_siblings(self, tensor: Tensor) -> list[Group | Step]:
         """Merges the readers of a tensor as far as they go together, and returns those that remain."""
         kept: list[Group] = []
-        for group in [reader for reader in self._readers[tensor] if isinstance(reader, Group)]:
+        groups = (reader for reader in self._readers[tensor] if isinstance(reader, Group))
+        for group in [each for each in groups if not any(value.tensor in self._apart for value in each.stored)]:
             partner = next((other for other in kept if other.can_merge(group) and self._are_apart(other, group)), None)
             if partner is None:
                 kept.append(group)

@@ -12,21 +12,27 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable
 
 from ..ir.errors import Refusal
-from ..ir.graph import Nest
+from ..ir.graph import Definition, Nest
 from ..ir.program import Step
 from ..ir.target import Target
 from ..ir.types import Tensor
 from .cuts import last_narrow_points
 from .prices import bytes_read, computing_seconds
 from .tiling.estimates import Estimate, estimate
+from .tiling.splitting import is_short
+from .unrounding import unrounded, wider_tensors
 
 # The model is rough, and fusing also saves memory, so a cut must gain much.
 _LEAST_GAIN = 2  # of all the cuts in a nest
 _LEAST_GAIN_OF_ONE = 1.25
-_MOST_GROWTH = 4  # no value is stored that is over this many times all that the nest reads and writes
+_LEAST_GAIN_OF_MUCH = 3  # of the cuts that store much, over those that store little
+
+# As shares of all that the nest reads and writes.
+_LITTLE = 1 / 8
+_MOST_STORED = 4
 
 _Members = tuple[tuple[Tensor, bool], ...]  # of a nest, and whether it stores each
 
@@ -39,62 +45,90 @@ class Parting:
     def cuts(self, steps: Iterable[Step]) -> dict[Tensor, Refusal]:
         """A nest with a copy of a value that is cut is about to change, so it is left for the next call."""
         cuts: dict[Tensor, Refusal] = {}
-        for nest in (step for step in steps if self._target.tiles_on_trial and isinstance(step, Nest)):
-            if not nest.scatter and all(each.tensor not in cuts for each in nest.definitions):
-                cuts |= self._cuts_in(nest)
+        for nest in (step for step in steps if self._target.can_emit and isinstance(step, Nest)):
+            if all(each.tensor not in cuts for each in nest.definitions):
+                plain = _without_scatter(nest)
+                if candidates := _candidates(plain):
+                    cuts |= _Trial(plain, candidates, self._target, self._estimates).cuts()
         return cuts
 
-    def _cuts_in(self, nest: Nest) -> dict[Tensor, Refusal]:
-        """Starts from storing every candidate, and takes back the one that gains least, while that gains little."""
-        if not (stored := _candidates(nest)):
-            return {}
-        reads = {each.tensor: each.reads for each in nest.definitions}
 
-        def parted_at(values: Collection[Tensor]) -> Estimate:
-            parts = (self._estimate(nest, _members(reads, [each], values)) for each in values)
-            return sum(parts, start=self._estimate(nest, _members(reads, nest.writes, values)))
+class _Trial:
+    """One nest, parted in several ways. `estimates` keeps the parts that have been tiled."""
 
-        whole = parted_at(())
-        if not whole.falls_back and whole.seconds < _LEAST_GAIN * self._least_seconds(nest):
+    def __init__(
+        self, nest: Nest, candidates: list[Tensor], target: Target, estimates: dict[_Members, Estimate]
+    ) -> None:
+        wider = wider_tensors([nest], candidates)
+        self._nest = unrounded(nest, wider)
+        self._candidates = {wider.get(each, each): each for each in candidates}  # by how each would be stored
+        self._target = target
+        self._estimates = estimates
+        self._reads = {each.tensor: each.reads for each in self._nest.definitions}
+        self._traffic_bytes = _traffic_bytes(nest)
+
+    def cuts(self) -> dict[Tensor, Refusal]:
+        whole = self._parted_at(())
+        is_quick = is_short(whole.seconds - self._target.launch_seconds, self._target)
+        if not whole.falls_back and (is_quick or whole.seconds < _LEAST_GAIN * self._least_seconds()):
             return {}
+        stored, generous = self._best_within(_LITTLE), self._best_within(_MOST_STORED)
+        is_affordable = sum(each.size_bytes for each in generous) <= _MOST_STORED * self._traffic_bytes
+        if is_affordable and self._parted_at(generous).beats(self._parted_at(stored), _LEAST_GAIN_OF_MUCH):
+            stored = generous
+        if not self._parted_at(stored).beats(whole, _LEAST_GAIN):
+            return {}
+        return {self._candidates[each]: self._refusal(each, stored) for each in stored}
+
+    def _best_within(self, share: float) -> tuple[Tensor, ...]:
+        """Starts from storing all values of up to that size, and takes back the least useful while it gains little."""
+        stored = tuple(each for each in self._candidates if each.size_bytes <= share * self._traffic_bytes)
         while stored:
-            fewer = min(itertools.combinations(stored, len(stored) - 1), key=parted_at)
-            if parted_at(stored).beats(parted_at(fewer), _LEAST_GAIN_OF_ONE):
+            fewer = min(itertools.combinations(stored, len(stored) - 1), key=self._parted_at)
+            if self._parted_at(stored).beats(self._parted_at(fewer), _LEAST_GAIN_OF_ONE):
                 break
             stored = fewer
-        parted = parted_at(stored)
-        if whole.falls_back and not parted.falls_back:
-            reason = "one kernel would fall back, since its products could not share their rows"
-        else:
-            reason = f"one kernel would take about {whole.seconds / parted.seconds:.0f} times as long"
-        return dict.fromkeys(stored, Refusal(reason)) if parted.beats(whole, _LEAST_GAIN) else {}
+        return stored
 
-    def _least_seconds(self, nest: Nest) -> float:
+    def _refusal(self, value: Tensor, stored: Collection[Tensor]) -> Refusal:
+        without = self._parted_at([each for each in stored if each != value])
+        times = float(f"{without.seconds / self._parted_at(stored).seconds:.2g}")
+        outcome = "fall back" if without.falls_back else f"take about {times:,g} times as long"
+        return Refusal(f"computed where it is read, the work would {outcome}")
+
+    def _least_seconds(self) -> float:
         """No two kernels can be faster than this."""
         target = self._target
-        computing = sum(computing_seconds(each, target) for each in nest.definitions)
-        return max(computing, _traffic_bytes(nest) / target.dram_bytes_per_second) + 2 * target.launch_seconds
+        computing = sum(computing_seconds(each, target) for each in self._nest.definitions)
+        return max(computing, self._traffic_bytes / target.dram_bytes_per_second) + 2 * target.launch_seconds
 
-    def _estimate(self, nest: Nest, members: _Members) -> Estimate:
+    def _parted_at(self, values: Collection[Tensor]) -> Estimate:
+        """Of one kernel for each of these values, and one for the rest."""
+        parts = (self._part([each], loaded=values) for each in values)
+        return sum(parts, start=self._part(self._nest.writes, loaded=values))
+
+    def _part(self, results: Collection[Tensor], loaded: Collection[Tensor]) -> Estimate:
+        wanted = set(results)
+        for tensor in reversed(self._reads):
+            if tensor in wanted:
+                wanted.update(each for each in self._reads[tensor] if each not in loaded)
+        members = tuple((tensor, tensor in results) for tensor in self._reads if tensor in wanted)
         if members not in self._estimates:
-            definitions = {each.tensor: each for each in nest.definitions}
-            part = tuple(dataclasses.replace(definitions[tensor], stored=stored) for tensor, stored in members)
-            self._estimates[members] = estimate(Nest(nest.name, part), self._target)
+            kept = (each for each in self._nest.definitions if each.tensor in wanted)
+            definitions = tuple(dataclasses.replace(each, stored=each.tensor in results) for each in kept)
+            self._estimates[members] = estimate(Nest(self._nest.name, definitions), self._target)
         return self._estimates[members]
 
 
-def _members(
-    reads: Mapping[Tensor, Sequence[Tensor]], results: Collection[Tensor], loaded: Collection[Tensor]
-) -> _Members:
-    """The results, and all that they come from, as far back as the `loaded` values."""
-    wanted = set(results)
-    for tensor in reversed(list(reads)):
-        if tensor in wanted:
-            wanted.update(each for each in reads[tensor] if each not in loaded)
-    return tuple((tensor, tensor in results) for tensor in reads if tensor in wanted)
+def _without_scatter(nest: Nest) -> Nest:
+    """The same work, with a scatter's updates as a result."""
+    if (scatter := nest.scatter) is None:
+        return nest
+    updates = dataclasses.replace(nest.writes[0], axes=tuple(index.axis for index in scatter.indices))
+    return Nest(nest.name, (*nest.definitions[:-1], Definition(updates, scatter.indices, scatter.value)))
 
 
-def _candidates(nest: Nest) -> tuple[Tensor, ...]:
+def _candidates(nest: Nest) -> list[Tensor]:
     """Each reduction that feeds another, or better the end of the elementwise work that follows it."""
     feeding: set[Tensor] = set()
     for definition in reversed(nest.definitions):
@@ -102,9 +136,7 @@ def _candidates(nest: Nest) -> tuple[Tensor, ...]:
             feeding.update(definition.reads)
     inner = [each.tensor for each in nest.definitions if each.reduces and not each.stored and each.tensor in feeding]
     later = last_narrow_points([nest], inner)
-    values = dict.fromkeys(later.get(each, each) for each in inner)
-    most_bytes = _MOST_GROWTH * _traffic_bytes(nest) if values else 0
-    return tuple(each for each in values if each.size_bytes <= most_bytes)
+    return list(dict.fromkeys(later.get(each, each) for each in inner))
 
 
 def _traffic_bytes(nest: Nest) -> int:

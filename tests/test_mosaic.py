@@ -153,8 +153,6 @@ CASES = {
     "softmax down the columns": (rows("softmax(x, over=r)"), {}, {}),
     "softmax of large products": (rows("softmax(1e12 * x * y, over=c)"), {}, {}),
     "softmax of large products, in tiles": (rows("softmax(1e12 * x * y, over=c)"), {}, {"tile": {"c": 128}}),
-    "down the columns": (rows("softmax(x, r) * layernorm(y, r)"), {"r": 150, "c": 128}, {}),
-    "an argmax down the columns": (rows("x - Reduce(argmax, floor(x), r)"), {"r": 150, "c": 128}, {}),
     "two results": (example("layernorm"), {"token": 3}, {}),
     "floats": (rows("sin(x) + erf(y) + floor(3 * x) + log1p(abs(x)) + tanh(y) + abs(x) ** y + x ** -2 / 1e9"), {}, {}),
     "logarithms near 1": (
@@ -277,6 +275,14 @@ def f(x: {dtype}[k], w: {dtype}[n, k]) -> {dtype}[n]:
 """
     arrays = draw_inputs(program := graph(text))
     assert_agrees(run_generated(text, arrays), program, arrays)
+
+
+@pytest.mark.skipif(not (HAS_MOSAIC and HAS_GPU), reason="needs a GPU")
+@pytest.mark.parametrize("formula", ["softmax(x, r) * layernorm(y, r)", "x - Reduce(argmax, floor(x), r)"])
+@pytest.mark.parametrize("sizes", [{"r": 150, "c": 131}, {"r": 4096, "c": 256}])
+def test_a_long_reduction_down_the_columns(formula, sizes):
+    arrays = draw_inputs(program := graph(rows(formula), sizes=sizes))
+    assert_agrees(run_generated(rows(formula), arrays), program, arrays)
 
 
 @pytest.mark.skipif(not (HAS_MOSAIC and HAS_GPU), reason="needs a GPU")

@@ -6,6 +6,7 @@ import functools
 
 from ...ir.schedule import Engine
 from ...ir.target import Role, Space, Target, TileRule
+from . import plannable
 from .neighbours import room_for
 
 _CACHE = Space("cache", 16 * 2**20, recycled=True)
@@ -58,9 +59,8 @@ HOPPER = Target(
     cache_bytes_per_second=8e12,
     loads_ahead=True,
     spare_slots=2,
-    tiles_on_trial=True,
-    shares_rows=True,
     room_for=functools.partial(room_for, _LONGEST_LANES),
+    can_emit=plannable.for_hopper,
 )
 
 # A TPU v5e, whose one core has 128 MiB. Mosaic keeps a stage's intermediate values there too, so most is left to it.
@@ -89,7 +89,7 @@ TPU = Target(
         Role.BATCH: TileRule(most=1),
     },
     loads_ahead=True,
-    tiles_on_trial=True,
+    can_emit=plannable.for_tpu,
 )
 
 TARGETS = {target.name: target for target in (CPU, HOPPER, TPU)}

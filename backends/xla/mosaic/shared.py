@@ -79,7 +79,7 @@ class InShared:
         rows = slice(None) if height == self.form.shape[0] else _slice(top, height)
         if self.form.slab_columns % width:
             sides = " by ".join(f"'{index}'" for index in self.form.dims)
-            raise Unsupported(f"it cannot transpose its tile of {sides} unless both are multiples of {MATRIX_ROWS}")
+            raise Unsupported(f"it cannot transpose this tile of {sides}, as it could with multiples of {MATRIX_ROWS}")
         slab, left = (0, left) if self.form.slabs == 1 else divmod(left, self.form.slab_columns)
         piece = self.memory.at[
             self.slot, slab, rows, slice(None) if width == self.form.slab_columns else _slice(left, width)
