@@ -2,7 +2,8 @@
 
 Every contender's result is first compared with the plain formula in float64. A time is the sum of a call's kernels, by
 CUDA's profiler: the median of 5 rounds of up to 10 calls, with the contenders taking turns so that all meet the same
-clocks. Progress goes to stderr and Markdown to stdout. The exit status is 1 if ours failed in any row.
+clocks. The host's times come before all that, since the profiler, once loaded, stays attached to every launch. Progress
+goes to stderr and Markdown to stdout. The exit status is 1 if ours failed in any row.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ import jax
 import jax.numpy as jnp
 from gpu_peers import Contender, flip, jax_peers, words_to_move
 from gpu_table import COLUMNS, OURS, UNFUSED, Findings, Outcome, report
-from gpu_workloads import Row, normal, rows
+from gpu_workloads import normal, rows
 from timing import added_host_microseconds, time_round
 
 ROUNDS = 5
@@ -36,22 +37,24 @@ def main() -> int:
     arguments = read_arguments()
     # JAX reads this when it first uses the GPU, and would otherwise leave PyTorch a quarter of the memory.
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    left_out = {*arguments.without, *((UNFUSED, *TORCH_COLUMNS) if arguments.quick else ())}
-    torch_side = None if left_out.issuperset(TORCH_COLUMNS) else import_torch_side()
     if jax.default_backend() != "gpu" and not arguments.small:
         raise SystemExit("JAX has no GPU here; --small tries the benchmark out without one")
+    shrink, options = SMALL if arguments.small else 1, {"tile": dict(arguments.tile), "buffers": arguments.buffers}
+    table = [Findings(rows(shrink)[name]) for name in arguments.rows or rows()]
+    functions = [time_on_the_host(findings, options) for findings in table]
 
-    shrink = SMALL if arguments.small else 1
+    left_out = {*arguments.without, *((UNFUSED, *TORCH_COLUMNS) if arguments.quick else ())}
+    torch_side = None if left_out.issuperset(TORCH_COLUMNS) else import_torch_side()
     versions = [f"JAX {jax.__version__}", *([torch_side.versions()] if torch_side else [])]
     heading = f"{jax.devices()[0].device_kind}, {', '.join(versions)}. {ceilings(shrink)}"
     log(heading)
 
-    table = []
-    for name in arguments.rows or rows():
-        start, row = time.perf_counter(), rows(shrink)[name]
+    for findings, ours in zip(table, functions, strict=True):
+        start, row = time.perf_counter(), findings.row
         peers = [*jax_peers(row.workload), *(torch_side.torch_peers(row.workload) if torch_side else ())]
-        table.append(measure(row, peers, left_out, {"tile": dict(arguments.tile), "buffers": arguments.buffers}))
-        log(f"{name}, {time.perf_counter() - start:.0f} s: {'; '.join(map(summary, table[-1].outcomes))}")
+        if ours:
+            measure(findings, ours, peers, left_out)
+        log(f"{row.title}, {time.perf_counter() - start:.0f} s: {'; '.join(map(summary, findings.outcomes))}")
         gc.collect()
         if torch_side:
             with contextlib.suppress(RuntimeError):  # after a fault on the device, the rows so far are still wanted
@@ -87,7 +90,7 @@ def import_torch_side() -> Any:
 
 
 def ceilings(shrink: int) -> str:
-    """What the card can do at best. Measuring it also starts CUDA, which no row's first call should pay for."""
+    """What the card can do at best."""
 
     def seconds(function: Callable[..., Any], *arrays: jax.Array) -> float:
         call = functools.partial(function, *arrays)
@@ -100,22 +103,30 @@ def ceilings(shrink: int) -> str:
     return f"A copy moves {bandwidth / 1e12:.2f} TB/s, and a bf16 matrix product reaches {rate / 1e12:.0f} TFLOP/s."
 
 
-def measure(row: Row, peers: Sequence[Contender], left_out: set[str], options: dict[str, Any]) -> Findings:
-    findings, workload = Findings(row), row.workload
+def time_on_the_host(findings: Findings, options: dict[str, Any]) -> Any:
+    """Returns our function, compiled, or None if it failed. The first row also pays for importing Pallas."""
+    workload = findings.row.workload
+    with noting_failure(findings):
+        inputs, ours = jax.block_until_ready(workload.inputs()), workload.ours(**options)
+        start = time.perf_counter()
+        jax.block_until_ready(ours(*inputs))
+        findings.first_call_seconds = time.perf_counter() - start
+        findings.added_host_microseconds = added_host_microseconds(ours, inputs)
+        lowered = ours.lower(*inputs)
+        emitters = Counter(kernel.emitter for kernel in lowered.kernels)
+        findings.emitters = ", ".join(f"{count} `{emitter}`" for emitter, count in emitters.items())
+        findings.notes += [remark for remark in lowered.remarks if "falls back" in remark]
+        return ours
+    return None
+
+
+def measure(findings: Findings, ours: Any, peers: Sequence[Contender], left_out: set[str]) -> None:
+    workload = findings.row.workload
     with noting_failure(findings):
         inputs = jax.block_until_ready(workload.inputs())
-        expected = workload.reference(inputs)
-        ours = workload.ours(**options)
         contenders = [Contender(OURS, ours), Contender(UNFUSED, workload.ours(fuse=False)), *peers]
         contenders = [each for each in contenders if each.column not in left_out]
-        findings.outcomes = race(contenders, inputs, expected, workload.tolerance)
-        if findings.passed:
-            lowered = ours.lower(*inputs)
-            emitters = Counter(kernel.emitter for kernel in lowered.kernels)
-            findings.emitters = ", ".join(f"{count} `{emitter}`" for emitter, count in emitters.items())
-            findings.notes += [remark for remark in lowered.remarks if "falls back" in remark]
-            findings.added_host_microseconds = added_host_microseconds(ours, inputs)
-    return findings
+        findings.outcomes = race(contenders, inputs, workload.reference(inputs), workload.tolerance)
 
 
 def race(contenders: Sequence[Contender], inputs: Sequence[Any], expected: Any, tolerance: float) -> list[Outcome]:
@@ -125,10 +136,8 @@ def race(contenders: Sequence[Contender], inputs: Sequence[Any], expected: Any, 
     for contender, outcome in zip(contenders, outcomes, strict=True):
         with blaming(outcome):
             call = functools.partial(contender.run, *jax.block_until_ready(contender.arrange(*inputs)))
-            start = time.perf_counter()
             result = call()
             contender.wait(result)
-            outcome.first_call_seconds = time.perf_counter() - start
             if contender.restore:
                 outcome.error = float(worst_error(contender.restore(result), expected))
                 if not outcome.error < tolerance:  # NaN fails too
@@ -179,11 +188,10 @@ def describe(problem: Exception) -> str:
 
 
 def summary(outcome: Outcome) -> str:
-    """The time in µs, then what the table leaves out: the error and the first call of every contender."""
+    """The time in µs, and the error, which the table gives only for ours."""
     if outcome.failure:
         return f"{outcome.column} {outcome.failure}"
-    error = "" if outcome.error is None else f"{outcome.error:.0e}, "
-    return f"{outcome.column} {outcome.microseconds:.1f} ({error}{outcome.first_call_seconds:.1f} s)"
+    return f"{outcome.column} {outcome.microseconds:.1f}" + ("" if outcome.error is None else f" ({outcome.error:.0e})")
 
 
 def log(line: str) -> None:

@@ -19,7 +19,6 @@ class Outcome:
     """How one contender fared."""
 
     column: str
-    first_call_seconds: float | None = None
     error: float | None = None
     rounds: list[Round] = field(default_factory=list)
     failure: str | None = None  # a word or two, for the cell
@@ -39,6 +38,7 @@ class Findings:
     row: Row
     outcomes: list[Outcome] = field(default_factory=list)
     emitters: str = ""
+    first_call_seconds: float | None = None
     added_host_microseconds: float | None = None
     notes: list[str] = field(default_factory=list)
 
@@ -85,7 +85,7 @@ def detail_cells(findings: Findings) -> list[str]:
     figures = [
         (ours.rounds[0].launches if ours.rounds else None, "d"),
         (ours.error, ".1e"),
-        (ours.first_call_seconds, ".1f"),
+        (findings.first_call_seconds, ".1f"),
         (findings.added_host_microseconds, ".0f"),
     ]
     cells = ["" if figure is None else format(figure, style) for figure, style in figures]
