@@ -85,7 +85,6 @@ class Measurement:
     collectives: Mapping[str, LinkRun] = field(default_factory=dict)  # by the name of the result
     timeline: Sequence[Bar] = ()
     timeline_notes: Sequence[str] = ()  # what it leaves out
-    remarks: Sequence[str] = ()
 
 
 class Executable(Protocol):

@@ -27,10 +27,12 @@ def shape_of(value: object, parameter: Parameter) -> tuple[int, ...]:
 
 def as_array(value: Any, parameter: Parameter) -> Array:
     """`value` as a NumPy or JAX array, of whatever type it has."""
-    if _is_jax(value) and not _is_tracer(value) and value.is_deleted():
-        message = f"the array for '{parameter.name}' is gone: it was donated to an earlier call, or deleted"
-        raise Error(message, parameter.span, "pass the array that that call returned")
-    if type(value) is np.ndarray or _is_jax(value):
+    if type(value) is np.ndarray:
+        return value
+    if _is_jax(value):
+        if not _is_tracer(value) and value.is_deleted():
+            message = f"the array for '{parameter.name}' is gone: it was donated to an earlier call, or deleted"
+            raise Error(message, parameter.span, "pass the array that that call returned")
         return value
     if isinstance(value, np.ma.MaskedArray) and value.mask.any():
         message = f"'{parameter.name}' was given a masked array, and its mask would be lost"

@@ -71,7 +71,7 @@ def make_report(compilation: Compilation, measurement: Measurement | None) -> Re
         loop_kernels=options.loop_kernels
         if may_loop_kernels(compilation.first, compilation.backend, options)
         else None,
-        remarks=list(dict.fromkeys([*list_remarks(executable), *measured.remarks, *measured.timeline_notes])),
+        remarks=list(dict.fromkeys([*list_remarks(executable), *measured.timeline_notes])),
         kernel_calls=cost.kernel_calls,
         device_launches=measured.device_launches,
         dram_bytes=cost.dram_bytes if measured.dram_bytes is None else measured.dram_bytes,

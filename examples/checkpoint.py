@@ -83,9 +83,9 @@ def open_checkpoint(name: str) -> Checkpoint:
             name,
             folder,
             sizes,
-            eps=_positive({"rms_norm_eps": 1e-6, **config}, "rms_norm_eps"),
+            eps=_positive(config, "rms_norm_eps", default=1e-6),
             frequency=_frequency(rope, sizes["dim"]).astype(np.float32),
-            context=int(_positive({"max_position_embeddings": 2048, **config}, "max_position_embeddings")),
+            context=int(_positive(config, "max_position_embeddings", default=2048)),
             is_tied=bool(config.get("tie_word_embeddings")),
             stop_tokens=stop_tokens | _stop_tokens(config),
             tokenizer=_read_tokenizer(tokenizers, folder / "tokenizer.json"),
@@ -170,8 +170,9 @@ def _frequency(rope: Json, dim: int) -> NDArray[Any]:
     return frequency
 
 
-def _positive(settings: Json, key: str) -> float:
-    if type(value := settings[key]) not in (int, float) or not 0 < value < math.inf:
+def _positive(settings: Json, key: str, default: float | None = None) -> float:
+    value = settings[key] if default is None else settings.get(key, default)
+    if type(value) not in (int, float) or not 0 < value < math.inf:
         raise ValueError(f"{key} is {json.dumps(value)}, not a positive number")
     return float(value)
 
