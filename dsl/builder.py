@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from ..ir.errors import Span
+from ..ir.errors import Remark, Span
 from ..ir.expr import Const, Expr, Read, indices_of
 from ..ir.graph import Definition, Nest, Scatter
 from ..ir.program import Step, View
@@ -34,6 +34,7 @@ class GraphBuilder:
         self.budget = Budget()
         self.region = Region()
         self.trip_counts: dict[Expr, int] = {}  # of each `for`, by the read of its counter
+        self.remarks: list[Remark] = []
         self.loop_depth = 0
         self.in_scalar_function = False
         self._declaration_order = {name: position for position, name in enumerate(declared_axes)}
@@ -122,14 +123,14 @@ class GraphBuilder:
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[Region]:
-        """A region that will not be part of the program, so it uses up no names, patterns or calls."""
-        saved = self.names, self.trip_counts, self.budget.patterns, self.budget.calls
-        self.names, self.trip_counts = Names(), {}
+        """A region that will not be part of the program, so its names, patterns, calls and remarks do not count."""
+        saved = self.names, self.trip_counts, self.remarks, self.budget.patterns, self.budget.calls
+        self.names, self.trip_counts, self.remarks = Names(), {}, []
         try:
             with self.inner_region() as region:
                 yield region
         finally:
-            self.names, self.trip_counts, self.budget.patterns, self.budget.calls = saved
+            self.names, self.trip_counts, self.remarks, self.budget.patterns, self.budget.calls = saved
 
     @contextlib.contextmanager
     def scalar_function(self) -> Iterator[None]:

@@ -59,7 +59,8 @@ def elaborate_entry(
     for output, result in zip(outputs, _split_results(entry, returned, len(outputs)), strict=True):
         graph.store(output, _checked_result(result, output), result.span)
     axes = tuple(file.axes[name] for name in axis_names)
-    return Program(entry.name, axes, inputs, outputs, graph.region.close(), tuple(samples), span=entry.span)
+    program = Program(entry.name, axes, inputs, outputs, (), tuple(samples), span=entry.span)
+    return program.with_body(graph.region.close(), graph.remarks)
 
 
 def _split_results(entry: syntax.Function, returned: Argument, count: int) -> list[Argument]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ..ir.errors import Error, Span
+from ..ir.errors import Error, Remark, Span
 from ..ir.expr import Const, apply
 from ..ir.program import Carry, Loop
 from ..ir.types import Axis, DType, Tensor
@@ -79,6 +79,7 @@ class _LoopBuilder:
         forms: list[Tensor] = yield self._infer_forms()
         tensors = [graph.tensor(form.name, form.dtype, form.axes) for form in forms]
         control = self._control()
+        self._remark_on_narrow(forms)
 
         entering = [_conformed(value, tensor, self._span) for value, tensor in zip(self._initial, tensors, strict=True)]
         initial: list[Tensor] = yield self._boundary(entering, tensors, control, "start")
@@ -190,6 +191,13 @@ class _LoopBuilder:
         if not _holds(dtype, initial):
             dtype = join([dtype, dtype_of(initial)])
         return Tensor(self._names[position].text, dtype, axes_of(result))
+
+    def _remark_on_narrow(self, forms: Sequence[Tensor]) -> None:
+        """Nobody wrote the type of `total = 0.0`, and in bf16 it stops growing at 256 times what is added."""
+        for name, start, form in zip(self._names, self._initial, forms, strict=True):
+            if form.dtype.is_narrow and form.dtype is not dtype_of(start):
+                text = f"'{name.text}' takes the type {form.dtype} from the body, and is rounded to it on every trip"
+                self._graph.remarks.append(Remark(f"{text}: to keep more digits, cast its terms to f32", name.span))
 
     def _checked(self, position: int, result: Number, tensor: Tensor) -> Operand:
         """What the body leaves in a carried variable, as the type that the variable keeps."""

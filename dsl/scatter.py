@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NoReturn
 
-from ..ir.errors import Error
+from ..ir.errors import Error, Remark
 from ..ir.expr import (
     Combiner,
     Const,
@@ -51,7 +51,11 @@ def _scatter(call: Call) -> Operand:
     updates = as_operand(updates, call.span) if isinstance(updates, float) else updates
     scatter = Scatter(op, indices, positions, convert(element_as(updates, dtype, call["updates"].span), stored))
     start = Operand(stored, base.axes, convert(base.element, stored))
-    result = call.graph.scatter(call.result_name(), start, scatter, call.span)
+    name = call.result_name()
+    if stored is not base.dtype and base.from_inputs:
+        reason = f"its updates are combined in {stored}, and its base is {base.dtype}"
+        call.graph.remarks.append(Remark(f"'{name}' starts as a copy: {reason}", call.span))
+    result = call.graph.scatter(name, start, scatter, call.span)
     return Operand(dtype, base.axes, convert(result, dtype), any_from_inputs([base, *places, updates]))
 
 

@@ -100,3 +100,19 @@ def test_saved_ir_cannot_overwrite_what_was_not_donated(after):
     assert hr.jit(hr.parse(saved)).lower().ir(after=after) == saved
     with pytest.raises(hr.Error, match="cannot be updated in place: the input 'a' was not donated"):
         hr.parse(saved.replace("donate a\n", ""))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "op", "at", "is_copied"),
+    [
+        ("bf16", "add", "index(step)", True),
+        ("f8e4m3", "add", "at", True),
+        ("bf16", "add", "at", False),
+        ("bf16", "max", "index(step)", False),
+    ],
+)
+def test_a_base_that_must_be_widened_has_a_remark(dtype, op, at, is_copied):
+    loaded = hr.parse(program(f"return Scatter({op}, a, {at}, u, over=n)"))
+    lowered = hr.jit(loaded, "rdu", types={"a": dtype, "out0": dtype}, donate="a").lower()
+    assert any(f"and its base is {dtype}" in remark for remark in lowered.remarks) == is_copied
+    assert (lowered.dram_bytes >= BASE_BYTES) == is_copied

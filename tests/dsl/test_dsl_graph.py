@@ -168,3 +168,19 @@ def test_an_error_that_depends_on_sizes_waits_for_them():
 
 def test_the_front_end_does_not_import_jax():
     subprocess.run([sys.executable, "-c", "import sys, headrace.dsl; sys.exit('jax' in sys.modules)"], check=True)
+
+
+@pytest.mark.parametrize(
+    ("start", "term", "remarks"), [("0.0", "h", 1), ("0.0", "cast(h, f32)", 0), ("cast(0, bf16)", "h", 0)]
+)
+def test_a_constant_that_a_loop_narrows_has_a_remark(start, term, remarks):
+    text = f"""
+def f(h: bf16) -> f32:
+    total = {start}
+    for i in n:
+        for j in n:
+            total += {term}
+    return total
+"""
+    found = graph(text).remarks
+    assert [each.text.partition(" from")[0] for each in found] == ["'total' takes the type bf16"] * remarks
