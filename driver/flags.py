@@ -96,7 +96,7 @@ class Common:
             "tile": _assignments(self.tile, int, "--tile", "kv=64"),
             "buffers": self.buffers,
             "loop_kernels": not self.no_loop_kernels,
-            "donate": self.donate,
+            "donate": [name.strip() for names in self.donate or () for name in names.split(",")],
             "shard": {
                 tuple(axis.strip() for axis in axes.split(",")): devices
                 for axes, devices in _assignments(self.shard, int, "--shard", "head=4").items()

@@ -6,7 +6,7 @@ import functools
 
 import jax
 
-from ...ir.errors import Error, Refusal, Remark, did_you_mean
+from ...ir.errors import Error, Refusal, Remark
 from ...ir.options import Options
 from ...ir.program import Launch, Program, SpatialKernel, prepared
 from ...ir.schedule import Kernel
@@ -29,7 +29,7 @@ class Xla:
             device = jax.devices()[0]
             return TPU if device.platform == "tpu" else HOPPER if is_hopper(device) else CPU
         if options.target not in TARGETS:
-            repair = did_you_mean(options.target, TARGETS) or f"use {' or '.join(TARGETS)}"
+            repair = f"use '{CPU.name}', '{HOPPER.name}' for a GPU, or '{TPU.name}'"
             raise Error(f"the back end 'xla' has no target '{options.target}'", repair=repair)
         return TARGETS[options.target]
 

@@ -103,6 +103,8 @@ def test_a_truncated_file_is_refused_by_name(name, kept):
         ("--set dram.channels=1", "use the back end 'rdu'"),
         ("--timing-only", "timed by the clock"),
         ("--trace t.json", "cannot be traced"),
+        ("--backend xla --target gpu", "'hopper' for a GPU"),
+        ("--donate x,z", "no parameter 'z' to donate"),
         ("--backend rdu --target cpu", "choose a chip instead"),
         ("--backend rdu --set dram.chanels=1", "dram.chanels"),
         ("--backend rdu --trace scale.hr", "end the name with .json"),
