@@ -30,6 +30,11 @@ def test_the_python_examples(capsys):
     assert last_printed in (DOCS / "python.md").read_text(encoding="utf-8")
 
 
+def test_the_tpu_interpreter(capsys):
+    exec("\n".join(blocks("backends.md", "python")), {})
+    assert float(capsys.readouterr().out) == 1 / 128
+
+
 def test_drawing_from_python(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec("\n".join(blocks("pictures.md", "python")), {})
