@@ -15,6 +15,7 @@ import numpy as np
 from .types import DType
 
 LARGEST_FLOAT = float(np.finfo(np.float32).max)
+SMALLEST_NORMAL = float(np.finfo(np.float32).smallest_normal)
 
 _FLOAT = (DType.F32,)
 _INTEGER = (DType.I32,)
@@ -38,7 +39,18 @@ def _integer_power(base: Any, exponent: Any) -> Any:
 
 
 def _power(base: Any, exponent: Any) -> Any:
-    return _integer_power(base, exponent) if base.dtype.kind == "i" else np.power(base, exponent)
+    return _integer_power(base, exponent) if base.dtype.kind == "i" else _in_double(np.power)(base, exponent)
+
+
+def _in_double(function: np.ufunc) -> Callable[..., Any]:
+    """NumPy's vectorised float32 functions can miss a result that is representable."""
+    return lambda *operands: function(*operands, dtype=np.float64).astype(np.result_type(*operands))
+
+
+def _binade(x: Any) -> Any:
+    """The greatest power of two that is at most x, within a range in which its reciprocal is a normal f32 too."""
+    _, exponent = np.frexp(np.clip(x, SMALLEST_NORMAL, 1 / SMALLEST_NORMAL))
+    return np.ldexp(np.ones_like(x), exponent - 1)
 
 
 def _erf(x: Any) -> Any:
@@ -91,9 +103,9 @@ OPS: dict[str, Op] = {
     "not": Op(1, _BITS, np.invert),
     "where": Op(3, _ANY, np.where),  # the first operand is always a bool
     "exp": _function(np.exp),
-    "exp2": _function(np.exp2),
+    "exp2": _function(_in_double(np.exp2)),
     "log": _function(np.log),
-    "log2": _function(np.log2),
+    "log2": _function(_in_double(np.log2)),
     "log1p": _function(np.log1p),
     "sqrt": _function(np.sqrt),
     "rsqrt": _function(lambda x: 1 / np.sqrt(x)),
@@ -110,10 +122,15 @@ OPS: dict[str, Op] = {
     "round_f8e4m3": Op(1, _FLOAT, _round_to(DType.F8E4M3)),  # it has no infinity, and overflows to NaN
     "round_f8e5m2": Op(1, _FLOAT, _round_to(DType.F8E5M2)),
     "finite": Op(1, _FLOAT, lambda x: np.clip(x, -LARGEST_FLOAT, LARGEST_FLOAT), flops=2),  # NaN stays NaN
+    "binade": Op(1, _FLOAT, _binade, flops=2),
+    "strict": Op(1, _FLOAT, lambda x: x),  # its operand's operation is done so that every kernel gets the same bits
     "mix": Op(1, _INTEGER, _mix),
     "unit": Op(1, _INTEGER, lambda x: (x.astype(np.uint32) >> 8) / 2.0**24, DType.F32),  # the top 24 bits, in [0, 1)
     "edge": Op(1, (DType.BOOL,), lambda x: x),  # a condition that holds throughout its loop's interior
 }
+
+COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+STEP_FUNCTIONS = (*COMPARISONS, "floor", "to_i32", "floordiv", "mod")  # a last bit can change their results wholly
 
 
 def result_type(op: str, operands: tuple[DType, ...]) -> DType:

@@ -40,7 +40,7 @@ _FUNCTIONS = (
     "cos",
     "mix",
 )
-_FREE = frozenset(["edge", "round_f32"])
+_FREE = frozenset(["edge", "round_f32", "strict"])
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,10 @@ from ..evaluator import Array, Evaluator, Tile, Window, aligned, split_dot
 
 
 class NumpyEvaluator(Evaluator):
-    """Computes floats in `float_type`. Call it under `np.errstate(all="ignore")`: infinities and NaN are values."""
+    """Computes floats in `float_type`. Call it under `np.errstate(all="ignore")`: infinities and NaN are values.
+
+    A tile is added up in float64 and rounded once. NumPy's own order, and so its error, would depend on the layout.
+    """
 
     def __init__(
         self,
@@ -69,7 +73,8 @@ class NumpyEvaluator(Evaluator):
         if combiner.is_builtin:
             ufunc: np.ufunc = OPS[combiner.name].meaning  # type: ignore[assignment]
             (array,), (identity,) = arrays, combiner.identity
-            return [np.asarray(ufunc.reduce(array, axis=axes, dtype=array.dtype, initial=identity.value))]
+            dtype = _summed_in(array) if combiner.name == "add" else array.dtype
+            return [self._computed(ufunc.reduce(array, axis=axes, dtype=dtype, initial=identity.value))]
         # A tree: merge the two halves until one position is left, evening them out with the identity.
         kept = tuple(size for axis, size in enumerate(arrays[0].shape) if axis not in axes)
         length = math.prod(arrays[0].shape[axis] for axis in axes)
@@ -90,11 +95,11 @@ class NumpyEvaluator(Evaluator):
 
         def matrices(tile: Tile, *groups: tuple[Index, ...]) -> Array:
             array = self.spread(tile, tuple(index for group in groups for index in group))
-            return array.reshape([math.prod(self.shape(group)) for group in groups])
+            return array.astype(_summed_in(array), copy=False).reshape([math.prod(self.shape(each)) for each in groups])
 
         product = np.matmul(matrices(left, batch, rows, over), matrices(right, batch, over, columns))
         dims = (*batch, *rows, *columns)
-        return Tile(dims, product.reshape(self.shape(dims)))
+        return Tile(dims, self._computed(product).reshape(self.shape(dims)))
 
     def _is_inside(self, index: Index, size: int) -> bool:
         return bool(self.window(index).start + self.window(index).extent <= size)
@@ -102,3 +107,7 @@ class NumpyEvaluator(Evaluator):
     def _computed(self, array: Array) -> Array:
         array = np.asarray(array)
         return array if array.dtype.kind in "ib" else array.astype(self._float, copy=False)
+
+
+def _summed_in(array: Array) -> Any:
+    return np.float64 if array.dtype.kind == "f" else array.dtype

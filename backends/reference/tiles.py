@@ -12,6 +12,7 @@ from ...ir.cost import Work
 from ...ir.errors import Error
 from ...ir.expr import Apply, Expr, Index, Ref
 from ...ir.schedule import Assign, Buffer, Combine, Engine, Interval, Kernel, Range, Send, Statement, Store
+from ...ir.summation import is_long_sum
 from ...ir.types import DType, Tensor
 from ..evaluator import Array, Tile, Window
 from ..memory import UNCHECKED_BYTES, require_memory
@@ -30,11 +31,18 @@ def fresh_arrays(kernel: Kernel, tensors: Mapping[Tensor, Array], wanted: Iterab
     """The memory that a kernel writes into, for those of its results that are wanted."""
     wanted = list(wanted)
     wanted += [send.collective.source for send in kernel.sends if send.tensor in wanted]
+    sums = (store.tensor for store in kernel.top.stores if store.tensor in wanted and is_long_sum(store))
+    residues = {_residues_of(tensor): np.zeros(math.prod(tensor.shape), np.float32) for tensor in sums}
     if kernel.overwrites:
-        return {tensor: tensors[kernel.overwrites].reshape(tensor.shape) for tensor in wanted}
+        return residues | {tensor: tensors[kernel.overwrites].reshape(tensor.shape) for tensor in wanted}
     if (size_bytes := sum(tensor.size_bytes for tensor in wanted)) > UNCHECKED_BYTES:
         require_memory(size_bytes, f"kernel '{kernel.name}'", kernel.span)
-    return {tensor: poisoned(tensor.shape, tensor.dtype) for tensor in wanted}
+    return residues | {tensor: poisoned(tensor.shape, tensor.dtype) for tensor in wanted}
+
+
+def _residues_of(tensor: Tensor) -> Tensor:
+    """They are no value of the program, so they have a name that no tensor can have."""
+    return Tensor(f"{tensor.name}`residues", tensor.dtype, tensor.axes)
 
 
 def window_at(each: Range, number: int) -> Window:
@@ -108,7 +116,8 @@ class Point(NumpyEvaluator):
                 dims = self.dims(statement.indices)
                 tiles = [*self.evaluate(statement.positions), value]
                 *positions, values = (np.asarray(self.spread(tile, dims)[self.inside(dims)]) for tile in tiles)
-                scatter_into(self.tensors[statement.tensor], statement.op, positions, values)
+                residues = self.tensors.get(_residues_of(statement.tensor))
+                scatter_into(self.tensors[statement.tensor], statement.op, positions, values, residues)
             elif isinstance(statement, Store):
                 indices = statement.indices
                 tile = self.spread(value, self.dims(indices)).reshape(self.shape(indices))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -10,15 +11,20 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ...ir.expr import Combiner, Const, Expr, Index, Read, Ref
+from ...ir.expr import Apply, Combiner, Const, Dot, Expr, Index, Read, Ref
 from ...ir.schedule import Assign, Combine, Control, Controller, Kernel, Stage, Store
+from ...ir.summation import is_long_sum, most_plain_terms
 from ...ir.types import DType, Tensor
+from ...ir.walk import postorder
 from ..evaluator import Array, Tile, Window, aligned, split_dot
+from .double import EXACT_OPERATIONS, from_double, in_double, to_double
 from .eight_bit import from_eight_bits, is_eight_bit, to_eight_bits
-from .scalars import REDUCERS
+from .scalars import OPERATIONS, REDUCERS, rounded
 from .scatter import scattered
-from .stages import JaxEvaluator, rounded
+from .stages import JaxEvaluator
 from .trips import Number, Stretch, Trips, repeat
+
+_THIN = 16  # XLA adds up a product with fewer rows or columns than this one term after another, and not in blocks
 
 
 def emit(kernel: Kernel, tensors: Mapping[Tensor, Array], on_cpu: bool) -> dict[Tensor, Array]:
@@ -71,6 +77,8 @@ class _Emitter:
             outside.held(each.ref, *outside.evaluate([each.initial])) for each in controller.states if each.initial
         ]
         stored = [each.tensor.name for each in controller.stores]
+        doubled = [name for name in _long_sums(controller) if results[name].dtype == jnp.float32]
+        results.update({name: to_double(results[name]) for name in doubled})
         slots = {buffer.ref: buffer.slots for buffer in controller.buffers}
         ahead = [each for each in _early_loads(controller) if slots[each.target] > 1]
 
@@ -100,7 +108,7 @@ class _Emitter:
         carried = _Carried({name: results[name] for name in stored}, [state.array for state in states], queues)
         for stretch in trips.stretches(split_ragged=False):
             carried = repeat(stretch.start, stretch.stop, functools.partial(iteration, stretch), carried)
-        results.update(carried.results)
+        results.update(carried.results | {name: from_double(carried.results[name]) for name in doubled})
         for each, state, array in zip(controller.states, states, carried.states, strict=True):
             refs[each.ref] = Tile(state.dims, array)
 
@@ -132,6 +140,12 @@ class _Emitter:
                 updates[statement.target] = here.held(statement.target, value).array
 
 
+def _long_sums(controller: Controller) -> list[str]:
+    """The arrays that it only scatters into, with so many terms that they are kept in float64 meanwhile."""
+    stores = controller.stores
+    return [each.tensor.name for each in stores] if all(map(is_long_sum, stores)) else []
+
+
 def _early_loads(controller: Controller) -> list[Assign]:
     """The loads of a metapipeline that need nothing from the iteration, and so can run ahead of it."""
     if controller.control is not Control.METAPIPE or any(each.trips == 0 for each in controller.ranges):
@@ -142,20 +156,33 @@ def _early_loads(controller: Controller) -> list[Assign]:
 
 
 class _Tiles(JaxEvaluator):
+    operations = {**OPERATIONS, **EXACT_OPERATIONS}  # noqa: RUF012
+
     def __init__(
         self, emitter: _Emitter, windows: Mapping[Index, Window], refs: Mapping[Ref, Tile], interior: bool = False
     ) -> None:
         super().__init__(windows, refs, interior)
         self._emitter = emitter
+        self._is_strict = False
 
     def compute(self, values: list[Expr]) -> list[Tile]:
-        """A copy leaves 8-bit floats as they are: XLA would not see that our conversions cancel."""
+        """A copy leaves narrow floats as they are: XLA would not see that our conversions cancel."""
         match values:
-            case [Read(tensor) as node] if tensor.dtype.is_eight_bit:
+            case [Read(tensor) as node] if tensor.dtype.is_narrow:
                 return [self.read(node, self.evaluate(node.args))]
-            case [Ref(stored=dtype) as node] if dtype.is_eight_bit:
+            case [Ref(stored=dtype) as node] if dtype.is_narrow:
                 return [self.refs[node]]
+        self._is_strict = any(map(_is_strict_product, postorder(values)))
         return super().compute(values)
+
+    def to_keep_apart(self, values: list[Expr]) -> set[Expr]:
+        """XLA regroups products and constant terms, and may compute a value for each reader, fused another way."""
+        floats = (node for node in postorder(values) if isinstance(node, Apply) and node.dtype is DType.F32)
+        return {
+            node
+            for node in floats
+            if node.op == "mul" or (node.op in ("add", "sub") and any(isinstance(arg, Const) for arg in node.args))
+        }
 
     def widen(self, tile: Tile) -> Tile:
         is_slow = self._emitter.on_cpu and is_eight_bit(tile.array)
@@ -165,7 +192,10 @@ class _Tiles(JaxEvaluator):
         if array.dtype == dtype.numpy:
             return array
         array = self.widen(Tile((), array)).array
-        return to_eight_bits(array, dtype) if self._emitter.on_cpu and dtype.is_eight_bit else array.astype(dtype.numpy)
+        if self._emitter.on_cpu and dtype.is_eight_bit:
+            return to_eight_bits(array, dtype)
+        # XLA may drop a conversion along with the one that undoes it.
+        return (self.elementwise(f"round_{dtype}", [array]) if dtype.is_narrow else array).astype(dtype.numpy)
 
     def positions(self, index: Index) -> Array:
         start, shape = self.integer(self.window(index).start), self.shape(self.dims([index]))
@@ -224,13 +254,17 @@ class _Tiles(JaxEvaluator):
         places = tuple(
             tuple([tile.dims.index(index) for index in group] for tile in (left, right)) for group in (over, batch)
         )
+        dims, on_cpu = (*batch, *rows, *columns), self._emitter.on_cpu
+        multiply = functools.partial(lax.dot_general, dimension_numbers=places, precision=lax.Precision.HIGHEST)  # type: ignore[arg-type]
+        height, width, depth = (math.prod(self.shape(group)) for group in (rows, columns, over))
+        is_long = min(height, width) < _THIN and depth > most_plain_terms(precision.is_narrow)
+        # Tensor cores add up alike at any shape, and as a generated kernel does.
+        if precision.is_float and (is_long or (self._is_strict and (on_cpu or not precision.is_narrow))):
+            return Tile(dims, in_double(multiply)(left.array, right.array))
         # The operands hold values of their precision already. A CPU multiplies them fastest as they are, in f32.
-        operand = (precision.computed if self._emitter.on_cpu else precision).numpy
-        product = lax.dot_general(
-            left.array.astype(operand),
-            right.array.astype(operand),
-            places,  # type: ignore[arg-type]
-            precision=lax.Precision.HIGHEST,
-            preferred_element_type=precision.computed.numpy,
-        )
-        return Tile((*batch, *rows, *columns), product)
+        operands = (each.array.astype((precision.computed if on_cpu else precision).numpy) for each in (left, right))
+        return Tile(dims, multiply(*operands, preferred_element_type=precision.computed.numpy))
+
+
+def _is_strict_product(node: Expr) -> bool:
+    return isinstance(node, Apply) and node.op == "strict" and isinstance(node.args[0], Dot)

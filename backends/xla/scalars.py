@@ -10,11 +10,18 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from ...ir.ops import LARGEST_FLOAT
+from ...ir.ops import LARGEST_FLOAT, SMALLEST_NORMAL
 from ...ir.types import DType
 from ..evaluator import Array
 
 Operations = Mapping[str, Callable[..., Array]]
+
+_EXPONENT_BITS = 0x7F800000
+
+
+def rounded(value: Array) -> Array:
+    """The same float, which no operation on it can be fused or regrouped with. Compilers see through cheaper guises."""
+    return jnp.where(value == value, value, jnp.nan)
 
 
 def _is_integer(x: Array) -> bool:
@@ -91,6 +98,11 @@ def _mix(x: Array) -> Array:
     return x ^ _shift_right(x, 16)
 
 
+def binade(x: Array) -> Array:
+    bits = lax.bitcast_convert_type(jnp.minimum(jnp.maximum(x, SMALLEST_NORMAL), 1 / SMALLEST_NORMAL), jnp.int32)
+    return lax.bitcast_convert_type(bits & _EXPONENT_BITS, jnp.float32)
+
+
 def _unchanged(x: Any) -> Any:
     return x
 
@@ -138,6 +150,8 @@ OPERATIONS: Operations = {
     "round_f8e4m3": functools.partial(_round_to_eight_bits, dtype=DType.F8E4M3, overflow=math.nan),
     "round_f8e5m2": functools.partial(_round_to_eight_bits, dtype=DType.F8E5M2, overflow=math.inf),
     "finite": lambda x: jnp.minimum(jnp.maximum(x, -LARGEST_FLOAT), LARGEST_FLOAT),
+    "binade": binade,
+    "strict": rounded,
     "mix": _mix,
     "unit": lambda x: _shift_right(x, 8).astype(jnp.float32) * 2.0**-24,
     "edge": _unchanged,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -24,4 +25,5 @@ def scattered(array: Array, op: str, positions: Sequence[Array], values: Array, 
         is_repeated = jnp.all(jnp.stack([place[:-1] == place[1:] for place in places]), axis=0)
         places[0] = jnp.where(jnp.append(is_repeated, False), array.shape[0], places[0])
     method = {"replace": "set", "mul": "multiply"}.get(op, op)
-    return getattr(array.at[tuple(places)], method)(values, mode="drop")
+    with jax.enable_x64(array.dtype == jnp.float64):
+        return getattr(array.at[tuple(places)], method)(values.astype(array.dtype), mode="drop")

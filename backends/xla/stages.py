@@ -11,7 +11,7 @@ from ...ir.expr import Apply, Const, Expr, Index, Ref
 from ...ir.types import DType
 from ...ir.walk import postorder, replace
 from ..evaluator import Array, Evaluator, Tile, Window
-from .scalars import OPERATIONS, Operations
+from .scalars import OPERATIONS, Operations, rounded
 
 
 class JaxEvaluator(Evaluator):
@@ -20,17 +20,21 @@ class JaxEvaluator(Evaluator):
     def __init__(self, windows: Mapping[Index, Window], refs: Mapping[Ref, Tile], interior: bool = False) -> None:
         super().__init__(windows, refs)
         self._interior = interior
-        self._exact_products: set[Expr] = set()
+        self._kept_apart: set[Expr] = set()
 
     def compute(self, values: list[Expr]) -> list[Tile]:
         """The values of a stage. In the interior of its loop, that is without the masks."""
         values = self.rewritten(without_edges(values) if self._interior else values)
-        self._exact_products = _products_before_a_shift(values)
+        self._kept_apart = self.to_keep_apart(values)
         return self.evaluate(values)
 
     def rewritten(self, values: list[Expr]) -> list[Expr]:
         """Where an emitter may put forms that suit its hardware better."""
         return values
+
+    def to_keep_apart(self, values: list[Expr]) -> set[Expr]:
+        """The operations that the compilers below us must not merge with those that follow."""
+        return _products_before_a_shift(values)
 
     def held(self, ref: Ref, tile: Tile) -> Tile:
         """A value in the shape and format of a buffer."""
@@ -44,7 +48,7 @@ class JaxEvaluator(Evaluator):
         return self.settled(node, super().node(node, args))
 
     def settled(self, node: Expr, tile: Tile) -> Tile:
-        return Tile(tile.dims, rounded(tile.array)) if node in self._exact_products else tile
+        return Tile(tile.dims, rounded(tile.array)) if node in self._kept_apart else tile
 
     def constant(self, node: Const) -> Array:
         with np.errstate(over="ignore"):
@@ -68,11 +72,6 @@ def edges_in(values: list[Expr]) -> list[Expr]:
 def without_edges(values: list[Expr]) -> list[Expr]:
     new = replace(values, dict.fromkeys(edges_in(values), Const(True)))
     return [new[value] for value in values]
-
-
-def rounded(product: Array) -> Array:
-    """The same value, kept out of a fused multiply-add. The compilers below us see through any cheaper disguise."""
-    return jnp.where(product == product, product, jnp.nan)
 
 
 def _products_before_a_shift(values: list[Expr]) -> set[Expr]:

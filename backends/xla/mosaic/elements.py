@@ -1,4 +1,4 @@
-"""Loads and stores in which every element has an address of its own, prefetches, packing, and remainders of floats.
+"""Loads and stores in which every element has an address of its own, prefetches, and packing.
 
 Pallas has none of these, so they drop down to Mosaic itself. Its interpreter cannot follow, and gets plain forms.
 """
@@ -16,12 +16,11 @@ from jax._src import config
 from jax.experimental.mosaic import gpu as mosaic
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, func, llvm, memref, vector
+from jaxlib.mlir.dialects import arith, llvm, memref, vector
 
 from ....ir.types import DType
 from ...evaluator import Array
 
-_FMOD = "__nv_fmodf"  # of CUDA's libdevice, which Mosaic links in
 _READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()  # since JAX 0.12
 
 
@@ -66,8 +65,8 @@ def gather(array: Any, places: Places) -> Array:
         def run(register: Any) -> Any:
             kind = ir.VectorType.get(register.type.shape, line.type.element_type)
             if places.are_runs:
-                return vector.load(kind, line, [_index(_lanes(register)[0])])
-            return vector.from_elements(kind, [memref.load(line, [_index(each)]) for each in _lanes(register)])
+                return vector.load(kind, line, [_index(lanes(register)[0])])
+            return vector.from_elements(kind, [memref.load(line, [_index(each)]) for each in lanes(register)])
 
         registers = np.vectorize(run, otypes=[object])(offsets.registers)
         return mosaic.FragmentedArray(_registers=registers, _layout=offsets.layout, _is_signed=is_signed)
@@ -94,7 +93,7 @@ def scatter(array: Any, places: Places, values: Array) -> None:
     def store(_: Any, target: Any, row: Any, offsets: Any, elements: Any) -> None:
         line = _line(target, row, places.row_length)
         for where, what in zip(offsets.registers.flat, elements.registers.flat, strict=True):
-            for offset, value in zip(_lanes(where), [what] if places.are_runs else _lanes(what), strict=False):
+            for offset, value in zip(lanes(where), [what] if places.are_runs else lanes(what), strict=False):
                 with mosaic.when(arith.cmpi(arith.CmpIPredicate.sge, offset, mosaic.c(0, offset.type))):
                     (vector.store if places.are_runs else memref.store)(value, line, [_index(offset)])
 
@@ -129,7 +128,7 @@ def packed(tile: Array, layout: Any) -> Array:
         if bits % 32:
             return register
         words = vector.bitcast(ir.VectorType.get((bits // 32,), word), register)
-        pinned = [llvm.inline_asm(word, [each], "", "=r,0", has_side_effects=True) for each in _lanes(words)]
+        pinned = [llvm.inline_asm(word, [each], "", "=r,0", has_side_effects=True) for each in lanes(words)]
         return vector.bitcast(register.type, vector.from_elements(words.type, pinned))
 
     @plgpu.inline_mgpu(  # type: ignore[untyped-decorator]
@@ -142,36 +141,12 @@ def packed(tile: Array, layout: Any) -> Array:
     return pack(tile)
 
 
-def remainder(x: Array, y: Array, layout: Any) -> Array:
-    if is_interpreted():
-        return lax.rem(x, y)
-
-    def by_lanes(left: Any, right: Any) -> Any:
-        if isinstance(left.type, ir.VectorType):
-            return vector.from_elements(left.type, list(map(by_lanes, _lanes(left), _lanes(right))))
-        return func.call([left.type], _FMOD, [left, right])
-
-    @plgpu.inline_mgpu(  # type: ignore[untyped-decorator]
-        arg_types=(layout, layout), return_type=plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout=layout)
-    )
-    def divide(launch: Any, dividend: Any, divisor: Any) -> Any:
-        if _FMOD not in ir.SymbolTable(launch.module.operation):
-            with ir.InsertionPoint.at_block_begin(launch.module.body):
-                func.FuncOp(_FMOD, ([ir.F32Type.get()] * 2, [ir.F32Type.get()]), visibility="private")
-        registers = np.frompyfunc(by_lanes, 2, 1)(dividend.registers, divisor.registers)
-        return mosaic.FragmentedArray(
-            _registers=np.asarray(registers, object), _layout=dividend.layout, _is_signed=None
-        )
-
-    return divide(x, y)
-
-
 def _line(array: Any, row: Any, length: int) -> Any:
     rows = mosaic.memref_reshape(array, (math.prod(array.type.shape) // length, length))
     return mosaic.memref_slice(rows, _index(row.registers.item()))
 
 
-def _lanes(register: Any) -> list[Any]:
+def lanes(register: Any) -> list[Any]:
     (count,) = register.type.shape
     return [vector.extract(register, dynamic_position=[], static_position=[lane]) for lane in range(count)]
 

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import math
 
-from ....ir.expr import Apply, Dot, Expr, Index, Reduce, Ref
+from ....ir.expr import Dot, Expr, Index, Reduce, Ref
 from ....ir.schedule import Assign, Combine, Control, Controller, Engine, Kernel, Stage, Statement
 from ....ir.types import DType, Tensor
 from ....ir.walk import postorder, refs_in
@@ -17,14 +17,12 @@ from ..refusals import Unsupported
 from .addressing import Recipes, recipes, without_unknown_bounds
 from .routes import routes
 from .shared import SharedForm, bulk_form
+from .shortcuts import Shortcuts
 from .sides import MATRIX_ROWS, THREADS, Sides, require_rows
 from .vectors import with_vectors_apart
 
 _WIDEST_PRODUCT = {1: 256, 2: 256, 3: 192}  # by the number of compute warpgroups, which share the registers
 _WIDEST_ACCESS_BYTES = 16
-
-_TOO_INEXACT = {"sin", "cos", "pow"}  # with `approx_math`, for any result
-_INEXACT = {"tanh"}  # with `approx_math`, for an f32 result
 
 
 class Plan:
@@ -62,17 +60,9 @@ class Plan:
             raise Unsupported(f"a product is more than {_WIDEST_PRODUCT[self.workers]} columns wide")
         self.outbound = self._outbound()
 
-        values = postorder(value for stage in kernel.stages for value in stage.values)
-        operations = {node.op for node in values if isinstance(node, Apply)}
-        self.is_narrow = all(tensor.dtype.is_narrow for tensor in kernel.writes)
-        self.may_approximate = operations.isdisjoint(_TOO_INEXACT) and (
-            self.is_narrow or operations.isdisjoint(_INEXACT)
-        )
+        self.shortcuts = Shortcuts(kernel, sides.products)
         dots = (node for node in self.in_registers if isinstance(node, Dot) and node not in sides.products)
         self.vector_operands = {arg for dot in dots for arg in dot.args}
-        self.product_results = {
-            ref for stage in kernel.stages if stage.engine is Engine.MATRIX for ref in stage.produces
-        }
 
     @functools.cached_property
     def common(self) -> list[Stage]:

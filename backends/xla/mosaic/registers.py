@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ....ir.expr import Apply, Combiner, Const, Dot, Expr, Index, Reduce, Reduction, Ref, combiner_of
 from ....ir.types import LARGEST_SIZE, DType
-from ....ir.walk import postorder, replace, rewrite
+from ....ir.walk import postorder, replace, with_args
 from ...evaluator import Array, Tile, Window
 from ..scalars import REDUCERS
 from ..stages import edges_in, without_edges
-from .elements import remainder
+from .instructions import power, quotient, remainder
 from .layouts import Layouts, columns_of
 from .plan import Plan
-from .rewrites import as_multiply_add, in_base_two
+from .rewrites import as_exponential, as_multiply_add, in_base_two
 from .scalars import MOSAIC_OPERATIONS, float_divmod
 from .shared import InShared
 from .sides import Sides
@@ -38,9 +40,15 @@ class Registers(Layouts):
         self._is_interior = None if isinstance(interior, bool) else interior  # if that is known only at run time
         self._masks: dict[Expr, Expr] = {}  # the conditions with edges, by the names that stand in for them
         self._contracted: set[Expr] = set()  # the products that are meant to join a multiply-add
+        self._rough: set[Expr] = set()  # the quotients and powers that need not be exact
 
     def rewritten(self, values: list[Expr]) -> list[Expr]:
-        new = rewrite(values, lambda node: self._cheaper(self._with_mask_put_off(node)))
+        new: dict[Expr, Expr] = {}
+        for node in postorder(values):
+            new[node] = self._with_mask_put_off(with_args(node, [new[arg] for arg in node.args]))
+            if isinstance(node, Apply) and node.op in ("div", "pow") and self.plan.shortcuts.hides(node):
+                self._rough.add(new[node])
+            new[node] = self._cheaper(new[node])
         return [new[value] for value in values]
 
     def _with_mask_put_off(self, node: Expr) -> Expr:
@@ -66,12 +74,14 @@ class Registers(Layouts):
         return Tile(dims, lax.cond(self._is_interior, lambda: under(*without_edges([mask])), lambda: under(mask)))
 
     def _cheaper(self, node: Expr) -> Expr:
-        if not self.plan.may_approximate:
+        if isinstance(node, Apply) and node.op == "pow" and node in self._rough:
+            node = as_exponential(node)
+        if not self.plan.shortcuts.may_approximate:
             return node
         node = in_base_two(node)
-        if self.plan.sides.products and (power := as_multiply_add(node, self.plan.product_results)):
-            self._contracted.add(power.args[0].args[0])
-            return power
+        if exponential := as_multiply_add(node, self.plan.shortcuts.rough_scores):
+            self._contracted.add(exponential.args[0].args[0])
+            return exponential
         return node
 
     def settled(self, node: Expr, tile: Tile) -> Tile:
@@ -97,10 +107,8 @@ class Registers(Layouts):
             return Tile((), None)
         if isinstance(node, Apply) and node.args[0] in self._masks:
             return self._masked(node, *args[1:])
-        if isinstance(node, Apply) and node.op == "div" and self._divides_by_reciprocal(node, args):
-            args = [args[0], self.apply("div", [Tile((), jnp.float32(1)), args[1]])]
-            tile = self.apply("mul", args, self.dims(node.free))
-            return self.settled(node, tile)
+        if isinstance(node, Apply) and node.op == "div":
+            return self.settled(node, self._divided(node, *args))
         tile = super().node(node, args)
         return self._over_cluster(node, [tile])[0] if isinstance(node, Dot) else tile
 
@@ -116,11 +124,17 @@ class Registers(Layouts):
         return [Tile((), array) for array in merged]
 
     def apply(self, op: str, args: Sequence[Tile], dims: tuple[Index, ...] | None = None) -> Tile:
-        if op not in ("floordiv", "mod") or dims is None or args[0].array.dtype != jnp.float32:
+        if op not in ("floordiv", "mod", "pow") or dims is None or args[0].array.dtype != jnp.float32:
             return super().apply(op, args, dims)
-        x, y = (self.laid_out(self.spread(arg, dims), dims) for arg in args)
-        truncated = remainder(x, y, self.layout(dims) if dims else plgpu.Layout.WG_SPLAT(()))
-        return Tile(dims, float_divmod(x, y, truncated)[op == "mod"])
+        layout, x, y = self._side_by_side(args, dims)
+        if op == "pow":
+            return Tile(dims, power(layout, x, y))
+        return Tile(dims, float_divmod(x, y, remainder(layout, x, y))[op == "mod"])
+
+    def _side_by_side(self, tiles: Sequence[Tile], dims: tuple[Index, ...]) -> list[Any]:
+        """The layout of a tile with these dimensions, and then the tiles in it."""
+        layout = self.layout(dims) if dims else plgpu.Layout.WG_SPLAT(())
+        return [layout, *(self.laid_out(self.spread(tile, dims), dims) for tile in tiles)]
 
     def elementwise(self, op: str, arrays: Sequence[Array]) -> Array:
         """Mosaic cannot select among tiles by a scalar, and these operations might."""
@@ -144,11 +158,25 @@ class Registers(Layouts):
         kept = tuple(index for index in product.dims if index not in over)
         return Tile(kept, jnp.sum(product.array, axis=axes) if axes else product.array)
 
-    def _divides_by_reciprocal(self, node: Apply, args: list[Tile]) -> bool:
-        """One division serves many elements. It costs a rounding, which a narrow result hides."""
-        if isinstance(divisor := node.args[1], Const):
-            return 2.0**-100 < abs(divisor.value) < 2.0**100
-        return self.plan.is_narrow and len(args[1].dims) < len(args[0].dims)
+    def _divided(self, node: Apply, dividend: Tile, divisor: Tile) -> Tile:
+        """Where many elements have one divisor, they share its reciprocal."""
+        dims, one, known = self.dims(node.free), Tile((), jnp.float32(1)), node.args[1]
+        is_exact = node not in self._rough
+        if isinstance(known, Const) and 2.0**-100 < abs(known.value) < 2.0**100:
+            reciprocal = Tile((), jnp.float32(np.float32(1) / np.float32(known.value)))
+            is_exact &= abs(math.frexp(known.value)[0]) != 0.5
+        elif isinstance(known, Const) or divisor.dims == dims:
+            operands = [dividend, divisor]
+            return (
+                Tile(dims, quotient(*self._side_by_side(operands, dims))) if is_exact else self.apply("div", operands)
+            )
+        elif is_exact:
+            reciprocal = Tile(divisor.dims, quotient(*self._side_by_side([one, divisor], divisor.dims)))
+        else:
+            reciprocal = self.apply("div", [one, divisor])
+        if is_exact:
+            return Tile(dims, quotient(*self._side_by_side([dividend, divisor, reciprocal], dims)))
+        return self.apply("mul", [dividend, reciprocal], dims)
 
     def as_operand(self, ref: Ref, depth: Index) -> Tile:
         """A tile for the tensor cores: in their format, and zero where its depth does not count."""

@@ -12,6 +12,14 @@ _LOG2_E = math.log2(math.e)
 _COARSE = 2.0**22  # from here on, neighbouring floats are half a unit apart
 
 
+def as_exponential(node: Apply) -> Expr:
+    """b ** x = exp2(x * log2(b)), for a constant base. It can miss a result that is representable."""
+    match node.args:
+        case (Const(float(base)), x) if 0 < base < math.inf and base != 1:
+            return apply("exp2", apply("mul", x, Const(math.log2(base))))
+    return node
+
+
 def in_base_two(node: Expr) -> Expr:
     """exp(x * c) = exp2(x * (c * log2(e))), which saves a multiplication."""
     match node:

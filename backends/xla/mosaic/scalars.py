@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ...evaluator import Array
-from ..scalars import OPERATIONS, Operations, integer_power
+from ..scalars import OPERATIONS, Operations, binade, integer_power
 
 
 def _not(x: Array) -> Array:
@@ -57,17 +57,10 @@ def _polynomial(x: Array, coefficients: Sequence[float]) -> Array:
     return functools.reduce(lambda total, coefficient: total * x + coefficient, reversed(coefficients))
 
 
-def _power(base: Array, exponent: Array) -> Array:
-    if base.dtype == jnp.int32:
-        return integer_power(base, exponent)
-    size = jnp.abs(base)
-    magnitude = jnp.where(
-        (exponent == 0) | (base == 1) | ((size == 1) & (exponent == exponent)), 1.0, jnp.exp(exponent * jnp.log(size))
-    )
-    is_whole = _floor(exponent) == exponent
-    is_odd = is_whole & (_floor(exponent * 0.5) != exponent * 0.5)
-    signed = jnp.where(is_odd & ((base < 0) | (1.0 / base < 0)), -magnitude, magnitude)
-    return jnp.where((base < 0) & (size < math.inf) & _not(is_whole), math.nan, signed)
+def _log2(x: Array) -> Array:
+    """The hardware's is not even exact for a power of two."""
+    rough = jnp.where(jnp.abs(x - 1.0) < 0.25, _log(x) * math.log2(math.e), jnp.log2(x))
+    return jnp.where(x == binade(x), lax.round(rough, lax.RoundingMethod.TO_NEAREST_EVEN), rough)
 
 
 MOSAIC_OPERATIONS: Operations = {
@@ -75,9 +68,9 @@ MOSAIC_OPERATIONS: Operations = {
     "not": _not,
     "erf": _erf,
     "floor": _floor,
-    "pow": _power,
+    "pow": integer_power,
     "log": _log,
-    "log2": lambda x: jnp.where(jnp.abs(x - 1.0) < 0.25, _log(x) * math.log2(math.e), OPERATIONS["log2"](x)),
+    "log2": _log2,
     "log1p": _log1p,
     "round_bf16": lambda x: x.astype(jnp.bfloat16).astype(jnp.float32),
     "round_f16": lambda x: x.astype(jnp.float16).astype(jnp.float32),
