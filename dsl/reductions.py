@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NoReturn
 
+from ..ir.combiners import guarded
 from ..ir.errors import Error
 from ..ir.expr import BUILTIN_COMBINERS, Combiner, Const, Expr, Index, Reduce, apply, builtin_combiner, indices_of, side
 from ..ir.types import LARGEST_SIZE, Axis, DType
@@ -165,7 +166,7 @@ def _reduced(combiner: Combiner, over: tuple[Axis, ...], elements: Sequence[Expr
     if not over:
         return list(elements)
     # The result lacks the reduced axes, so their usual indices are free to be bound.
-    return [Reduce(combiner, indices_of(over), tuple(elements), part) for part in range(len(elements))]
+    return [guarded(Reduce(combiner, indices_of(over), tuple(elements), part)) for part in range(len(elements))]
 
 
 def _only_in_reduce(call: Call) -> NoReturn:

@@ -9,9 +9,11 @@ from .divergence import divergence
 from .errors import Span
 from .expr import Apply, Dot, Expr, Index, Read, Reduce, Ref, TileEnd
 from .graph import Definition, Nest, Scatter
+from .lineage import Lineage
 from .memory import may_be_resident, places_in_memory, unsafe_overwrites
 from .mesh import MOST_DEVICES, Collective, Piece, devices_in, whole_axis
 from .program import Loop, Program, Release, SpatialKernel, Step, View, all_steps
+from .rounding import breaches
 from .schedule import Assign, Combine, Control, Controller, Kernel, Send, Stage, Store, Update, engine_for
 from .types import DType, Tensor
 from .walk import postorder
@@ -27,6 +29,12 @@ class Invalid(Exception):
 
 def verify(program: Program) -> None:
     _Verifier().program(program)
+
+
+def verify_rounding(program: Program) -> None:
+    """The further rules of a graph whose nests are settled. A saved file need not keep them: it is repaired."""
+    for breach in breaches(Lineage(program)):
+        raise Invalid(f"'{breach.value.tensor.name}' has two values: {breach.reason}", breach.value.span)
 
 
 def _require(holds: object, message: str, span: Span | None) -> None:

@@ -30,11 +30,12 @@ from .early_reads import with_early_reads
 from .grouping import Group
 from .parting import Parting
 from .prices import is_cheaper_than_a_launch, is_cheaper_than_its_value
-from .unrounding import unrounded, wider_tensors
+from .repeats import without_repeats
+from .rounding import reconciled
 
 
 def fuse(program: Program, target: Target, options: Options) -> Program:
-    remarks: list[Remark] = []
+    program, remarks, cut_for_speed = without_repeats(program), list[Remark](), set[Tensor]()
     kept, tensor_names = set(program.inputs).difference(program.donated), program.unused_names()
     parting = Parting(target)
 
@@ -49,7 +50,8 @@ def fuse(program: Program, target: Target, options: Options) -> Program:
             parted |= more
             region = _Region(steps, results, kept, target, {**region.cuts, **parted}, apart=parted.keys())
         remarks.extend(region.remarks)
-        return _with_exact(parted, region.steps)
+        cut_for_speed.update(parted)
+        return region.steps
 
     body = map_regions(program.body, program.outputs, fused)
     names = Names()
@@ -60,12 +62,8 @@ def fuse(program: Program, target: Target, options: Options) -> Program:
             return step
         return dataclasses.replace(step, name=names.fresh(program.name if is_single else step.name))
 
-    return dataclasses.replace(program, target=target.name).with_body(map_steps(body, named), reversed(remarks))
-
-
-def _with_exact(values: Collection[Tensor], steps: list[Step]) -> list[Step]:
-    wider = wider_tensors([step for step in steps if isinstance(step, Nest)], values) if values else {}
-    return [unrounded(step, wider) if wider and isinstance(step, Nest) else step for step in steps]
+    program = dataclasses.replace(program, target=target.name).with_body(map_steps(body, named), reversed(remarks))
+    return reconciled(program, options.tile, to_widen=cut_for_speed)
 
 
 class _Region:

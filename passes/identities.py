@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Callable
 
+from ..ir.combiners import guarded
 from ..ir.expr import Apply, Const, Dot, Expr, Index, Read, Reduce, apply, combiner_of, constant
 from ..ir.types import LARGEST_SIZE, DType
 from ..ir.walk import postorder
@@ -44,11 +45,11 @@ def small_power(node: Expr) -> Expr | None:
     return None
 
 
-def constant_base(node: Expr) -> Expr | None:
-    """2 ** x = exp2(x), which a fold can repair, and likewise for other positive bases."""
+def power_of_two(node: Expr) -> Expr | None:
+    """2 ** x = exp2(x). With another base, the product in the exponent would round."""
     match node:
-        case Apply("pow", (Const(float(base)), x)) if 0 < base < math.inf and base != 1:
-            return apply("exp2", x if base == 2 else apply("mul", x, Const(math.log2(base))))
+        case Apply("pow", (Const(2.0), x)) if x.dtype is DType.F32:
+            return apply("exp2", x)
     return None
 
 
@@ -79,6 +80,11 @@ def empty_reduction(node: Expr) -> Expr | None:
 def empty_read(node: Expr) -> Expr | None:
     """Every position of an empty tensor is out of range, so any value will do."""
     return constant(0, node.dtype) if isinstance(node, Read) and 0 in node.tensor.shape else None
+
+
+def unguarded_combiner(node: Expr) -> Expr | None:
+    """The front end guards its own reductions, but those of a `.hrir` file may be bare."""
+    return guarded(node) if isinstance(node, Reduce) and guarded(node) is not node else None
 
 
 def settled_comparison(node: Expr) -> Expr | None:
@@ -116,11 +122,12 @@ def _range_of(expr: Expr) -> tuple[int, int] | None:
 RULES = (
     neutral_operand,
     small_power,
-    constant_base,
+    power_of_two,
     squared_magnitude,
     whole_comparison,
     empty_reduction,
     empty_read,
+    unguarded_combiner,
     settled_comparison,
 )
 

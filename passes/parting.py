@@ -16,14 +16,16 @@ from collections.abc import Collection, Iterable
 
 from ..ir.errors import Refusal
 from ..ir.graph import Definition, Nest
-from ..ir.program import Step
+from ..ir.lineage import Lineage
+from ..ir.program import Program, Step
+from ..ir.rounding import Roundings
 from ..ir.target import Target
-from ..ir.types import Tensor
+from ..ir.types import DType, Tensor
 from .cuts import last_narrow_points
 from .prices import bytes_read, computing_seconds
+from .rounding import retyped
 from .tiling.estimates import Estimate, estimate
 from .tiling.splitting import is_short
-from .unrounding import unrounded, wider_tensors
 
 # The model is rough, and fusing also saves memory, so a cut must gain much.
 _LEAST_GAIN = 2  # of all the cuts in a nest
@@ -59,8 +61,8 @@ class _Trial:
     def __init__(
         self, nest: Nest, candidates: list[Tensor], target: Target, estimates: dict[_Members, Estimate]
     ) -> None:
-        wider = wider_tensors([nest], candidates)
-        self._nest = unrounded(nest, wider)
+        wider = _wider(nest, candidates)
+        self._nest = retyped(nest, wider)
         self._candidates = {wider.get(each, each): each for each in candidates}  # by how each would be stored
         self._target = target
         self._estimates = estimates
@@ -137,6 +139,14 @@ def _candidates(nest: Nest) -> list[Tensor]:
     inner = [each.tensor for each in nest.definitions if each.reduces and not each.stored and each.tensor in feeding]
     later = last_narrow_points([nest], inner)
     return list(dict.fromkeys(later.get(each, each) for each in inner))
+
+
+def _wider(nest: Nest, values: Collection[Tensor]) -> dict[Tensor, Tensor]:
+    """A cut that is made for speed must cost no accuracy, so a value that its type would change is stored as f32."""
+    lineage = Lineage(Program(nest.name, (), nest.reads, nest.writes, (nest,)))
+    roundings = Roundings(lineage)
+    changed = (value.tensor for value in lineage.among(roundings.seen & roundings.inexact(rounded=0)))
+    return {each: dataclasses.replace(each, dtype=DType.F32) for each in changed if each in values}
 
 
 def _traffic_bytes(nest: Nest) -> int:

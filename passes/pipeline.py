@@ -11,12 +11,13 @@ from ..ir.options import Options
 from ..ir.program import Program, SpatialKernel, all_steps
 from ..ir.schedule import Kernel
 from ..ir.target import Target
-from ..ir.verify import Invalid, verify
+from ..ir.verify import Invalid, verify, verify_rounding
 from .custom import Pass, placed, run_custom
 from .fuse import fuse
 from .join import join
 from .metapipeline import metapipeline
 from .overwrite import overwrite
+from .rounding import reconciled
 from .shard import shard
 from .simplify import simplify
 from .storage import storage
@@ -33,6 +34,7 @@ PIPELINE = (
     storage,  # last, when it is settled which values leave the chip
 )
 PASS_NAMES = tuple(each.__name__ for each in PIPELINE)
+_SETTLED = ("fuse", "overwrite")  # after these, the nests are those that will be tiled
 
 
 def run_passes(program: Program, target: Target, options: Options) -> dict[str, Program]:
@@ -44,16 +46,19 @@ def run_passes(program: Program, target: Target, options: Options) -> dict[str, 
     custom = _custom_passes(program, options, done)
     program = _with_donations(program, options)
     history = {program.after: program}
+    is_reconciled = False
     for each in (None, *PIPELINE[len(done) :]):
         if each:
             name = each.__name__
             is_on = not switched_off.get(name) and (name in named or not named)
-            changed = each(program, target, options) if is_on else program
-            if changed is not program:
-                _verify(changed, name)
+            if program.after in _SETTLED and not is_reconciled:  # it is unfused, or the user has had a hand in it
+                program = _verified(reconciled(program, options.tile), program, "fuse")
+            changed = _verified(each(program, target, options), program, name) if is_on else program
+            is_reconciled = program.after in _SETTLED or (name == "fuse" and is_on)
             program = history[name] = dataclasses.replace(changed, after=name)
         for name, function in custom.get(program.after, {}).items():
             program = history[name] = run_custom(name, function, program, target, options)
+            is_reconciled = False
     for kernel in program.kernels:
         require_fit(kernel, target)
     _require_links(program, target)
@@ -72,11 +77,15 @@ def _require_links(program: Program, target: Target) -> None:
             raise Error(f"on '{target.name}', a collective is a step between kernels", step.span)
 
 
-def _verify(program: Program, name: str) -> None:
+def _verified(program: Program, before: Program, name: str) -> Program:
     try:
-        verify(program)
+        if program is not before:
+            verify(program)
+        if program is not before and name in _SETTLED:
+            verify_rounding(program)
     except Invalid as broken:
         raise AssertionError(f"the pass '{name}' broke the IR: {broken}") from broken
+    return program
 
 
 def _custom_passes(program: Program, options: Options, done: tuple[str, ...]) -> dict[str, dict[str, Pass]]:

@@ -14,7 +14,7 @@ import itertools
 from collections.abc import Iterator
 
 from ..ir.errors import Error, did_you_mean
-from ..ir.expr import Dot, Expr, Read, Reduce
+from ..ir.expr import Dot, Expr, Read, Reduce, combiner_of
 from ..ir.graph import Definition, Nest
 from ..ir.mesh import MOST_DEVICES, Side, devices_in
 from ..ir.options import Options
@@ -83,7 +83,8 @@ def _with_reductions_apart(nest: Nest, names: Names) -> Iterator[Nest]:
         if isinstance(value, Reduce | Dot) and (
             nest.scatter or node is not own.body or set(value.over) & set(own.indices)
         ):
-            tensor = Tensor(names.fresh(nest.name), value.dtype, tuple(index.axis for index in value.free))
+            name = names.fresh(f"{nest.name}_{combiner_of(value).name}")
+            tensor = Tensor(name, value.dtype, tuple(index.axis for index in value.free))
             yield Nest(nest.name, (Definition(tensor, value.free, value, own.span),))
             new[node] = Read(tensor, value.free)
     yield nest.with_expressions(new)

@@ -12,12 +12,13 @@ from ..ir.target import Target
 from ..ir.types import Tensor
 from ..ir.walk import rewrite
 from .identities import simplified
+from .means import with_exact_means
 from .reshaping import split_merged_indices
 
 
 def simplify(program: Program, target: Target, options: Options) -> Program:
-    names = program.unused_names()
-    live = live_steps(map_steps(program.body, _apply_rules), set(program.outputs))
+    program = with_exact_means(program.with_body(map_steps(program.body, _apply_rules)))
+    names, live = program.unused_names(), live_steps(program.body, set(program.outputs))
     body = map_regions(live, program.outputs, lambda steps, results: split_merged_indices(steps, results, names))
     return program.with_body(body)
 

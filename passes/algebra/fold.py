@@ -3,8 +3,8 @@
 before:  peak = max(j) s;  total = sum(j) exp(s - peak)                      two sweeps
 after:   peak' = max(peak, max(j) s)                                         one step for each tile of j
          total' = total * exp(peak - peak') + sum(j) exp(s - peak')
-`separate.py` takes a summand apart, and `expansion.py` makes accumulators of the parts.
-Nothing here knows what the program is for.
+`separate.py` takes a summand apart, and `expansion.py` makes accumulators of the parts, about the pivots that
+`pivots.py` chooses. Nothing here knows what the program is for.
 """
 
 from __future__ import annotations
@@ -19,10 +19,12 @@ from ...ir.expr import (
     Reduce,
     Reduction,
     Ref,
+    apply_all,
     combiner_of,
     side,
 )
 from ...ir.walk import postorder, replace
+from .terms import ONE, multiplied
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +33,13 @@ class Accumulator:
 
     states: tuple[Ref, ...]
     takes: Reduction  # what one tile adds; it may use the `moved` states of earlier accumulators
-    repaired: tuple[Expr, ...]  # the states as they would be had those earlier ones always had their new values
+    repair: Expr  # what a sum so far is multiplied by when those move
+    shifts: tuple[Expr, ...]  # and what is then added to it
+
+    @property
+    def repaired(self) -> tuple[Expr, ...]:
+        """The states as they would be had the earlier accumulators always had their new values."""
+        return tuple(apply_all("add", [multiplied([state, self.repair]), *self.shifts]) for state in self.states)
 
     def combined(self, left: Sequence[Expr], right: Sequence[Expr]) -> list[Expr]:
         merged = combiner_of(self.takes).merged
@@ -62,8 +70,9 @@ class Fold:
     takes from a tile. `merged` joins several sweeps, and `finish` gives each of the reductions from the final states.
     """
 
-    def __init__(self, over: tuple[Index, ...], name_for: Callable[[Expr, str], str]) -> None:
+    def __init__(self, over: tuple[Index, ...], name_for: Callable[[Expr, str], str], is_long: bool = False) -> None:
         self.over = over
+        self.is_long = is_long  # whether it has so many steps that a rounding in each would show
         self.accumulators: dict[Reduction, Accumulator] = {}
         self.finish: dict[Expr, Expr] = {}
         self.labels: dict[Expr, str | Expr] = {}  # a name for a derived value, or the value that it is named after
@@ -86,11 +95,11 @@ class Fold:
         return [takes for takes, accumulator in self.accumulators.items() if accumulator.states[0] in states]
 
     def accumulate(
-        self, takes: Reduction, named_after: Expr, name: str, repair: Callable[[Ref], Expr] = lambda state: state
+        self, takes: Reduction, named_after: Expr, name: str, repair: Expr = ONE, shifts: Sequence[Expr] = ()
     ) -> tuple[Ref, ...]:
         """The states of the accumulator that takes this, which is added unless it is there."""
         every_part = parts(takes)
         if every_part[0] not in self.accumulators:
             states = tuple(Ref(self._name_for(named_after, name), part.dtype, takes.free) for part in every_part)
-            self.accumulators[every_part[0]] = Accumulator(states, every_part[0], tuple(map(repair, states)))
+            self.accumulators[every_part[0]] = Accumulator(states, every_part[0], repair, tuple(shifts))
         return self.accumulators[every_part[0]].states

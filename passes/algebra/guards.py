@@ -11,7 +11,7 @@ import math
 from dataclasses import dataclass
 
 from ...ir.expr import Apply, Const, Expr, apply, apply_all
-from .terms import ONE, ZERO, Affine, Exponential, Inseparable, Term, late, only_if
+from .terms import ONE, ZERO, Exponential, Inseparable, Offset, Scaled, Term, late, only_if
 
 
 @dataclass(frozen=True)
@@ -45,17 +45,20 @@ class Guard:
     def _cases(self, factor: Term) -> list[Term]:
         """The ways in which the test can hold, each as gates and late conditions."""
         lowest = Const(-math.inf)
-        common, plain = Term(gates=factor.gates), []
+        common, plain, functions = Term(gates=factor.gates), [], list(factor.late)
         for leaf in factor.leaves:
-            if isinstance(leaf, Affine):
+            if isinstance(leaf, Offset):
                 raise Inseparable(self.node)
             if isinstance(leaf, Exponential):
                 common = common.times(Term(gates=(apply("gt", leaf.oriented(leaf.exponent.source), lowest),)))
                 common = common.times(only_if(apply("gt", leaf.exponent.at(ZERO), lowest)))
+            elif isinstance(leaf, Scaled):
+                plain.append(leaf.source)
+                functions.append(leaf.at)
             else:
                 plain.append(leaf)
         scale: Expr = ONE
-        for function in factor.late:
+        for function in functions:
             scale = function(scale)
 
         def case(op: str) -> Term:

@@ -11,13 +11,14 @@ from __future__ import annotations
 import math
 
 from ...ir.expr import Apply, Const, Expr, Reduce, apply, reduce
+from .terms import is_moderate_constant
 
 
 def scaled(node: Expr) -> tuple[str, Expr, Const] | None:
     """The operation, operand and constant of `x * c` or `x / c`, for a positive constant of moderate size."""
     match node:
         case Apply("mul" | "div", (x, Const(float(value)) as scale)) | Apply("mul", (Const(float(value)) as scale, x)):
-            return (node.op, x, scale) if 2.0**-20 < value < 2.0**20 else None
+            return (node.op, x, scale) if value > 0 and is_moderate_constant(scale) else None
     return None
 
 

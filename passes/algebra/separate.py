@@ -16,7 +16,20 @@ from .guards import Guard
 from .logarithms import Logarithm
 from .scales import scaled
 from .spellings import usual_spelling
-from .terms import ONE, ZERO, Affine, Exponential, Inseparable, Rounded, Term, negated, only_if, product
+from .terms import (
+    ONE,
+    ZERO,
+    Affine,
+    Combination,
+    Exponential,
+    Inseparable,
+    Rounded,
+    Share,
+    Term,
+    negated,
+    only_if,
+    product,
+)
 
 _MOST_TERMS = 8  # each one costs an accumulator
 _LONGEST_CHAIN = 100  # of operations that are put off, since they are composed as nested calls
@@ -51,13 +64,16 @@ class Separator:
         if node is ZERO:
             return []
         if not self.varies(node):
-            return [self._scale("mul", node)]
+            return [Term().scaled("mul", node)]
         if not self.moves(node):
             return [Term(factors=(node,))]
         if (spelled := usual_spelling(node, self.varies, self.moves)) is not None:
             self._find_moving([spelled])
             return (yield spelled)
         match node:
+            case Apply("mul", operands) if not all(map(self.varies, operands)):
+                amount, varying = sorted(operands, key=self.varies)
+                terms = [term.scaled("mul", amount) for term in (yield varying)]
             case Apply("mul", (left, right)):
                 terms = product(node, (yield left), (yield right))
             case Apply("div", (_, divisor)) if not (self.varies(divisor) and self.moves(divisor)):
@@ -66,12 +82,11 @@ class Separator:
                 terms = negated((yield operand))
             case Apply("add" | "sub", operands) if all(self.varies(each) and self.moves(each) for each in operands):
                 # Splitting `x - mean` like this would expand about 0 and cancel badly, so both sides must be mixed.
-                left_terms, right_terms = (yield operands[0]), (yield operands[1])
-                terms = left_terms + (right_terms if node.op == "add" else negated(right_terms))
+                terms = _sum(node, (yield operands[0]), (yield operands[1]))
             case Apply("add" | "sub"):
                 terms = [Term(factors=(self._affine(node),))]
             case Apply("log" | "log2"):
-                terms = yield from self._logarithm(node)
+                terms = self._logarithm(node)
             case Apply("where", (condition, _, _)) if not (self.varies(condition) and self.moves(condition)):
                 terms = yield from self._choice(node)
             case Apply("where"):
@@ -82,10 +97,9 @@ class Separator:
                 terms = yield operand  # a kernel's floats are f32 already
             case Apply("round_bf16" | "round_f16", (operand,)):
                 terms = yield operand
-                has_affine = any(isinstance(leaf, Affine) for term in terms for leaf in term.leaves)
                 if (
                     len(terms) > 1
-                    or has_affine
+                    or any(term.has_offset for term in terms)
                     or (node.op == "round_f16" and not all(term.fits_f16 for term in terms))
                 ):
                     raise Inseparable(node)
@@ -101,10 +115,7 @@ class Separator:
         dividend, divisor = node.args
         if self.varies(divisor):
             return product(node, (yield dividend), [Term(factors=(apply("div", ONE, divisor),))])
-        return product(node, (yield dividend), [self._scale("div", divisor)])
-
-    def _scale(self, op: str, amount: Expr) -> Term:
-        return Term(late=(lambda total: apply(op, total, amount),), scales=(amount,) if self.moves(amount) else ())
+        return [term.scaled("div", divisor) for term in (yield dividend)]
 
     def _choice(self, node: Apply) -> _Rule:
         """where(c, x, y) = where(c, x, 0) + where(not c, y, 0), and either can wait if c does not vary."""
@@ -122,13 +133,14 @@ class Separator:
         tested, terms = (yield guard.tested), (yield guard.value)
         return guard.applied(tested, terms)
 
-    def _logarithm(self, node: Apply) -> _Rule:
+    def _logarithm(self, node: Apply) -> list[Term]:
         """The logarithm of a product is a sum."""
         logarithm = Logarithm.of(node, self.varies)
-        if logarithm.of_magnitudes and self.moves(logarithm.varying):
+        if not self.moves(logarithm.varying):
+            return [Term(factors=(logarithm.as_share(),)), *logarithm.undefined()]
+        if not logarithm.is_of_exponential:
             raise Inseparable(node)
-        self._find_moving([logarithm.as_sum])
-        return (yield logarithm.as_sum) + logarithm.undefined()
+        return [Term(factors=(logarithm.as_affine(self._affine(logarithm.varying.args[0])),))]
 
     def _is_summed(self, value: Expr) -> bool:
         """Whether the sweep sums these values as they are, perhaps under a mask."""
@@ -169,3 +181,14 @@ class Separator:
             return pivot
 
         return Affine(node, value, scale, at)
+
+
+def _sum(node: Apply, left: list[Term], right: list[Term]) -> list[Term]:
+    """Two offsets, such as the logarithms in a divergence, stay together. Other terms get accumulators of their own."""
+    match left, right:
+        case [Term((Affine() | Share() as one,), (), ()), *ours], [
+            Term((Affine() | Share() as other,), (), ()),
+            *theirs,
+        ]:
+            left, right = [Term(factors=(Combination(node, node.op, one, other),)), *ours], theirs
+    return left + (right if node.op == "add" else negated(right))

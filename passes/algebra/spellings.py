@@ -12,6 +12,10 @@ from .terms import ZERO
 
 def usual_spelling(node: Expr, varies: Callable[[Expr], bool], moves: Callable[[Expr], bool]) -> Expr | None:
     match node:
+        # b ** x = exp2(x * log2(b))
+        case Apply("pow", (Const(float(base)), x)) if 0 < base < math.inf and base != 1:
+            return apply("exp2", apply("mul", x, Const(math.log2(base))))
+
         # exp(where(c, x, -inf)) = where(c, exp(x), 0)
         case Apply("exp" | "exp2" as op, (Apply("where", (condition, x, Const(value))),)) if value == -math.inf:
             return apply("where", condition, apply(op, x), ZERO)
@@ -25,7 +29,7 @@ def usual_spelling(node: Expr, varies: Callable[[Expr], bool], moves: Callable[[
             if not varies(x):
                 return apply("neg", apply(op, apply("div", y, x)))
             logarithms = [Apply(op, (each,)) for each in (x, y)]
-            if not any(Logarithm.of(each, varies).of_magnitudes for each in logarithms):
+            if all(Logarithm.of(each, varies).is_of_exponential for each in logarithms):
                 return apply("sub", *logarithms)
 
         # p * where(p > 0, g, 0) = where(p > 0, p * g, 0) + p * -0.0, where the last term passes a NaN on

@@ -72,6 +72,7 @@ class Localiser:
             tensor = self._piece_of_reduction(nest.name, own, reduced[0], place)
         self._declare(whole.tensor, tensor)
         is_cheap = all(each in self._formulas or not each.axes for each in whole.reads)
+        is_cheap &= not whole.tensor.dtype.is_narrow  # or some readers would have it rounded, and others not
         if is_cheap and whole.indices and not nest.scatter and not isinstance(whole.body, Reduce | Dot):
             self._formulas[whole.tensor] = whole.indices, whole.body
 

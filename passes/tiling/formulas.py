@@ -46,6 +46,8 @@ class Formulas:
         self.nodes = list(postorder([*(result.body for result in self.results), *self.positions]))
         self.views = self._views.used_by(self.nodes)
         self.reductions: list[Reduction] = [node for node in self.nodes if isinstance(node, Reduce | Dot)]
+        marked = (node.args[0] for node in self.nodes if isinstance(node, Apply) and node.op == "strict")
+        self.strict_axes = {index.axis for node in marked if isinstance(node, Dot) for index in node.over}
 
     @property
     def axes(self) -> list[Axis]:

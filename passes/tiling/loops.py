@@ -11,13 +11,29 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from ...ir.errors import Remark
-from ...ir.expr import Apply, Const, Dot, Expr, Index, Read, Reduce, Reduction, Ref, combiner_of, free_in, positions_in
+from ...ir.expr import (
+    Apply,
+    Const,
+    Dot,
+    Expr,
+    Index,
+    Read,
+    Reduce,
+    Reduction,
+    Ref,
+    apply,
+    combiner_of,
+    free_in,
+    positions_in,
+)
 from ...ir.graph import Definition
 from ...ir.printer import format_expr
 from ...ir.schedule import Assign, Combine, Control, Statement, Store, Update
 from ...ir.types import Axis, DType, Names, Tensor
 from ...ir.walk import postorder, rebuild_reduction, replace, with_args
-from ..algebra.fold import Fold, moved, parts
+from ..algebra.fold import Accumulator, Fold, moved, parts
+from ..algebra.terms import multiplied
+from .compensation import Lengths, compensated
 from .formulas import Formulas
 from .sweeps import Planner, SecondSweep
 
@@ -41,15 +57,17 @@ class Block:
 
 
 class LoopBuilder:
-    def __init__(self, formulas: Formulas, whole: Collection[Axis], taken: tuple[str, ...]) -> None:
+    def __init__(self, formulas: Formulas, whole: Collection[Axis], taken: tuple[str, ...], lengths: Lengths) -> None:
         self.taken = taken  # names that the rest of the kernel has
         self._formulas = formulas
         self._whole = whole
+        self._lengths = lengths
         self.names = Names((*taken, *(axis.name for axis in formulas.axes)))
         self.labels: dict[Expr, str] = {}
         self.witnesses: set[Ref] = set()
+        self.residues: set[Ref] = set()  # of compensated sums
         self._derived: dict[Expr, str | Expr] = {}
-        self._planner = Planner(formulas, self._is_cut, self._name_for)
+        self._planner = Planner(formulas, self._is_cut, self._name_for, lengths.is_long)
         if (scatter := formulas.nest.scatter) and not formulas.nest.scatters_a_slice:
             self.grid = Block(Control.SEQUENTIAL, tuple(filter(self._is_cut, scatter.indices)), None)
         else:
@@ -152,14 +170,27 @@ class LoopBuilder:
         for takes, accumulator in fold.accumulators.items():
             loop.states.update(zip(accumulator.states, combiner_of(takes).identity, strict=True))
             loop.computed.update({state: state for state in accumulator.states})
-            tile = self._reduction(takes, loop)
-            repaired = [self._value(each, loop) for each in accumulator.repaired]
-            if isinstance(takes, Dot):
-                repaired = [self._for_matrix_engine(repaired[0], loop)]
-            for state, value in zip(accumulator.states, accumulator.combined(repaired, parts(tile)), strict=True):
+            update = self._compensated if self._lengths.compensates(takes, fold.over) else self._updated
+            for state, value in update(accumulator, self._reduction(takes, loop), loop).items():
                 loop.body.append(Update(state, value))
                 loop.computed[moved(state)] = value
                 self.labels.setdefault(value, f"new_{state.name}")
+
+    def _updated(self, accumulator: Accumulator, tile: Reduction, loop: Block) -> dict[Ref, Expr]:
+        repaired = [self._value(each, loop) for each in accumulator.repaired]
+        if isinstance(tile, Dot):
+            repaired = [self._for_matrix_engine(repaired[0], loop)]
+        return dict(zip(accumulator.states, accumulator.combined(repaired, parts(tile)), strict=True))
+
+    def _compensated(self, accumulator: Accumulator, tile: Reduction, loop: Block) -> dict[Ref, Expr]:
+        (state,) = accumulator.states
+        residue = Ref(self.names.fresh(f"{state.name}_residue"), state.stored, state.indices)
+        self.residues.add(residue)
+        loop.states[residue], loop.computed[residue] = Const(0.0), residue
+        total, lost = (self._value(multiplied([each, accumulator.repair]), loop) for each in (state, residue))
+        terms = [self._value(each, loop) for each in accumulator.shifts]
+        terms.append(self._buffered(tile, tile.dtype, loop) if isinstance(tile, Dot) else tile)
+        return dict(zip((state, residue), compensated(total, lost, terms), strict=True))
 
     def _for_matrix_engine(self, repaired: Expr, loop: Block) -> Expr:
         """The matrix engine may scale its own accumulator, but the factor comes to it ready-made."""
@@ -195,7 +226,12 @@ class LoopBuilder:
                 home.body.append(Assign(tile, load))
                 return tile
             case Dot():
-                return self._buffered(self._reduction(node, home), node.dtype, home, self._formulas.label(node))
+                product: Expr = self._reduction(node, home)
+                if self._formulas.strict_axes.issuperset(index.axis for index in node.over):
+                    product = apply("strict", product)  # the mark goes into the matrix stage with it
+                return self._buffered(product, node.dtype, home, self._formulas.label(node))
+            case Apply("strict", (Dot() as dot,)):
+                return self._value(dot, home)
             case _:
                 return with_args(node, (self._value(arg, home) for arg in node.args))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from ...ir.schedule import Kernel
 from ...ir.target import Role, Target
 from ...ir.types import Axis
 from ..metapipeline import overlapped
+from .compensation import Lengths
 from .formulas import Formulas
 from .loops import LoopBuilder
 from .model import Model, Tiles
@@ -24,9 +26,9 @@ from .stages import StageCutter
 _SHARE_BESIDE_GIVEN_TILES = 0.5
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Draft:
-    """A kernel's structure, which depends only on which axes are whole."""
+    """A kernel's structure, which depends only on which axes are whole, and which sweeps are long."""
 
     kernel: Kernel
     remarks: list[Remark]
@@ -45,7 +47,7 @@ class Sizer:
         self._taken = taken
         self._roles = roles_of(formulas, target)
         self._has_products = any(Role.DEPTH in each for each in self._roles.values())
-        self._drafts: dict[frozenset[Axis], _Draft] = {}
+        self._drafts: dict[tuple[frozenset[Axis], Lengths], _Draft] = {}
 
         # An axis that only the results have is a loop at any tile size; for the others, being whole removes loops.
         self._reduced = reduced = {index.axis for node in formulas.reductions for index in node.over}
@@ -66,50 +68,57 @@ class Sizer:
         return tiles
 
     def kernel(self, tiles: Tiles) -> Kernel:
-        return self._draft(tiles).kernel.with_tiles(tiles)
+        return self._draft(tiles, Lengths.of(self.formulas, tiles)).kernel.with_tiles(tiles)
 
     def remarks(self, tiles: Tiles) -> list[Remark]:
-        return self._draft(tiles).remarks
+        return self._draft(tiles, Lengths()).remarks
 
     def seconds(self, tiles: Tiles) -> float:
-        return Model(self._draft(tiles).kernel, self._target).seconds(tiles)
+        return Model(self._draft(tiles, Lengths()).kernel, self._target).seconds(tiles)
 
     def builder(self, tiles: Tiles, also_whole: Iterable[Axis] = ()) -> LoopBuilder:
-        return LoopBuilder(self.formulas, self._whole(tiles).union(also_whole), self._taken)
+        whole = self._whole(tiles).union(also_whole)
+        return LoopBuilder(self.formulas, whole, self._taken, Lengths.of(self.formulas, tiles))
 
     def staged(self, loops: LoopBuilder) -> Kernel:
         """The kernel for some loops, with tiles of 1."""
         nest = self.formulas.nest
         grid = StageCutter(loops, self._target, self._is_staged, self._has_products).controller(loops.grid)
         spans = tuple(each.span for each in nest.definitions if each.span)
-        return skip_tiles(Kernel(nest.name, grid, spans), self._target, loops.witnesses)
+        return skip_tiles(Kernel(nest.name, grid, spans), self._target, loops.witnesses, loops.residues)
 
     def _search(self, target: Target, slots: int | None, keep_rules: bool) -> tuple[Tiles, bool]:
-        models: dict[frozenset[Axis], Model] = {}
+        """Few choices have long sweeps, so their residues are counted only if the best of the others has no room."""
+        models: dict[_Draft, Model] = {}
 
-        def cost(tiles: Tiles) -> tuple[int, float]:
-            whole = self._whole(tiles)
-            if whole not in models:
-                models[whole] = Model(overlapped(self._draft(tiles).kernel, target, slots), target)
-            return models[whole].overflow_bytes(tiles), models[whole].seconds(tiles, self._link_bytes)
+        def cost(tiles: Tiles, with_residues: bool = True) -> tuple[int, float]:
+            draft = self._draft(tiles, Lengths.of(self.formulas, tiles) if with_residues else Lengths())
+            if draft not in models:
+                models[draft] = Model(overlapped(draft.kernel, target, slots), target)
+            return models[draft].overflow_bytes(tiles), models[draft].seconds(tiles, self._link_bytes)
 
         def choices(axis: Axis) -> list[int]:
             if axis.name in self._options.tile:
                 return [max(min(self._options.tile[axis.name], axis.size), 1)]
+            if axis in self.formulas.strict_axes:
+                return [axis.size]
             return candidates(axis, map(target.rule, self._roles[axis] if keep_rules else ()), axis in self._reduced)
 
-        tiles = descend({axis: choices(axis) for axis in self.formulas.axes}, cost)
+        allowed = {axis: choices(axis) for axis in self.formulas.axes}
+        tiles = descend(allowed, functools.partial(cost, with_residues=False))
+        if cost(tiles)[0] > cost(tiles, with_residues=False)[0]:
+            tiles = descend(allowed, cost)
         return tiles, cost(tiles)[0] == 0
 
     def _whole(self, tiles: Tiles) -> frozenset[Axis]:
         return frozenset(axis for axis in self._removable if tiles[axis] == axis.size)
 
-    def _draft(self, tiles: Tiles) -> _Draft:
-        if (whole := self._whole(tiles)) not in self._drafts:
-            loops = self.builder(tiles)
+    def _draft(self, tiles: Tiles, lengths: Lengths) -> _Draft:
+        if (key := (self._whole(tiles), lengths)) not in self._drafts:
+            loops = LoopBuilder(self.formulas, key[0], self._taken, lengths)
             loops.all_results()
-            self._drafts[whole] = _Draft(self.staged(loops), loops.remarks)
-        return self._drafts[whole]
+            self._drafts[key] = _Draft(self.staged(loops), loops.remarks)
+        return self._drafts[key]
 
     def _is_staged(self, ref: Ref, is_copied: bool) -> bool:
         """A matrix that is loaded or stored, or a computed operand without the rows, which all the units need."""

@@ -26,15 +26,17 @@ _MOST_CONDITIONS = 16  # each is tried by a walk over the whole loop
 _LONG_SWEEP = 256
 
 
-def skip_tiles(kernel: Kernel, target: Target, witnesses: Collection[Ref]) -> Kernel:
+def skip_tiles(kernel: Kernel, target: Target, witnesses: Collection[Ref], residues: Collection[Ref]) -> Kernel:
+    """The `residues` of compensated sums can wait for the next tile that runs, so here they count as 0."""
     taken = [ref.name for ref in kernel.buffers] + [stage.name for stage in kernel.stages]
     taken += [index.axis.name for ref in kernel.buffers for index in ref.indices]
-    skipper = _Skipper(target, Names(tuple(taken)), witnesses)
+    skipper = _Skipper(target, Names(tuple(taken)), witnesses, residues)
     return dataclasses.replace(kernel, top=skipper.controller(kernel.top, (), {}))
 
 
 class _Skipper:
-    def __init__(self, target: Target, names: Names, witnesses: Collection[Ref]) -> None:
+    def __init__(self, target: Target, names: Names, witnesses: Collection[Ref], residues: Collection[Ref]) -> None:
+        self._zeros: dict[Expr, Expr] = dict.fromkeys(residues, Const(0.0))
         self._witnesses = witnesses
         self._target = target
         self._names = names
@@ -65,11 +67,10 @@ class _Skipper:
         """The loop with its bounds, and the run-time scalars that they need."""
         (cut,) = loop.ranges
         stages = [child for child in loop.body if isinstance(child, Stage)]
-        formulas = {**known, **_formulas(stages, known, only_integers=False)}
+        formulas = _formulas(stages, {**known, **self._zeros}, only_integers=False)
         flat = replace((value for stage in stages for value in stage.values), formulas)
-        updates = {
-            each.target: flat[each.value] for stage in stages for each in stage.statements if isinstance(each, Update)
-        }
+        statements = (each for stage in stages for each in stage.statements if isinstance(each, Update))
+        updates = {each.target: flat[each.value] for each in statements if each.target not in self._zeros}
         inner = {
             buffer.ref
             for node, _ in loop.walk()
@@ -179,6 +180,8 @@ def _settle(index: Index, node: Expr) -> Expr:
             value == -math.inf and _is_harmless(bias, index)
         ):
             return mask
+        case Apply("div", (Apply("binade" | "max") as pivot, other)) if other is pivot:
+            return Const(1.0)
         case Apply("where", (_, chosen, otherwise)) if chosen is otherwise:
             return chosen
         case Reduce(combiner) if node.args == combiner.identity:

@@ -28,7 +28,14 @@ class SecondSweep:
 
 
 class Planner:
-    def __init__(self, formulas: Formulas, is_cut: Callable[[Index], bool], name_for: Callable[[Expr, str], str]):
+    def __init__(
+        self,
+        formulas: Formulas,
+        is_cut: Callable[[Index], bool],
+        name_for: Callable[[Expr, str], str],
+        is_long: Callable[[tuple[Index, ...]], bool] = lambda _: False,
+    ) -> None:
+        self._is_long = is_long
         self._formulas = formulas
         self._is_cut = is_cut
         self._name_for = name_for
@@ -47,7 +54,7 @@ class Planner:
             else:
                 place = len(sweeps)
                 over = unused_indices(filter(self._is_cut, reduction.over), taken=looped)
-                sweeps.append(Sweep(Fold(over, self._name_for)))
+                sweeps.append(Sweep(Fold(over, self._name_for, self._is_long(over))))
                 self._join(sweeps[place], reduction, [])
             places[reduction] = place
         return [sweep.fold for sweep in sweeps]
