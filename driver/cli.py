@@ -92,7 +92,7 @@ def compare(
     loaded = loading.load(common.file, common.entry)
     if html is not None:
         files.require_writable(html, ".html")
-    arrays = files.read_inputs(loaded, inputs or ())
+    arrays = files.read_inputs(loaded, inputs or (), common.given_types())
     with exiting_on_interrupt(), progress.showing_progress() as show_progress:
 
         def run_point(point: sweep.Point, is_first: bool) -> list[comparison.Row]:
@@ -141,7 +141,7 @@ def run(
         files.require_writable(output, ".npz")
     if trace is not None:
         files.require_writable(trace, ".json")
-    arguments = binding.bind(loaded, (), files.read_inputs(loaded, inputs or ()))
+    arguments = binding.bind(loaded, (), files.read_inputs(loaded, inputs or (), common.given_types()))
     program = binding.elaborate(loaded, chosen, arguments)
     compiled = compilation.compile_program(program, chosen.backend, chosen.options)
     with exiting_on_interrupt(), progress.showing_progress() as show_progress:

@@ -3,47 +3,40 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import errno
-import io
-import json
 import os
 import shutil
 import tempfile
-import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO
 
 import numpy as np
-import safetensors
 
-from ..backends.memory import require_memory
 from ..backends.protocol import Measurement
+from ..dsl import Parameter
+from ..dsl.signature import dtype_named
 from ..ir.errors import Error
-from ..ir.source import normal_name, on_disk, similar_file
-from ..ir.types import DType
+from ..ir.source import normal_name, on_disk
+from .array_files import StoredArray, list_arrays
 from .arrays import Array
 from .binding import parameter_named
 from .loading import Loaded
 from .trace import dump_trace
 
-_RAW_BYTES = {np.dtype("V2"): DType.BF16, np.dtype("V1"): DType.F8E4M3}  # as NumPy saves these types
-_E5M2_HEADER = b"{'descr': '<f1'"  # which NumPy writes, and then refuses to read
-_PICKLE_HEADERS = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
-_SAFETENSORS_TYPES = {"F8_E4M3": DType.F8E4M3, "F8_E5M2": DType.F8E5M2}  # which that library cannot hand to NumPy
 
-
-def read_inputs(loaded: Loaded, flags: Iterable[str]) -> dict[str, Array]:
+def read_inputs(loaded: Loaded, flags: Iterable[str], types: Mapping[str, str] | None = None) -> dict[str, Array]:
     """The arrays of all `--input` flags, by parameter. Each flag is `name=file`, or a file that names its arrays."""
-    inputs: dict[str, Array] = {}
+    wanted: dict[str, StoredArray] = {}
     origins: dict[str, str] = {}
     for flag in flags:
-        for key, array in _read_flag(flag).items():
+        for key, stored in _named_by(flag).items():
             name = parameter_named(loaded, key, origin=f"--input {flag} gives '{key}', but ")
-            if name in inputs:
+            if name in wanted:
                 raise Error(f"'{name}' is given twice: by --input {origins[name]} and by --input {flag}")
-            inputs[name], origins[name] = array, flag
-    return inputs
+            wanted[name], origins[name] = stored, flag
+    parameters = _retyped(loaded, types or {})
+    return {name: stored.read_for(parameters[name]) for name, stored in wanted.items()}
 
 
 def require_writable(path: str, suffix: str) -> None:
@@ -103,16 +96,16 @@ def _portable(array: Array) -> Array:
     return array.astype(np.float32) if array.dtype.type.__module__ == "ml_dtypes" else array
 
 
-def _read_flag(flag: str) -> dict[str, Array]:
+def _named_by(flag: str) -> dict[str, StoredArray]:
     name, equals, path = flag.partition("=")
     if not (equals and name.isidentifier()) or os.path.exists(on_disk(flag)):
-        contents = _read_file(on_disk(flag))
+        contents = list_arrays(on_disk(flag))
         if not isinstance(contents, dict):
             raise Error(f"'{flag}' holds one array, without a name", repair=f"write --input NAME={flag}")
         if not contents:
             raise Error(f"'{flag}' holds no arrays")
         return contents
-    contents = _read_file(on_disk(os.path.expanduser(path)))  # not every shell expands a ~ that follows a =
+    contents = list_arrays(on_disk(os.path.expanduser(path)))  # not every shell expands a ~ that follows a =
     if not isinstance(contents, dict):
         return {name: contents}
     name, contents = normal_name(name), {normal_name(key): array for key, array in contents.items()}
@@ -121,74 +114,10 @@ def _read_flag(flag: str) -> dict[str, Array]:
     return {name: contents[name if name in contents else next(iter(contents))]}
 
 
-def _read_file(path: str) -> Array | dict[str, Array]:
-    """The first bytes decide the format, so a misnamed file still loads."""
-    try:
-        with open(path, "rb") as file:
-            head = file.read(9)
-        require_memory(os.path.getsize(path), f"reading '{path}'", None)
-        if head.startswith(np.lib.format.MAGIC_PREFIX):
-            with open(path, "rb") as file:
-                return _read_npy(file)
-        if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-            return _read_npz(path)
-        if head[8:] == b"{":  # a header in JSON, after its length
-            return _read_safetensors(path)
-    except Error:
-        raise
-    except FileNotFoundError:
-        raise Error(f"cannot read '{path}': there is no such file", repair=similar_file(path)) from None
-    except OSError as problem:
-        raise Error(f"cannot read '{path}': {problem.strerror or problem}") from None
-    except Exception as problem:  # on damaged bytes, these readers raise a dozen unrelated types
-        if "allow_pickle" in str(problem):
-            raise _pickled(path) from None
-        reason = str(problem).partition("\n")[0]
-        raise Error(f"cannot read '{path}', which may be damaged or cut short: {reason}") from None
-    if head.startswith(_PICKLE_HEADERS):
-        raise _pickled(path)
-    repair = "load it in Python, and write it with numpy.save"
-    raise Error(f"cannot read '{path}': it is not a .npy, .npz or .safetensors file", repair=repair)
-
-
-def _pickled(path: str) -> Error:
-    return Error(f"'{path}' holds a pickle, which could run code", repair="write an array of numbers with numpy.save")
-
-
-def _read_npy(file: IO[bytes]) -> Array:
-    """Reads back the floats that NumPy does not know, much as `jax.numpy.load` does bf16."""
-    is_e5m2 = _E5M2_HEADER in file.read(32)
-    file.seek(0)
-    if is_e5m2:
-        file = io.BytesIO(file.read().replace(b"<f1", b"|V1", 1))
-    array = np.lib.format.read_array(file, allow_pickle=False)
-    dtype = DType.F8E5M2 if is_e5m2 else _RAW_BYTES.get(array.dtype)
-    return array.view(dtype.numpy) if dtype else array
-
-
-def _read_npz(path: str) -> dict[str, Array]:
-    arrays = {}
-    with zipfile.ZipFile(path) as archive:
-        require_memory(sum(member.file_size for member in archive.infolist()), f"unpacking '{path}'", None)
-        for name in archive.namelist():
-            if name.endswith(".pkl"):  # as in what torch.save writes
-                raise _pickled(path)
-            if not name.endswith(".npy"):
-                raise Error(f"cannot read '{path}': '{name}' in it is not a NumPy array")
-            with archive.open(name) as member:
-                arrays[name.removesuffix(".npy")] = _read_npy(member)
-    return arrays
-
-
-def _read_safetensors(path: str) -> dict[str, Array]:
-    with safetensors.safe_open(path, framework="numpy") as checked, open(path, "rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-
-        def read(name: str) -> Array:
-            if (dtype := _SAFETENSORS_TYPES.get(header[name]["dtype"])) is None:
-                return checked.get_tensor(name)
-            start, stop = header[name]["data_offsets"]
-            raw = np.fromfile(path, np.uint8, stop - start, offset=file.tell() + start)
-            return raw.view(dtype.numpy).reshape(header[name]["shape"])
-
-        return {name: read(name) for name in checked.keys()}  # noqa: SIM118  # it is not iterable
+def _retyped(loaded: Loaded, types: Mapping[str, str]) -> dict[str, Parameter]:
+    """The parameters by name, with the types that `--type` gives them."""
+    parameters = {parameter.name: parameter for parameter in loaded.parameters}
+    for key, text in types.items():
+        if parameter := parameters.get(normal_name(key)):
+            parameters[parameter.name] = dataclasses.replace(parameter, dtype=dtype_named(text, parameter.span))
+    return parameters

@@ -90,7 +90,7 @@ class Common:
             "target": self.target,
             "sizes": _assignments(self.sizes, int, "--size", "seq=4096"),
             "constants": _assignments(self.constants, _number, "--const", "window=256"),
-            "types": _assignments(self.types, str, "--type", "x=bf16"),
+            "types": self.given_types(),
             "fuse": not self.no_fuse,
             "pipeline": not self.no_pipeline,
             "tile": _assignments(self.tile, int, "--tile", "kv=64"),
@@ -105,6 +105,9 @@ class Common:
             "passes": self._passes(),
             "chip": self._chip(),
         }
+
+    def given_types(self) -> dict[str, str]:
+        return _assignments(self.types, str, "--type", "x=bf16")
 
     def points(self) -> list[dict[str, Setting]]:
         """Every combination of the values that flags list, as in `--size seq=256,512`. The last varies fastest."""
