@@ -7,20 +7,21 @@
 """
 
 import importlib
-import typing
 
-from .ir.errors import Error
-
+__version__ = "0.1.0"
 __all__ = ["Error", "compare", "jit", "load", "load_chip", "parse"]
 
-if typing.TYPE_CHECKING:
+TYPE_CHECKING = False  # not from `typing`: a command cannot handle Ctrl-C until this file has run
+if TYPE_CHECKING:
     from .backends.rdu.chip_file import load_chip
     from .driver.comparison import compare
     from .driver.function import jit
     from .driver.loading import load, parse
+    from .ir.errors import Error
 else:
     # Imported at first use, so that `headrace --help` does not wait for NumPy, lark or JAX.
     _HOMES = {
+        "Error": ".ir.errors",
         "compare": ".driver.comparison",
         "jit": ".driver.function",
         "load": ".driver.loading",
@@ -34,4 +35,4 @@ else:
         return getattr(importlib.import_module(_HOMES[name], __name__), name)
 
     def __dir__():
-        return list(__all__)
+        return [*__all__, "__version__"]

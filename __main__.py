@@ -1,6 +1,14 @@
-"""`python -m headrace`."""
+"""`headrace` and `python -m headrace`."""
 
-from .driver.cli import main
+from .driver.interrupts import exit_on_interrupt
+
+
+def main() -> None:
+    exit_on_interrupt()  # before the imports, which take a while
+    from .driver import cli
+
+    cli.main()
+
 
 if __name__ == "__main__":
     main()

@@ -1,12 +1,18 @@
 """`python -m headrace.conformance NAME`."""
 
+from ..driver.interrupts import exit_on_interrupt
+
+if __name__ == "__main__":
+    exit_on_interrupt()  # before the other imports, which take a while
+
 from typing import Annotated
 
 import typer
 
+from ..driver.streams import guarded_streams
 from ..driver.terminal import printable
 from ..ir.errors import Error
-from . import CASES, command_for, failures
+from .checks import CASES, command_for, failures
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 
@@ -29,4 +35,5 @@ def main(backend: Annotated[str, typer.Argument(metavar="NAME", help="An install
 
 
 if __name__ == "__main__":
-    app(prog_name="python -m headrace.conformance")
+    with guarded_streams():
+        app(prog_name="python -m headrace.conformance")

@@ -1,21 +1,21 @@
 """The `headrace` command. Each command imports the compiler for itself, so that `--help` need not wait for it."""
 
+import contextlib
 import dataclasses
 import inspect
-import io
 import json
-import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
+from .. import __version__
 from ..ir.errors import Error
 from . import flags
-from .interrupts import INTERRUPTED, exiting_on_interrupt
+from .interrupts import INTERRUPTED
+from .streams import FAILED, guarded_streams
 from .terminal import printable
-
-_FAILED = 1
+from .watchdog import exiting_on_interrupt
 
 app = typer.Typer(
     help="Compiles parallel patterns into fused, tiled and metapipelined kernels. Try: headrace compare attention",
@@ -28,10 +28,21 @@ app = typer.Typer(
 
 
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")  # names may be in any alphabet, whatever the terminal's
-    app(prog_name="headrace")
+    with guarded_streams():
+        app(prog_name="headrace")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        _print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Typer takes the flags that come before a command from this signature."""
 
 
 def _command(body: Callable[..., None]) -> Callable[..., None]:
@@ -48,10 +59,10 @@ def _command(body: Callable[..., None]) -> Callable[..., None]:
             body(common, **values)
         except Error as error:
             _print(str(error), to_stderr=True)
-            raise typer.Exit(_FAILED) from None
+            raise typer.Exit(FAILED) from None
         except MemoryError:
             _print("error: out of memory", to_stderr=True)
-            raise typer.Exit(_FAILED) from None
+            raise typer.Exit(FAILED) from None
         except KeyboardInterrupt:
             raise typer.Exit(INTERRUPTED) from None
 
@@ -63,8 +74,9 @@ def _command(body: Callable[..., None]) -> Callable[..., None]:
 
 
 def _print(text: str, to_stderr: bool = False) -> None:
-    """Flushes at once, so that a closed pipe is met here, where typer ends the program quietly."""
-    typer.echo(printable(text.rstrip("\n"), keep="\n\t"), err=to_stderr)
+    """`main` reports a failure to print, which here would hide an error that is already on its way."""
+    with contextlib.suppress(OSError):
+        typer.echo(printable(text.rstrip("\n"), keep="\n\t"), err=to_stderr)
 
 
 @_command
@@ -111,7 +123,7 @@ def compare(
             json.dumps(records, indent=2) if as_json else spreadsheet.format_csv(records) if as_csv else str(results)
         )
     if not results.is_complete:
-        raise typer.Exit(_FAILED)
+        raise typer.Exit(FAILED)
 
 
 @_command

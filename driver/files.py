@@ -21,6 +21,7 @@ from ..ir.source import normal_name, on_disk
 from .array_files import StoredArray, list_arrays
 from .arrays import Array
 from .binding import parameter_named
+from .interrupts import unwinding_on_interrupt
 from .loading import Loaded
 from .trace import dump_trace
 
@@ -86,7 +87,8 @@ def _drafting(path: str) -> Iterator[Path]:
 @contextlib.contextmanager
 def _writing(path: str) -> Iterator[Path]:
     try:
-        yield Path(os.path.realpath(path))  # write through a link, not over it
+        with unwinding_on_interrupt():
+            yield Path(os.path.realpath(path))  # write through a link, not over it
     except OSError as problem:
         raise Error(f"cannot write '{path}': {problem.strerror or problem}") from None
 

@@ -19,7 +19,7 @@ _SECONDS_BETWEEN_LINES = 10.0
 @contextlib.contextmanager
 def showing_progress() -> Iterator[Callable[[str, float], None]]:
     """Gives a function for `Request.progress`."""
-    if sys.stderr is not None and sys.stderr.isatty():
+    if sys.stderr.isatty():
         with contextlib.closing(_Bar()) as bar:
             yield bar.update
     else:
@@ -54,6 +54,6 @@ class _Lines:
 
     def update(self, kernel: str, done: float) -> None:
         now = time.monotonic()
-        if now - self._last >= _SECONDS_BETWEEN_LINES and sys.stderr is not None:
+        if now - self._last >= _SECONDS_BETWEEN_LINES:
             self._last = now
             print(f"simulating {printable(kernel)}: {done:.0%} after {now - self._start:.0f} s", file=sys.stderr)

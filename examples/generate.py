@@ -8,10 +8,13 @@ likeliest next token and the cache with one more position filled. All that is le
 
 from __future__ import annotations
 
+from headrace.driver.interrupts import exit_on_interrupt
+
+if __name__ == "__main__":
+    exit_on_interrupt()  # before the other imports, which take a while
+
 import argparse
-import io
 import itertools
-import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -19,6 +22,7 @@ from typing import Any
 import headrace as hr
 import jax
 import numpy as np
+from headrace.driver.streams import guarded_streams
 from headrace.examples.checkpoint import BF16, Checkpoint, open_checkpoint, read_weights
 
 
@@ -130,15 +134,11 @@ def main(words: Sequence[str] | None = None) -> int:
     except MemoryError:
         print("error: the model and its cache do not fit in memory; fewer --tokens need less", file=sys.stderr)
         return 1
-    except BrokenPipeError:  # the reader has had enough, as `head` does; Python would flush to it again on exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
     except KeyboardInterrupt:
         return 130
     return 0
 
 
 if __name__ == "__main__":
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a model writes in any alphabet, whatever the terminal's
-    sys.exit(main())
+    with guarded_streams(errors="replace"):  # a model writes in any alphabet, whatever the terminal's
+        sys.exit(main())

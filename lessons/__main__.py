@@ -1,5 +1,10 @@
 """`python -m headrace.lessons`: list the lessons, start one, and score an answer."""
 
+from ..driver.interrupts import exit_on_interrupt
+
+if __name__ == "__main__":
+    exit_on_interrupt()  # before the other imports, which take a while
+
 import contextlib
 import dataclasses
 import json
@@ -11,6 +16,7 @@ from typing import Annotated
 
 import typer
 
+from ..driver.streams import guarded_streams
 from ..driver.terminal import printable
 from ..ir.errors import Error
 from . import scoring
@@ -99,4 +105,5 @@ def _print(text: str, to_stderr: bool = False) -> None:
 
 
 if __name__ == "__main__":
-    app(prog_name="python -m headrace.lessons")
+    with guarded_streams():
+        app(prog_name="python -m headrace.lessons")

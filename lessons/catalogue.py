@@ -6,6 +6,7 @@ import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..driver.interrupts import unwinding_on_interrupt
 from ..dsl import read_source
 from ..ir.errors import Error, did_you_mean
 from ..ir.source import start_of
@@ -73,11 +74,17 @@ def hand_out(lesson: Lesson, folder: Path) -> dict[Path, bool]:
 
 
 def _create(path: Path, contents: bytes) -> bool:
-    try:
-        with path.open("xb") as file:
-            file.write(contents)
-    except FileExistsError:
-        return False
+    with unwinding_on_interrupt():
+        try:
+            file = path.open("xb")
+        except FileExistsError:
+            return False
+        try:
+            with file:
+                file.write(contents)
+        except BaseException:
+            path.unlink()  # or the next `start` would keep the half that was written
+            raise
     return True
 
 
