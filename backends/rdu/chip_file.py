@@ -125,7 +125,11 @@ def _read_entries(path: str | os.PathLike[str]) -> dict[str, _Entry]:
     version, base = given.pop("version", None), given.pop("base", None)
     if version is None:
         raise Error("the chip file has no 'version'", top, f"start it with: version = {VERSION}")
-    if type(version.value) is not int or version.value != VERSION:
+    if type(version.value) is not int:
+        wanted = "a number with no decimal point" if isinstance(version.value, float) else "a number"
+        found = "text in quotes" if isinstance(version.value, str) else _shown(version.value)
+        raise Error(f"'version' must be {wanted}, not {found}", version.span, f"write version = {VERSION}")
+    if version.value != VERSION:
         raise Error(f"'version' is {_shown(version.value)}, but only version {VERSION} can be read", version.span)
     if base is not None and base.value not in PRESETS:
         raise Error(f"'base' must name a preset, not {_shown(base.value)}", base.span, _suggest_preset(str(base.value)))
