@@ -77,7 +77,15 @@ def load(path: str | os.PathLike[str], entry: str | None = None) -> Loaded:
         raise Error("this looks like a program, not a path", repair="parse(text) reads a program from a string")
     if name.isidentifier() and not os.path.isfile(on_disk(name)):
         return _parse_source(_example(name), entry)
-    return _parse_source(dsl.read_source(name), entry)
+    try:
+        source = dsl.read_source(name)
+    except Error as error:
+        example = os.path.splitext(os.path.basename(name))[0]
+        if example in bundled_examples() and not os.path.lexists(on_disk(name)):
+            hint = f"for the bundled example, write just '{example}'"
+            error.repair = f"{error.repair} Or, {hint}" if error.repair else hint
+        raise
+    return _parse_source(source, entry)
 
 
 def parse(text: str, entry: str | None = None) -> Loaded:

@@ -27,8 +27,8 @@ def test_the_readme_in_python(capsys):
 @pytest.mark.parametrize(
     "line", [line for block in blocks("README.md", "sh") for line in block.splitlines() if line.startswith("headrace")]
 )
-def test_the_readme_on_the_command_line(line, monkeypatch, capsys):
-    monkeypatch.chdir(ROOT)
+def test_the_readme_on_the_command_line(line, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.argv", shlex.split(line.partition(">")[0], comments=True))
     with pytest.raises(SystemExit) as stopped:
         main()

@@ -20,7 +20,7 @@ import numpy as np
 
 from ...ir.characters import pasted_character
 from ...ir.errors import Error, Source, Span, did_you_mean
-from ...ir.source import read_file, start_of
+from ...ir.source import on_disk, read_file, start_of
 from .chip import WORD_BYTES, Chip
 
 PRESETS = ("plasticine", "sn40l")
@@ -105,6 +105,9 @@ def _entries_of(chip: object) -> dict[str, _Entry]:
         return {key: _Entry(entry.value) for key, entry in preset.items()}
     if isinstance(chip, str) and re.fullmatch(r"[\w-]*", chip) and not os.path.isfile(chip):
         raise Error(f"unknown chip '{chip}'", repair=_suggest_preset(chip) + " Or give the path of a TOML file.")
+    if (preset_name := Path(chip).stem) in PRESETS and not os.path.lexists(on_disk(os.fspath(chip))):
+        repair = f"for the preset, write just '{preset_name}'"
+        raise Error(f"no such file: '{os.fspath(chip)}'", start_of(os.fspath(chip)), repair)
     return _read_entries(chip)
 
 

@@ -59,6 +59,24 @@ def test_a_missing_file_has_no_line_to_point_at(tmp_path, monkeypatch):
     assert str(raised.value) == "mien.hr:1:1: error: no such file: 'mien.hr'\n  did you mean 'mine.hr'?"
 
 
+@pytest.mark.parametrize(
+    ("load", "path", "name"),
+    [
+        (hr.load, "examples/softmax.hr", "softmax"),
+        (hr.load, "examples/softmax", "softmax"),
+        (hr.load, "strip_matmul.hrir", "strip_matmul"),
+        (hr.load_chip, "sn40l.toml", "sn40l"),
+    ],
+)
+def test_a_missing_file_that_is_bundled_gets_a_hint(load, path, name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(hr.Error, match=f"no such file: '{path}'\n.*write just '{name}'"):
+        load(path)
+    (tmp_path / path).mkdir(parents=True)
+    with pytest.raises(hr.Error, match=r"name a file inside it$"):
+        load(path)
+
+
 @pytest.mark.parametrize("after", ["parse", *PASS_NAMES])
 def test_ir_after_any_pass_loads_and_runs(after):
     saved = hr.parse("# edited\n\n" + softmax_ir(after))
