@@ -14,6 +14,7 @@ from ..passes import PASS_NAMES
 from .compilation import Compilation
 from .explanation import explain
 from .report import KernelReport, describe_kernels, list_remarks
+from .text import Text
 
 if TYPE_CHECKING:
     from .pictures.picture import Picture
@@ -37,10 +38,11 @@ class Lowered:
         """The IR after the last pass, after the one named, or after "all" of them in turn."""
         stages = self._compilation.stages
         if after is None:
-            return format_program(self._compilation.last)
+            return Text(format_program(self._compilation.last))
         if after == "all":
-            return "\n".join(f"# ---- after {name} ----\n{format_program(each)}" for name, each in stages.items())
-        return format_program(stages[self._known(after)])
+            sections = [f"# ---- after {name} ----\n{format_program(each)}" for name, each in stages.items()]
+            return Text("\n".join(sections))
+        return Text(format_program(stages[self._known(after)]))
 
     def diff(self, after: str | None = None) -> str:
         """What each pass changed, or the one named, as a unified diff of the IR."""
@@ -55,7 +57,7 @@ class Lowered:
                     texts[before], texts[name], f"after {before}", f"after {name}", lineterm=""
                 )
                 sections.append("\n".join(lines) or f"# {name} changed nothing")
-        return "\n\n".join(sections or ["# no pass has run"]) + "\n"
+        return Text("\n\n".join(sections or ["# no pass has run"]) + "\n")
 
     def _known(self, after: str) -> str:
         stages = self._compilation.stages
@@ -70,11 +72,11 @@ class Lowered:
 
     def code(self) -> str:
         """What the back end generated."""
-        return self._compilation.executable.code()
+        return Text(self._compilation.executable.code())
 
     def explain(self) -> str:
         """Why each kernel boundary, fold, tile and buffer is as it is, and what bounds each kernel."""
-        return explain(self._compilation)
+        return Text(explain(self._compilation))
 
     def draw(self, view: str = "graph", kernel: str | None = None) -> Picture:
         """The "graph" with its kernels, the "schedule", or on `rdu` the "floorplan"; of all, or of one kernel."""

@@ -14,6 +14,7 @@ import graphviz
 from ...ir.program import Program
 from ...ir.types import Tensor
 from ..layout import BYTES, scaled
+from ..text import Text
 from . import labels, palette
 from .labels import Markup
 from .picture import Picture
@@ -102,7 +103,7 @@ class Canvas:
         graph.edge_attr.update(fontname=FONT, color=palette.FAINT, arrowsize="0.6")
         for (tail, head, _), attributes in self._edges.items():
             graph.edge(tail, head, **attributes)
-        return Picture(graph.source, self._boxes)
+        return Picture(Text(graph.source), self._boxes)
 
     def _end(self, tensor: Tensor) -> str:
         """An input or a result, outside every cluster. Only in a picture of one nest can it be on the chip."""

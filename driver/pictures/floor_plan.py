@@ -16,6 +16,7 @@ from ...backends.rdu.mapping import Configuration
 from ...backends.rdu.netlist import Kind, Unit
 from ...backends.rdu.place import Place, places_for
 from ...backends.rdu.route import Layout
+from ..text import Text
 from . import labels, palette
 from .canvas import FONT
 from .picture import Picture
@@ -56,7 +57,7 @@ def floor_plan(configuration: Configuration, chip: Chip, title: str) -> Picture:
         for first in range(0, len(lines), _MOST_PIECES):
             pieces = ";".join(f"{start} {start} {end} {end}" for start, end in lines[first : first + _MOST_PIECES])
             graph.edge("n0", "n1", pos=pieces, color=colour, penwidth=f"{max(pitch / 36, 0.7):.2f}")
-    return Picture(graph.source)
+    return Picture(Text(graph.source))
 
 
 def _groups(configuration: Configuration) -> dict[str, str]:

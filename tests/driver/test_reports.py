@@ -50,6 +50,14 @@ def test_lowering_needs_only_shapes(softmax):
         lowered.ir(after="fused")
 
 
+def test_text_displays_as_its_lines_and_is_still_a_string(softmax):
+    lowered = hr.jit(softmax).lower()
+    texts = [lowered.ir(), lowered.ir("fuse"), lowered.ir("all"), lowered.diff(), lowered.code(), lowered.explain()]
+    for text in (*texts, lowered.draw().dot):
+        assert isinstance(text, str) and json.loads(json.dumps(text)) == text
+        assert repr(text).splitlines() == text.splitlines() != [text]
+
+
 def test_a_kernel_reads_by_attribute_and_by_key(softmax):
     (kernel,) = hr.jit(softmax, target="cpu", sizes=SIZES, tile={"rows": 2}).lower().kernels
     assert list(kernel)[:7] == ["name", "lines", "emitter", "tiles", "dram_bytes", "flops", "cycles"]
