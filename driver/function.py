@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -23,6 +24,11 @@ from .profiling import profile
 from .report import Report
 from .routing import require_capable, require_suitable
 from .settings import Settings, read_mapping, read_settings, read_switch
+
+_MOST_SPECIALISATIONS = 64  # each holds compiled code, about a megabyte even for a small program
+_MOST_DIRECT_CALLS = 4 * _MOST_SPECIALISATIONS  # one set of shapes has several of JAX's types: weak, or sharded
+
+_uses = itertools.count()
 
 
 def jit(program: Loaded, backend: str | None = None, **options: Any) -> Function:
@@ -50,13 +56,14 @@ def jit(program: Loaded, backend: str | None = None, **options: Any) -> Function
     return Function(program, settings)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Specialisation:
     """All that a call needs once its shapes have been seen, in the order of the parameters."""
 
     executable: Executable
     dtypes: tuple[DType, ...]
     samples: tuple[Array | None, ...]  # for the arguments that such a call leaves out
+    last_use: int  # a stamp rather than a place in a queue, so that a warm call from any thread needs no lock
 
 
 class Function:
@@ -70,7 +77,8 @@ class Function:
         self._keep_jax = get_backend(settings.backend).takes_jax_arrays
         self._specialisations: dict[tuple[tuple[int, ...] | None, ...], _Specialisation] = {}
         self._latest: tuple[object, Compilation] | None = None
-        self._direct: dict[tuple[object, ...], Executable] = {}  # by JAX's types of arguments that need no conversion
+        # By JAX's types of arguments that need no conversion.
+        self._direct: dict[tuple[object, ...], _Specialisation] = {}
 
     def __repr__(self) -> str:
         names = ", ".join(parameter.name for parameter in self._parameters)
@@ -78,17 +86,20 @@ class Function:
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         types = tuple([getattr(value, "aval", None) for value in positional])
-        if not named and (executable := self._direct.get(types)):
+        if not named and (known := self._direct.get(types)):
+            known.last_use = next(_uses)
             try:
-                outputs = executable(positional)
+                outputs = known.executable(positional)
             except (ValueError, RuntimeError):
                 self._arrays_in_order(positional, named)  # says which array is gone, if that is the cause
                 raise
         else:
-            executable, arrays = self._prepared(positional, named)
+            known, arrays = self._prepared(positional, named)
             if len(arrays) == len(positional) and None not in types and all(map(operator.is_, arrays, positional)):
-                self._direct[types] = executable
-            outputs = executable(arrays)
+                if len(self._direct) >= _MOST_DIRECT_CALLS:
+                    self._direct.clear()
+                self._direct[types] = known
+            outputs = known.executable(arrays)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def lower(
@@ -135,18 +146,26 @@ class Function:
             latest = self._latest = key, compile_program(program, settings.backend, settings.options)
         return latest[1]
 
-    def _prepared(self, positional: Sequence[Any], named: Mapping[str, Any]) -> tuple[Executable, list[Array]]:
+    def _prepared(self, positional: Sequence[Any], named: Mapping[str, Any]) -> tuple[_Specialisation, list[Array]]:
         """What to run for these arguments, and the arrays to give it."""
         arrays = self._arrays_in_order(positional, named)
         shapes = tuple([None if array is None else array.shape for array in arrays])
         known = self._specialisations.get(shapes)
         if known is None:
             known = self._specialisations[shapes] = self._specialise(arrays)
+            self._forget_least_recently_used()
+        known.last_use = next(_uses)
         slots = zip(arrays, known.samples, known.dtypes, self._parameters, strict=True)
-        return known.executable, [
+        return known, [
             sample if array is None else convert(array, dtype, parameter, self._keep_jax)
             for array, sample, dtype, parameter in slots
         ]
+
+    def _forget_least_recently_used(self) -> None:
+        by_age = sorted(self._specialisations.copy().items(), key=lambda item: item[1].last_use)
+        for shapes, _ in by_age[:-_MOST_SPECIALISATIONS]:
+            self._specialisations.pop(shapes, None)
+            self._direct.clear()  # or it would keep the code alive; the next calls fill it again without compiling
 
     def _arrays_in_order(self, positional: Sequence[Any], named: Mapping[str, Any]) -> list[Array | None]:
         """None for a parameter that was left out. Warm calls come this way too, so a right one is spared `bind`."""
@@ -165,4 +184,5 @@ class Function:
             self._compiled(program, self._settings, arguments).executable,
             tuple(tensor.dtype for tensor in program.inputs),
             tuple(samples.get(parameter) for parameter in self._parameters),
+            next(_uses),
         )

@@ -1,7 +1,9 @@
 """`jit`: arguments, their conversion, and the options."""
 
+import gc
 import sys
 import types
+import weakref
 
 import headrace as hr
 import jax
@@ -204,3 +206,21 @@ def test_a_warm_call_still_converts_what_needs_it():
     for _ in range(2):
         for x in (jnp.ones(2, jnp.bfloat16), jnp.full(2, 1.001), np.full(2, 1.001), jnp.ones(3, jnp.bfloat16)):
             assert double(x).tolist() == [2] * len(x)
+
+
+@pytest.mark.parametrize(("backend", "make"), [("numpy", np.asarray), ("xla", jax.device_put)])
+def test_the_least_recently_used_shapes_are_freed(backend, make, monkeypatch):
+    executables = []
+
+    def compile_program(*arguments, original=function.compile_program):
+        compilation = original(*arguments)
+        executables.append(weakref.ref(compilation.executable))
+        return compilation
+
+    monkeypatch.setattr(function, "compile_program", compile_program)
+    monkeypatch.setattr(function, "_MOST_SPECIALISATIONS", 2)
+    copy = copier("f32", backend)
+    for size in (1, 2, 1, 3, 1, 2):
+        assert copy(make(np.ones(size, np.float32))).tolist() == [1] * size
+    gc.collect()
+    assert [each() is not None for each in executables] == [True, False, False, True]  # of sizes 1, 2, 3 and 2
