@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
-from pathlib import Path
-
 import psutil
 
 from ..ir.errors import Error, Span
+from .cgroups import memory_limit_bytes
 
 UNCHECKED_BYTES = 1 << 24  # asking the system costs more than allocating this much
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def host_memory_bytes() -> int:
-    """What this process could still take. In a container, that is less than the machine has free."""
+    """What this process could still take. In a container or a batch job, that is less than the machine has free."""
     available: int = psutil.virtual_memory().available
-    for path in _CGROUP_LIMITS:
-        with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-            available = min(available, int(Path(path).read_text()) - psutil.Process().memory_info().rss)
+    if (limit := memory_limit_bytes()) is not None:
+        available = min(available, max(limit - psutil.Process().memory_info().rss, 0))
     return available
 
 
