@@ -1,4 +1,4 @@
-"""Reads a Llama model in Hugging Face's format, and lays it out as the parameters of `llama.hr`."""
+"""Reads a Llama or Mistral model in Hugging Face's format, and lays it out as the parameters of `llama.hr`."""
 
 from __future__ import annotations
 
@@ -41,8 +41,8 @@ _IN_EACH_LAYER = {
 
 # The settings that llama.hr has no parameter for, with the values that it computes. One that is absent has the first.
 _FIXED: dict[str, list[object]] = {
-    "model_type": ["llama"],
-    "architectures": [["LlamaForCausalLM"], ["LLaMAForCausalLM"]],
+    "model_type": ["llama", "mistral"],
+    "architectures": [["LlamaForCausalLM"], ["LLaMAForCausalLM"], ["MistralForCausalLM"]],
     "hidden_act": ["silu", "swish"],
     "attention_bias": [False],
     "mlp_bias": [False],
@@ -51,6 +51,9 @@ _FIXED: dict[str, list[object]] = {
     "partial_rotary_factor": [1],
     "quantization_config": [None],
 }
+
+# Mistral is Llama with a sliding window, and with these defaults of its own.
+_MISTRAL_DEFAULTS = {"sliding_window": 4096, "num_key_value_heads": 8, "max_position_embeddings": 131_072}
 
 
 @dataclass(frozen=True)
@@ -63,9 +66,19 @@ class Checkpoint:
     eps: float
     frequency: NDArray[np.float32]
     context: int  # the positions that the model was trained for
+    window: int | None  # how many of the latest positions a token attends to, itself included; None for all
     is_tied: bool  # whether the embedding serves as the classifier too
     stop_tokens: frozenset[int]
     tokenizer: Any
+
+    def require_full_attention(self, positions: int) -> None:
+        """llama.hr attends to every earlier position, as a sliding window does until the text outgrows it."""
+        if self.window is not None and positions > self.window:
+            raise hr.Error(
+                f"llama.hr cannot express '{self.name}' beyond its sliding_window of {self.window} positions, "
+                f"and this text needs {positions}",
+                repair="ask for fewer --tokens, or shorten the prompt",
+            )
 
 
 def open_checkpoint(name: str) -> Checkpoint:
@@ -75,8 +88,9 @@ def open_checkpoint(name: str) -> Checkpoint:
     with _reading(folder / "generation_config.json") as path:
         stop_tokens = _stop_tokens(_read_json(path) if path.exists() else {})
     with _reading(folder / "config.json") as path:
-        config = _read_json(path)
-        rope = _rope_settings(config)
+        config = _with_defaults(_read_json(path))
+        context = int(_positive(config, "max_position_embeddings", default=2048))
+        rope = _rope_settings(config, context)
         _require_expressible(name, config | rope)
         sizes = _sizes(config)
         return Checkpoint(
@@ -85,7 +99,8 @@ def open_checkpoint(name: str) -> Checkpoint:
             sizes,
             eps=_positive(config, "rms_norm_eps", default=1e-6),
             frequency=_frequency(rope, sizes["dim"]).astype(np.float32),
-            context=int(_positive(config, "max_position_embeddings", default=2048)),
+            context=context,
+            window=None if config["sliding_window"] is None else int(_positive(config, "sliding_window")),
             is_tied=bool(config.get("tie_word_embeddings")),
             stop_tokens=stop_tokens | _stop_tokens(config),
             tokenizer=_read_tokenizer(tokenizers, folder / "tokenizer.json"),
@@ -120,6 +135,12 @@ def read_weights(checkpoint: Checkpoint) -> dict[str, NDArray[Any]]:
     return weights
 
 
+def _with_defaults(config: Json) -> Json:
+    if config.get("model_type") == "mistral" or config.get("architectures") == ["MistralForCausalLM"]:
+        return _MISTRAL_DEFAULTS | config
+    return config | {"sliding_window": None}  # a Llama has none, whatever its file says
+
+
 def _require_expressible(name: str, settings: Json) -> None:
     for key, allowed in _FIXED.items():
         if settings.get(key) not in (None, *allowed):
@@ -147,10 +168,15 @@ def _sizes(config: Json) -> dict[str, int]:
     return {"layer": layer, "model": model, "hidden": hidden, "vocab": vocab, "head": head, "group": group, "dim": dim}
 
 
-def _rope_settings(config: Json) -> Json:
+def _rope_settings(config: Json, context: int) -> Json:
     """Newer files keep all of them in `rope_parameters`, and the oldest say `type` for `rope_type`."""
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    return {"rope_theta": config.get("rope_theta", 10_000), "rope_type": rope.get("type", "default"), **rope}
+    defaults = {
+        "rope_theta": config.get("rope_theta", 10_000),
+        "rope_type": rope.get("type", "default"),
+        "original_max_position_embeddings": config.get("original_max_position_embeddings") or context,
+    }
+    return defaults | {key: value for key, value in rope.items() if value is not None}
 
 
 def _frequency(rope: Json, dim: int) -> NDArray[Any]:

@@ -25,11 +25,14 @@ import numpy as np
 from headrace.driver.streams import guarded_streams
 from headrace.examples.checkpoint import BF16, Checkpoint, open_checkpoint, read_weights
 
+_UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+
 
 class Llama:
     """A model part of the way through a text of at most `length` tokens."""
 
     def __init__(self, checkpoint: Checkpoint, length: int, backend: str = "xla", chip: str | None = None) -> None:
+        checkpoint.require_full_attention(length)
         # The shapes of the arrays set the program's sizes, so it is compiled at the first call, and only then.
         self.step = hr.jit(
             hr.load("llama"),
@@ -71,18 +74,20 @@ def spell(tokenizer: Any, prompt: Sequence[int], tokens: Iterable[int]) -> Itera
     """The text of the prompt, then what each token adds to it.
 
     A token cannot be decoded alone: its leading space may depend on what came before, and it may hold only some of a
-    character's bytes, which decode as U+FFFD until the rest arrive.
+    character's bytes, which decode as U+FFFD until the rest arrive. A character that is never finished is left out.
     """
-    so_far = list(prompt)
+    so_far, pending = list(prompt), list[int]()
     text = shown = tokenizer.decode(so_far)
     yield shown
     for token in tokens:
-        so_far.append(token)
-        text = tokenizer.decode(so_far)
-        if not text.endswith("\N{REPLACEMENT CHARACTER}"):
-            yield text[len(shown) :]
-            shown = text
-    yield text[len(shown) :]
+        pending.append(token)
+        text = tokenizer.decode(so_far + pending)
+        if not text.endswith(_UNFINISHED):
+            # With byte fallback, one invalid byte spoils its whole run, even the characters that were already shown.
+            yield text[len(shown) :] if text.startswith(shown) else tokenizer.decode(pending)
+            so_far, pending, shown = so_far + pending, [], text
+    if whole := text[len(shown) :].rstrip(_UNFINISHED):
+        yield whole
 
 
 def encode(checkpoint: Checkpoint, text: str) -> list[int]:

@@ -26,7 +26,9 @@ CONFIG = {
     "rms_norm_eps": 0.25,  # large, and the next small, so that the defaults would be far off
     "rope_theta": 20.0,
 }
-LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+FACTORS = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3 = FACTORS | {"original_max_position_embeddings": 32}
+MISTRAL = {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
 WORDS = ["<s>", *(f"w{number}" for number in range(1, VOCAB))]
 TEXT, PROMPT = "w5 w9 w17", [0, 5, 9, 17]
 
@@ -187,6 +189,7 @@ def as_in_llama3(frequency):
         ({"rope_theta": None, "rope_parameters": {"rope_type": "default", "rope_theta": 400}}, FREQUENCY**2),
         ({"rope_scaling": {"type": "linear", "factor": 4}}, FREQUENCY / 4),
         ({"rope_scaling": {"rope_type": "llama3", **LLAMA3}}, as_in_llama3(FREQUENCY)),
+        ({"rope_scaling": {"rope_type": "llama3", **FACTORS}, "max_position_embeddings": 32}, as_in_llama3(FREQUENCY)),
         ({"rope_parameters": {"rope_type": "llama3", "rope_theta": 400, **LLAMA3}}, as_in_llama3(FREQUENCY**2)),
     ],
 )
@@ -226,15 +229,38 @@ def test_it_stops_when_the_context_is_full(counting, tmp_path, capsys):
 def test_a_character_is_shown_once_it_is_whole():
     class Bytes:
         def decode(self, tokens):
-            return bytes(tokens).decode(errors="replace")
+            return b"".join(tokens).decode(errors="replace")
 
-    assert list(generate.spell(Bytes(), b"a", "€b".encode() + b"\xe2")) == ["a", "€", "b", "\ufffd"]
+    assert list(generate.spell(Bytes(), [b"a"], [b"\xe2", b"\x82\xac", b"b", b"\xe2"])) == ["a", "€", "b"]
+    assert list(generate.spell(Bytes(), [b"a"], [b"\xff", b"b", b" \xe2"])) == ["a", "\ufffdb", " "]
+
+
+@pytest.mark.parametrize(("tail", "expected"), [([0xE6, 0x9C], "日"), ([0xFF, 256], "日\ufffdword")])
+def test_byte_fallback_spoils_no_whole_character(tail, expected, tmp_path):
+    vocab = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"word": 256}
+    model = {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": True}
+    folder = save(tmp_path)
+    (tmp_path / "tokenizer.json").write_text(json.dumps({"model": model, "decoder": {"type": "ByteFallback"}}))
+    pieces = generate.spell(open_checkpoint(folder).tokenizer, [256], [*"日".encode(), *tail])
+    assert "".join(pieces) == f"word{expected}"
+
+
+@pytest.mark.parametrize("window", [{}, {"sliding_window": None}, {"sliding_window": len(PROMPT)}])
+def test_a_mistral_within_its_window_is_a_llama(window, tmp_path):
+    assert_reads_as(save(tmp_path, **MISTRAL, **window), plain_llama(PROMPT))
+
+
+def test_a_mistral_has_a_window_unless_it_says_otherwise(tmp_path, refusal):
+    folder = save(tmp_path, **MISTRAL, max_position_embeddings=8192)
+    assert "sliding_window of 4096 positions, and this text needs 4097" in refusal(folder, TEXT, "--tokens", "4094")
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"model_type": "gpt2"}, 'its model_type is "gpt2", not "llama"'),
+        (MISTRAL | {"sliding_window": 7}, "sliding_window of 7 positions, and this text needs 8"),
+        (MISTRAL | {"sliding_window": "wide"}, 'sliding_window is "wide"'),
         ({"attention_bias": True}, "attention_bias"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"rope_scaling": {"type": "yarn"}}, 'rope_type is "yarn"'),
