@@ -16,7 +16,7 @@ def memory_limit_bytes(root: Path = Path("/")) -> int | None:
 
 
 def _limit_files(root: Path) -> Iterator[PurePosixPath]:
-    groups = {}
+    groups: dict[str, PurePosixPath] = {}
     for line in _read(root / "proc/self/cgroup").splitlines():
         controllers, _, path = line.partition(":")[2].partition(":")
         groups |= dict.fromkeys(controllers.split(","), PurePosixPath(path))

@@ -35,7 +35,7 @@ def unwinding_on_interrupt() -> Iterator[None]:
         finally:
             signal.signal(signal.SIGINT, _exit)
     except KeyboardInterrupt:
-        _exit()
+        os._exit(INTERRUPTED)
 
 
 def _exit(*_: object) -> None:
