@@ -41,18 +41,26 @@ def test_every_package_is_listed():
     assert set(listed) == {"headrace", *(".".join(("headrace", *each.relative_to(ROOT).parts)) for each in folders)}
 
 
+def imported_by(path):
+    """The layers and the other packages that a module imports."""
+    imported, depth = set(), len(path.relative_to(ROOT).parts)
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom) and node.level in (0, depth):
+            imported.update([node.module.split(".")[0]] if node.module else (each.name for each in node.names))
+        elif isinstance(node, ast.Import):
+            imported.update(each.name.split(".")[0] for each in node.names)
+    return imported
+
+
 @pytest.mark.parametrize("layer", MAY_IMPORT)
 def test_imports_run_one_way(layer):
-    imported = set()
-    for path in modules_in(layer):
-        depth = len(path.relative_to(ROOT).parts)
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.level in (0, depth):
-                imported.update([node.module.split(".")[0]] if node.module else (each.name for each in node.names))
-            elif isinstance(node, ast.Import):
-                imported.update(each.name.split(".")[0] for each in node.names)
+    imported = {name for path in modules_in(layer) for name in imported_by(path)}
     assert imported & {*MAY_IMPORT, "headrace"} <= MAY_IMPORT[layer]
-    assert layer in ("backends", "driver") or "jax" not in imported
+
+
+def test_only_the_xla_back_end_imports_jax():
+    importers = [path for layer in MAY_IMPORT for path in modules_in(layer) if imported_by(path) & {"jax", "jaxlib"}]
+    assert importers and [path for path in importers if not path.is_relative_to(ROOT / "backends/xla")] == []
 
 
 def test_a_back_end_can_come_from_an_entry_point(monkeypatch):

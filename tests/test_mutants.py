@@ -88,13 +88,38 @@ def refusal(path):
     return None
 
 
-def schedule(path, number):
-    """Takes a program that was read through the passes, which may refuse it, as long as they do so politely."""
+def refusal_by_the_passes(path, number):
+    """Takes a program that was read through the passes, and gives the error that stops it, if one does."""
     program = hr.load(path).elaborate({}, {}, {})
     try:
         passes(program, program.target if program.target in TARGETS else random.Random(number).choice([*TARGETS]))
     except hr.Error as error:
-        assert error.message in str(error)
+        return error
+    return None
+
+
+def assert_located(error, path):
+    assert error.span and 1 <= error.span.line <= error.span.source.text.count("\n") + 1, error
+    assert str(error).startswith(f"{path}:{error.span.line}:{error.span.column}: error: ")
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("target cpu", "target pu"),
+        ("after storage", "after stage"),
+        ("@cache", "@cash"),
+        ("@cache * ", "@cache * 2000000"),
+    ],
+)
+def test_what_only_the_passes_can_refuse_is_refused_at_its_place(old, new, tmp_path):
+    """Few mutants get that far, and a short run may meet none."""
+    path, text = tmp_path / "edited.hrir", format_program(passes(graph(example("matmul")), "cpu")["storage"])
+    assert old in text
+    path.write_text(text.replace(old, new), encoding="utf-8")
+    error = refusal_by_the_passes(path, 0)
+    assert_located(error, path)
+    assert new in error.span.source.text.split("\n")[error.span.line - 1]
 
 
 @pytest.mark.parametrize("suffix", ORIGINALS)
@@ -103,10 +128,10 @@ def test_a_mutant_is_read_or_refused_at_its_place(suffix, tmp_path):
     for number in range(COUNT):
         path.write_bytes(mutant(suffix, number))  # and there it stays, if it fails
         if error := refusal(path):
-            assert str(error).startswith(f"{path}:{error.span.line}:{error.span.column}: error: ")
+            assert_located(error, path)
         else:
             read += 1
-            if suffix != ".toml" and read % 4 == 0:
-                schedule(path, number)
+            if suffix != ".toml" and read % 4 == 0 and (error := refusal_by_the_passes(path, number)):
+                assert_located(error, path)
     print(f"{suffix}: {read:,} of {COUNT:,} mutants were read")
     assert 0 < read < COUNT

@@ -172,12 +172,12 @@ def test_edits_that_keep_the_meaning(backend, old, new):
 
 
 @pytest.mark.parametrize("backend", ["xla", "numpy"])
-def test_back_ends_execute_the_schedule_even_when_it_is_wrong(backend):
+@pytest.mark.parametrize(("old", "new"), [(" * repair + dot", " + dot"), ("total * repair_2", "total")])
+def test_back_ends_execute_the_schedule_even_when_it_is_wrong(backend, old, new):
     program, text = small_attention()
+    assert old in text
     arrays = draw_inputs(program)
-    unrepaired = hr.jit(hr.parse(text.replace(" * repair + dot", " + dot").replace("= 0.0", "= 1.0")), backend=backend)(
-        *arrays
-    )
+    unrepaired = hr.jit(hr.parse(text.replace(old, new)), backend=backend)(*arrays)
     with pytest.raises(AssertionError):
         assert_agrees(unrepaired, program, arrays)
 
