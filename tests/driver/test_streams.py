@@ -26,6 +26,8 @@ ENTRY_POINTS = {
 }
 FULL = "error: cannot write to standard output: No space left on device\n"
 CLOSED = "error: cannot write to standard output: it is closed\n"
+# Under this limit Python would also cut its own .pyc files short, and fail on them ever after.
+SMALL_DISK = 'export PYTHONDONTWRITEBYTECODE=1; ulimit -f 1; exec "$@"'
 RUN = "run pythagoras --backend numpy"
 
 # Python runs this file as it starts. A finaliser swallows exceptions, as the callbacks of an import do.
@@ -98,7 +100,7 @@ def test_a_closed_output_is_an_error_and_a_closed_pipe_is_quiet(entry_point):
 
 def test_a_write_that_is_cut_short_is_noticed(monkeypatch):
     monkeypatch.setenv("PYTHONUNBUFFERED", "1")
-    status, message = launch("module", "run --help", 'ulimit -f 1; exec "$@" > cut.txt')
+    status, message = launch("module", "run --help", f"{SMALL_DISK} > cut.txt")
     assert (status, message) == (1, "error: cannot write to standard output: File too large\n")
 
 
@@ -129,7 +131,7 @@ def test_a_lost_message_does_not_change_the_status(is_closed, capsys, full, monk
 
 
 def test_a_lesson_leaves_no_half_of_a_file():
-    status, message = launch("lessons", "start 1 lab", 'ulimit -f 1; exec "$@"')
+    status, message = launch("lessons", "start 1 lab", SMALL_DISK)
     assert (status, message) == (2, "error: cannot write into 'lab': File too large\n")
     assert os.listdir("lab") == []
 
