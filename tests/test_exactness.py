@@ -107,7 +107,7 @@ def test_weights_add_up_to_one_however_large_the_scores(value, dtype, tile, back
 
 
 def test_scores_are_computed_twice_for_a_difference_but_stored_for_a_comparison():
-    weights, matches = (hr.jit(hr.parse(scores(body))).lower() for body in (MASS, MUTUAL))
+    weights, matches = (hr.jit(hr.parse(scores(body)), target="cpu").lower() for body in (MASS, MUTUAL))
     assert weights.ir("fuse").count("strict(dot") == 2 and weights.temporary_bytes < 1100 * 1200
     assert matches.ir("fuse").count("dot") == 1 and "s: f32[t, e]" in matches.ir("fuse")
 

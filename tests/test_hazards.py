@@ -26,6 +26,8 @@ NOISE = 10  # how far two orders of rounding can differ by chance, where a resul
 def on_xla(case, **options):
     if sum(options.get("shard", {}).values()) > jax.device_count():
         del options["shard"]
+    if jax.default_backend() == "gpu" and max(options.get("tile", {}).values(), default=0) > 64:
+        del options["tile"]  # it might not fit
     return hr.jit(hr.parse(case.text), **options)(*case.arrays)
 
 

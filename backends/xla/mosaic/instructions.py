@@ -20,17 +20,18 @@ from jaxlib.mlir.dialects import func, llvm, vector
 from ...evaluator import Array
 from .elements import is_interpreted, lanes
 
-# Markstein's correction of x * (1 / y) by its remainder. It gives NaN or loses a zero's sign only where none is needed.
+# Markstein's correction of x * (1 / y) by its remainder. It would spoil an infinity, or the sign of a zero.
 _CORRECTED_PRODUCT = """{
-.reg .f32 rough, error, size;
-.reg .pred is_ordinary;
-mul.rn.f32 rough, $1, $3;
-neg.f32 error, rough;
-fma.rn.f32 error, error, $2, $1;
-fma.rn.f32 error, error, $3, rough;
-abs.f32 size, error;
-setp.gt.f32 is_ordinary, size, 0f00000000;
-selp.f32 $0, error, rough, is_ordinary;
+.reg .f32 result, left, size;
+.reg .pred is_off;
+mul.rn.f32 result, $1, $3;
+neg.f32 left, result;
+fma.rn.f32 left, left, $2, $1;
+abs.f32 size, left;
+setp.lt.f32 is_off, size, 0f7F800000;
+setp.ne.and.f32 is_off, left, 0f00000000, is_off;
+@is_off fma.rn.f32 result, left, $3, result;
+mov.f32 $0, result;
 }"""
 
 

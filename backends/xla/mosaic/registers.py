@@ -170,10 +170,10 @@ class Registers(Layouts):
             return (
                 Tile(dims, quotient(*self._side_by_side(operands, dims))) if is_exact else self.apply("div", operands)
             )
-        elif is_exact:
-            reciprocal = Tile(divisor.dims, quotient(*self._side_by_side([one, divisor], divisor.dims)))
         else:
             reciprocal = self.apply("div", [one, divisor])
+            if is_exact:  # the plain exact division has a subroutine, and a call among whole tiles takes registers
+                reciprocal = Tile(divisor.dims, quotient(*self._side_by_side([one, divisor, reciprocal], divisor.dims)))
         if is_exact:
             return Tile(dims, quotient(*self._side_by_side([dividend, divisor, reciprocal], dims)))
         return self.apply("mul", [dividend, reciprocal], dims)
