@@ -383,3 +383,11 @@ def test_compensation_and_scaling_leave_masked_tiles_skipped():
     for target in (CPU, HOPPER):
         (kernel,) = scheduled(graph(on_rows(formula, sizes="r = 64, c = 2048")), target, tile={"c": 2, "r": 1}).kernels
         assert any("residue" in ref.name for ref in kernel.buffers) and kernel.controllers[-1].ranges[0].visited
+
+
+@on_both
+def test_the_ends_of_the_range_are_as_the_manual_says(backend):
+    x = np.float32([[1e-30, 1e30]])
+    tiny, huge = run(on_rows("x * where(index(c) == 0, 1e-10, 1e10)", "f32[r, c]"), backend, x)[0]
+    is_flushed = backend == "xla" and jax.default_backend() == "cpu"
+    assert (tiny, huge) == (0 if is_flushed else x[0, 0] * np.float32(1e-10), np.inf)
