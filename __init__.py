@@ -13,19 +13,19 @@ __all__ = ["Error", "compare", "jit", "load", "load_chip", "parse"]
 
 TYPE_CHECKING = False  # not from `typing`: a command cannot handle Ctrl-C until this file has run
 if TYPE_CHECKING:
-    from .backends.rdu.chip_file import load_chip
-    from .driver.comparison import compare
+    from .backends.rdu.chip import load_chip
     from .driver.function import jit
     from .driver.loading import load, parse
+    from .driver.measure.comparison import compare
     from .ir.errors import Error
 else:
     # Imported at first use, so that `headrace --help` does not wait for NumPy, lark or JAX.
     _HOMES = {
         "Error": ".ir.errors",
-        "compare": ".driver.comparison",
+        "compare": ".driver.measure.comparison",
         "jit": ".driver.function",
         "load": ".driver.loading",
-        "load_chip": ".backends.rdu.chip_file",
+        "load_chip": ".backends.rdu.chip",
         "parse": ".driver.loading",
     }
 

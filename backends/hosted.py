@@ -12,10 +12,10 @@ import numpy as np
 from ..ir.errors import Error
 from ..ir.graph import Nest
 from ..ir.options import Options
-from ..ir.printer import format_program
 from ..ir.program import Launch, Program
 from ..ir.schedule import Engine, Kernel
 from ..ir.target import Space, Target
+from ..ir.text.printer import format_program
 from ..ir.types import Tensor
 from .evaluator import Array
 from .protocol import Executable, Measurement, Request

@@ -12,11 +12,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from headrace.backends.rdu.bursts import Block, Integers, bursts_of
-from headrace.backends.rdu.chip import Chip
-from headrace.backends.rdu.chip_file import PRESETS, load_chip
+from headrace.backends.rdu.chip import PRESETS, load_chip
 from headrace.backends.rdu.dram import Memory
-from headrace.backends.rdu.dram_yardstick import time_bursts
+from headrace.backends.rdu.dram.bursts import Block, Integers, bursts_of
+from headrace.backends.rdu.dram.yardstick import time_bursts
+from headrace.ir.chip import Chip
 
 KIB = 2**10
 MIB = 2**20

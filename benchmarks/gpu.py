@@ -115,7 +115,7 @@ def time_on_the_host(findings: Findings, options: dict[str, Any]) -> Any:
         lowered = ours.lower(*inputs)
         emitters = Counter(kernel.emitter for kernel in lowered.kernels)
         findings.emitters = ", ".join(f"{count} `{emitter}`" for emitter, count in emitters.items())
-        findings.notes += [remark for remark in lowered.remarks if "falls back" in remark]
+        findings.notes += lowered.remarks if "lax" in emitters else []
         return ours
     return None
 

@@ -247,9 +247,8 @@ def print_kernels(lowered: Any, layers: int) -> None:
         for each in kernels
     ]
     print_table(("Kernel", "Lines", "Emitter", "MB"), rows)
-    for remark in lowered.remarks:
-        if "falls back" in remark:
-            print(f"- {remark}")
+    for remark in lowered.remarks if any(each.emitter == "lax" for each in kernels) else ():
+        print(f"- {remark}")
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

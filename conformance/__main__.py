@@ -9,8 +9,8 @@ from typing import Annotated
 
 import typer
 
-from ..driver.streams import guarded_streams
-from ..driver.terminal import printable
+from ..driver.cli.streams import guarded_streams
+from ..driver.output.terminal import printable
 from ..ir.errors import Error
 from .checks import CASES, command_for, failures
 

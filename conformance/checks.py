@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from ..backends import get_backend
-from ..driver.agreement import relative_error, tolerance
+from ..driver.arguments.inputs import make_inputs
 from ..driver.function import jit
-from ..driver.inputs import make_inputs
 from ..driver.loading import load
+from ..driver.measure.agreement import relative_error, tolerance
 
 _TILES = {"row": 4, "col": 8, "kv": 2}
 _FILE = Path(__file__).with_name("cases.hr")

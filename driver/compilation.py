@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,13 +15,19 @@ from ..ir.program import Loop, Program
 from ..passes import PASS_NAMES, run_passes
 
 
-@dataclass(frozen=True)
+@dataclass
 class Compilation:
     backend: str
     options: Options
     stages: Mapping[str, Program]  # the program as it was loaded, and then after each pass
-    executable: Executable
-    seconds: float
+    seconds: float  # so far
+
+    @functools.cached_property
+    def executable(self) -> Executable:
+        start = time.perf_counter()
+        executable = get_backend(self.backend).compile(self.last, self.options)
+        self.seconds += time.perf_counter() - start
+        return executable
 
     @property
     def first(self) -> Program:
@@ -41,21 +48,24 @@ class Compilation:
 
 
 def compile_program(program: Program, backend_name: str, options: Options) -> Compilation:
+    """A back end that loads JAX is left until it is needed. Any other says at once what it cannot take."""
     backend = get_backend(backend_name)
     if options.target is None:
         options = dataclasses.replace(options, target=program.target)
     target = backend.target(options)
     start = time.perf_counter()
     stages = {program.after: program} if target is None else run_passes(program, target, options)
-    executable = backend.compile(list(stages.values())[-1], options)
-    return Compilation(backend_name, options, stages, executable, time.perf_counter() - start)
+    compilation = Compilation(backend_name, options, stages, time.perf_counter() - start)
+    if not backend.takes_jax_arrays:
+        _ = compilation.executable
+    return compilation
 
 
 def may_loop_kernels(program: Program, backend_name: str, options: Options) -> bool:
     """Whether `loop_kernels` has a say: the program has a loop, and the target and the other options allow it."""
     target = get_backend(backend_name).target(options)
     has_loop = any(isinstance(step, Loop) for step in program.body)
-    return bool(target and target.spatial) and has_loop and options.fuse and is_ahead("join", program)
+    return bool(target and target.chains_nests) and has_loop and options.fuse and is_ahead("join", program)
 
 
 def is_ahead(pass_name: str, program: Program) -> bool:

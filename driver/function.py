@@ -14,16 +14,16 @@ from ..backends.protocol import Executable, Request
 from ..dsl import Parameter
 from ..ir.program import Program
 from ..ir.types import DType
-from .arrays import Array, as_array, convert, shape_of
-from .binding import bind, elaborate
+from .arguments.arrays import Array, as_array, convert, shape_of
+from .arguments.binding import bind, elaborate
+from .arguments.inputs import make_inputs
+from .arguments.routing import require_capable, require_suitable
+from .arguments.settings import Settings, read_mapping, read_settings, read_switch
 from .compilation import Compilation, compile_program
-from .inputs import make_inputs
 from .loading import Loaded, require_loaded
 from .lowered import Lowered
-from .profiling import profile
-from .report import Report
-from .routing import require_capable, require_suitable
-from .settings import Settings, read_mapping, read_settings, read_switch
+from .measure.profiling import profile
+from .measure.report import Report
 
 _MOST_SPECIALISATIONS = 64  # each holds compiled code, about a megabyte even for a small program
 _MOST_DIRECT_CALLS = 4 * _MOST_SPECIALISATIONS  # one set of shapes has several of JAX's types: weak, or sharded
@@ -132,8 +132,7 @@ class Function:
         request = Request(timing_only=read_switch("timing_only", timing_only))
         require_capable(self._settings.backend, request)
         arguments = bind(self._program, positional, read_mapping("inputs", inputs), named)
-        report, _ = profile(self._program, self._compile(arguments, sizes), arguments, request, seed=0, check=check)
-        return report
+        return profile(self._program, self._compile(arguments, sizes), arguments, request, seed=0, check=check)[0]
 
     def _compile(self, arguments: Mapping[Parameter, Any], sizes: Mapping[str, int] | None) -> Compilation:
         settings = dataclasses.replace(self._settings, sizes={**self._settings.sizes, **read_mapping("sizes", sizes)})

@@ -13,9 +13,9 @@ from typing import Any, TypeAlias
 from .. import dsl, examples
 from ..dsl import Module, Parameter
 from ..ir.errors import Error, Source, Span, did_you_mean
-from ..ir.parser import parse_program
 from ..ir.program import Program
-from ..ir.source import normal_name, on_disk
+from ..ir.text.parser import parse_program
+from ..ir.text.source import normal_name, on_disk
 
 _IR_HEADER = re.compile(r"hrir\s+\d")
 

@@ -7,14 +7,15 @@ import functools
 import itertools
 from typing import TYPE_CHECKING
 
-from ..ir.cost import ProgramCost, program_cost
+from ..backends import get_backend
+from ..ir.analysis.counts import ProgramCost, program_cost
 from ..ir.errors import Error, did_you_mean
-from ..ir.printer import format_program
+from ..ir.text.printer import format_program
 from ..passes import PASS_NAMES
 from .compilation import Compilation
-from .explanation import explain
-from .report import KernelReport, describe_kernels, list_remarks
-from .text import Text
+from .explain import explain
+from .output.records import KernelReport, describe_kernels, list_remarks
+from .output.text import Text
 
 if TYPE_CHECKING:
     from .pictures.picture import Picture
@@ -69,6 +70,13 @@ class Lowered:
             message = f"there is no IR after '{after}': {backend} got this program after '{first.after}'"
             raise Error(message + (" and ran no pass" if len(stages) == 1 else ""), first.span, choices)
         return after
+
+    def plan(self) -> str:
+        """For a GPU: the warpgroups, layouts, shared memory and barriers of each kernel."""
+        backend, program = get_backend(self._compilation.backend), self._compilation.last
+        if (text := backend.plan(program) if hasattr(backend, "plan") else None) is None:
+            raise Error("only kernels for a GPU have a plan", program.span, "use the target 'hopper'")
+        return Text(text)
 
     def code(self) -> str:
         """What the back end generated."""

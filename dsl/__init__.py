@@ -8,6 +8,6 @@ every function, folds every constant and checks every axis, and each pattern tha
 
 from .module import Module, parse
 from .signature import Parameter
-from .source import make_source, read_source
+from .text.source import make_source, read_source
 
 __all__ = ["Module", "Parameter", "make_source", "parse", "read_source"]

@@ -6,7 +6,8 @@ import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from ..ir.errors import Remark, Span
+from ..ir.decisions import Decision
+from ..ir.errors import Span
 from ..ir.expr import Const, Expr, Read, indices_of
 from ..ir.graph import Definition, Nest, Scatter
 from ..ir.program import Step, View
@@ -34,7 +35,7 @@ class GraphBuilder:
         self.budget = Budget()
         self.region = Region()
         self.trip_counts: dict[Expr, int] = {}  # of each `for`, by the read of its counter
-        self.remarks: list[Remark] = []
+        self.remarks: list[Decision] = []
         self.loop_depth = 0
         self.in_scalar_function = False
         self._declaration_order = {name: position for position, name in enumerate(declared_axes)}

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from . import syntax
 from .limits import MAX_CALLS, too_many_calls
 from .tasks import Task, run
+from .text import syntax
 
 
 def check_call_count(declarations: Sequence[syntax.Declaration], entry: syntax.Function) -> None:

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from ..ir.errors import Error, Span, did_you_mean
 from ..ir.types import Axis, DType
-from . import advice, syntax
+from . import advice
 from .builder import GraphBuilder
 from .limits import check_rank
-from .scope import Scope
 from .tasks import Task
-from .values import Builtin, Closure, Number, Operand, Value, describe, format_axes
+from .text import syntax
+from .values import Builtin, Closure, Number, Operand, Scope, Value, describe, format_axes
 
 
 class SizeError(Error):

@@ -12,17 +12,16 @@ from ..ir.graph import Definition, Nest
 from ..ir.program import Program
 from ..ir.types import Axis, DType, Names, Tensor
 from ..ir.walk import Substitution, postorder
-from . import syntax
 from .builder import GraphBuilder
+from .builtins.scatter import as_reduction
 from .calls import Argument
 from .evaluator import Evaluator
 from .promotion import element_as
-from .scatter import as_reduction
-from .scope import Scope
 from .signature import Parameter
 from .tasks import run
+from .text import syntax
 from .toplevel import TopLevel, prelude_scope
-from .values import Constant, Number, axes_of, describe, dtype_of, format_axes, format_type, read
+from .values import Constant, Number, Scope, axes_of, describe, dtype_of, format_axes, format_type, read
 
 _STEPS_PER_NODE = 10  # substituting into an expression node takes about as long as this many steps of the evaluator
 

@@ -12,16 +12,15 @@ from typing import assert_never
 
 from ..ir.errors import Error, Span
 from ..ir.types import Axis, DType
-from . import syntax
 from .builder import GraphBuilder
+from .builtins.scalars import OPERATIONS
 from .calls import Argument, Call, hidden_axis, match_arguments, refuse_numbered_axis
 from .limits import MAX_NESTING, too_deep_in_itself
 from .loops import run_loop
-from .scalars import OPERATIONS
-from .scope import Deferred, Scope
-from .syntax import Expression, Name
 from .tasks import Task
-from .values import Builtin, Closure, Value, describe
+from .text import syntax
+from .text.syntax import Expression, Name
+from .values import Builtin, Closure, Deferred, Scope, Value, describe
 
 _AXIS_PARAMETERS = ("over", "a", "b", "parts")  # only to say "unknown axis" rather than "unknown name"
 

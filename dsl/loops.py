@@ -4,25 +4,47 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from ..ir.errors import Error, Remark, Span
+from ..ir.decisions import Decision
+from ..ir.errors import Error, Span
 from ..ir.expr import Const, apply
 from ..ir.program import Carry, Loop
 from ..ir.types import Axis, DType, Tensor
-from . import syntax
 from .advice import FOR_LOOP
+from .builder import GraphBuilder
 from .calls import Argument, hidden_axis
 from .limits import MAX_NESTING, too_deep
 from .promotion import element_as, join, promote
-from .scope import Binding, Deferred, Scope
 from .tasks import Task
-from .values import Number, Operand, Value, axes_of, constant_in, describe, dtype_of, format_type, read
-
-if TYPE_CHECKING:
-    from .evaluator import Evaluator
+from .text import syntax
+from .values import (
+    Binding,
+    Deferred,
+    Number,
+    Operand,
+    Scope,
+    Value,
+    axes_of,
+    constant_in,
+    describe,
+    dtype_of,
+    format_type,
+    read,
+)
 
 _STEPS_PER_TRIAL = 200  # trials multiply when loops nest, so they are charged well above the evaluator's steps
+
+
+class Evaluator(Protocol):
+    """What a loop needs of the evaluator that has met it."""
+
+    @property
+    def graph(self) -> GraphBuilder: ...
+
+    def evaluate(self, node: syntax.Expression, scope: Scope, *, wants_axis: bool = False) -> Task[Value]: ...
+
+    def execute(self, body: Sequence[syntax.Statement], scope: Scope) -> Task[Argument | None]: ...
 
 
 @dataclass(frozen=True)
@@ -197,7 +219,7 @@ class _LoopBuilder:
         for name, start, form in zip(self._names, self._initial, forms, strict=True):
             if form.dtype.is_narrow and form.dtype is not dtype_of(start):
                 text = f"'{name.text}' takes the type {form.dtype} from the body, and is rounded to it on every trip"
-                self._graph.remarks.append(Remark(f"{text}: to keep more digits, cast its terms to f32", name.span))
+                self._graph.remarks.append(Decision(text, "to keep more digits, cast its terms to f32", name.span))
 
     def _checked(self, position: int, result: Number, tensor: Tensor) -> Operand:
         """What the body leaves in a carried variable, as the type that the variable keeps."""

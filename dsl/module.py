@@ -14,15 +14,15 @@ import numpy as np
 
 from ..ir.errors import Error, Source, Span, did_you_mean
 from ..ir.program import Program
-from ..ir.source import normal_name
+from ..ir.text.source import normal_name
 from ..ir.types import LARGEST_SIZE
-from . import syntax
 from .callgraph import check_call_count
 from .calls import SizeError
 from .constants import checked
 from .entry import elaborate_entry
-from .parser import parse_declarations
 from .signature import Parameter, dtype_named, find_entry, parameters_of, refuse_constants_as_axes, results_of
+from .text import syntax
+from .text.parser import parse_declarations
 from .toplevel import check_distinct
 from .values import Constant
 

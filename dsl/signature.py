@@ -6,11 +6,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from ..ir.errors import Error, Source, Span, did_you_mean
-from ..ir.source import normal_name
+from ..ir.text.source import normal_name
 from ..ir.types import DType, Names
-from . import advice, syntax
+from . import advice
 from .limits import check_rank
-from .scope import unknown_axis
+from .text import syntax
+from .values import unknown_axis
 
 _TYPES = {dtype.value: dtype for dtype in DType}
 

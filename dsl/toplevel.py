@@ -9,19 +9,18 @@ from importlib import resources
 
 from ..ir.errors import Error, Span
 from ..ir.types import LARGEST_SIZE, Axis, DType
-from . import syntax
+from .builtins.patterns import PATTERNS
+from .builtins.reductions import REDUCTIONS
+from .builtins.scalars import SCALAR_FUNCTIONS
+from .builtins.scatter import SCATTERS
+from .builtins.views import VIEWS
 from .calls import Argument, SizeError
 from .evaluator import Evaluator, axis_as_size
-from .parser import parse_declarations
-from .patterns import PATTERNS
-from .reductions import REDUCTIONS
-from .scalars import SCALAR_FUNCTIONS
-from .scatter import SCATTERS
-from .scope import Binding, Deferred, Scope
-from .source import make_source
 from .tasks import Task
-from .values import Closure, Constant, Operand, Value, constant_in, describe
-from .views import VIEWS
+from .text import syntax
+from .text.parser import parse_declarations
+from .text.source import make_source
+from .values import Binding, Closure, Constant, Deferred, Operand, Scope, Value, constant_in, describe
 
 _KINDS = {syntax.AxisDeclaration: "an axis", syntax.Assign: "a constant", syntax.Function: "a function"}
 

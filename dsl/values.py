@@ -1,19 +1,20 @@
-"""What an expression can stand for at compile time."""
+"""What an expression can stand for at compile time, and the scopes that give names to such values.
+
+Scopes chain outwards: local, file, prelude, built-in. A function holds the one that it was written in.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeAlias, assert_never
+from typing import Any, TypeAlias, assert_never
 
+from ..ir.errors import Error, Span, did_you_mean
 from ..ir.expr import Const, Expr, Read, indices_of
 from ..ir.types import Axis, DType, Tensor
-from . import syntax
+from . import advice
 from .tasks import Task
-
-if TYPE_CHECKING:
-    from .calls import Call
-    from .scope import Scope
+from .text import syntax
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +53,7 @@ class Builtin:
 
     name: str
     parameters: tuple[str, ...]
-    run: Callable[[Call], Value | Task[Value]]
+    run: Callable[[Any], Value | Task[Value]]  # is given a `Call`
     optional: tuple[str, ...] = ()
     is_scalar: bool = False  # whether the function of a `Map`, `Zip` or `Reduce` may use it
 
@@ -60,6 +61,66 @@ class Builtin:
 Constant: TypeAlias = bool | int | float
 Number: TypeAlias = Constant | Operand
 Value: TypeAlias = Number | Axis | DType | Closure | Builtin | tuple["Value", ...]
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """A top-level name whose line has not been evaluated yet. `settle` does so, for a use at the given place."""
+
+    settle: Callable[[Span], Task[None]]
+
+
+@dataclass(frozen=True)
+class Binding:
+    value: Value | Deferred
+    span: Span | None  # built-in names have none
+
+
+@dataclass(eq=False)
+class Scope:
+    parent: Scope | None
+    bindings: dict[str, Binding] = field(default_factory=dict)
+    absent: dict[str, tuple[str, str]] = field(default_factory=dict)  # why a name is not here, and the repair
+    site: Span | None = None  # in a function of the prelude: the user's call that led there
+    axes_are_sizes: bool = False  # on an `axis` line, `dim // 2` means `size(dim) // 2`
+
+    def bind(self, name: syntax.Name, value: Value | Deferred) -> None:
+        self.bindings[name.text] = Binding(value, name.span)
+
+    def find(self, name: str) -> Binding | None:
+        scope: Scope | None = self
+        while scope is not None and name not in scope.bindings:
+            scope = scope.parent
+        return scope.bindings[name] if scope else None
+
+    def outwards(self) -> Iterator[Scope]:
+        scope: Scope | None = self
+        while scope is not None:
+            yield scope
+            scope = scope.parent
+
+    def hidden_by(self, name: str) -> list[Binding]:
+        """The outer bindings of a name, which its innermost one hides."""
+        return [scope.bindings[name] for scope in self.outwards() if name in scope.bindings][1:]
+
+    def unknown(self, name: syntax.Name, wants_axis: bool) -> Error:
+        """The error for a name that `find` did not find."""
+        for scope in self.outwards():
+            if name.text in scope.absent:
+                message, repair = scope.absent[name.text]
+                return Error(message, name.span, repair)
+        visible = {text: binding for scope in self.outwards() for text, binding in scope.bindings.items()}
+        if wants_axis:
+            return unknown_axis(name, [text for text, binding in visible.items() if isinstance(binding.value, Axis)])
+        same_letters = [text for text in visible if text.lower() == name.text.lower()]
+        suggestion = f"did you mean '{same_letters[0]}'?" if same_letters else None
+        suggestion = suggestion or advice.for_name(name.text) or did_you_mean(name.text, visible)
+        return Error(f"unknown name '{name.text}'", name.span, suggestion)
+
+
+def unknown_axis(name: syntax.Name, axes: list[str]) -> Error:
+    repair = did_you_mean(name.text, axes) or f"declare it at the top level: axis {name.text} = 8"
+    return Error(f"unknown axis '{name.text}'", name.span, repair)
 
 
 def read(tensor: Tensor, from_inputs: bool = True) -> Operand:

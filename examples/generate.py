@@ -22,7 +22,7 @@ from typing import Any
 import headrace as hr
 import jax
 import numpy as np
-from headrace.driver.streams import guarded_streams
+from headrace.driver.cli.streams import guarded_streams
 from headrace.examples.checkpoint import BF16, Checkpoint, open_checkpoint, read_weights
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"

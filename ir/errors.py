@@ -1,4 +1,4 @@
-"""Places in a source file, and the three ways the compiler talks back: errors, refusals and remarks."""
+"""Places in a source file, errors for the user to mend, and the refusals of legality checks."""
 
 from __future__ import annotations
 
@@ -65,16 +65,13 @@ class Refusal:
     reason: str
 
 
-@dataclass(frozen=True)
-class Remark:
-    """A decision that the user may want to know of, at the line that it concerns."""
+class Unsupported(Exception):
+    """A refusal from deep inside an analysis: the stated limit that keeps a kernel from being generated."""
 
-    text: str
-    span: Span | None = None
-    stored: str | None = None  # the tensor whose going off chip it explains
 
-    def __str__(self) -> str:
-        return f"{self.span.source.name}:{self.span.line}: {self.text}" if self.span else self.text
+def located(text: str, span: Span | None) -> str:
+    """A line for a list of remarks."""
+    return f"{span.source.name}:{span.line}: {text}" if span else text
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str | None:

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeAlias, TypeGuard
 
-from .errors import Remark, Span
+from .decisions import Decision
+from .errors import Span
 from .graph import Definition, Nest
 from .mesh import Collective, Side, whole_of
 from .schedule import Kernel
@@ -131,15 +132,20 @@ class Program:
     samples: tuple[Definition, ...] = ()  # default values of inputs; their bodies read no tensor
     after: str = "parse"  # the last pass that has run
     target: str | None = None  # the name of the target, once a pass has looked at it
-    remarks: tuple[Remark, ...] = ()
+    decisions: tuple[Decision, ...] = ()
     span: Span | None = None
     donated: tuple[Tensor, ...] = ()  # the inputs whose memory the caller gives up
     mesh: tuple[Side, ...] = ()  # with one, this is the program of each device, and its tensors are that device's
+    version: int = 1  # of the text form: 2 once a pass has had a say in the order of tiles and stages
 
     @property
     def arguments(self) -> tuple[Tensor, ...]:
         """The inputs as the caller gives them: whole, whatever the mesh."""
         return tuple(map(whole_of, self.inputs))
+
+    @property
+    def remarks(self) -> list[Decision]:
+        return [each for each in self.decisions if each.is_remark]
 
     @property
     def ranks(self) -> tuple[Tensor, ...]:
@@ -171,8 +177,9 @@ class Program:
             tensors += (*step.writes, step.control) if isinstance(step, Loop) else step.writes
         return Names(tuple(tensor.name for tensor in tensors))
 
-    def with_body(self, body: Iterable[Step], remarks: Iterable[Remark] = ()) -> Program:
-        return dataclasses.replace(self, body=tuple(body), remarks=tuple(dict.fromkeys((*self.remarks, *remarks))))
+    def with_body(self, body: Iterable[Step], decisions: Iterable[Decision] = ()) -> Program:
+        recorded = tuple(dict.fromkeys((*self.decisions, *decisions)))
+        return dataclasses.replace(self, body=tuple(body), decisions=recorded)
 
 
 def nests_of(launch: Launch) -> list[Kernel]:
@@ -198,6 +205,21 @@ def map_steps(body: Iterable[Step], change: Callable[[Step], Step]) -> tuple[Ste
         dataclasses.replace(step, body=map_steps(step.body, change)) if isinstance(step, Loop) else change(step)
         for step in body
     )
+
+
+def map_kernels(program: Program, change: Callable[[Kernel], tuple[Kernel, Iterable[Decision]]]) -> Program:
+    """Changes every tiled nest, those inside spatial kernels too, and records what was decided of each."""
+    decisions: list[Decision] = []
+
+    def changed(step: Step) -> Step:
+        if isinstance(step, SpatialKernel):
+            return dataclasses.replace(step, body=map_steps(step.body, changed))
+        if isinstance(step, Kernel):
+            step, more = change(step)
+            decisions.extend(more)
+        return step
+
+    return program.with_body(map_steps(program.body, changed), decisions)
 
 
 def prepared(body: Iterable[Step], prepare: Callable[[Launch], Launch | None]) -> tuple[Step, ...]:

@@ -37,6 +37,14 @@ class Control(enum.Enum):
     METAPIPE = "metapipe"  # in order, but a stage may run ahead of its consumers as far as it has free slots
 
 
+class Timing(enum.Enum):
+    """Software pipelining: when a worker starts a product, to keep the matrix engine busy during vector stages."""
+
+    IN_TURN = "in turn"
+    EARLY = "early"  # with the loop's other early products, and it is waited for only in its turn
+    LATE = "late"  # in the next trip, right after the early ones; and it is waited for at the end of that trip
+
+
 @dataclass(frozen=True)
 class Assign:
     """Fills a buffer, once in each iteration. In a copy stage, `value` is a `Read`: a load."""
@@ -113,6 +121,7 @@ class Stage:
     labels: Mapping[Expr, str] = field(default_factory=dict)
     span: Span | None = None
     units: int | None = None  # on a spatial target, how many work on it side by side; None leaves that to the back end
+    timing: Timing = Timing.IN_TURN
 
     @property
     def values(self) -> list[Expr]:
@@ -232,6 +241,16 @@ class Controller:
     def produces(self) -> list[Ref]:
         return [state.ref for state in self.states]
 
+    def timed(self, timing: Timing) -> list[Stage]:
+        """Of its own stages."""
+        return [child for child in self.body if isinstance(child, Stage) and child.timing is timing]
+
+    @property
+    def handed(self) -> list[Ref]:
+        """Its own buffers that a trip leaves for its `late` stages."""
+        read = {ref for each in self.timed(Timing.LATE) for ref in each.consumes}
+        return [each.ref for each in self.buffers if each.ref in read]
+
     @property
     def trips(self) -> int:
         return math.prod(each.trips for each in self.ranges)
@@ -250,6 +269,18 @@ class Controller:
         return [*(end for each in self.ranges for end in each.skipping_bounds), *interiors]
 
 
+@dataclass(frozen=True)
+class Grid:
+    """How the iterations of a kernel's `parallel` controller go to the units: by default, one each, row by row."""
+
+    is_persistent: bool = False  # each unit takes iterations in turn until none is left, and loads on into the next
+    coarsening: int = 1  # how many iterations a unit takes, doing the work that they have in common once
+    prefetches: bool = False  # the cache is asked for the next iteration's tiles during this one
+    paired: Index | None = None  # a tile from each end of this index go together
+    swizzle: int = 1  # the last two indices are walked in bands that are this many tiles high
+    is_reversed: bool = False  # the last iteration starts first
+
+
 @dataclass(frozen=True, eq=False)
 class Kernel:
     """A tiled nest, which is one launch unless a `SpatialKernel` holds it. `spans` are the patterns that went into it.
@@ -261,6 +292,7 @@ class Kernel:
     top: Controller
     spans: tuple[Span, ...] = ()
     overwrites: Tensor | None = None
+    grid: Grid = Grid()
 
     def walk(self) -> Iterator[tuple[Stage | Controller, tuple[Controller, ...]]]:
         return self.top.walk()
@@ -280,6 +312,15 @@ class Kernel:
     @property
     def bounds(self) -> list[Expr]:
         return [bound for controller in self.controllers for bound in controller.bounds]
+
+    @property
+    def skipping_bounds(self) -> list[Expr]:
+        return [end for loop in self.controllers for each in loop.ranges for end in each.skipping_bounds]
+
+    @property
+    def has_own_order(self) -> bool:
+        """Whether any of its tiles or stages run out of the order that they are written in."""
+        return self.grid != Grid() or any(stage.timing is not Timing.IN_TURN for stage in self.stages)
 
     @property
     def buffers(self) -> dict[Ref, Buffer]:

@@ -1,16 +1,15 @@
-"""All that the passes know of a machine."""
+"""All that the passes know of a machine. It is plain data: no pass calls a back end."""
 
 from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from .errors import Refusal
-from .program import SpatialKernel
-from .schedule import Engine, Kernel
-from .types import LARGEST_SIZE
+from .chip import Chip
+from .schedule import Engine
+from .types import LARGEST_SIZE, DType
 
 
 @dataclass(frozen=True)
@@ -21,10 +20,12 @@ class Space:
     capacity_bytes: int
     recycled: bool = False
     planned_share: float = 1.0  # how much `tile` fills by choice, where the back end has other uses for the rest
+    share_beside_given_tiles: float = 0.0  # how much it may fill instead, if the user's tiles leave none of that
     largest_planned_tile: int | None = None  # likewise, the elements of any one tile
     side_multiple: int = 1  # what a matrix's sides may be padded to here
     longest_side: int = LARGEST_SIZE  # a tile with one longer side is spread over up to `most_units` of these
     most_units: int = 1
+    row_alignment_bytes: int = 1  # of the rows that the copy engine moves here as one block
 
     def units_for(self, side: int) -> int:
         return min(-(-side // self.longest_side), self.most_units)
@@ -60,6 +61,30 @@ class TileRule:
 
 
 @dataclass(frozen=True)
+class Limits:
+    """What a generated kernel can hold, on tiles of at most two sides. Any other kernel falls back."""
+
+    product_types: tuple[DType, ...]  # that the matrix engine multiplies
+    combiners: tuple[str, ...]  # that can reduce a tile
+    shares_rows: bool = False  # whether two-sided tiles must have a side in common, and a right operand may lack it
+    replaces_slices: bool = False  # the one kind of scatter that a kernel may hold
+    gathers: bool = True
+    most_scalars: int = LARGEST_SIZE  # without gathers, the size of an array that is read one element at a time
+    lacking_types: tuple[DType, ...] = ()
+    has_float_remainders: bool = True
+
+
+@dataclass(frozen=True)
+class Ordering:
+    """For a machine that deals a grid out to its units, and whose matrix engine runs beside its worker."""
+
+    cache_bytes: int  # that the units share
+    swizzle: int  # the height of a band of tiles whose operands stay in that cache
+    most_coarsening: int
+    pipelined_row_bytes: int  # the room for each row of all the tiles that a pipelined loop holds at once
+
+
+@dataclass(frozen=True)
 class Target:
     name: str
     local: Space  # where computed tiles live
@@ -79,17 +104,27 @@ class Target:
     run_bytes: int = 0  # what starting each contiguous run of a tile costs, as so many more bytes
     loads_ahead: bool = False  # whether a unit's copy engine can load for the grid's next iteration during this one
     spare_slots: int = 0  # that a loop's loads get beyond what overlap takes, room allowing, to hide their latency
-    spatial: bool = False  # whether every stage has units, and so a worker, of its own
-    most_operations: int | None = None  # that one kernel can hold, on a machine that lays them out side by side
+    limits: Limits | None = None  # where only some kernels can be generated
+    ordering: Ordering | None = None
+
+    # Where a launch can hold several nests side by side, each on units of its own.
+    horizontal_fusion_bytes: int = 0  # how much nests that need nothing from each other may move between them
+    chains_nests: bool = False  # whether they may pass values on the chip, and loop, each loading while others compute
+    chip: Chip | None = None  # the units that they then share out
+
+    # Where a kernel is laid out in space.
+    has_stage_workers: bool = False  # whether every stage has units, and so a worker, of its own
+    streams_tiles: bool = False  # whether a tile passes through a stage just once
+    most_operations: int | None = None  # that one kernel can hold
     most_streams: int | None = None  # likewise for loads and stores
-    # Where one kernel may hold several nests: says why the machine has no room for these, if it has none.
-    room_for: Callable[[SpatialKernel], Refusal | None] | None = field(default=None, compare=False)
-    # Where only some kernels can be generated: whether this one can. `fuse` then tiles each nest on trial.
-    can_emit: Callable[[Kernel], bool] | None = field(default=None, compare=False)
 
     @property
     def spaces(self) -> dict[str, Space]:
         return {space.name: space for space in (self.local, self.staging)}
+
+    @property
+    def joins_nests(self) -> bool:
+        return self.chains_nests or self.horizontal_fusion_bytes > 0
 
     def rule(self, role: Role) -> TileRule:
         return self.tile_rules.get(role, TileRule())

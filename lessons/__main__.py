@@ -16,8 +16,8 @@ from typing import Annotated
 
 import typer
 
-from ..driver.streams import guarded_streams
-from ..driver.terminal import printable
+from ..driver.cli.streams import guarded_streams
+from ..driver.output.terminal import printable
 from ..ir.errors import Error
 from . import scoring
 from .catalogue import bundled_lessons, find_lesson, hand_out

@@ -9,7 +9,7 @@ from pathlib import Path
 from ..driver.interrupts import unwinding_on_interrupt
 from ..dsl import read_source
 from ..ir.errors import Error, did_you_mean
-from ..ir.source import start_of
+from ..ir.text.source import start_of
 
 _SETTINGS = "lesson.toml"
 _KEYS = {"run": str, "measure": str, "baseline": int, "goal": int, "flags": list}

@@ -7,9 +7,9 @@ from typing import Any
 
 import typer
 
-from ..driver.flags import Common
+from ..driver.cli.flags import Common
 from ..ir.errors import Error, Source, Span
-from ..ir.source import start_of
+from ..ir.text.source import start_of
 from .catalogue import Lesson
 
 _UsageError: Any = typer.BadParameter.__base__  # typer does not export it

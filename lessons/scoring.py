@@ -10,14 +10,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ..driver.agreement import tolerance, worst_error
+from ..driver.arguments.inputs import make_inputs
 from ..driver.function import jit
-from ..driver.inputs import make_inputs
 from ..driver.loading import Loaded, load
+from ..driver.measure.agreement import tolerance, worst_error
 from ..dsl import read_source
 from ..ir.errors import Error, Source
 from ..ir.program import Program
-from ..ir.source import start_of
+from ..ir.text.source import start_of
 from ..ir.types import Tensor
 from .catalogue import Lesson
 from .command import read_command

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from ..ir.capacity import require_fit
+from ..ir.analysis.capacity import require_fit
 from ..ir.errors import Error, did_you_mean
 from ..ir.mesh import Collective
 from ..ir.options import Options
@@ -14,14 +14,15 @@ from ..ir.target import Target
 from ..ir.verify import Invalid, verify, verify_rounding
 from .custom import Pass, placed, run_custom
 from .fuse import fuse
+from .fuse.rounding import reconciled
 from .join import join
-from .metapipeline import metapipeline
+from .metapipeline import metapipeline, with_further_overlap
 from .overwrite import overwrite
-from .rounding import reconciled
 from .shard import shard
 from .simplify import simplify
 from .storage import storage
 from .tile import tile
+from .tile.grid import with_ordered_grids
 
 PIPELINE = (
     simplify,
@@ -44,7 +45,7 @@ def run_passes(program: Program, target: Target, options: Options) -> dict[str, 
     switched_off = {"fuse": not options.fuse, "join": not options.fuse, "metapipeline": not options.pipeline}
     named = [each for each in options.passes if isinstance(each, str)]
     custom = _custom_passes(program, options, done)
-    program = _with_donations(program, options)
+    program = _upgraded(_with_donations(program, options), target, done)
     history = {program.after: program}
     is_reconciled = False
     for each in (None, *PIPELINE[len(done) :]):
@@ -61,11 +62,22 @@ def run_passes(program: Program, target: Target, options: Options) -> dict[str, 
             is_reconciled = False
     for kernel in program.kernels:
         require_fit(kernel, target)
+        if kernel.has_own_order and not target.ordering:
+            message = f"'{target.name}' runs tiles and stages in the order that they are written"
+            raise Error(message, kernel.span, "drop the `grid` line, `early` and `late`")
     _require_links(program, target)
     for launch in program.launches:
-        if isinstance(launch, SpatialKernel) and not target.room_for:
+        if isinstance(launch, SpatialKernel) and not target.joins_nests:
             raise Error(f"a kernel for '{target.name}' holds one nest, and no loop around it", launch.span)
     return history
+
+
+def _upgraded(program: Program, target: Target, done: tuple[str, ...]) -> Program:
+    """A schedule of version 1 says nothing of the order of its tiles and stages, so it gets what ours would have."""
+    if program.version > 1 or "tile" not in done:
+        return program
+    program = with_ordered_grids(program, target)
+    return with_further_overlap(program, target) if "metapipeline" in done else program
 
 
 def _require_links(program: Program, target: Target) -> None:

@@ -9,8 +9,8 @@ from headrace import dsl
 from headrace.backends.reference.interpreter import interpret
 from headrace.backends.reference.meaning import evaluate, sample
 from headrace.backends.xla.targets import CPU
-from headrace.driver.agreement import tolerance, worst_error
 from headrace.driver.cli import app
+from headrace.driver.measure.agreement import tolerance, worst_error
 from headrace.ir.options import Options
 from headrace.ir.types import DType
 from headrace.passes import run_passes
@@ -22,6 +22,18 @@ EXAMPLES = sorted(
     {path.name.removesuffix(".hr") for path in _FOLDER.iterdir() if path.name.endswith(".hr")} - {"llama"}
 )
 TINY_LLAMA = {"layer": 3, "model": 64, "hidden": 96, "vocab": 50, "head": 2, "group": 2, "dim": 16, "kv": 24}
+
+_TWO_OF_EACH = """axis s = 128, t = 200, d = 64
+def f(q: bf16[s, d], p: bf16[s, d], k: bf16[t, d], j: bf16[t, d], v: bf16[t, d]) -> bf16[s, d]:
+    one, other = MM(q, k, d) / 8, MM(p, j, d) / 8
+    return """
+# Each with how many of its products start early, and how many late.
+SEVERAL_PRODUCTS = {
+    "two scores": (_TWO_OF_EACH + "MM(softmax(one + tanh(other), t), v, t)", 2, 1),
+    "two mixes": (_TWO_OF_EACH + "MM(softmax(one, t), v, t) * MM(sigmoid(one), j, t)", 1, 2),
+    "two attentions": (_TWO_OF_EACH + "MM(softmax(one, t), v, t) * MM(softmax(other, t), k, t)", 2, 2),
+    "a gradient": (_TWO_OF_EACH + "MM(where(index(t) <= index(s) + 50, sigmoid(one) * other, 0), k, t)", 2, 1),
+}
 
 
 def example(name, suffix=".hr"):

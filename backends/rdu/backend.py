@@ -7,7 +7,9 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from ...ir.errors import Error, Refusal, Remark
+from ...ir.chip import Chip
+from ...ir.decisions import Decision, on_kernel
+from ...ir.errors import Error, Refusal
 from ...ir.mesh import devices_in
 from ...ir.options import Options
 from ...ir.program import Launch, Program, prepared
@@ -16,13 +18,12 @@ from ...ir.target import Target
 from ...ir.types import Tensor
 from ..evaluator import Array
 from ..protocol import Measurement, Request
-from . import needs
-from .addresses import lay_out
-from .chip import Chip
-from .chip_file import load_chip
-from .launches import Run
+from .chip import load_chip
 from .listing import listing
 from .mapping import Configuration, configure
+from .sim import backward_slice
+from .sim.addresses import lay_out
+from .sim.launches import Run
 from .target import target_for
 
 
@@ -52,7 +53,7 @@ class Emulated:
         self.chip = chip
         self.device = chip.name
         self.configurations: dict[str, Configuration] = {}
-        self._remarks: list[Remark] = []
+        self._remarks: list[Decision] = []
         self.program = program.with_body(prepared(program.body, self._configure), self._remarks)
         self.bases = lay_out(self.program, chip)
         self.emitters = dict.fromkeys(self.configurations, "rdu")
@@ -63,20 +64,21 @@ class Emulated:
             message = f"kernel '{launch.name}' does not fit on '{self.chip.name}': {found.reason}"
             raise Error(message, launch.span, "use a larger chip, smaller tiles, or no fusion")
         if isinstance(found, Refusal):
-            text = f"kernel '{launch.name}' falls back to a launch for each nest: {found.reason}"
-            self._remarks.append(Remark(text, launch.span))
+            self._remarks.append(
+                on_kernel(launch.name, "falls back to a launch for each nest", found.reason, launch.span)
+            )
             return None
         self.configurations[launch.name] = found
         if found.refusals:
             how = "with less" if isinstance(launch, Kernel) else "spread out"
             self._remarks.append(
-                Remark(f"kernel '{launch.name}' was mapped again, {how}: {found.refusals[-1].reason}", launch.span)
+                on_kernel(launch.name, f"was mapped again, {how}", found.refusals[-1].reason, launch.span)
             )
         return launch
 
     @property
     def timing_inputs(self) -> Collection[Tensor]:
-        return needs.for_timing(self.program).tensors.intersection(self.program.inputs)
+        return backward_slice.for_timing(self.program).tensors.intersection(self.program.inputs)
 
     def code(self) -> str:
         return listing(self.configurations.values())

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
+from ...ir.fabric.netlist import Kind, Unit
 from ...ir.schedule import Engine, Kernel
 from .mapping import Configuration, Mapped
-from .netlist import Kind, Unit
-from .route import Layout
+from .mapping.route import Layout
 
 
 def listing(configurations: Iterable[Configuration]) -> str:

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import functools
-
+from ...ir.chip import Chip
 from ...ir.schedule import Engine
 from ...ir.target import Role, Space, Target, TileRule
-from .chip import Chip
-from .sharing import room_for
 
 # Tiles fill no more than this of the PMUs by choice. Buffers are rounded up to whole PMUs, and feeding many PCUs at
 # once takes many PMUs' ports, however little they hold.
@@ -19,7 +16,9 @@ _VECTORS_IN_A_ROW = 4  # at least, so that sums across the lanes and accesses to
 def target_for(chip: Chip) -> Target:
     """Every chip's target has the same name, so a schedule made for one can be tried on another."""
     hertz, pcu = chip.clock_ghz * 1e9, chip.pcu
-    pmus = Space("pmu", chip.pmu.count * chip.pmu.capacity_bytes, planned_share=_PLANNED_SHARE)
+    pmus = Space(
+        "pmu", chip.pmu.count * chip.pmu.capacity_bytes, planned_share=_PLANNED_SHARE, share_beside_given_tiles=0.5
+    )
     full_vectors = TileRule(multiple=_VECTORS_IN_A_ROW * pcu.lanes)
     return Target(
         name="rdu",
@@ -37,8 +36,10 @@ def target_for(chip: Chip) -> Target:
         run_bytes=chip.dram.burst_bytes // 2,  # each run opens a row, which the other banks do not wholly hide
         widest_tile=512,
         tile_rules=dict.fromkeys((Role.COLUMNS, Role.DEPTH, Role.LANES), full_vectors),
-        spatial=True,
+        chains_nests=True,
+        chip=chip,
+        has_stage_workers=True,
+        streams_tiles=True,
         most_operations=pcu.count * pcu.stages // pcu.function_stages,
         most_streams=min(chip.dram.address_generators, chip.pmu.count) // 2,  # so that each can be two wide
-        room_for=functools.partial(room_for, chip),
     )

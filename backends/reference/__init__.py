@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ...ir.options import Options
-from ...ir.printer import format_program
 from ...ir.program import Program
+from ...ir.text.printer import format_program
 from ...ir.types import Tensor
 from ..evaluator import Array
 from ..protocol import Measurement, Request

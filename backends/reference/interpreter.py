@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ...ir.capacity import require_fit
-from ...ir.cost import received_bytes, stage_work
+from ...ir.analysis.capacity import require_fit
+from ...ir.analysis.counts import received_bytes, stage_work
 from ...ir.expr import Ref
 from ...ir.graph import Nest
 from ...ir.program import Launch, Program, SpatialKernel

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from ...ir.cost import Work
+from ...ir.analysis.counts import Work
 from ...ir.errors import Error
 from ...ir.expr import Apply, Expr, Index, Ref
 from ...ir.schedule import Assign, Buffer, Combine, Engine, Interval, Kernel, Range, Send, Statement, Store

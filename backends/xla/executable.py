@@ -7,27 +7,24 @@ import re
 import statistics
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 
-from ...ir.cost import peak_bytes
+from ...ir.analysis.counts import peak_bytes
 from ...ir.errors import Error
 from ...ir.program import Program
 from ..evaluator import Array
 from ..memory import require_memory
 from ..protocol import Measurement, Request
+from .refusals import compiler_refusal, is_hopper, summary_of
 from .spreading import Spread
 from .tracing import Emitted, Tracing
 
 _MOST_RUNS = 25
 _MEASURING_SECONDS = 0.5
-
-
-def is_hopper(device: Any) -> bool:
-    return str(getattr(device, "compute_capability", "")).startswith("9.")
 
 
 class Compiled:
@@ -59,12 +56,8 @@ class Compiled:
     def _shapes(self) -> list[Any]:
         return [jax.ShapeDtypeStruct(each.shape, each.dtype.numpy) for each in self.program.arguments]
 
-    def lowers(self) -> bool:
-        try:
-            self._jitted.lower(*self._shapes)
-        except Exception:  # Mosaic reports its limits with every kind
-            return False
-        return True
+    def compiles_for_cuda(self) -> bool:
+        return compiler_refusal(self._jitted.trace(*self._shapes), "cuda") is None
 
     def code(self) -> str:
         """The jaxpr, with the stage that each line came from beside it."""
@@ -114,7 +107,7 @@ class Compiled:
                 given, start = spendable(), time.perf_counter()
                 jax.block_until_ready(compiled(*given))
                 times.append(time.perf_counter() - start)
-            launches = _count_launches(compiled, spendable()) if jax.default_backend() == "gpu" else None
+            launches = _count_launches(compiled, spendable) if jax.default_backend() == "gpu" else None
         outputs = self._spread.readable(outputs) if self._spread else outputs
         while_trips = {name: int(count) for name, count in trips.items()}
         return Measurement(outputs, statistics.median(times), compile_seconds, launches, while_trips=while_trips)
@@ -137,6 +130,10 @@ class Compiled:
                     raise Error(message, program.span, repair) from failure
             if "RESOURCE_EXHAUSTED" in str(failure):
                 raise Error(f"the device ran out of memory in '{program.name}'", program.span) from failure
+            if isinstance(failure, jax.errors.JaxRuntimeError):
+                raise Error(
+                    f"the device failed to run '{program.name}': {summary_of(failure)}", program.span
+                ) from failure
             raise
 
 
@@ -149,12 +146,14 @@ def _reusable_inputs(program: Program) -> Iterator[int]:
             yield place
 
 
-def _count_launches(compiled: Any, arrays: Sequence[Array]) -> int | None:
+def _count_launches(compiled: Any, arguments: Callable[[], Sequence[Array]]) -> int | None:
     """The kernels that CUDA's profiler sees in one call, or None where it cannot be attached."""
     try:
         from jax.experimental.mosaic.gpu.profiler import Cupti
 
-        _, timings = Cupti(finalize=False).measure(compiled, aggregate=False)(*arrays)
-    except (ImportError, RuntimeError, TypeError):
+        calls = [arguments(), arguments()]  # it warms up with one more, and a call may use its arrays up
+        with jax.disable_jit():  # or it would trace those calls
+            _, timings = Cupti(finalize=False).measure(lambda: compiled(*calls.pop()), aggregate=False)()
+    except (ImportError, RuntimeError):
         return None
     return len(timings or ())

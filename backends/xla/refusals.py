@@ -1,14 +1,36 @@
-"""How an emitter says that it cannot generate a kernel."""
+"""Tells a refusal by the device's compiler, which ends in a fall-back, from a bug of ours, which is raised."""
 
 from __future__ import annotations
 
 import textwrap
+import traceback
+from typing import Any
+
+import jax
+
+from ...ir.errors import Refusal
 
 
-class Unsupported(Exception):
-    """The reason that a kernel cannot be generated."""
+def is_hopper(device: Any) -> bool:
+    return str(getattr(device, "compute_capability", "")).startswith("9.")
+
+
+def compiler_refusal(traced: Any, platform: str) -> Refusal | None:
+    """Lowers what has been traced, which takes no device, and compiles it if the device is at hand."""
+    device = jax.devices()[0]
+    try:
+        if device.platform == platform or (platform == "cuda" and is_hopper(device)):
+            traced.lower().compile()
+        else:
+            traced.lower(lowering_platforms=(platform,))
+    except Exception as failure:  # Pallas reports its limits with every kind
+        _, *frames = (frame for frame, _ in traceback.walk_tb(failure.__traceback__))
+        if isinstance(failure, Warning) or any(each.f_globals["__name__"].startswith(__package__) for each in frames):
+            raise
+        return Refusal(f"the device's compiler refuses it ({summary_of(failure)})")
+    return None
 
 
 def summary_of(failure: Exception) -> str:
-    """Short enough for a remark. Pallas reports its limits with every kind of exception."""
+    """Short enough for a remark."""
     return textwrap.shorten(str(failure).strip().partition("\n")[0], 140) or type(failure).__name__

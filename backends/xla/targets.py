@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import functools
-
 from ...ir.schedule import Engine
-from ...ir.target import Role, Space, Target, TileRule
-from . import plannable
-from .neighbours import room_for
+from ...ir.target import Limits, Ordering, Role, Space, Target, TileRule
+from ...ir.types import DType
 
 _CACHE = Space("cache", 16 * 2**20, recycled=True)
 
@@ -39,7 +36,12 @@ HOPPER = Target(
         longest_side=_LONGEST_LANES,
         most_units=_CLUSTER,
     ),
-    staging=Space("shared", 224 * 2**10, side_multiple=64),  # of 227 KiB; the rest is for barriers and reductions
+    staging=Space(
+        "shared",
+        224 * 2**10,  # of 227 KiB; the rest is for barriers and reductions
+        side_multiple=64,
+        row_alignment_bytes=16,
+    ),
     workers={Engine.COPY: "loader", Engine.MATRIX: "compute", Engine.VECTOR: "compute"},
     parallel_units=132,
     dram_bytes_per_second=3e12,
@@ -59,8 +61,19 @@ HOPPER = Target(
     cache_bytes_per_second=8e12,
     loads_ahead=True,
     spare_slots=2,
-    room_for=functools.partial(room_for, _LONGEST_LANES),
-    can_emit=plannable.for_hopper,
+    limits=Limits(
+        product_types=(DType.BF16, DType.F16),
+        combiners=("add", "mul", "max", "min", "argmax", "argmin"),
+        shares_rows=True,
+        replaces_slices=True,
+    ),
+    ordering=Ordering(
+        cache_bytes=50 * 10**6,
+        swizzle=8,
+        most_coarsening=8,
+        pipelined_row_bytes=2 * 4 * 200,  # a row has two threads, which can spare 200 of their 255 registers
+    ),
+    horizontal_fusion_bytes=2**28,  # beside more, the launch that is saved is too little to risk sharing the registers
 )
 
 # A TPU v5e, whose one core has 128 MiB. Mosaic keeps a stage's intermediate values there too, so most is left to it.
@@ -89,7 +102,14 @@ TPU = Target(
         Role.BATCH: TileRule(most=1),
     },
     loads_ahead=True,
-    can_emit=plannable.for_tpu,
+    limits=Limits(
+        product_types=(DType.BF16, DType.F32),
+        combiners=("add", "max", "min"),
+        gathers=False,
+        most_scalars=2**15,  # an eighth of its scalar memory
+        lacking_types=(DType.F16,),
+        has_float_remainders=False,
+    ),
 )
 
 TARGETS = {target.name: target for target in (CPU, HOPPER, TPU)}

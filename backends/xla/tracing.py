@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ...ir.errors import Remark
+from ...ir.decisions import Decision
 from ...ir.mesh import Collective
 from ...ir.program import Loop, Program, Release, SpatialKernel, Step, View, all_steps
 from ...ir.schedule import Kernel
@@ -23,7 +23,7 @@ from .spreading import exchange
 class Emitted:
     emitter: str
     trace: Callable[[Mapping[Tensor, Array]], Mapping[Tensor, Array]]  # from the tensors in scope to those it stores
-    remarks: tuple[Remark, ...] = ()
+    remarks: tuple[Decision, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ import jinja2
 from markupsafe import Markup
 
 from ...ir.errors import Error
+from ..output.terminal import printable
 from ..pictures.picture import Picture, render
-from ..terminal import printable
 
 _PAGE_POINTS = 1100  # of a picture that can still be read when it is shrunk to fit
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from ...ir.errors import Source
-from ...ir.printer import format_program
 from ...ir.program import Program
+from ...ir.text.printer import format_program
 from ..compilation import Compilation
-from ..display import (
+from ..output.display import (
     collective_rows,
     comparison_rows,
     kernel_rows,
@@ -19,13 +18,10 @@ from ..display import (
     slowest_kernels,
     variant_name,
 )
-from ..layout import ABSENT, count
+from ..output.layout import ABSENT, count
+from ..output.records import Figures, KernelReport, StageReport, describe_kernels, list_remarks
 from ..pictures import views
-from ..report import describe_kernels, list_remarks
 from .markup import drawn, fill
-
-if TYPE_CHECKING:
-    from ..report import KernelReport, Report, StageReport
 
 _MOST_KERNELS = 30
 _MOST_TREES = 4
@@ -51,7 +47,7 @@ def lowered_html(compilation: Compilation) -> str:
     )
 
 
-def report_html(report: Report) -> str:
+def report_html(report: Figures) -> str:
     figures = {name: figure for name, figure in report_figures(report).items() if figure != ABSENT}
     listed = kernel_rows(slowest_kernels(report.kernels, _MOST_KERNELS))
     tables = {
@@ -66,7 +62,7 @@ def report_html(report: Report) -> str:
     return fill("notebook", tables=tables, trees=trees, remarks=report.remarks)
 
 
-def comparison_html(reports: Sequence[Report]) -> str:
+def comparison_html(reports: Sequence[Figures]) -> str:
     sections = [list(rows) for _, rows in itertools.groupby(reports, lambda each: each.backend)]
     remarks = list(dict.fromkeys(remark for report in reports for remark in report.remarks))
     return fill("notebook", tables={place_of(rows): comparison_rows(rows) for rows in sections}, remarks=remarks)

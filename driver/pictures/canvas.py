@@ -13,8 +13,8 @@ import graphviz
 
 from ...ir.program import Program
 from ...ir.types import Tensor
-from ..layout import BYTES, scaled
-from ..text import Text
+from ..output.layout import BYTES, scaled
+from ..output.text import Text
 from . import labels, palette
 from .labels import Markup
 from .picture import Picture

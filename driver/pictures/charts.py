@@ -17,7 +17,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 
 from ...ir.target import Target
-from ..terminal import printable
+from ..output.terminal import printable
 from . import palette
 from .timeline import Call, Track
 

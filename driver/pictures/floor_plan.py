@@ -11,12 +11,12 @@ from collections.abc import Iterator, Mapping
 
 import graphviz
 
-from ...backends.rdu.chip import Chip
 from ...backends.rdu.mapping import Configuration
-from ...backends.rdu.netlist import Kind, Unit
-from ...backends.rdu.place import Place, places_for
-from ...backends.rdu.route import Layout
-from ..text import Text
+from ...backends.rdu.mapping.place import Place, places_for
+from ...backends.rdu.mapping.route import Layout
+from ...ir.chip import Chip
+from ...ir.fabric.netlist import Kind, Unit
+from ..output.text import Text
 from . import labels, palette
 from .canvas import FONT
 from .picture import Picture

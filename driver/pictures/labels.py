@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import NewType
 
 from ...ir.types import Tensor
-from ..terminal import printable
+from ..output.terminal import printable
 from . import palette
 
 Markup = NewType("Markup", str)

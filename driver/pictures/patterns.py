@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 from ...ir.expr import Dot, Read, Reduce
 from ...ir.graph import Definition, Nest
-from ...ir.printer import format_expr
 from ...ir.schedule import Engine
+from ...ir.text.printer import format_expr
 from ...ir.walk import postorder, reads_in
-from ..layout import counted
+from ..output.layout import counted
 from . import labels, palette
 from .canvas import Canvas, Origin
 from .summaries import draw_summary

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...ir.errors import Error
-from .. import files
+from ..output import files
 
 FORMATS = ("svg", "png", "pdf", "dot")
 

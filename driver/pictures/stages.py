@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from ...ir.expr import Index, Ref
 from ...ir.schedule import Buffer, Control, Controller, Kernel, Stage, Store, extents_under
 from ...ir.walk import reads_in, refs_in
-from ..layout import counted
+from ..output.layout import counted
 from . import labels, palette
 from .canvas import Canvas
 from .labels import Markup

@@ -9,7 +9,7 @@ from ...ir.graph import Nest
 from ...ir.mesh import Collective
 from ...ir.program import Loop, Program, Release, SpatialKernel, Step, View
 from ...ir.schedule import Engine, Kernel
-from ..layout import BYTES, counted, scaled
+from ..output.layout import BYTES, counted, scaled
 from . import labels, palette
 from .canvas import Canvas, Origin
 from .patterns import draw_nest

@@ -14,8 +14,8 @@ from ...ir.graph import Nest
 from ...ir.program import Loop, Program, SpatialKernel, Step, all_steps, nests_of
 from ...ir.schedule import Kernel
 from ..compilation import Compilation, is_ahead
-from ..display import format_totals
-from ..outline import quoted
+from ..explain.outline import quoted
+from ..output.display import format_totals
 from .canvas import Canvas
 from .floor_plan import floor_plan
 from .picture import Picture

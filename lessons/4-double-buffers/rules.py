@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import headrace as hr
-from headrace.ir.printer import format_program
+from headrace.ir.text.printer import format_program
 from headrace.plugin import Program
 
 _FREE = re.compile(r"\b(sequential|metapipe)\b|(?<=@pmu) \* \d+")

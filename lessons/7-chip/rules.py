@@ -5,7 +5,7 @@ import operator
 from typing import Any
 
 import headrace as hr
-from headrace.ir.source import start_of
+from headrace.ir.text.source import start_of
 from headrace.plugin import Program
 
 PRICES = {"pcu.count": 1, "pmu.count": 2, "dram.channels": 16}

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from headrace.backends import memory
-from headrace.driver.files import read_inputs
+from headrace.driver.cli.input_files import read_inputs
 from headrace.ir.types import DType
 from support import headrace
 

@@ -10,7 +10,8 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
-from headrace.driver import loading, profiling
+from headrace.driver import loading
+from headrace.driver.measure import profiling
 from safetensors.numpy import save_file
 from support import headrace
 

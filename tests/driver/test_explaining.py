@@ -6,6 +6,7 @@ import headrace as hr
 import pytest
 from headrace.driver.cli import app
 from headrace.driver.loading import bundled_examples
+from support import TINY_LLAMA
 from typer.testing import CliRunner
 
 AXES = "axis m = 64, n = 4096, k = 4096, step = 3\n"
@@ -27,8 +28,12 @@ def explain(program, **options):
 
 
 @pytest.mark.parametrize("name", bundled_examples())
-def test_every_example_has_a_reason_for_everything(name):
-    text = explain(name)
+@pytest.mark.parametrize("options", [{}, {"backend": "rdu"}, {"target": "hopper"}], ids=str)
+def test_every_example_has_a_reason_for_everything(name, options):
+    if name == "llama" and options:
+        options = {**options, "sizes": TINY_LLAMA}
+    text = explain(name, **options)
+    assert "as the file has it" not in text
     kernels, nests = (len(re.findall(each, text)) for each in (r"Kernel \d+ of", "Nest '"))
     assert text.count("Roofline") == kernels > 0
     assert text.count("Boundaries") == kernels - len(re.findall(r"It holds \d+ nests", text)) + nests
@@ -61,7 +66,7 @@ def f(x: f32[m]) -> f32[m]:
 def test_a_scatter():
     text = explain(SCATTER)
     assert "'placed' goes off chip: a scatter writes it" in text
-    assert "gave no reason" not in text
+    assert "gave no reason" not in text and "as the file has it" not in text
 
 
 def test_a_reason_from_fuse_is_given_once():

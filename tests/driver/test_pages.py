@@ -14,8 +14,8 @@ import headrace as hr
 import pytest
 from headrace.backends.protocol import Bar
 from headrace.driver.cli import app
+from headrace.driver.output.spreadsheet import format_csv
 from headrace.driver.pictures.timeline import first_call
-from headrace.driver.spreadsheet import format_csv
 from typer.testing import CliRunner
 
 SOFTMAX = ["softmax", "--timing-only", "--size", "cols=64", "--tile", "rows=8"]

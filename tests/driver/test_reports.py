@@ -8,8 +8,8 @@ import headrace as hr
 import jax
 import numpy as np
 import pytest
-from headrace.driver import agreement, comparison
-from headrace.driver.display import format_comparison
+from headrace.driver.measure import agreement, comparison
+from headrace.driver.output.display import format_comparison
 
 SIZES = {"rows": 5, "cols": 7}
 FIELDS = {
@@ -151,7 +151,8 @@ def test_a_row_or_a_reference_that_does_not_fit_costs_no_other_row(softmax, monk
 
     def compile_cramped(*arguments, compile_program=comparison.compile_program):
         row = compile_program(*arguments)
-        return row if row.options.fuse else dataclasses.replace(row, executable=Cramped(row.executable))
+        row.executable = row.executable if row.options.fuse else Cramped(row.executable)
+        return row
 
     monkeypatch.setattr(comparison, "compile_program", compile_cramped)
     monkeypatch.setattr(comparison, "reference_outputs", refuse)

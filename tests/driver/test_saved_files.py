@@ -10,7 +10,7 @@ from pathlib import Path
 import headrace as hr
 import numpy as np
 import pytest
-from headrace.driver.files import read_inputs
+from headrace.driver.cli.input_files import read_inputs
 from safetensors.numpy import save_file
 
 PROGRAM = """# Température

@@ -12,9 +12,10 @@ import headrace as hr
 import numpy as np
 import pytest
 from headrace.backends.protocol import Bar, Measurement
-from headrace.driver import comparison, inputs, progress
-from headrace.driver.cli import app
-from headrace.driver.trace import dump_trace
+from headrace.driver.arguments import inputs
+from headrace.driver.cli import app, progress
+from headrace.driver.measure import comparison
+from headrace.driver.output.trace import dump_trace
 from typer.testing import CliRunner
 
 SIZES = {"rows": 16, "cols": 64}

@@ -9,8 +9,8 @@ from pathlib import Path
 import headrace as hr
 import numpy as np
 import pytest
-from headrace.driver import profiling
 from headrace.driver.cli import main
+from headrace.driver.measure import profiling
 from support import headrace
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it uses /dev/full, sh and signals")

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from headrace.dsl import limits, make_source, parse, read_source
 from headrace.ir.errors import Error
-from headrace.ir.printer import format_program
+from headrace.ir.text.printer import format_program
 from headrace.ir.verify import verify
 from programs_for_dsl import graph, module
 

@@ -1,5 +1,1 @@
-"""The `mosaic_gpu` emitter: a kernel as one Pallas Mosaic GPU kernel for Hopper."""
-
-from .launch import generate
-
-__all__ = ["generate"]
+"""The `mosaic_gpu` emitter. `plan` maps a kernel onto a Hopper thread block, and `emit` traces that with Pallas."""

@@ -10,13 +10,15 @@ import jax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from ....ir.capacity import buffer_bytes
-from ....ir.errors import Refusal, Remark
+from ....ir.analysis.capacity import buffer_bytes
+from ....ir.analysis.limits import beyond_limits
+from ....ir.decisions import on_kernel
+from ....ir.errors import Refusal, Unsupported
 from ....ir.expr import Ref
 from ....ir.schedule import Controller, Kernel, extents_under
-from ....ir.types import LARGEST_SIZE, Tensor
+from ....ir.types import Tensor
 from ...evaluator import Array
-from ..refusals import Unsupported, summary_of
+from ..refusals import compiler_refusal
 from ..targets import TPU
 from ..tracing import Emitted
 from .loops import Core
@@ -28,19 +30,17 @@ _SPARE_VMEM_BYTES = 24 * 2**20  # for the values inside a stage, beyond as much 
 
 
 def generate(kernel: Kernel) -> Emitted | Refusal:
-    # Lowering needs no TPU, and meets the limits that the plan does not know while we can still fall back.
+    if refusal := beyond_limits(kernel, TPU):
+        return refusal
+    try:
+        plan = Plan(kernel)
+    except Unsupported as reason:
+        return Refusal(str(reason))
+    call = jax.jit(lambda *arrays: _kernel_call(plan)(*arrays), inline=True)
     # It is the real lowering even where the caller will use the interpreter, which accepts more.
     with pltpu.force_tpu_interpret_mode(None):
-        try:
-            plan = Plan(kernel)
-            call = jax.jit(lambda *arrays: _kernel_call(plan)(*arrays), inline=True)
-            traced = call.trace(*(plan.forms[each].type for each in plan.loads))
-        except Unsupported as refusal:
-            return Refusal(str(refusal))
-        try:
-            traced.lower(lowering_platforms=("tpu",))
-        except Exception as failure:
-            return Refusal(f"Pallas cannot lower it for a TPU ({summary_of(failure)})")
+        if refusal := compiler_refusal(call.trace(*(plan.forms[each].type for each in plan.loads)), "tpu"):
+            return refusal
 
     # Pallas would batch a kernel by cutting its arrays into blocks, which it cannot do to those left in HBM.
     mappable = jax.custom_batching.sequential_vmap(call) if plan.loads else call
@@ -49,20 +49,17 @@ def generate(kernel: Kernel) -> Emitted | Refusal:
         results = mappable(*(plan.forms[each].packed(tensors[each.tensor]) for each in plan.loads))
         return {each.tensor: plan.forms[each].unpacked(array) for each, array in zip(plan.stores, results, strict=True)}
 
-    texts = (
-        f"kernel '{kernel.name}' takes one more launch, to hold '{each.tensor.name}' as {form.type.dtype}"
-        f"{list(form.type.shape)}"
+    reasons = (
+        f"'{each.tensor.name}' is held as {form.type.dtype}{list(form.type.shape)}"
         for each, form in plan.forms.items()
         if not form.is_free
     )
-    return Emitted("pallas_tpu", launch, tuple(Remark(text, kernel.span) for text in texts))
+    remarks = (on_kernel(kernel.name, "takes one more launch", reason, kernel.span) for reason in reasons)
+    return Emitted("pallas_tpu", launch, tuple(remarks))
 
 
 def _kernel_call(plan: Plan) -> Any:
-    kernel, cells = plan.kernel, plan.top.trips if plan.has_grid else 1
-    if cells > LARGEST_SIZE:
-        raise Unsupported(f"its grid has {cells:,} cells")
-    states = _state_allocations(plan)
+    kernel, states = plan.kernel, _state_allocations(plan)
 
     def body(*refs: Any) -> None:
         *arrays, rings, rooms = refs
@@ -77,7 +74,7 @@ def _kernel_call(plan: Plan) -> Any:
     return pl.pallas_call(
         body,
         out_shape=[plan.forms[each].type for each in plan.stores],
-        grid=(cells,),
+        grid=(plan.cells,),
         in_specs=list(map(_left_whole, plan.loads)),
         out_specs=list(map(_left_whole, plan.stores)),
         scratch_shapes=[

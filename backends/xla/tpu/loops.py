@@ -13,7 +13,7 @@ from ....ir.expr import Index, Ref
 from ....ir.schedule import Assign, Controller, Engine, Range, Stage, Store, Update
 from ....ir.types import Tensor
 from ...evaluator import Tile, Window
-from ..trips import Number, Stretch, Trips, repeat
+from ..common.trips import Number, Stretch, Trips, repeat
 from .memory import Channel, Scalars, State
 from .plan import Plan
 from .tiles import Tiles

@@ -13,7 +13,7 @@ from jax.experimental.pallas import tpu as pltpu
 from ....ir.expr import Ref
 from ....ir.types import DType
 from ...evaluator import Array, Tile
-from ..trips import Number
+from ..common.trips import Number
 from .tiles import Tiles
 from .transfers import Transfer, word_dtype
 

@@ -2,28 +2,25 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 
-from ....ir.expr import Apply, Index, free_in
+from ....ir.errors import Unsupported
+from ....ir.expr import Index, free_in
 from ....ir.schedule import Control, Engine, Kernel, Range
-from ....ir.types import DType
+from ....ir.types import LARGEST_SIZE
 from ....ir.walk import postorder
-from ..refusals import Unsupported
 from .transfers import Form, loads_of, round_up, sides_of, stages_of, stores_of
-
-_MOST_SCALARS = 2**15  # an eighth of a v5e's SMEM
 
 
 class Plan:
     def __init__(self, kernel: Kernel) -> None:
         self.top = kernel.top
         self.kernel = kernel
-        _check(kernel)
+        self.cells = self.top.trips if self.has_grid else 1
+        if self.cells > LARGEST_SIZE:
+            raise Unsupported(f"its grid has {self.cells:,} cells")
         self.loads, self.stores = list(loads_of(kernel)), list(stores_of(kernel))
         self.transfers = [*self.loads, *self.stores]
-        if sum(math.prod(each.tensor.shape) for each in self.transfers if not each.sides) > _MOST_SCALARS:
-            raise Unsupported(f"it takes more than {_MOST_SCALARS:,} numbers one at a time")
         self.granules = self._granules()
         lengths = {cut: round_up(cut.index.axis.size, granule) for cut, granule in self.granules.items()}
         self.forms = {each: Form(each, lengths) for each in self.transfers}
@@ -43,8 +40,6 @@ class Plan:
     def register_shape(self, extents: dict[Index, int]) -> tuple[int, ...]:
         """Vector registers have two dimensions, so a tile with one side is a column or a row."""
         shape = tuple(extents.values())
-        if len(shape) > 2:
-            raise Unsupported("it has a tile of more than two dimensions")
         if len(shape) != 1:
             return shape
         return (*shape, 1) if self._upright.issuperset(extents) else (1, *shape)
@@ -62,21 +57,6 @@ class Plan:
                         )
                     granules[cut] = max(granules.get(cut, 1), length)
         return granules
-
-
-def _check(kernel: Kernel) -> None:
-    tensors = (*kernel.reads, *kernel.writes)
-    if any(0 in each.shape for each in tensors) or any(each.trips == 0 for each in kernel.controllers):
-        raise Unsupported("it has an empty axis")
-    if kernel.top.scatters:
-        raise Unsupported("it scatters")
-    values = list(postorder(value for stage in kernel.stages for value in stage.values))
-    operations = {(node.op, node.dtype) for node in values if isinstance(node, Apply)}
-    types = {*(each.dtype for each in tensors), *(ref.stored for ref in kernel.buffers)}
-    if DType.F16 in types or ("round_f16", DType.F32) in operations:
-        raise Unsupported("a TPU has no f16")
-    if not operations.isdisjoint({("mod", DType.F32), ("floordiv", DType.F32)}):
-        raise Unsupported("it takes `%` or `//` of floats")
 
 
 def _upright(kernel: Kernel) -> set[Index]:

@@ -13,9 +13,8 @@ from jax import lax
 from ....ir.expr import Combiner, Dot, Expr, Index, Read, Ref, builtin_combiner
 from ....ir.types import DType
 from ...evaluator import Array, Tile, Window, split_dot
-from ..refusals import Unsupported
-from ..scalars import OPERATIONS, REDUCERS
-from ..stages import JaxEvaluator
+from ..common.scalars import OPERATIONS, REDUCERS
+from ..common.stages import JaxEvaluator
 from .plan import Plan
 from .transfers import LANES
 
@@ -62,7 +61,7 @@ class Tiles(JaxEvaluator):
         return start + lax.broadcasted_iota(jnp.int32, shape, shape.index(max(shape))) if shape else start
 
     def read(self, node: Read, positions: list[Tile]) -> Tile:
-        raise Unsupported(f"it reads '{node.tensor.name}' without a copy of its own")
+        raise AssertionError("loads belong to `memory.py`")
 
     def elementwise(self, op: str, arrays: Sequence[Array]) -> Array:
         is_scalar = not any(array.shape for array in arrays)
@@ -71,8 +70,6 @@ class Tiles(JaxEvaluator):
         return super().elementwise(op, arrays)
 
     def align(self, tile: Tile, dims: tuple[Index, ...]) -> Array:
-        if len(dims) > 2:
-            raise Unsupported("it has a tile of more than two dimensions")
         if not tile.dims or tile.dims == dims:
             return tile.array
         is_upright = tile.array.shape[0] > 1
@@ -82,8 +79,6 @@ class Tiles(JaxEvaluator):
         return jnp.broadcast_to(self.align(tile, dims), self.register_shape(dims))
 
     def reduce(self, combiner: Combiner, arrays: Sequence[Array], axes: tuple[int, ...]) -> list[Array]:
-        if combiner.name not in ("add", "max", "min"):
-            raise Unsupported(f"'{combiner.name}' is not one of add, max and min")
         (array,) = arrays
         if 1 in array.shape:
             axes = (array.shape.index(array.size),)  # the one side of a row or a column
@@ -94,8 +89,6 @@ class Tiles(JaxEvaluator):
     def dot(self, precision: DType, left: Tile, right: Tile, over: tuple[Index, ...]) -> Tile:
         if not _is_matrix_product(left, right, over):
             return self._summed(self.apply("mul", [left, right]), over, precision.computed)
-        if not precision.is_float:
-            raise Unsupported(f"the matrix unit does not multiply {precision}")
         _, rows, columns = split_dot(left, right, over)
         product = lax.dot_general(
             left.array.astype(precision.numpy),

@@ -19,7 +19,6 @@ from ....ir.expr import Index, Read, Ref, positions_in
 from ....ir.schedule import Assign, Control, Controller, Kernel, Range, Stage, Store, extents_under
 from ....ir.types import DType, Tensor
 from ...evaluator import Array
-from ..refusals import Unsupported
 
 LANES = 128
 SUBLANES = 8  # rows of 32-bit words in a block
@@ -163,10 +162,5 @@ def sides_of(indices: tuple[Index, ...], around: tuple[Controller, ...]) -> tupl
 
 def _transfer(ref: Ref, place: Read, around: tuple[Controller, ...], slots: int, is_load: bool) -> Transfer:
     sides = sides_of(place.free, around)
-    spanning = tuple(position for position in place.args if sides_of(position.free, around))
-    if spanning != sides or any(side.axis.size != place.tensor.shape[place.args.index(side)] for side in sides):
-        raise Unsupported(f"it gathers from '{place.tensor.name}', and a DMA moves only whole tiles")
-    if len(sides) > 2:
-        raise Unsupported(f"its tile of '{place.tensor.name}' has more than two dimensions")
     cuts = {each.index: each for controller in around for each in controller.ranges if each.trips > 1}
     return Transfer(ref, place, sides, cuts, slots if sides else 1, is_load)

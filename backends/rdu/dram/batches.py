@@ -1,0 +1,146 @@
+"""What a batch of bursts asks of each bank and channel, as far as that is known before it is served.
+
+A *run* is the bursts that a bank serves from one row before it opens another. Between two runs the bank is idle for
+a *gap*, while it closes one row and opens the next. All times here are in the memory's clocks.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ....ir.chip import Dram
+from .addresses import locate
+from .bursts import Integers, starts_of_groups
+
+Clocks = NDArray[np.float64]
+
+
+@dataclass(frozen=True, eq=False)
+class BankLoads:
+    """One element for each bank that a batch touches, in order of channel."""
+
+    bank: Integers  # numbered through all the channels
+    owner: Integers  # its channel's place in `ChannelLoads`
+    first_row: Integers
+    last_row: Integers
+    data_clocks: Integers
+    gaps: Integers
+    gap_clocks: Integers  # of all the gaps, when reading
+    last_gap_clocks: Integers  # after the last run, should another row be wanted
+    finish: Clocks  # the fraction of the batch that has been requested with the bank's last burst
+
+
+@dataclass(frozen=True, eq=False)
+class ChannelLoads:
+    """One element for each channel that a batch touches."""
+
+    channel: Integers
+    first_bank: Integers  # where its banks start in `BankLoads`
+    final_bank: Integers  # the bank of its last burst
+    data_clocks: Integers
+    gaps: Integers
+    # Reading and writing, if only the banks within the queue's reach work together; None if that is no limit.
+    queued_clocks: tuple[Clocks, Clocks] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Bursts that an address generator requests together."""
+
+    bursts: int
+    banks: BankLoads
+    channels: ChannelLoads
+
+
+def shortest_gap_clocks(dram: Dram, is_write: bool) -> int:
+    """The gap after a long run: the last burst must be over before the row closes."""
+    recovery = dram.t_cwl + dram.t_wr if is_write else dram.t_rtp - dram.burst_clocks
+    return recovery + dram.t_rp + dram.t_rcd
+
+
+def summarise(bursts: Integers, dram: Dram) -> Batch:
+    """Sort `bursts` into runs, as a controller that serves row hits first would, and add the runs up."""
+    # Neighbours within `interleave_bytes` share a row, so such a piece is located and sorted as one.
+    position = starts_of_groups(bursts // (dram.interleave_bytes // dram.burst_bytes))
+    end = _ends(position, len(bursts))
+    channel, bank, row = locate(bursts[position], dram)
+    bank += channel * dram.banks
+    final_bank = np.empty(dram.channels, np.int64)
+    final_bank[channel] = bank  # of repeated indices, the last is kept
+
+    # A request meets in the queue those just before it and those just after it: two queues' worth in each channel.
+    reach = 2 * dram.read_queue_bursts * dram.channels
+    order = np.lexsort((row, position // reach, bank))
+    bank, row = bank[order], row[order]
+    piece_clocks = (end - position)[order] * dram.burst_clocks
+
+    runs = starts_of_groups(row * (dram.channels * dram.banks) + bank)
+    run_clocks = np.add.reduceat(piece_clocks, runs)
+    gap_clocks = np.maximum(dram.t_ras + dram.t_rp - run_clocks, shortest_gap_clocks(dram, is_write=False))
+    first_run = starts_of_groups(bank[runs])
+    last_run = _ends(first_run, len(runs)) - 1
+    last_gap_clocks = gap_clocks[last_run]
+    gap_clocks[last_run] = 0
+
+    first_piece = runs[first_run]
+    banks_channel = bank[first_piece] // dram.banks
+    first_bank = starts_of_groups(banks_channel)
+    touched = banks_channel[first_bank]
+    banks = BankLoads(
+        bank=bank[first_piece],
+        owner=touched.searchsorted(banks_channel),
+        first_row=row[first_piece],
+        last_row=row[runs[last_run]],
+        data_clocks=np.add.reduceat(run_clocks, first_run),
+        gaps=last_run - first_run,
+        gap_clocks=np.add.reduceat(gap_clocks, first_run),
+        last_gap_clocks=last_gap_clocks,
+        finish=np.maximum.reduceat(end[order], first_piece) / len(bursts),
+    )
+    queued_clocks = None
+    if len(runs) > len(first_run) and len(bursts) > reach:
+        sharing = _banks_in_reach(bank, position[order], len(bursts), reach, dram)
+        write_gap_clocks = np.maximum(gap_clocks, shortest_gap_clocks(dram, is_write=True))
+        write_gap_clocks[last_run] = 0
+        data_clocks = np.add.reduceat(piece_clocks / sharing, runs)
+        reading, writing = (
+            np.add.reduceat(data_clocks + each / sharing[runs], first_run[first_bank])
+            for each in (gap_clocks, write_gap_clocks)
+        )
+        queued_clocks = (reading, writing)
+    channels = ChannelLoads(
+        channel=touched,
+        first_bank=first_bank,
+        final_bank=final_bank[touched],
+        data_clocks=np.add.reduceat(banks.data_clocks, first_bank),
+        gaps=np.add.reduceat(banks.gaps, first_bank),
+        queued_clocks=queued_clocks,
+    )
+    return Batch(len(bursts), banks, channels)
+
+
+def _banks_in_reach(bank: Integers, position: Integers, length: int, reach: int, dram: Dram) -> Integers:
+    """For each piece, how many banks of its channel were asked for within the last `reach` bursts. `bank` is sorted.
+
+    A piece stands for its bank until it is out of reach or the bank's next piece comes, so this counts the intervals
+    that cover a point. The batch is taken as a ring: what came before it was probably much like its own end.
+    """
+    starts = np.sort(bank * length + position) - bank * length
+    firsts = starts_of_groups(bank)
+    nexts = _ends(starts, 0)
+    nexts[_ends(firsts, len(bank)) - 1] = starts[firsts] + length
+    origin = bank // dram.banks * (2 * length)  # lays the channels end to end, with room for two laps of the ring
+    opened, closed = np.sort(origin + starts), np.sort(origin + np.minimum(nexts, starts + reach))
+    laps = np.add.outer((0, length), origin + position)
+    count: Integers = (opened.searchsorted(laps, "right") - closed.searchsorted(laps, "right")).sum(axis=0)
+    return count
+
+
+def _ends(starts: Integers, length: int) -> Integers:
+    ends = np.empty_like(starts)
+    ends[:-1] = starts[1:]
+    ends[-1] = length
+    return ends

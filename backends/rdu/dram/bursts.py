@@ -1,0 +1,69 @@
+"""From a transfer to the bursts that it needs. A burst's number is its address over `burst_bytes`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ....ir.chip import Dram
+
+Integers = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Block:
+    """A strided tile of an off-chip array. `start` and `strides` are in bytes."""
+
+    start: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    element_bytes: int
+
+
+def bursts_of(where: Block | Integers, dram: Dram) -> Integers:
+    """The bursts of a tile, or of a gather's byte addresses, in the order that they are requested."""
+    if isinstance(where, Block):
+        return _walk(where, dram.burst_bytes)
+    return _coalesce(np.asarray(where, np.int64).ravel() // dram.burst_bytes, dram.coalescing_window)
+
+
+def starts_of_groups(values: Integers) -> Integers:
+    """Where each stretch of equal values begins."""
+    is_start = np.empty(len(values), bool)
+    is_start[:1] = True
+    np.not_equal(values[1:], values[:-1], out=is_start[1:])
+    return is_start.nonzero()[0]
+
+
+def _walk(block: Block, burst_bytes: int) -> Integers:
+    """An address generator goes upwards through memory, smallest stride innermost, whatever the order of the axes."""
+    if 0 in block.shape:
+        return np.empty(0, np.int64)
+    axes = list(zip(block.strides, block.shape, strict=True))
+    lowest = block.start + sum(stride * (size - 1) for stride, size in axes if stride < 0)
+    segment_bytes = block.element_bytes
+    offsets = np.zeros(1, np.int64)
+    for stride, size in sorted((abs(stride), size) for stride, size in axes if size > 1):
+        if stride - segment_bytes < burst_bytes:  # no burst fits in the gaps, so the axis only lengthens the segment
+            segment_bytes += stride * (size - 1)
+        else:
+            offsets = np.add.outer(np.arange(size) * stride, offsets).ravel()
+    if len(offsets) == 1:
+        return np.arange(lowest // burst_bytes, (lowest + segment_bytes - 1) // burst_bytes + 1)
+    firsts = (offsets + lowest) // burst_bytes
+    counts = (offsets + (lowest + segment_bytes - 1)) // burst_bytes + 1 - firsts
+    ends = counts.cumsum()
+    bursts: Integers = (firsts + counts - ends).repeat(counts) + np.arange(ends[-1])
+    return bursts
+
+
+def _coalesce(bursts: Integers, window: int) -> Integers:
+    """Neighbours in one burst become one request. Then, of each `window` requests, only a burst's first is kept."""
+    bursts = bursts[starts_of_groups(bursts)]
+    order = np.argsort(bursts, kind="stable")
+    windows = order // window
+    is_repeat = np.zeros(len(bursts), bool)
+    is_repeat[order[1:]] = (np.diff(bursts[order]) == 0) & (np.diff(windows) == 0)
+    return bursts[~is_repeat]

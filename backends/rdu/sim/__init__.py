@@ -1,0 +1,1 @@
+"""The simulation of a mapped kernel, event by event."""

@@ -1,0 +1,85 @@
+"""One socket in a simulation: what it works on, and the DRAM and the links that all its stages share."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+import simpy
+
+from ....ir.chip import Chip
+from ....ir.errors import Error
+from ....ir.program import Launch
+from ....ir.schedule import Stage
+from ....ir.types import Tensor
+from ...evaluator import Array
+from ..dram import Batch, Memory
+from .backward_slice import Needs
+from .control import Counter, Process
+from .links import Links
+
+# What is counted: ("cycles",), ("bursts",), (stage, "busy") and so on. Every count grows in step with the iterations.
+Tally = collections.Counter[tuple[object, ...]]
+Counted = Generator[simpy.Event, Any, Tally]
+Watcher = Callable[[Stage, int, int, int], None]  # is told a firing's stage, copy, start and cycles
+
+
+@dataclass
+class Setting:
+    """What a simulation works on, and who watches it."""
+
+    chip: Chip
+    tensors: dict[Tensor, Array]
+    bases: Mapping[Tensor, int]
+    needs: Needs
+    resident: Collection[Tensor]
+    has_links: bool
+    on_firing: list[Watcher] = field(default_factory=list)
+
+
+class Machine:
+    """What everything on one socket shares: the clock, the DRAM, the coalescing units and the links."""
+
+    def __init__(self, setting: Setting, clock: simpy.Environment) -> None:
+        self.setting = setting
+        self.clock = clock
+        self.links = Links(clock, setting.chip)
+        self.memory = Memory(setting.chip)
+        self.coalescing_units = simpy.Resource(self.clock)  # they work on one batch together
+        self.counters: dict[Counter, None] = {}  # those of the controllers that are running
+
+    def finish(self, work: Counted, kernel: Launch) -> Tally:
+        process = self.clock.process(work)
+        self.clock.run()
+        if not process.triggered:
+            waits = "; ".join(dict.fromkeys(each.waiting_for for each in self.counters if each.is_awaited))
+            raise Error(f"kernel '{kernel.name}' is deadlocked at cycle {self.clock.now:,}: {waits}", kernel.span)
+        return cast(Tally, process.value)
+
+    def serve(self, requests: Sequence[tuple[Batch, bool, bool]], work_cycles: int, tally: Tally) -> Process:
+        """Sends batches to the DRAM a few at a time, and no faster than a stage's ports move them.
+
+        With each comes whether it is a write, and whether it is sparse.
+        """
+        clock, memory = self.clock, self.memory
+        start, sent, total = int(clock.now), 0, sum(batch.bursts for batch, _, _ in requests)
+        ends: list[int] = []
+        for batch, is_write, is_sparse in requests:
+            has_room = ends[-Memory.BATCHES_IN_FLIGHT] if len(ends) >= Memory.BATCHES_IN_FLIGHT else 0
+            ready = max(has_room, start + work_cycles * sent // max(total, 1))
+            if ready > clock.now:
+                yield clock.timeout(ready - clock.now)
+            if is_sparse:  # each coalescing unit sends on one burst in a cycle
+                cycles = math.ceil(batch.bursts / self.setting.chip.dram.coalescing_units)
+                tally["coalescing",] += cycles
+                with self.coalescing_units.request() as turn:
+                    yield turn
+                    yield clock.timeout(cycles)
+            row_hits = memory.row_hits
+            ends.append(memory.serve(batch, is_write, int(clock.now)))
+            tally.update({("bursts",): batch.bursts, ("row_hits",): memory.row_hits - row_hits})
+            sent += batch.bursts
+        yield clock.timeout(max([*ends, clock.now]) - clock.now)

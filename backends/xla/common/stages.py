@@ -1,0 +1,100 @@
+"""Turns a stage into `jax.numpy`. All the emitters share this."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+
+from ....ir.expr import Apply, Const, Expr, Index, Ref
+from ....ir.types import DType
+from ....ir.walk import postorder, replace
+from ...evaluator import Array, Evaluator, Tile, Window
+from .scalars import OPERATIONS, Operations, rounded
+
+
+class JaxEvaluator(Evaluator):
+    operations: Operations = OPERATIONS
+
+    def __init__(self, windows: Mapping[Index, Window], refs: Mapping[Ref, Tile], interior: bool = False) -> None:
+        super().__init__(windows, refs)
+        self._interior = interior
+        self._kept_apart: set[Expr] = set()
+
+    def compute(self, values: list[Expr]) -> list[Tile]:
+        """The values of a stage. In the interior of its loop, that is without the masks."""
+        values = self.rewritten(without_edges(values) if self._interior else values)
+        self._kept_apart = self.to_keep_apart(values)
+        return self.evaluate(values)
+
+    def rewritten(self, values: list[Expr]) -> list[Expr]:
+        """Where an emitter may put forms that suit its hardware better."""
+        return values
+
+    def to_keep_apart(self, values: list[Expr]) -> set[Expr]:
+        """The operations that the compilers below us must not merge with those that follow."""
+        return _products_before_a_shift(values)
+
+    def held(self, ref: Ref, tile: Tile) -> Tile:
+        """A value in the shape and format of a buffer."""
+        dims = self.dims(ref.indices)
+        return Tile(dims, self.narrowed(self.spread(tile, dims), ref.stored))
+
+    def narrowed(self, array: Array, dtype: DType) -> Array:
+        return array.astype(dtype.numpy)
+
+    def node(self, node: Expr, args: list[Tile]) -> Tile:
+        return self.settled(node, super().node(node, args))
+
+    def settled(self, node: Expr, tile: Tile) -> Tile:
+        return Tile(tile.dims, rounded(tile.array)) if node in self._kept_apart else tile
+
+    def constant(self, node: Const) -> Array:
+        with np.errstate(over="ignore"):
+            return jnp.asarray(np.asarray(node.value).astype(node.dtype.numpy))
+
+    def integer(self, value: Array) -> Array:
+        return jnp.asarray(value, jnp.int32)
+
+    def widen(self, tile: Tile) -> Tile:
+        is_float = jnp.issubdtype(tile.array.dtype, jnp.floating)
+        return Tile(tile.dims, tile.array.astype(jnp.float32)) if is_float else tile
+
+    def elementwise(self, op: str, arrays: Sequence[Array]) -> Array:
+        return self.operations[op](*arrays)
+
+
+def edges_in(values: list[Expr]) -> list[Expr]:
+    return [node for node in postorder(values) if isinstance(node, Apply) and node.op == "edge"]
+
+
+def without_edges(values: list[Expr]) -> list[Expr]:
+    new = replace(values, dict.fromkeys(edges_in(values), Const(True)))
+    return [new[value] for value in values]
+
+
+def _products_before_a_shift(values: list[Expr]) -> set[Expr]:
+    """The products that may be about to cancel: in an exponent, as a mean, or against something with fewer indices.
+
+    Such a product must be rounded just as it was when its maximum was taken. A fused multiply-add would keep its
+    extra bits, and with large values exp(x - peak) would then overflow.
+    """
+    products: set[Expr] = set()
+    for node in postorder(values):
+        if isinstance(node, Apply) and node.op in ("add", "sub") and node.dtype is DType.F32:
+            narrow, wide = sorted(node.args, key=lambda arg: len(arg.free))
+            is_mean = node.op == "sub" and isinstance(node.args[1], Apply) and node.args[1].op == "div"
+            if is_mean or (len(narrow.free) < len(wide.free) and not isinstance(narrow, Const)):
+                products.update(_products(node.args))
+        elif isinstance(node, Apply) and node.op in ("exp", "exp2"):
+            products.update(_products(node.args[0].args))
+    return products
+
+
+def _products(operands: Iterable[Expr]) -> Iterator[Expr]:
+    for node in operands:
+        while isinstance(node, Apply) and node.op in ("neg", "round_f32"):
+            node = node.args[0]
+        if isinstance(node, Apply) and node.op in ("mul", "div"):
+            yield node

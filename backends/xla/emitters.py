@@ -1,0 +1,83 @@
+"""Chooses an emitter for each kernel, and remarks on every fall-back."""
+
+from __future__ import annotations
+
+import functools
+
+import jax
+
+from ...ir.decisions import Decision, on_kernel
+from ...ir.errors import Refusal
+from ...ir.options import Options
+from ...ir.program import Launch, Program, SpatialKernel, prepared
+from ...ir.schedule import Kernel
+from ...ir.target import Target
+from . import portable
+from .executable import Compiled
+from .mosaic.plan import plans_for
+from .portable.widen import widened
+from .refusals import is_hopper
+from .targets import CPU, HOPPER, TPU
+from .tracing import Emitted
+
+_FIRST_JAX_WITH_MOSAIC = (0, 11, 2)
+
+
+def target_at_hand() -> Target:
+    device = jax.devices()[0]
+    return TPU if device.platform == "tpu" else HOPPER if is_hopper(device) else CPU
+
+
+def emit_program(program: Program, options: Options) -> Compiled:
+    # Compiling is slow, and the first call can reuse that of the whole program. So on the device itself, kernels are
+    # tried one by one only to find which of them must fall back.
+    if program.target == HOPPER.name and target_at_hand() is HOPPER and not program.mesh:
+        hopeful = _emitted(program, options, try_each=False)
+        if hopeful.compiles_for_cuda():
+            return hopeful
+    return _emitted(program, options, try_each=True)
+
+
+def _emitted(program: Program, options: Options, try_each: bool) -> Compiled:
+    on_cpu = jax.default_backend() == "cpu"
+    launches: dict[str, Emitted] = {}
+    remarks: list[Decision] = []
+
+    def prepare(step: Launch) -> Launch | None:
+        generated: Emitted | Refusal = Refusal(f"it was scheduled for '{program.target}'")
+        if program.target == HOPPER.name:
+            generated = _generate_for_gpu(step, try_each)
+        elif program.target == TPU.name and isinstance(step, Kernel):
+            generated = _generate_for_tpu(step)
+        if isinstance(generated, Emitted):
+            launches[step.name] = generated
+            remarks.extend(generated.remarks)
+            return step
+        if isinstance(step, SpatialKernel):
+            remarks.append(on_kernel(step.name, "falls back to a launch for each nest", generated.reason, step.span))
+            return None
+        if program.target in (HOPPER.name, TPU.name) or not on_cpu:
+            remarks.append(on_kernel(step.name, "falls back to lax loops", generated.reason, step.span))
+            step = widened(step, fixed=options.tile)
+        launches[step.name] = Emitted("lax", functools.partial(portable.emit, step, on_cpu=on_cpu))
+        return step
+
+    body = prepared(program.body, prepare)
+    return Compiled(program.with_body(body, remarks), launches)
+
+
+def _generate_for_gpu(launch: Launch, try_out: bool) -> Emitted | Refusal:
+    multiprocessors = getattr(jax.devices()[0], "core_count", HOPPER.parallel_units)  # cards differ
+    if jax.__version_info__ < _FIRST_JAX_WITH_MOSAIC:
+        return Refusal(f"generating GPU kernels takes JAX 0.11.2 and Python 3.12, and this is JAX {jax.__version__}")
+    if isinstance(plans := plans_for(launch, multiprocessors), Refusal):
+        return plans
+    from .mosaic.emit import generate  # older versions of JAX lack what it imports
+
+    return generate(launch, plans, try_out)
+
+
+def _generate_for_tpu(kernel: Kernel) -> Emitted | Refusal:
+    from .tpu import generate  # Pallas is slow to import
+
+    return generate(kernel)

@@ -1,0 +1,105 @@
+"""Wraps the nests of one launch as a Mosaic kernel, and that as a JAX function."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from .....ir.decisions import on_kernel
+from .....ir.errors import Refusal
+from .....ir.program import Launch, nests_of
+from .....ir.types import Tensor
+from ....evaluator import Array
+from ...refusals import compiler_refusal
+from ...tracing import Emitted
+from ..plan import Plan
+from .blocks import laid_out, shared_memory, start_workers
+from .cluster import AXIS
+from .elements import array_dtype, array_shape
+
+
+def generate(launch: Launch, plans: list[Plan], try_out: bool) -> Emitted | Refusal:
+    """To `try_out` the kernel meets any limit that only the device's compiler knows, while we can still fall back."""
+    nests = nests_of(launch)
+    loads = [tensor for nest in nests for tensor in nest.loads]
+    updated = {nest.writes[0]: nest.overwrites for nest in nests if nest.overwrites}
+    written = [tensor for nest in nests if not nest.overwrites for tensor in nest.writes]
+    call = jax.jit(functools.partial(_call, launch.name, plans, [*loads, *updated], written))
+    types = list(map(_array_type, loads)), list(map(_array_type, updated))
+    # It is the real lowering even where the caller will use Mosaic's interpreter, which accepts more.
+    with plgpu.force_gpu_interpret_mode(None):
+        if try_out and (refusal := compiler_refusal(call.trace(*types), "cuda")):
+            return refusal
+
+    def trace(tensors: Mapping[Tensor, Array]) -> Mapping[Tensor, Array]:
+        def passed(array: Array, like: Tensor) -> Array:
+            return array.reshape(array_shape(like.shape)).astype(array_dtype(like.dtype))
+
+        operands = [passed(tensors[each], each) for each in loads]
+        results = call(operands, [passed(tensors[source], each) for each, source in updated.items()])
+        pairs = zip([*written, *updated], results, strict=True)
+        return {each: result.reshape(each.shape).astype(each.dtype.numpy) for each, result in pairs}
+
+    departures = dict.fromkeys(each for plan in plans for each in plan.departures())
+    return Emitted("mosaic_gpu", trace, tuple(on_kernel(launch.name, *each, launch.span) for each in departures))
+
+
+def _array_type(tensor: Tensor) -> Any:
+    return jax.ShapeDtypeStruct(array_shape(tensor.shape), array_dtype(tensor.dtype))
+
+
+def _call(
+    name: str, plans: list[Plan], given: list[Tensor], written: list[Tensor], operands: list[Array], bases: list[Array]
+) -> list[Array]:
+    """The new arrays, and then the `bases`, updated. The kernel gets references to those, so XLA need not copy them."""
+    kernel = _kernel(name, plans, given, written)
+
+    def update(operands: list[Array], bases: list[Array]) -> list[Array]:
+        def into(references: Any) -> None:
+            for target, array in zip(references[1], kernel(*operands, *references[0]), strict=True):
+                target[...] = array
+
+        # Under `vmap` a base is a slice. Without barriers, XLA would pass its address and lose the update.
+        blank = [lax.empty(each.shape, each.dtype) for each in map(_array_type, written)]
+        updated, new = pl.run_state(into)((lax.optimization_barrier(bases), blank))
+        return [*new, *lax.optimization_barrier(updated)]
+
+    return list(jax.custom_batching.sequential_vmap(update)(operands, bases) if bases else kernel(*operands))
+
+
+def _kernel(name: str, plans: list[Plan], given: list[Tensor], written: list[Tensor]) -> Any:
+    """Each nest has its own stretch of the blocks. Where there are several, their blocks are all alike."""
+    first, starts = plans[0], [0, *itertools.accumulate(plan.shares.blocks for plan in plans)]
+    warpgroups = first.workers + first.has_loader
+
+    def body(*refs: Any, rooms: list[dict[str, Any]]) -> None:
+        arrays, number = dict(zip((*given, *written), refs, strict=True)), lax.axis_index("block")
+        for plan, room, (start, stop) in zip(plans, rooms, itertools.pairwise(starts), strict=True):
+            is_ours = len(plans) == 1 or (number >= start) & (number < stop)
+            block = laid_out(plan, number - start if start else number, arrays, room)
+            pl.when(is_ours)(functools.partial(start_workers, block))
+
+    return plgpu.kernel(
+        body,
+        out_type=tuple(map(_array_type, written)),
+        scratch_types={"rooms": list(map(shared_memory, plans))},
+        grid=(starts[-1],),
+        grid_names=("block",),
+        kernel_name="headrace_" + re.sub(r"[^A-Za-z0-9_]", "_", name),
+        compiler_params=plgpu.CompilerParams(
+            approx_math=all(plan.shortcuts.may_approximate for plan in plans),
+            # Several compute warpgroups reduce only within their warps, and need the room for prepared vectors.
+            **({"reduction_scratch_bytes": 16} if first.workers > 1 else {}),
+            lowering_semantics=plgpu.LoweringSemantics.Lane,  # we give every layout, so inferring them only takes time
+        ),
+        **({"num_threads": warpgroups, "thread_name": "warpgroup"} if warpgroups > 1 else {}),
+        **({"cluster": (first.shapes.blocks,), "cluster_names": (AXIS,)} if first.shapes.spread else {}),
+    )

@@ -1,0 +1,121 @@
+"""Allocates a thread block's shared memory, and starts its warpgroups."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from .....ir.expr import Ref
+from .....ir.schedule import Control, Controller, Engine, Range, Timing
+from .....ir.types import Tensor
+from .....ir.walk import refs_in
+from ....evaluator import Array, Tile
+from ...common.trips import Number
+from ..plan import Plan
+from . import memory
+from .channels import Inbound, Outbound
+from .cluster import Cluster
+from .grid import GridWalk
+from .layouts import tile_windows
+from .loops import Loop
+from .registers import Registers
+from .shared import allocation
+from .software_pipeline import PipelinedLoop
+from .workers import Block, Trip, Worker
+
+
+def shared_memory(plan: Plan) -> dict[str, Any]:
+    forms = plan.forms
+    return {
+        "inbound": {
+            ref.name: Inbound.allocations(forms[ref], plan.loads[ref].slots, plan.workers) for ref in plan.inbound
+        },
+        "outbound": {tensor.name: allocation(form, plan.workers) for tensor, form in plan.outbound.items()},
+        "prepared": {ref.name: _room_to_prepare(ref, plan) for ref in plan.prepared},
+        "meeting": plgpu.Barrier(num_arrivals=plan.workers) if plan.workers > 1 else None,
+        "cluster": Cluster.allocations() if plan.shapes.spread else None,
+    }
+
+
+def laid_out(plan: Plan, number: Array, arrays: Mapping[Tensor, Any], room: Mapping[str, Any]) -> Block:
+    ins = {
+        ref: Inbound(plan.loads[ref], plan.forms[ref], arrays[plan.loads[ref].tensor], *room["inbound"][ref.name])
+        for ref in plan.inbound
+    }
+    outs = {
+        tensor: Outbound(plan.stores[tensor], form, arrays[tensor], room["outbound"][tensor.name])
+        for tensor, form in plan.outbound.items()
+    }
+    rooms = {ref: room["prepared"][ref.name][0] for ref in plan.prepared}
+    peers = Cluster(plan.shapes.blocks, room["cluster"]) if plan.shapes.spread else None
+    return Block(plan, number, arrays, ins, outs, rooms, room["meeting"], peers)
+
+
+def _room_to_prepare(ref: Ref, plan: Plan) -> Any:
+    if ref in plan.forms:
+        return allocation(plan.forms[ref], 1)
+    return (plgpu.SMEM((plan.shapes.extents[plan.prepared[ref].dims[0]],), ref.stored.numpy),)
+
+
+def start_workers(block: Block) -> None:
+    plan = block.plan
+    number = lax.axis_index("warpgroup") if plan.workers > 1 else 0
+    if not plan.has_loader:
+        with block.cluster.meeting() if block.cluster else contextlib.nullcontext():
+            _run_worker(block, number)
+        return
+
+    def start(is_loader: bool) -> None:
+        if plan.registers:
+            plgpu.set_max_registers(plan.registers[not is_loader], action="decrease" if is_loader else "increase")
+        _run_worker(block, None if is_loader else number)
+
+    pl.when(lax.axis_index("warpgroup") < plan.workers)(functools.partial(start, False))
+    pl.when(lax.axis_index("warpgroup") == plan.workers)(functools.partial(start, True))
+
+
+def _run_worker(block: Block, number: Number | None) -> None:
+    plan, top, worker = block.plan, block.plan.kernel.top, Worker(block, number, _run_loop)
+    outside = Trip(top, {}, {}, {ref.name: jnp.int32(0) for ref in block.inbound})
+    plain_loads = [stage for stage in plan.hoisted if stage.engine is Engine.COPY and not stage.consumes]
+    worker.steps(plain_loads, outside)
+    ahead = functools.partial(_prefetch, block, outside.refs)
+    ahead(block.number)
+    worker.steps([stage for stage in plan.hoisted if stage not in plain_loads], outside)
+
+    def iteration(tiles: dict[Range, Number], overlaps: Array | bool, counts: dict[str, Array]) -> dict[str, Array]:
+        worker.finish_stores(overlaps)
+        trip = Trip(top, tile_windows(plan.shapes, tiles, may_be_ragged=True), dict(outside.refs), dict(counts))
+        worker.steps([child for child in top.body if child not in plan.hoisted], trip)
+        return trip.counts_after(block.inbound)
+
+    if top.control is Control.PARALLEL:
+        outside.counts = GridWalk(plan.shares).run(block.number, iteration, outside.counts, ahead)
+    else:
+        _run_loop(worker, top, outside)
+    worker.finish(outside.counts)
+
+
+def _run_loop(worker: Worker, controller: Controller, outside: Trip) -> None:
+    (PipelinedLoop if controller.timed(Timing.LATE) else Loop)(worker, controller, outside).run()
+
+
+def _prefetch(block: Block, known: Mapping[Ref, Tile], share: Array) -> None:
+    """Asks the L2 for a share's rows, if the scalars that their addresses use are `known` by now."""
+    plan = block.plan
+    loads = [each for each in plan.prefetched if known.keys() >= set(refs_in(each.positions))]
+
+    def ask() -> None:
+        windows = tile_windows(plan.shapes, GridWalk(plan.shares).first_tiles(share), may_be_ragged=True)
+        for load in loads:
+            memory.prefetch(block.arrays[load.tensor], load, Registers(plan, windows, dict(known)))
+
+    if loads:
+        pl.when(share < plan.shares.count)(ask)

@@ -1,0 +1,82 @@
+"""Buffers in shared memory that the copy engine fills or empties, and the barriers that pass their slots around.
+
+Each slot of a loaded buffer has two barriers. The producer waits on `empty`, which is its credit, and signals `full`,
+which is the consumers' token. Every worker counts the tiles that it has passed through a buffer, and so knows the slot.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from .....ir.analysis.transfers import Transfer
+from ....evaluator import Array, Tile
+from ..plan.shared import SharedForm
+from .memory import slab_of
+from .registers import Registers
+from .shared import InShared, allocation
+
+
+@dataclass(frozen=True, eq=False)
+class Inbound:
+    transfer: Transfer
+    form: SharedForm
+    array: Any
+    views: Any  # of its memory: the threads' first, and the copy engine's last
+    full: Any
+    empty: Any
+
+    @staticmethod
+    def allocations(form: SharedForm, slots: int, consumers: int) -> tuple[Any, Any, Any]:
+        full, empty = (plgpu.Barrier(num_arrivals=count, num_barriers=slots) for count in (form.slabs, consumers))
+        return allocation(form, slots), full, empty
+
+    def fill(self, count: Array, here: Registers) -> None:
+        slot = self._slot(count)
+        pl.when(count >= self.transfer.slots)(functools.partial(plgpu.barrier_wait, self.empty.at[slot]))
+        for slab in range(self.form.slabs):
+            source = slab_of(self.array, self.transfer, here, self.form, slab)
+            plgpu.copy_gmem_to_smem(source, self.views[-1].at[slot, slab], self.full.at[slot])
+
+    def tile(self, count: Array) -> Tile:
+        return Tile(self.form.dims, InShared(self.form, self.views[0], self._slot(count)))
+
+    def wait(self, count: Array) -> None:
+        plgpu.barrier_wait(self.full.at[self._slot(count)])
+
+    def release(self, count: Array, was_read_by_threads: bool) -> None:
+        if was_read_by_threads:
+            plgpu.commit_smem()  # orders those reads before the copy engine's next write
+        plgpu.barrier_arrive(self.empty.at[self._slot(count)])
+
+    def drain(self, count: Array) -> None:
+        """Takes the last credits back: Mosaic wants every signal to have been waited for."""
+        for slot in range(self.transfer.slots):
+            pl.when(count > slot)(functools.partial(plgpu.barrier_wait, self.empty.at[slot]))
+
+    def _slot(self, count: Array) -> Array:
+        return lax.rem(count, jnp.int32(self.transfer.slots))
+
+
+@dataclass(frozen=True, eq=False)
+class Outbound:
+    """Each compute warpgroup stages its own rows, so it needs no barrier but the copy engine's own."""
+
+    transfer: Transfer
+    form: SharedForm
+    array: Any
+    views: Any
+
+    def send(self, tile: Tile, here: Registers, worker: Array | int) -> None:
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        here.write(InShared(self.form, self.views[0], worker), tile, offset=0)
+        plgpu.commit_smem()
+        for slab in range(self.form.slabs):
+            target = slab_of(self.array, self.transfer, here, self.form, slab)
+            plgpu.copy_smem_to_gmem(self.views[-1].at[worker, slab], target)

@@ -1,0 +1,159 @@
+"""Loads and stores in which every element has an address of its own, prefetches, and packing.
+
+Pallas has none of these, so they drop down to Mosaic itself. Its interpreter cannot follow, and gets plain forms.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mosaic
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import arith, memref, vector
+from jaxlib.mlir.dialects import llvm
+
+from .....ir.types import DType
+from ....evaluator import Array
+
+_READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()  # since JAX 0.12
+_EMPTY_CALL = pl.pallas_call(lambda: None, out_shape=())
+
+
+def array_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Arrays are passed without their axes of size 1, which the copy engine's five dimensions cannot spare."""
+    return tuple(size for size in shape if size > 1) or (1,)
+
+
+def array_dtype(dtype: DType) -> Any:
+    """Mosaic cannot move a bool, so it is given bytes."""
+    return jnp.int8 if dtype is DType.BOOL else dtype.numpy
+
+
+def is_interpreted() -> bool:
+    """Whether the caller has forced Pallas' interpreter on. That shows in any call that is traced."""
+    return bool(jax.make_jaxpr(_EMPTY_CALL)().eqns[0].params["interpret"])
+
+
+@dataclass(frozen=True)
+class Places:
+    """Row-major addresses: `row * row_length + offsets`. Only the whole may pass 2**31."""
+
+    row: Array
+    row_length: int
+    offsets: Array
+    layout: Any
+    are_runs: bool  # whether the neighbours that a thread holds together are aligned neighbours in the array too
+
+
+def gather(array: Any, places: Places) -> Array:
+    """The elements at these places, which must all lie inside the array."""
+    if is_interpreted():
+        return array[...].reshape(-1, places.row_length)[places.row, places.offsets]
+
+    @plgpu.inline_mgpu(  # type: ignore[untyped-decorator]
+        arg_types=(_READ_ONLY, plgpu.Layout.WG_SPLAT(()), places.layout),
+        return_type=plgpu.ShapeDtypeStruct(places.offsets.shape, array.dtype, layout=places.layout),
+    )
+    def load(_: Any, source: Any, row: Any, offsets: Any) -> Any:
+        line = _line(source, row, places.row_length)
+        is_signed = True if jnp.issubdtype(array.dtype, jnp.integer) else None
+
+        def run(register: Any) -> Any:
+            kind = ir.VectorType.get(register.type.shape, line.type.element_type)
+            if places.are_runs:
+                return vector.load(kind, line, [_index(lanes(register)[0])])
+            return vector.from_elements(kind, [memref.load(line, [_index(each)]) for each in lanes(register)])
+
+        registers = np.vectorize(run, otypes=[object])(offsets.registers)
+        return mosaic.FragmentedArray(_registers=registers, _layout=offsets.layout, _is_signed=is_signed)
+
+    return load(array, places.row, plgpu.layout_cast(places.offsets, places.layout))
+
+
+def scatter(array: Any, places: Places, values: Array) -> None:
+    """Stores the values whose offsets are not negative."""
+    if is_interpreted():
+        offsets, values = places.offsets.reshape(-1), values.reshape(-1)
+        order = jnp.argsort(offsets < 0)
+
+        def store_one(number: Array, _: None) -> None:
+            address = places.row * places.row_length + offsets[order[number]]
+            array[jnp.unravel_index(address, array.shape)] = values[order[number]]
+
+        lax.fori_loop(0, jnp.sum(offsets >= 0), store_one, None)
+        return
+
+    @plgpu.inline_mgpu(  # type: ignore[untyped-decorator]
+        arg_types=(plgpu.RefType(), plgpu.Layout.WG_SPLAT(()), places.layout, places.layout)
+    )
+    def store(_: Any, target: Any, row: Any, offsets: Any, elements: Any) -> None:
+        line = _line(target, row, places.row_length)
+        for where, what in zip(offsets.registers.flat, elements.registers.flat, strict=True):
+            for offset, value in zip(lanes(where), [what] if places.are_runs else lanes(what), strict=False):
+                with mosaic.when(arith.cmpi(arith.CmpIPredicate.sge, offset, mosaic.c(0, offset.type))):
+                    (vector.store if places.are_runs else memref.store)(value, line, [_index(offset)])
+
+    store(array, places.row, *(plgpu.layout_cast(each, places.layout) for each in (places.offsets, values)))
+
+
+def into_cache(row: Any) -> None:
+    """Has the copy engine bring a contiguous row into the L2."""
+    if is_interpreted():
+        return
+    instruction = f"cp.async.bulk.prefetch.L2.global [$0], {math.prod(row.shape) * row.dtype.itemsize};"
+
+    @plgpu.inline_mgpu(arg_types=(_READ_ONLY,))  # type: ignore[untyped-decorator]
+    def ask(_: Any, source: Any) -> None:
+        with mosaic.single_thread():
+            pointer = mosaic.utils.memref_ptr(source)
+            llvm.inline_asm(ir.Type.parse("!llvm.void"), [pointer], instruction, "l", has_side_effects=True)
+
+    ask(row)
+
+
+def packed(tile: Array, layout: Any) -> Array:
+    """The same narrow floats, which the compiler must now hold side by side in 32-bit words.
+
+    `lax.optimization_barrier` would do that, but in JAX 0.11.2 it shuffles the words of registers that have several.
+    """
+    if is_interpreted():
+        return tile
+
+    def pin(register: Any) -> Any:
+        word, bits = ir.IntegerType.get_signless(32), mosaic.utils.bitwidth(register.type)
+        if bits % 32:
+            return register
+        words = vector.bitcast(ir.VectorType.get((bits // 32,), word), register)
+        pinned = [llvm.inline_asm(word, [each], "", "=r,0", has_side_effects=True) for each in lanes(words)]
+        return vector.bitcast(register.type, vector.from_elements(words.type, pinned))
+
+    @plgpu.inline_mgpu(  # type: ignore[untyped-decorator]
+        arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(tile.shape, tile.dtype, layout=layout)
+    )
+    def pack(_: Any, elements: Any) -> Any:
+        registers = np.vectorize(pin, otypes=[object])(elements.registers)
+        return mosaic.FragmentedArray(_registers=registers, _layout=elements.layout, _is_signed=None)
+
+    return pack(tile)
+
+
+def _line(array: Any, row: Any, length: int) -> Any:
+    rows = mosaic.memref_reshape(array, (math.prod(array.type.shape) // length, length))
+    return mosaic.memref_slice(rows, _index(row.registers.item()))
+
+
+def lanes(register: Any) -> list[Any]:
+    (count,) = register.type.shape
+    return [vector.extract(register, dynamic_position=[], static_position=[lane]) for lane in range(count)]
+
+
+def _index(offset: Any) -> Any:
+    return arith.index_cast(ir.IndexType.get(), offset)

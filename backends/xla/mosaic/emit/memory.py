@@ -1,0 +1,119 @@
+"""Finds a tile in its array, and moves it between there and the registers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from .....ir.analysis.transfers import Transfer
+from .....ir.expr import Const, Expr, Index, Read, apply, apply_all
+from ....evaluator import Array, Tile
+from ..plan.shared import BLOCK_ROWS, SharedForm
+from .elements import Places, gather, into_cache, scatter
+from .registers import Registers
+
+
+def load(array: Any, transfer: Transfer, here: Registers) -> Tile:
+    dims = here.dims(transfer.dims)
+    if not _is_plain(transfer, here):
+        return Tile(dims, gather(array, _places(transfer, here)))
+    source = _slice(array, transfer, here)
+    return Tile(dims, plgpu.load(source, layout=here.layout(dims), optimized=False) if dims else source[...])
+
+
+def prefetch(array: Any, transfer: Transfer, here: Registers) -> None:
+    """Only a hint, and only for a row that starts and ends on the copy engine's alignment."""
+    run_bytes = (here.plan.run_length(transfer, here.rows) or 1) * transfer.tensor.dtype.size_bytes
+    if transfer.is_contiguous and _is_plain(transfer, here) and run_bytes % transfer.alignment_bytes == 0:
+        into_cache(_slice(array, transfer, here))
+
+
+def store(array: Any, transfer: Transfer, here: Registers, tile: Tile) -> None:
+    dims = here.dims(transfer.dims)
+    value = here.spread(tile, dims)
+    if value.dtype == jnp.bool_:
+        value = jnp.where(value, 1, 0).astype(array.dtype)
+    value = here.laid_out(value, dims)
+    if not _is_plain(transfer, here):
+        scatter(array, _places(transfer, here), value)
+    elif dims and here.rows:
+        write(_slice(array, transfer, here), value)
+    else:
+        _slice(array, transfer, here)[...] = value
+
+
+def write(target: Any, value: Array) -> None:
+    """From the tensor cores' layout, in accesses of any size."""
+    if hasattr(plgpu, "store"):  # since JAX 0.12, a plain store must fill whole sectors
+        plgpu.store(target, value, optimized=False)
+    else:
+        target[...] = value
+
+
+def is_in_range(place: Read, here: Registers) -> Array | bool:
+    """Whether the scalar positions of a store lie inside its array."""
+    scalars = ((each, size) for each, size in zip(place.args, place.tensor.shape, strict=True) if not each.free)
+    tests = [apply("and", apply("ge", each, Const(0)), apply("lt", each, Const(size))) for each, size in scalars]
+    return here.evaluate([apply_all("and", tests)])[0].array if tests else True
+
+
+def slab_of(array: Any, transfer: Transfer, here: Registers, form: SharedForm, number: int) -> Any:
+    """The part of an array that one slab of a tile covers. It may hang over the array's edges."""
+    top, left = (here.window(index).start for index in transfer.dims)
+    rows = _unchecked(top, form.shape[0], 1 if form.has_slabs else BLOCK_ROWS)
+    columns = _unchecked(left + number * form.slab_columns, form.slab_columns, form.block_columns)
+    return _sliced(array, transfer, here, dict(zip(transfer.dims, (rows, columns), strict=True)))
+
+
+def _unchecked(start: Array, length: int, multiple: int) -> Any:
+    """Pallas refuses a slice that it can see is out of bounds, so it is not shown a constant."""
+    return pl.ds(pl.multiple_of(lax.add(jnp.int32(start), jnp.int32(0)), multiple), length)
+
+
+def _is_plain(transfer: Transfer, here: Registers) -> bool:
+    """Whether the tile is a slice, all of it inside the array, that threads can move in their own layout."""
+    is_inside = all(here.window(index).valid_stop is None for index in transfer.dims)
+    return is_inside and here.plan.run_length(transfer, here.rows) is not None
+
+
+def _slice(array: Any, transfer: Transfer, here: Registers) -> Any:
+    slices = {index: pl.ds(here.window(index).start, here.window(index).extent) for index in transfer.dims}
+    return _sliced(array, transfer, here, slices)
+
+
+def _sliced(array: Any, transfer: Transfer, here: Registers, slices: dict[Index, Any]) -> Any:
+    places: list[Any] = []
+    for position, size in zip(transfer.positions, transfer.tensor.shape, strict=True):
+        if size == 1:
+            continue
+        if isinstance(position, Index) and position.axis.size <= size:
+            places.append(slices[position] if position in slices else here.window(position).start)
+        else:  # out of range the value is undefined, but the access must not fault
+            places.append(lax.clamp(jnp.int32(0), here.evaluate([position])[0].array, jnp.int32(size - 1)))
+    return array.at[tuple(places) or (0,)]
+
+
+def _places(transfer: Transfer, here: Registers) -> Places:
+    """For any index map. No access may fault, so padding is loaded from offset 0, and not stored."""
+    dims, shape, run = here.dims(transfer.dims), transfer.tensor.shape, here.plan.run_length(transfer, here.rows) or 1
+    leading = transfer.leading
+
+    def row_major(positions: Sequence[Expr], sizes: Sequence[int]) -> Tile:
+        offset: Expr = Const(0)
+        for position, size in zip(positions, sizes, strict=True):
+            is_inside = transfer.is_sliced and position in dims  # or else it is padding
+            inside = position if is_inside else apply("min", apply("max", position, Const(0)), Const(size - 1))
+            offset = apply("add", apply("mul", offset, Const(size)), inside)
+        return here.evaluate([offset])[0]
+
+    padded = tuple(index for index in dims if here.window(index).valid_stop is not None)
+    offsets = Tile(dims, here.spread(row_major(transfer.positions[leading:], shape[leading:]), dims))
+    offsets = here.covering(offsets, padded, Const(-1 if transfer.is_store else 0))
+    row = row_major(transfer.positions[:leading], shape[:leading]).array
+    return Places(row, math.prod(shape[leading:]), offsets.array, here.layout(dims), are_runs=run > 1)

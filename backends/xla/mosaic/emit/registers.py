@@ -1,0 +1,219 @@
+"""Arithmetic on the tiles in the registers of one warpgroup."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from .....ir.expr import Apply, Combiner, Const, Dot, Expr, Index, Reduce, Reduction, Ref, combiner_of
+from .....ir.types import LARGEST_SIZE, DType
+from .....ir.walk import postorder, replace, with_args
+from ....evaluator import Array, Tile, Window
+from ...common.scalars import REDUCERS
+from ...common.stages import edges_in, without_edges
+from ..plan import Plan
+from .instructions import power, quotient, remainder
+from .layouts import Layouts, columns_of
+from .rewrites import as_exponential, as_multiply_add, in_base_two
+from .scalars import MOSAIC_OPERATIONS, float_divmod
+from .shared import InShared
+
+
+class Registers(Layouts):
+    operations = MOSAIC_OPERATIONS
+
+    def __init__(
+        self, plan: Plan, windows: Mapping[Index, Window], refs: dict[Ref, Tile], interior: bool | Array = False
+    ) -> None:
+        self._products: dict[Ref, Tile] = {}
+        super().__init__(plan, windows, ChainMap(self._products, refs), interior is True)
+        self._is_interior = None if isinstance(interior, bool) else interior  # if that is known only at run time
+        self._masks: dict[Expr, Expr] = {}  # the conditions with edges, by the names that stand in for them
+        self._contracted: set[Expr] = set()  # the products that are meant to join a multiply-add
+        self._rough: set[Expr] = set()  # the quotients and powers that need not be exact
+
+    def rewritten(self, values: list[Expr]) -> list[Expr]:
+        new: dict[Expr, Expr] = {}
+        for node in postorder(values):
+            new[node] = self._with_mask_put_off(with_args(node, [new[arg] for arg in node.args]))
+            if isinstance(node, Apply) and node.op in ("div", "pow") and self.plan.shortcuts.hides(node):
+                self._rough.add(new[node])
+            new[node] = self._cheaper(new[node])
+        return [new[value] for value in values]
+
+    def _with_mask_put_off(self, node: Expr) -> Expr:
+        match node:
+            case Apply("where", (condition, chosen, otherwise)) if self._is_interior is not None:
+                reduces = any(isinstance(each, Reduce | Dot) for each in postorder([condition]))
+                if edges_in([condition]) and not reduces:
+                    self._masks[name := Ref(f"#mask{len(self._masks)}", DType.BOOL, condition.free)] = condition
+                    return Apply("where", (name, chosen, otherwise))
+        return node
+
+    def _masked(self, node: Apply, chosen: Tile, otherwise: Tile) -> Tile:
+        """Works a mask out only at the edge of a loop."""
+        dims, mask = self.dims(node.free), self._masks[node.args[0]]
+
+        def under(condition: Expr) -> Array:
+            if isinstance(condition, Const):
+                return self.laid_out(self.spread(chosen if condition.value else otherwise, dims), dims)
+            return self.laid_out(
+                self.apply("where", [*self.evaluate([condition]), chosen, otherwise], dims).array, dims
+            )
+
+        return Tile(dims, lax.cond(self._is_interior, lambda: under(*without_edges([mask])), lambda: under(mask)))
+
+    def _cheaper(self, node: Expr) -> Expr:
+        if isinstance(node, Apply) and node.op == "pow" and node in self._rough:
+            node = as_exponential(node)
+        if not self.plan.shortcuts.may_approximate:
+            return node
+        node = in_base_two(node)
+        if exponential := as_multiply_add(node, self.plan.shortcuts.rough_scores):
+            self._contracted.add(exponential.args[0].args[0])
+            return exponential
+        return node
+
+    def settled(self, node: Expr, tile: Tile) -> Tile:
+        return tile if node in self._contracted else super().settled(node, tile)
+
+    def evaluate(self, exprs: Sequence[Expr]) -> list[Tile]:
+        """Tensor-core products go first: they take their operands as they lie, and add into what they are added to."""
+        found = {node: each for node in postorder(exprs) if (each := self.plan.shapes.product_in(node))}
+        outside = postorder(exprs, skip=found.__contains__)
+        outermost = [
+            node for node in dict.fromkeys([*exprs, *(arg for each in outside for arg in each.args)]) if node in found
+        ]
+        results: dict[Expr, Expr] = {}
+        for node in outermost:
+            tile = self._multiply(*found[node])
+            ref = results[node] = Ref(f"#{len(self._products)}", DType.F32, node.free)
+            self._products[ref] = tile
+        new = replace(exprs, results)
+        return super().evaluate([new[expr] for expr in exprs])
+
+    def node(self, node: Expr, args: list[Tile]) -> Tile:
+        if node in self._masks:
+            return Tile((), None)
+        if isinstance(node, Apply) and node.args[0] in self._masks:
+            return self._masked(node, *args[1:])
+        if isinstance(node, Apply) and node.op == "div":
+            return self.settled(node, self._divided(node, *args))
+        tile = super().node(node, args)
+        return self._over_cluster(node, [tile])[0] if isinstance(node, Dot) else tile
+
+    def reduction(self, node: Reduce, args: list[Tile]) -> list[Tile]:
+        return self._over_cluster(node, super().reduction(node, args))
+
+    def _over_cluster(self, node: Reduction, ours: list[Tile]) -> list[Tile]:
+        """Every block merges the blocks' results in the same order, so all get the same bits."""
+        if not self.cluster or self.plan.shapes.spread.isdisjoint(node.over):
+            return ours
+        results = zip(*(self.cluster.exchanged(tile.array) for tile in ours), strict=True)
+        merged = functools.reduce(functools.partial(self.merge, combiner_of(node)), map(list, results))
+        return [Tile((), array) for array in merged]
+
+    def apply(self, op: str, args: Sequence[Tile], dims: tuple[Index, ...] | None = None) -> Tile:
+        if op not in ("floordiv", "mod", "pow") or dims is None or args[0].array.dtype != jnp.float32:
+            return super().apply(op, args, dims)
+        layout, x, y = self._side_by_side(args, dims)
+        if op == "pow":
+            return Tile(dims, power(layout, x, y))
+        return Tile(dims, float_divmod(x, y, remainder(layout, x, y))[op == "mod"])
+
+    def _side_by_side(self, tiles: Sequence[Tile], dims: tuple[Index, ...]) -> list[Any]:
+        """The layout of a tile with these dimensions, and then the tiles in it."""
+        layout = self.layout(dims) if dims else plgpu.Layout.WG_SPLAT(())
+        return [layout, *(self.laid_out(self.spread(tile, dims), dims) for tile in tiles)]
+
+    def elementwise(self, op: str, arrays: Sequence[Array]) -> Array:
+        """Mosaic cannot select among tiles by a scalar, and these operations might."""
+        selects = op in ("where", "floordiv", "mod", "pow")
+        return super().elementwise(op, jnp.broadcast_arrays(*arrays) if selects else arrays)
+
+    def reduce(self, combiner: Combiner, arrays: Sequence[Array], axes: tuple[int, ...]) -> list[Array]:
+        if combiner.is_builtin:
+            reducer = REDUCERS[combiner.name]  # Mosaic takes one axis at a time
+            return [functools.reduce(lambda array, axis: reducer(array, axis=axis), axes[::-1], arrays[0])]
+        # An argmax or argmin is the extreme, which a NaN is too, and then the least position that has it.
+        values, positions = arrays
+        best = REDUCERS[combiner.name.removeprefix("arg")](values, axis=axes)
+        kept = [axis for axis in range(values.ndim) if axis not in axes]
+        has_it = (values == lax.broadcast_in_dim(best, values.shape, kept)) | (values != values)
+        return [best, jnp.min(jnp.where(has_it, positions, LARGEST_SIZE), axis=axes)]
+
+    def dot(self, precision: DType, left: Tile, right: Tile, over: tuple[Index, ...]) -> Tile:
+        product = self.apply("mul", [left, right])
+        axes = tuple(product.dims.index(index) for index in over)
+        kept = tuple(index for index in product.dims if index not in over)
+        return Tile(kept, jnp.sum(product.array, axis=axes) if axes else product.array)
+
+    def _divided(self, node: Apply, dividend: Tile, divisor: Tile) -> Tile:
+        """Where many elements have one divisor, they share its reciprocal."""
+        dims, one, known = self.dims(node.free), Tile((), jnp.float32(1)), node.args[1]
+        is_exact = node not in self._rough
+        if isinstance(known, Const) and 2.0**-100 < abs(known.value) < 2.0**100:
+            reciprocal = Tile((), jnp.float32(np.float32(1) / np.float32(known.value)))
+            is_exact &= abs(math.frexp(known.value)[0]) != 0.5
+        elif isinstance(known, Const) or divisor.dims == dims:
+            operands = [dividend, divisor]
+            return (
+                Tile(dims, quotient(*self._side_by_side(operands, dims))) if is_exact else self.apply("div", operands)
+            )
+        else:
+            reciprocal = self.apply("div", [one, divisor])
+            if is_exact:  # the plain exact division has a subroutine, and a call among whole tiles takes registers
+                reciprocal = Tile(divisor.dims, quotient(*self._side_by_side([one, divisor, reciprocal], divisor.dims)))
+        if is_exact:
+            return Tile(dims, quotient(*self._side_by_side([dividend, divisor, reciprocal], dims)))
+        return self.apply("mul", [dividend, reciprocal], dims)
+
+    def as_operand(self, ref: Ref, depth: Index) -> Tile:
+        """A tile for the tensor cores: in their format, and zero where its depth does not count."""
+        tile = self.refs[ref]
+        if self.window(depth).valid_stop is not None:
+            tile = self.covering(self.widen(tile), (depth,), Const(0.0))
+        return Tile(tile.dims, tile.array.astype(ref.stored.numpy))
+
+    def start_product(self, dot: Dot, accumulator: Any) -> int:
+        """Has the tensor cores add a product to an accumulator, and returns how many requests that took."""
+        left, right = self.plan.shapes.operands(dot)
+        (rows, columns), (depth,) = self.dims(dot.free), self.dims(dot.over)
+        a, b = self.refs[left].array, self.refs[right].array
+        shared = [each for each in (a, b) if isinstance(each, InShared)]  # the copy engine pads these with zeros
+        a = a if isinstance(a, InShared) else self.as_operand(left, depth).array
+        pieces = self.pieces((rows, depth, columns), shared, self.offset)
+        for cuts in pieces:
+            start, width = cuts[columns]
+            plgpu.wgmma(
+                accumulator if width == accumulator.shape[1] else accumulator.at[:, start : start + width],
+                a.piece((rows, depth), cuts) if isinstance(a, InShared) else columns_of(a, *cuts[depth]),
+                b.piece((depth, columns), cuts),
+            )
+        return len(pieces)
+
+    def accumulator(self, dot: Dot) -> Any:
+        return plgpu.ACC(self.shape(self.dims(dot.free)), jnp.float32)
+
+    def _multiply(self, dot: Dot, addend: Expr | None) -> Tile:
+        dims = self.dims(dot.free)
+
+        def into(accumulator: Any) -> None:
+            self.start_product(dot, accumulator)
+
+        def afresh(accumulator: Any) -> Array:
+            into(accumulator)
+            return accumulator[...]
+
+        if addend is None:
+            return Tile(dims, pl.run_scoped(afresh, self.accumulator(dot)))
+        return Tile(dims, pl.run_state(into)(plgpu.ACC.init(self.spread(self.evaluate([addend])[0], dims))))

@@ -1,0 +1,77 @@
+"""The scalar operations that Mosaic GPU lacks, written in those that it has."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import lax
+
+from ....evaluator import Array
+from ...common.scalars import OPERATIONS, Operations, binade, integer_power
+
+
+def _not(x: Array) -> Array:
+    """Mosaic's own goes through an integer, which it then cannot narrow to a bool."""
+    return x ^ (True if x.dtype == jnp.bool_ else -1)
+
+
+def _floor(x: Array) -> Array:
+    nearest = lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
+    return jnp.where(nearest > x, nearest - 1.0, nearest)
+
+
+def float_divmod(x: Array, y: Array, truncated: Array) -> tuple[Array, Array]:
+    """As Python has them, from the remainder of a division that rounds towards zero."""
+    is_late = (truncated != 0) & ((truncated < 0) ^ (y < 0))
+    quotient = lax.round((x - truncated) / y, lax.RoundingMethod.TO_NEAREST_EVEN)
+    quotient = jnp.where(y == 0, x / y, jnp.where(is_late, quotient - 1.0, quotient))
+    return quotient, jnp.where(is_late, truncated + y, truncated)
+
+
+def _log(x: Array) -> Array:
+    """The hardware's logarithm errs by a fixed amount, which is too much near 1. There, the series of 2 atanh(z)."""
+    z = (x - 1.0) / (x + 1.0)
+    return jnp.where(jnp.abs(z) < 0.125, z * _polynomial(z * z, (2, 2 / 3, 2 / 5, 2 / 7)), jnp.log(x))
+
+
+def _log1p(x: Array) -> Array:
+    """The ratio undoes the rounding of 1 + x."""
+    rounded = 1.0 + x
+    return jnp.where((rounded == 1.0) | (x == math.inf), x, _log(rounded) * (x / (rounded - 1.0)))
+
+
+def _erf(x: Array) -> Array:
+    """Formula 7.1.26 of Abramowitz and Stegun, good to 1.5e-7; near 0, where that is not enough, Taylor's series."""
+    t = 1.0 / (1.0 + 0.3275911 * jnp.abs(x))
+    tail = t * _polynomial(t, (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)) * jnp.exp(-x * x)
+    series = x * _polynomial(
+        x * x, [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(5)]
+    )
+    return jnp.where(jnp.abs(x) < 0.4, series, jnp.where(x < 0, tail - 1.0, 1.0 - tail))
+
+
+def _polynomial(x: Array, coefficients: Sequence[float]) -> Array:
+    return functools.reduce(lambda total, coefficient: total * x + coefficient, reversed(coefficients))
+
+
+def _log2(x: Array) -> Array:
+    """The hardware's is not even exact for a power of two."""
+    rough = jnp.where(jnp.abs(x - 1.0) < 0.25, _log(x) * math.log2(math.e), jnp.log2(x))
+    return jnp.where(x == binade(x), lax.round(rough, lax.RoundingMethod.TO_NEAREST_EVEN), rough)
+
+
+MOSAIC_OPERATIONS: Operations = {
+    **OPERATIONS,
+    "not": _not,
+    "erf": _erf,
+    "floor": _floor,
+    "pow": integer_power,
+    "log": _log,
+    "log2": _log2,
+    "log1p": _log1p,
+    "round_bf16": lambda x: x.astype(jnp.bfloat16).astype(jnp.float32),
+    "round_f16": lambda x: x.astype(jnp.float16).astype(jnp.float32),
+}

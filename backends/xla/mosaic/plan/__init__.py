@@ -1,0 +1,236 @@
+"""Maps a kernel onto a thread block, or says why it has no place there. It needs no JAX, and `listing.py` prints it.
+
+Up to three compute warpgroups divide the rows between them, and each runs the same stages. One more only loads.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+from .....ir.analysis.horizontal_fusion import horizontal_refusal
+from .....ir.analysis.limits import beyond_limits
+from .....ir.analysis.transfers import Transfer
+from .....ir.errors import Refusal, Unsupported
+from .....ir.expr import Dot, Expr, Index, Ref
+from .....ir.program import Launch, SpatialKernel, nests_of
+from .....ir.schedule import Assign, Controller, Engine, Kernel, Stage, Statement, Timing
+from .....ir.types import LARGEST_SIZE, DType, Tensor
+from .....ir.walk import refs_in
+from ...targets import HOPPER
+from .addressing import Recipes, recipes, without_unknown_bounds
+from .barriers import Barriers
+from .grid import Shares, Way
+from .padding import MATRIX_ROWS, THREADS, PaddedShapes
+from .routes import routes
+from .shared import SharedForm, bulk_form
+from .shortcuts import Shortcuts
+from .vectors import with_vectors_apart
+
+# A multiprocessor has 512 registers for each thread of a warpgroup. The loader hands most of its share to the others.
+_REGISTERS = {2: (40, 232), 3: (32, 160)}  # by the number of compute warpgroups: the loader's, and each of theirs
+_WIDEST_PRODUCT = {1: 256, 2: 256, 3: 192}  # likewise
+_WIDEST_ACCESS_BYTES = 16
+
+
+def plans_for(launch: Launch, multiprocessors: int = HOPPER.parallel_units) -> list[Plan] | Refusal:
+    """One for each nest."""
+    refusals = [horizontal_refusal(launch, HOPPER)] if isinstance(launch, SpatialKernel) else []
+    if refusal := next(filter(None, [*refusals, *(beyond_limits(nest, HOPPER) for nest in nests_of(launch))]), None):
+        return refusal
+    try:
+        return [Plan(nest, multiprocessors) for nest in nests_of(launch)]
+    except Unsupported as reason:
+        return Refusal(str(reason))
+
+
+class Plan:
+    def __init__(self, kernel: Kernel, multiprocessors: int) -> None:
+        if len({stage.worker for stage in kernel.stages if stage.engine is not Engine.COPY}) > 1:
+            raise Unsupported("its vector and matrix stages have different workers")
+        self.shapes = shapes = PaddedShapes(kernel)
+        self.kernel, vectors = with_vectors_apart(without_unknown_bounds(kernel, shapes), shapes)
+        self.loads = {each.ref: each for each in shapes.transfers if not each.is_store}
+        self.stores = {each.tensor: each for each in shapes.transfers if each.is_store}
+
+        self.forms, self.prepared = routes(self.kernel, shapes, vectors)
+        self.inbound = [ref for ref in self.forms if ref not in self.prepared]
+        self.has_loader = any(self.loads[ref].is_early for ref in self.inbound)
+        self.addressing = self._addressing()
+        self.in_registers = self._in_registers()
+        self.prepared = {ref: each for ref, each in self.prepared.items() if each.depth or ref in self.in_registers}
+        self.workers = shapes.row_workers(self.in_registers)
+        self.registers = _REGISTERS.get(self.workers) if self.has_loader else None
+        self.outbound = self._outbound()
+        self._check_tiles()
+        for transfer in shapes.transfers:
+            self._check_transfer(transfer)
+
+        self.kernel = self.kernel.rebuilt(self._pipelined_if_ready)
+        self.barriers = Barriers(self.kernel.controllers, self.inbound, self.reads)
+        self.shares = Shares(shapes, multiprocessors)
+        self.hoisted = shapes.invariant_stages if self.shares.are_several_to_a_block else []
+        self.prefetched = shapes.varying_loads if self.hoisted and kernel.grid.prefetches else []
+        self.shortcuts = Shortcuts(self.kernel, shapes.products)
+        dots = (node for node in self.in_registers if isinstance(node, Dot) and node not in shapes.products)
+        self.vector_operands = {arg for dot in dots for arg in dot.args}
+
+    def departures(self) -> Iterator[tuple[str, str]]:
+        """Where the generated kernel does other than its schedule shows, and why."""
+        scheduled = self.shapes.kernel
+        for tensor in (each for each in (*scheduled.reads, *scheduled.writes) if each.dtype is DType.BOOL):
+            yield "takes one more launch", f"'{tensor.name}' is converted between bools and bytes"
+        for ref, load in self.loads.items():
+            if load.is_early and load.is_staged and ref not in self.inbound:
+                reason = "moves only rows that are multiples of 16 bytes" if load.is_sliced else "cannot gather"
+                yield f"does not load '{load.tensor.name}' ahead", f"the copy engine {reason}"
+        for loop, run in zip(scheduled.controllers, self.kernel.controllers, strict=True):
+            if loop.bounds and not run.bounds:
+                yield f"runs every tile of '{run.ranges[0].index}'", "the loader cannot work out its bounds"
+            if loop.timed(Timing.LATE) and not run.timed(Timing.LATE):
+                yield f"runs the stages over '{run.ranges[0].index}' in turn", str(self._pipeline_fault(loop))
+        for each, way in self.shares.ways.items():
+            if each.index is scheduled.grid.paired and way is not Way.PAIRED:
+                yield f"does not pair the tiles of '{each.index}'", way.value
+        if scheduled.grid.prefetches and not self.prefetched:
+            yield "prefetches nothing", "only a block that takes several one-sided tiles, with work in common, can"
+
+    def reads(self, child: Stage | Controller) -> list[Ref]:
+        """What a stage or a loop consumes, the sources of the operands that it prepares included."""
+        stages = [child] if isinstance(child, Stage) else child.stages
+        prepared = (self.prepared[ref] for stage in stages for ref in stage.produces if ref in self.prepared)
+        return [*child.consumes, *(ref for each in prepared for ref in each.consumes)]
+
+    def is_read_by_threads(self, ref: Ref) -> bool:
+        return ref in self.in_registers or any(ref in each.consumes for each in self.prepared.values())
+
+    def is_computed(self, statement: Statement) -> bool:
+        """Whether the compute warpgroups run it on their own rows."""
+        if not isinstance(statement, Assign):
+            return True
+        return statement.target in self.in_registers and not self._comes_through_shared(statement.target)
+
+    def vector_width(self, index: Index) -> int:
+        """How many neighbours along a one-dimensional tile a thread holds, so that it moves them in one access."""
+        transfers = [each for each in self.shapes.transfers if index in each.dims and each.is_sliced]
+        if not all(each.is_contiguous for each in transfers):
+            return 1
+        widest = _WIDEST_ACCESS_BYTES // max((each.tensor.dtype.size_bytes for each in transfers), default=4)
+        shapes = self.shapes
+        share = shapes.extents[index] // (THREADS * (shapes.blocks if index in shapes.spread else 1))
+        return math.gcd(widest, share, shapes.tiles[index], index.axis.size, *(each.pitch for each in transfers))
+
+    def run_length(self, transfer: Transfer, rows: Index | None) -> int | None:
+        """How many neighbours a thread holds together, if it can move them in one access."""
+        dims = transfer.dims
+        if not transfer.is_sliced:
+            return None
+        if rows is None:
+            return self.vector_width(dims[0]) if dims else 1
+        if all(index is rows for index in dims):
+            return 1
+        is_even = transfer.has_aligned_pairs and self.shapes.tiles[dims[-1]] % 2 == 0
+        return 2 if transfer.is_contiguous and dims[-1] is not rows and is_even else None
+
+    def _comes_through_shared(self, node: Expr) -> bool:
+        return node in self.forms or node in self.prepared
+
+    def _outbound(self) -> dict[Tensor, SharedForm]:
+        """Each warpgroup sends its own rows. What the copy engine cannot move goes straight from the registers."""
+        forms = {}
+        for tensor, store in self.stores.items():
+            if form := bulk_form(store, self.shapes):
+                shares = (self.workers if index is self.shapes.rows else 1 for index in form.dims)
+                shape = tuple(side // share for side, share in zip(form.shape, shares, strict=True))
+                forms[tensor] = dataclasses.replace(form, shape=shape)
+        return forms
+
+    def _addressing(self) -> Recipes:
+        if self.shapes.rows is None:
+            return {}
+        early = (self.loads[ref] for ref in self.inbound if self.loads[ref].is_early)
+        values = [*self.kernel.bounds, *(position for load in early for position in load.positions)]
+        if (found := recipes(values, self.kernel, self.shapes)) is None:
+            raise Unsupported("the loader cannot work out one of its addresses")
+        return found
+
+    def _in_registers(self) -> set[Expr]:
+        """Every value that threads hold, apart from those behind prepared operands and addresses."""
+        shapes = self.shapes
+        statements = [each for stage in self.kernel.stages for each in stage.statements]
+        assigned: dict[Expr, Expr] = {each.target: each.value for each in statements if isinstance(each, Assign)}
+        pending = [each.value for each in statements if not isinstance(each, Assign)]
+        pending += self.kernel.bounds
+        pending += refs_in(position for store in self.stores.values() for position in store.positions)
+        pending += [ref for each in self.prepared.values() for ref in each.consumes if not shapes.span(ref)]
+        pending += refs_in(position for ref in self.inbound for position in self.loads[ref].positions)
+        held: set[Expr] = set()
+        while pending:
+            if (node := pending.pop()) in held or node in self.addressing:
+                continue
+            held.add(node)
+            if isinstance(node, Dot) and shapes.is_matrix_product(node):
+                pending += [arg for arg in node.args if arg not in self.forms]
+            else:
+                pending += [assigned[node]] if node in assigned and not self._comes_through_shared(node) else node.args
+        return held
+
+    def _check_tiles(self) -> None:
+        shapes, widest = self.shapes, _WIDEST_PRODUCT[self.workers]
+        for node in self.in_registers:
+            shapes.require_rows(shapes.span(node), shapes.rows)
+        if any(
+            shapes.extents[each] > widest
+            for dot in shapes.products
+            for each in shapes.span(dot)
+            if each is not shapes.rows
+        ):
+            raise Unsupported(f"a product is more than {widest} columns wide")
+
+    def _check_transfer(self, transfer: Transfer) -> None:
+        shapes, ref, tensor = self.shapes, transfer.ref, transfer.tensor
+        if (
+            form := self.outbound.get(tensor)
+            if transfer.is_store
+            else self.forms.get(ref)
+            if ref in self.inbound
+            else None
+        ):
+            # Threads transpose 64 rows at a time. The tensor cores, and a store, take all of a warpgroup's at once.
+            heights = {each.dims[0]: MATRIX_ROWS for each in self.prepared.values() if ref in each.consumes}
+            if shapes.rows and (transfer.is_store or any(ref in dot.args for dot in shapes.products)):
+                heights[shapes.rows] = shapes.extents[shapes.rows] // self.workers
+            if form.slab_columns % heights.get(form.dims[1], 1):
+                raise Unsupported(f"it can transpose a tile of '{tensor.name}' only if its sizes are multiples of 64")
+        elif transfer.dims:
+            users = (each for each in self.prepared.values() if any(ref is one.target for one in each.statements))
+            runs = [self.run_length(transfer, rows) for rows in (shapes.rows, *(each.dims[0] for each in users))]
+            parts = tensor.shape[: transfer.leading], tensor.shape[transfer.leading :]
+            if (None in runs or any(map(shapes.may_overhang, transfer.dims))) and max(
+                map(math.prod, parts)
+            ) > LARGEST_SIZE:
+                raise Unsupported(f"'{tensor.name}' is too large to be addressed element by element")
+
+    def _pipelined_if_ready(self, loop: Controller) -> Controller:
+        if not loop.timed(Timing.LATE) or not self._pipeline_fault(loop):
+            return loop
+        return dataclasses.replace(
+            loop, body=tuple(dataclasses.replace(each, timing=Timing.IN_TURN) for each in loop.stages)
+        )
+
+    def _pipeline_fault(self, loop: Controller) -> str | None:
+        """Two trips' tiles are held at once, so the loader must be able to run ahead with each."""
+        early = loop.timed(Timing.EARLY)
+        for stage in (
+            each for each in (*early, *loop.timed(Timing.LATE)) if not self.shapes.product_in(each.values[0])
+        ):
+            return f"'{stage.name}' is no work for the tensor cores"
+        afterwards = {ref for child in loop.body[loop.body.index(early[0]) :] for ref in child.produces}
+        for each in loop.buffers:
+            is_needed = each.ref in self.forms or any(
+                each.ref in afterwards.intersection(one.consumes) for one in early
+            )
+            if is_needed and not (each.ref in self.inbound and self.loads[each.ref].is_early and each.slots > 1):
+                return f"the loader does not run ahead with '{each.ref.name}'"
+        return None

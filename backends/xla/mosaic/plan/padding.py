@@ -1,0 +1,56 @@
+"""How long each side of a tile is on the chip. One that the hardware does not take as it is gets padded.
+
+A tile in registers takes one of two forms. If none has more than one side, a single warpgroup spreads each over its
+128 threads, and a cluster of blocks shares a very long one. Otherwise they take the tensor cores' layout.
+"""
+
+from __future__ import annotations
+
+import math
+
+from .....ir.analysis.tile_shapes import TileShapes
+from .....ir.expr import Index
+from .....ir.schedule import Kernel, Range
+from ...targets import HOPPER
+
+THREADS = 128  # in a warpgroup
+MATRIX_ROWS = 64  # of one tensor-core instruction
+_LONGEST_RUN = 8  # of neighbours that a thread moves in one access
+
+
+class PaddedShapes(TileShapes):
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel, HOPPER)
+        # The copy engine reads zeros past the end of an array. Threads cannot, so without it a ragged tile slides back.
+        self._overhangs = bool(self.products) or any(each.is_staged for each in self.transfers)
+        self.blocks = max((HOPPER.local.units_for(self.tiles[index]) for index in self.spread), default=1)
+        self.extents = {index: self._padded(index, tile) for index, tile in self.tiles.items()}
+
+    def pad(self, index: Index, multiple: int) -> None:
+        self.extents[index] = _round_up(self.extents[index], multiple)
+
+    def is_padded(self, index: Index) -> bool:
+        return self.extents[index] > self.tiles[index]
+
+    def slides(self, each: Range) -> bool:
+        return each.is_ragged and not self._overhangs and not self.is_padded(each.index)
+
+    def may_overhang(self, index: Index) -> bool:
+        """Whether some tile reaches past the positions that count."""
+        return self.is_padded(index) or (self._overhangs and index.axis.size % self.tiles[index] != 0)
+
+    def _padded(self, index: Index, tile: int) -> int:
+        if tile == 1:
+            return 1
+        if index in self.spread:
+            return _round_up(tile, self.blocks * THREADS * math.gcd(tile, _LONGEST_RUN))
+        if self.rows is None or index is self.rows:
+            return _round_up(tile, MATRIX_ROWS if self.rows else THREADS)
+        if not self._overhangs:
+            return _round_up(tile, 8)
+        # A product sums 16 positions at a time. Going on to 32 halves the number of slabs in shared memory.
+        return _round_up(tile, 16 if tile < 16 or tile % 16 == 0 else 32)
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple

@@ -1,0 +1,82 @@
+"""Lays tiles out in shared memory, and finds which of them the copy engine can move.
+
+The tensor cores want a tile in swizzled blocks of 8 rows. The copy engine can cut an array into such blocks only if
+they divide it. Otherwise the tile is kept as *slabs*, each one block wide: the blocks of a slab are just its rows in
+order, which the copy engine moves at any length.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from .....ir.analysis.transfers import Transfer
+from .....ir.expr import Index
+from .....ir.types import DType
+from .padding import MATRIX_ROWS, PaddedShapes
+
+BLOCK_ROWS = 8
+WIDEST_SWIZZLE_BYTES = 128
+_SWIZZLES_BYTES = (128, 64, 32)
+_LONGEST_SIDE = 256  # of a tile for the copy engine
+
+
+@dataclass(frozen=True)
+class SharedForm:
+    dims: tuple[Index, ...]  # in memory order
+    shape: tuple[int, ...]
+    dtype: DType
+    swizzle_bytes: int
+    has_slabs: bool = False
+
+    @property
+    def block_columns(self) -> int:
+        return self.swizzle_bytes // self.dtype.size_bytes
+
+    @property
+    def slab_columns(self) -> int:
+        return self.block_columns if self.has_slabs else self.shape[1]
+
+    @property
+    def slabs(self) -> int:
+        return self.shape[1] // self.slab_columns
+
+
+def operand_form(
+    dims: tuple[Index, ...], dtype: DType, shapes: PaddedShapes, widest_bytes: int = WIDEST_SWIZZLE_BYTES
+) -> SharedForm | None:
+    """The tensor cores step through a product's depth by the swizzle's width, whichever side of the tile that is."""
+    shape = tuple(shapes.extents[index] for index in dims)
+    fitting = (
+        swizzle
+        for swizzle in _SWIZZLES_BYTES
+        if math.gcd(widest_bytes, math.gcd(*shape) * dtype.size_bytes) % swizzle == 0
+    )
+    return next((SharedForm(dims, shape, dtype, swizzle) for swizzle in fitting), None)
+
+
+def bulk_form(transfer: Transfer, shapes: PaddedShapes, widest_bytes: int = WIDEST_SWIZZLE_BYTES) -> SharedForm | None:
+    """The form in which the copy engine can move a tile, if there is one."""
+    dtype = transfer.tensor.dtype
+    if not transfer.is_bulk or (transfer.is_store and dtype is DType.BOOL):
+        return None
+    if dtype.size_bytes == 1 and transfer.dims[1] is shapes.rows:
+        return None  # threads cannot transpose bytes on their way to or from shared memory
+    if any(_overhangs_data(transfer, index, shapes) for index in transfer.dims):
+        return None
+    if (form := operand_form(transfer.dims, dtype, shapes, widest_bytes)) is None:
+        return None
+    rows, columns = map(transfer.length, transfer.dims)
+    if rows % BLOCK_ROWS == 0 and columns % form.block_columns == 0:
+        return form
+    splits_rows = transfer.dims[1] is shapes.rows and form.block_columns != MATRIX_ROWS
+    if splits_rows or form.shape[0] > _LONGEST_SIDE:
+        return None
+    return SharedForm(form.dims, form.shape, dtype, form.swizzle_bytes, has_slabs=True)
+
+
+def _overhangs_data(transfer: Transfer, index: Index, shapes: PaddedShapes) -> bool:
+    """Whether a tile's padding lies inside the array, where the copy engine would neither read zeros nor hold back."""
+    if index in shapes.cut and shapes.is_padded(index):
+        return True
+    return index.axis.size < transfer.length(index) and index.axis.size % shapes.extents[index] != 0

@@ -1,0 +1,1 @@
+"""From what the user passes to checked options and typed arrays."""

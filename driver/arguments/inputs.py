@@ -1,0 +1,76 @@
+"""Fills in the inputs that the user left out: from the program's samples, or else with seeded random values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from ...backends.memory import require_memory
+from ...backends.reference import meaning
+from ...dsl import Parameter
+from ...ir.errors import Error
+from ...ir.program import Program
+from ...ir.types import DType, Tensor
+from ..loading import Loaded
+from .arrays import Array, as_array, convert
+
+_WIDEST_ELEMENT_BYTES = 8
+
+
+def complete_inputs(
+    loaded: Loaded,
+    program: Program,
+    arguments: Mapping[Parameter, Any],
+    needed: Collection[str],
+    keep_jax: bool,
+    seed: int,
+) -> list[Array | None]:
+    """An array of the declared type for each `needed` input, and None for the others, which take no memory."""
+    inputs = dict(zip(loaded.parameters, program.arguments, strict=True))
+    wanted = [parameter for parameter, tensor in inputs.items() if tensor.name in needed]
+    arrays = make_inputs(loaded, program, [parameter for parameter in wanted if parameter not in arguments], seed)
+    for parameter in wanted:
+        if parameter in arguments:
+            given = as_array(arguments[parameter], parameter)
+            arrays[parameter] = convert(given, inputs[parameter].dtype, parameter, keep_jax)
+    return [arrays.get(parameter) for parameter in inputs]
+
+
+def make_inputs(
+    loaded: Loaded, program: Program, parameters: Collection[Parameter], seed: int | None
+) -> dict[Parameter, Array]:
+    """Arrays for some of the parameters. With no `seed`, one that has no sample is an error."""
+    inputs = dict(zip(loaded.parameters, program.arguments, strict=True))
+    missing = {parameter: inputs[parameter] for parameter in parameters}
+    samples = {definition.tensor: definition for definition in program.samples}
+    for parameter, tensor in missing.items():
+        if seed is None and tensor not in samples:
+            raise Error(f"no array was given for '{parameter.name}', and it has no sample", parameter.span)
+    _require_room(missing)
+    made = {}
+    for parameter, tensor in missing.items():
+        if tensor in samples:
+            values = meaning.sample(samples[tensor])
+        else:
+            # A stream for each input, so that giving one input does not change what is drawn for the others.
+            values = _draw(tensor, np.random.default_rng([seed or 0, program.arguments.index(tensor)]))
+        made[parameter] = np.asarray(values).astype(tensor.dtype.numpy, copy=False)
+    return made
+
+
+def _require_room(missing: Mapping[Parameter, Tensor]) -> None:
+    if missing:
+        largest = max(missing, key=lambda parameter: missing[parameter].size_bytes)
+        # One array at a time also exists in a wider type, before it is rounded.
+        scratch_bytes = math.prod(missing[largest].shape) * _WIDEST_ELEMENT_BYTES
+        needed_bytes = sum(tensor.size_bytes for tensor in missing.values()) + scratch_bytes
+        require_memory(needed_bytes, "making the sample inputs", largest.span)
+
+
+def _draw(tensor: Tensor, generator: np.random.Generator) -> Array:
+    if tensor.dtype.is_float:
+        return generator.standard_normal(tensor.shape, dtype=np.float32)
+    return generator.integers(0, 2 if tensor.dtype is DType.BOOL else 10, tensor.shape, dtype=np.int32)

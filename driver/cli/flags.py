@@ -1,0 +1,229 @@
+"""The command line's flags, and how they turn into the options of `jit`."""
+
+import dataclasses
+import itertools
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, TypeVar
+
+import typer
+
+from ..output.terminal import printable
+
+Value = TypeVar("Value")
+Setting = bool | int | float | str
+
+_MOST_POINTS = 1000
+
+
+def _flag(name: str, metavar: str | None, text: str) -> Any:
+    return typer.Option(name, metavar=metavar, help=text, show_default=False)
+
+
+Inputs = Annotated[
+    list[str] | None,
+    _flag("--input", "[NAME=]FILE", "An array, as q=q.npy, or a .npz or .safetensors file of them. Repeatable."),
+]
+Seed = Annotated[
+    int, typer.Option("--seed", min=0, metavar="N", help="Seeds the inputs that have neither an array nor a sample.")
+]
+Json = Annotated[bool, _flag("--json", None, "Print JSON instead of text.")]
+Csv = Annotated[bool, _flag("--csv", None, "Print CSV instead of text.")]
+Html = Annotated[str | None, _flag("--html", "FILE.html", "Save a page with the table, pictures and charts.")]
+Picture = Annotated[
+    str, typer.Option("--output", "-o", metavar="FILE.svg", help="The picture to write: .svg, .png, .pdf or .dot.")
+]
+View = Annotated[
+    Literal["graph", "schedule", "floorplan"],
+    typer.Option("--view", help="The graph with its kernels, their stages and slots, or their places on the chip."),
+]
+Kernel = Annotated[str | None, _flag("--kernel", "NAME", "Draw only this kernel or nest, in full.")]
+Output = Annotated[str | None, _flag("--output", "FILE.npz", "Save the results as out0, out1, ...")]
+Trace = Annotated[str | None, _flag("--trace", "FILE.json", "On rdu, save a timeline that Perfetto opens.")]
+TimingOnly = Annotated[bool, _flag("--timing-only", None, "On rdu, count cycles without computing the results.")]
+Check = Annotated[bool, _flag("--check", None, "Fail unless the results agree with the numpy back end.")]
+After = Annotated[
+    str | None, _flag("--after", "PASS", "The IR after this pass (or parse, or all) instead of after the last.")
+]
+Diff = Annotated[bool, _flag("--diff", None, "Print what each pass changed, or the one that --after names.")]
+Plan = Annotated[bool, _flag("--plan", None, "Print how each kernel is mapped onto a GPU instead of the IR.")]
+Code = Annotated[bool, _flag("--code", None, "Print what the back end generated instead of the IR.")]
+
+
+@dataclass(frozen=True)
+class Common:
+    """What every command takes: a program, and how to compile it. Each field is a flag."""
+
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A .hr or .hrir file, or the name of a bundled example.")]
+    entry: Annotated[str | None, _flag("--entry", "NAME", "The function to compile; by default the last.")] = None
+    backend: Annotated[str | None, _flag("--backend", "NAME", "xla, rdu (the emulator) or numpy (the reference).")] = (
+        None
+    )
+    target: Annotated[str | None, _flag("--target", "NAME", "On xla, the device: cpu, hopper or tpu.")] = None
+    chip: Annotated[str | None, _flag("--chip", "NAME", "On rdu: plasticine, sn40l, or a TOML file.")] = None
+    chip_settings: Annotated[
+        list[str] | None, _flag("--set", "KEY=VALUE", "A figure of the chip, as dram.channels=1. Repeatable.")
+    ] = None
+    sizes: Annotated[list[str] | None, _flag("--size", "AXIS=N", "The size of an axis. Repeatable.")] = None
+    constants: Annotated[list[str] | None, _flag("--const", "NAME=X", "The value of a constant. Repeatable.")] = None
+    types: Annotated[
+        list[str] | None, _flag("--type", "NAME=TYPE", "The type of a parameter, or of out0, out1, ... Repeatable.")
+    ] = None
+    no_fuse: Annotated[bool, _flag("--no-fuse", None, "Keep one kernel for each pattern.")] = False
+    no_pipeline: Annotated[bool, _flag("--no-pipeline", None, "One slot for each buffer; stages take turns.")] = False
+    tile: Annotated[list[str] | None, _flag("--tile", "AXIS=N", "The tile of loops over an axis. Repeatable.")] = None
+    buffers: Annotated[int | None, _flag("--buffers", "N", "The slots of each buffer between two workers.")] = None
+    no_loop_kernels: Annotated[bool, _flag("--no-loop-kernels", None, "On rdu, launch each trip of a loop.")] = False
+    donate: Annotated[list[str] | None, _flag("--donate", "NAME", "An input to update in place. Repeatable.")] = None
+    shard: Annotated[
+        list[str] | None, _flag("--shard", "AXES=N", "Spread axes over N devices, as head,hidden=8. Repeatable.")
+    ] = None
+    no_overlap: Annotated[bool, _flag("--no-overlap", None, "On rdu, make compute wait for each collective.")] = False
+    plugins: Annotated[list[str] | None, _flag("--plugin", "FILE.py", "Runs the passes in a file. Repeatable.")] = None
+    passes: Annotated[str | None, _flag("--passes", "A,B,C", "The whole pipeline, with a plug-in's passes.")] = None
+
+    def options(self) -> dict[str, Any]:
+        """The keyword arguments for `jit` or `compare`."""
+        return {
+            "backend": self.backend,
+            "target": self.target,
+            "sizes": _assignments(self.sizes, int, "--size", "seq=4096"),
+            "constants": _assignments(self.constants, _number, "--const", "window=256"),
+            "types": self.given_types(),
+            "fuse": not self.no_fuse,
+            "pipeline": not self.no_pipeline,
+            "tile": _assignments(self.tile, int, "--tile", "kv=64"),
+            "buffers": self.buffers,
+            "loop_kernels": not self.no_loop_kernels,
+            "donate": [name.strip() for names in self.donate or () for name in names.split(",")],
+            "shard": {
+                tuple(axis.strip() for axis in axes.split(",")): devices
+                for axes, devices in _assignments(self.shard, int, "--shard", "head=4").items()
+            },
+            "overlap": not self.no_overlap,
+            "passes": self._passes(),
+            "chip": self._chip(),
+        }
+
+    def given_types(self) -> dict[str, str]:
+        return _assignments(self.types, str, "--type", "x=bf16")
+
+    def points(self) -> list[dict[str, Setting]]:
+        """Every combination of the values that flags list, as in `--size seq=256,512`. The last varies fastest."""
+        listed: dict[str, list[Setting]] = {}
+        for field, sweepable in _SWEEPABLE.items():
+            for name, text in _assignments(getattr(self, field), str, sweepable.flag, sweepable.example).items():
+                if "," in text:
+                    listed[sweepable.prefix + name] = sweepable.values(name, text)
+        if (count := math.prod(map(len, listed.values()))) > _MOST_POINTS:
+            raise typer.BadParameter(f"the sweep has {count:,} points, and the most is {_MOST_POINTS:,}")
+        return [dict(zip(listed, values, strict=True)) for values in itertools.product(*listed.values())]
+
+    def at(self, point: Mapping[str, Setting]) -> "Common":
+        """The flags of one point of a sweep."""
+
+        def chosen(text: str, prefix: str) -> str:
+            name, _, value = text.partition("=")
+            return f"{name}={point[prefix + name.strip()]}" if "," in value else text
+
+        changes: dict[str, Any] = {
+            field: [chosen(text, sweepable.prefix) for text in getattr(self, field) or ()]
+            for field, sweepable in _SWEEPABLE.items()
+        }
+        return dataclasses.replace(self, **changes)
+
+    def sweeps_only_the_chip(self) -> bool:
+        swept = [
+            field for field in _SWEEPABLE if any("," in text.partition("=")[2] for text in getattr(self, field) or ())
+        ]
+        return swept == ["chip_settings"]
+
+    def _passes(self) -> object:
+        from .plugins import chosen_passes  # not at the top, which `--help` waits for
+
+        return chosen_passes(self.plugins or (), self.passes)
+
+    def _chip(self) -> object:
+        settings = _assignments(self.chip_settings, str, "--set", "dram.channels=1")
+        if not settings:
+            return self.chip
+        from ...backends.rdu.chip import load_chip  # not at the top, which `--help` waits for
+
+        return load_chip("plasticine" if self.chip is None else self.chip, settings)
+
+
+def _assignments(texts: list[str] | None, read: Callable[[str], Value], flag: str, example: str) -> dict[str, Value]:
+    values: dict[str, Value] = {}
+    for text in texts or ():
+        name, _, value = (part.strip() for part in text.partition("="))
+        malformed = typer.BadParameter(f"'{printable(text)}' is not of the form {example}", param_hint=flag)
+        if not name or not value:
+            raise malformed
+        if re.search(r",[^,=]+=", value):
+            raise typer.BadParameter(f"'{printable(text)}' sets several names; repeat {flag} for each", param_hint=flag)
+        if name in values:
+            raise typer.BadParameter(f"'{printable(name)}' is given twice", param_hint=flag)
+        try:
+            values[name] = read(value)
+        except ValueError:
+            if "," in value:
+                message = f"'{printable(text)}' lists several values, and only compare sweeps over them"
+                raise typer.BadParameter(message, param_hint=flag) from None
+            raise malformed from None
+    return values
+
+
+def _number(text: str) -> bool | int | float:
+    if text in ("True", "False"):
+        return text == "True"
+    try:
+        return int(text)
+    except ValueError:
+        return float(text)
+
+
+def _figure(text: str) -> Setting:
+    """Which type a key of the chip's file has is for the chip to say."""
+    try:
+        number = _number(text)
+    except ValueError:
+        return text
+    return number if math.isfinite(number) and not isinstance(number, bool) else text
+
+
+@dataclass(frozen=True)
+class _Sweepable:
+    flag: str
+    example: str
+    read: Callable[[str], Setting]
+    prefix: str = ""  # of its names in a point, since an axis has both a size and a tile
+
+    def values(self, name: str, text: str) -> list[Setting]:
+        def wrong(reason: str) -> typer.BadParameter:
+            return typer.BadParameter(f"'{printable(f'{name}={text}')}' {reason}", param_hint=self.flag)
+
+        parts = [part.strip() for part in text.split(",")]
+        if any(re.fullmatch(r"0\d\d", part) for part in parts):
+            raise wrong("would be a sweep; write a large number without commas")
+        try:
+            values = [self.read(part) for part in parts]
+        except ValueError:
+            values = []
+        if not values or "" in parts:
+            raise wrong(f"is not of the form {self.example}")
+        if any(isinstance(value, float) and not math.isfinite(value) for value in values):
+            raise wrong("lists a value that is not finite")
+        if len(set(values)) < len(values):
+            raise wrong("lists a value twice")
+        return values
+
+
+_SWEEPABLE = {  # by their fields in `Common`
+    "sizes": _Sweepable("--size", "seq=256,512", int),
+    "constants": _Sweepable("--const", "window=128,256", _number),
+    "tile": _Sweepable("--tile", "kv=32,64", int, prefix="tile."),
+    "shard": _Sweepable("--shard", "head=2,4", int, prefix="shard."),
+    "chip_settings": _Sweepable("--set", "dram.channels=1,2", _figure),
+}

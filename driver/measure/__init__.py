@@ -1,0 +1,1 @@
+"""Runs a program, and checks and reports what it did."""

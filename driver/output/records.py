@@ -1,0 +1,173 @@
+"""What a run reports. The fields are the same in Python and in JSON, and one that does not apply is None."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any
+
+from ...backends.protocol import Activity, Executable, KernelRun, Measurement
+from ...ir.analysis.counts import collectives_of, kernel_cost, tiles_of
+from ...ir.program import Launch, Loop, Program, all_steps
+
+
+class _Record(Mapping[str, Any]):
+    """A dataclass whose fields can be read as attributes, or by key as in the JSON."""
+
+    def __getitem__(self, key: str) -> Any:
+        return vars(self)[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(vars(self))
+
+    def __len__(self) -> int:
+        return len(vars(self))
+
+
+@dataclass(frozen=True, eq=False)
+class StageReport(_Record):
+    """A stage, or a controller and its children. Counts are of all calls, on average over the kernel's copies."""
+
+    name: str
+    kind: str
+    firings: int
+    busy_cycles: int
+    starved_cycles: int  # waiting for a producer
+    blocked_cycles: int  # waiting for a consumer
+    units: dict[str, int]  # of one copy
+    children: list[StageReport]
+
+
+@dataclass(frozen=True, eq=False)
+class KernelReport(_Record):
+    """One kernel. Bytes, FLOPs and cycles are those of one call. Only a simulation fills the fields after `flops`.
+
+    A `while` inside the kernel counts for one trip in the bytes and the FLOPs.
+    """
+
+    name: str
+    lines: list[int]
+    emitter: str | None
+    tiles: dict[str, int]
+    dram_bytes: int
+    flops: int
+    cycles: int | None = None
+    calls: int | None = None
+    units: dict[str, int] | None = None  # of all copies
+    copies: int | None = None
+    bottleneck: str | None = None
+    dram_utilisation: float | None = None
+    row_hit_rate: float | None = None
+    stages: StageReport | None = None  # the root of the controller tree
+
+
+@dataclass(frozen=True, eq=False)
+class CollectiveReport(_Record):
+    """One collective. Only a simulation fills `cycles` and `hidden`."""
+
+    name: str  # of its result
+    kind: str
+    line: int | None
+    devices: int
+    calls: int | None  # None under a `while` that has not run
+    link_bytes: int  # that each device sends in one call
+    cycles: int | None = None  # of one call
+    hidden: float | None = None  # the share of those in which the device was also at other work
+
+
+@dataclass(frozen=True, eq=False)
+class Figures:
+    """The fields of a report."""
+
+    backend: str
+    device: str | None  # None for a row of a comparison that could not be compiled
+    fuse: bool | None  # None where the pass did not come up: on `numpy`, or in saved IR that is past it
+    pipeline: bool | None
+    loop_kernels: bool | None = None  # None where no loop could have become one kernel call
+    remarks: list[str] = field(default_factory=list)
+    kernel_calls: int | None = None
+    device_launches: int | None = None
+    dram_bytes: int | None = None
+    flops: int | None = None
+    temporary_bytes: int | None = None
+    seconds: float | None = None  # None for a row of a comparison that did not run
+    compile_seconds: float | None = None
+    cycles: int | None = None
+    energy_joules: float | None = None
+    error: float | None = None  # None: not checked. Infinite: infinities or NaN are not where the reference has them
+    kernels: list[KernelReport] = field(default_factory=list)
+    devices: int = 1  # the other figures are those of one of them, the busiest
+    collectives: list[CollectiveReport] = field(default_factory=list)
+    outputs: tuple[Any, ...] | None = field(default=None, repr=False)  # None if it was only timed, or did not run
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every field but `outputs`, ready for `json.dumps`."""
+        values = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "outputs"}
+        return values | {
+            "remarks": list(self.remarks),
+            "kernels": [asdict(kernel) for kernel in self.kernels],
+            "collectives": [asdict(collective) for collective in self.collectives],
+            # JSON has no infinity, and null would read as "not checked".
+            "error": None if self.error is None else min(self.error, sys.float_info.max),
+        }
+
+
+def list_remarks(executable: Executable) -> list[str]:
+    return list(dict.fromkeys(str(remark) for remark in executable.program.remarks))
+
+
+def describe_kernels(executable: Executable, runs: Mapping[str, KernelRun]) -> list[KernelReport]:
+    program, emitters = executable.program, executable.emitters
+    reports = []
+    for kernel in program.launches:
+        cost = kernel_cost(kernel)
+        lines, emitter = _lines_of(kernel, program), emitters.get(kernel.name)
+        report = KernelReport(kernel.name, lines, emitter, tiles_of(kernel), cost.dram_bytes, cost.flops)
+        reports.append(_with_run(report, runs[kernel.name]) if kernel.name in runs else report)
+    return reports
+
+
+def describe_collectives(program: Program, measurement: Measurement | None) -> list[CollectiveReport]:
+    has_while = any(isinstance(step, Loop) and not step.over for step in all_steps(program.body))
+    reports = []
+    for each, calls in collectives_of(program, measurement.while_trips if measurement else None):
+        name, line = each.tensor.name, each.span.line if each.span else None
+        known = calls if measurement or not has_while else None
+        report = CollectiveReport(name, str(each.kind), line, each.side.devices, known, each.link_bytes)
+        if measurement and calls and (run := measurement.collectives.get(name)):
+            report = replace(report, cycles=run.cycles // calls, hidden=run.hidden_cycles / max(run.cycles, 1))
+        reports.append(report)
+    return reports
+
+
+def _with_run(report: KernelReport, run: KernelRun) -> KernelReport:
+    return replace(
+        report,
+        cycles=run.cycles // run.calls if run.calls else None,  # a `while` may make no trip
+        calls=run.calls,
+        units=dict(run.units),
+        copies=run.copies,
+        bottleneck=run.bottleneck,
+        dram_utilisation=run.dram_utilisation,
+        row_hit_rate=run.row_hit_rate,
+        stages=_describe_stage(run.tree),
+    )
+
+
+def _describe_stage(activity: Activity) -> StageReport:
+    return StageReport(
+        name=activity.name,
+        kind=activity.kind,
+        firings=activity.firings,
+        busy_cycles=activity.busy_cycles,
+        starved_cycles=activity.starved_cycles,
+        blocked_cycles=activity.blocked_cycles,
+        units=dict(activity.units),
+        children=[_describe_stage(child) for child in activity.children],
+    )
+
+
+def _lines_of(kernel: Launch, program: Program) -> list[int]:
+    """Lines of the user's own file: a bare number from the prelude would mislead."""
+    return sorted({span.line for span in kernel.spans if program.span is None or span.source is program.span.source})

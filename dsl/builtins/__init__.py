@@ -1,0 +1,1 @@
+"""The patterns, views and scalar functions that the language starts with. `prelude.hr` builds on them."""

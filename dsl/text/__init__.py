@@ -1,0 +1,1 @@
+"""From the text of a `.hr` file to its syntax tree."""

@@ -1,0 +1,1 @@
+"""What can be read off a program without running it. Nothing here changes one."""

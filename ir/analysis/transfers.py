@@ -1,0 +1,86 @@
+"""The loads and stores of a kernel, as slices of its arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from ..errors import Unsupported
+from ..expr import Expr, Index, Read, Ref
+from ..schedule import Buffer, Control, Engine, Kernel, Stage, Store
+from ..target import Target
+from ..types import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Transfer:
+    """One load or store: the buffer, and where its tile lies in the array."""
+
+    ref: Ref
+    tensor: Tensor
+    positions: tuple[Expr, ...]
+    dims: tuple[Index, ...]  # the tile's, in the array's order
+    slots: int
+    is_store: bool
+    is_staged: bool  # whether the schedule puts it in the staging memory
+    is_sliced: bool  # if not, each element has an address of its own
+    is_early: bool  # whether the schedule gives it to a worker that only loads
+    alignment_bytes: int
+
+    @property
+    def pitch(self) -> int:
+        """The length of the array's contiguous axis."""
+        return next((size for size in reversed(self.tensor.shape) if size > 1), 1)
+
+    @property
+    def is_contiguous(self) -> bool:
+        """Whether the tile's last dimension is the array's, axes of size 1 aside."""
+        spanning = [position for position, axis in zip(self.positions, self.tensor.axes, strict=True) if axis.size > 1]
+        return bool(self.dims) and spanning[-1] is self.dims[-1]
+
+    @property
+    def is_bulk(self) -> bool:
+        """Whether the copy engine can move it as one block, to or from the staging memory."""
+        is_aligned = self.pitch * self.tensor.dtype.size_bytes % self.alignment_bytes == 0
+        return self.is_staged and self.is_sliced and self.is_contiguous and is_aligned
+
+    @property
+    def has_aligned_pairs(self) -> bool:
+        """In the tensor cores' layout a thread moves two neighbours at once, from an address that must be aligned."""
+        return self.pitch % 2 == 0 and self.dims[-1].axis.size % 2 == 0
+
+    @property
+    def leading(self) -> int:
+        """How many of the array's axes come before the first that the tile spans."""
+        return next(place for place, position in enumerate(self.positions) if set(position.free) & set(self.dims))
+
+    def length(self, index: Index) -> int:
+        """Of the array, along one of a slice's dimensions."""
+        return self.tensor.shape[self.positions.index(index)]
+
+
+def transfers_of(kernel: Kernel, tiles: Mapping[Index, int], target: Target) -> Iterator[Transfer]:
+    computing, buffers = {stage.worker for stage in kernel.stages if stage.engine is not Engine.COPY}, kernel.buffers
+    for stage, around in kernel.walk():
+        for each in stage.statements if isinstance(stage, Stage) and stage.engine is Engine.COPY else ():
+            ref, place = (each.value, each.place) if isinstance(each, Store) else (each.target, each.value)
+            assert isinstance(stage, Stage) and isinstance(ref, Ref) and isinstance(place, Read)
+            is_store = isinstance(each, Store)
+            is_early = not is_store and stage.worker not in computing and around[-1].control is not Control.SEQUENTIAL
+            yield _transfer(buffers[ref], place, tiles, target, is_store, is_early)
+
+
+def _transfer(
+    buffer: Buffer, place: Read, tiles: Mapping[Index, int], target: Target, is_store: bool, is_early: bool
+) -> Transfer:
+    tensor, ref = place.tensor, buffer.ref
+    dims = tuple(index for index in place.free if tiles[index] > 1)
+    if ref.stored is not tensor.dtype or set(dims) != {index for index in ref.indices if tiles[index] > 1}:
+        raise Unsupported(f"the copy between '{ref.name}' and '{tensor.name}' converts or broadcasts")
+    varying = [(each, size) for each, size in zip(place.args, tensor.shape, strict=True) if set(dims) & set(each.free)]
+    is_sliced = tuple(each for each, _ in varying) == dims and all(
+        index.axis.size <= size for index, (_, size) in zip(dims, varying, strict=True)
+    )
+    is_staged = buffer.space == target.staging.name and len(dims) == 2
+    alignment = target.staging.row_alignment_bytes
+    return Transfer(ref, tensor, place.args, dims, buffer.slots, is_store, is_staged, is_sliced, is_early, alignment)

@@ -1,0 +1,306 @@
+"""The text form of a program, which `parser.py` reads back. `docs/ir.md` describes it."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import assert_never
+
+from ..expr import Apply, Combiner, Const, Dot, Expr, Index, Read, Reduce, Ref, TileEnd
+from ..graph import Definition, Nest
+from ..mesh import Collective, Piece
+from ..ops import OPS
+from ..program import Loop, Program, Release, SpatialKernel, Step, View
+from ..schedule import (
+    Assign,
+    Buffer,
+    Combine,
+    Controller,
+    Grid,
+    Interval,
+    Kernel,
+    Range,
+    Send,
+    Stage,
+    Statement,
+    Store,
+    Timing,
+    Update,
+)
+from ..types import Axis, Names, Tensor
+from ..walk import postorder
+
+FORMAT_VERSIONS = (1, 2)  # a file gets the lowest that can hold it
+
+# A name that is one of these, or no identifier, is written in backquotes.
+RESERVED = frozenset(
+    """inf nan true false let next store state buffer local carry release part scatter view donate overwrite spatial
+    resident nest kernel for while parallel sequential metapipe copy matrix vector link by in over visit except interior
+    first last reduce dot hrir program after target axis input output sample combiner from mesh collective send
+    """.split()  # noqa: SIM905
+)
+_PRECEDENCE = {"|": 1, "^": 2, "&": 3, "+": 5, "-": 5, "*": 6, "/": 6, "//": 6, "%": 6}
+_COMPARISON, _ATOM = 4, 7
+_LONGEST_EXPRESSION = 72  # a longer one gets a line of its own
+
+
+def format_program(program: Program) -> str:
+    return "\n".join(_program(program)) + "\n"
+
+
+def format_expr(expr: Expr, names: Mapping[Expr, str], longest: int = 60) -> str:
+    """One line for a remark. Values that have names go by them, and what is too long is cut short."""
+    texts = {node: (name, _ATOM) for node, name in names.items() if node is not expr}
+    for node in postorder([expr], skip=texts.__contains__):
+        text, precedence = (node.tensor.name, _ATOM) if isinstance(node, Read) else _node(node, texts)
+        texts[node] = (text, precedence) if len(text) <= longest else (text[:longest] + "...", _ATOM)
+    return texts[expr][0]
+
+
+def format_grid(grid: Grid) -> str:
+    """Its settings, without those that are as usual."""
+    settings = {
+        "persistent": grid.is_persistent,
+        f"coarsen {grid.coarsening}": grid.coarsening != 1,
+        "prefetch": grid.prefetches,
+        f"pair {grid.paired and _index(grid.paired)}": grid.paired,
+        f"swizzle {grid.swizzle}": grid.swizzle != 1,
+        "reverse": grid.is_reversed,
+    }
+    return ", ".join(text for text, is_set in settings.items() if is_set)
+
+
+def _program(program: Program) -> Iterator[str]:
+    yield f"hrir {program.version}"
+    target = f" target {_name(program.target)}" if program.target else ""
+    yield f"program {_name(program.name)} after {_name(program.after)}{target}"
+    if program.mesh:
+        yield "mesh " + ", ".join(f"{_name(side.name)} = {side.devices}" for side in program.mesh)
+    if program.axes:
+        yield "axis " + ", ".join(map(_axis, program.axes))
+    yield from (f"input {_declared(tensor)}" for tensor in program.inputs)
+    yield from (f"output {_declared(tensor)}" for tensor in program.outputs)
+    if program.donated:
+        yield f"donate {_names(program.donated)}"
+    for combiner in _combiners(program):
+        yield f"combiner {_name(combiner.name)} from {', '.join(_constant(each) for each in combiner.identity)}:"
+        lets, merged = _expressions(combiner.merged)
+        yield from _indented([*lets, *(f"next a{part} = {text}" for part, text in enumerate(merged))])
+    if program.samples:
+        yield "sample:"
+        yield from _indented(line for sample in program.samples for line in _definition(sample))
+    for step in program.body:
+        if not isinstance(step, Release):
+            yield ""
+        yield from _step(step)
+
+
+def _axis(axis: Axis) -> str:
+    size = f"{_name(axis.whole.name)} over {_name(axis.side.name)}" if isinstance(axis, Piece) else axis.size
+    return f"{_name(axis.name)} = {size}"
+
+
+def _exchange(collective: Collective, source: str) -> str:
+    return f"{_declared(collective.tensor)} = {collective.kind.value}({source} over {_name(collective.side.name)})"
+
+
+def _combiners(program: Program) -> Iterable[Combiner]:
+    values = [value for kernel in program.kernels for stage in kernel.stages for value in stage.values]
+    values += [expr for nest in program.nests for expr in nest.expressions]
+    nodes = postorder([*(sample.body for sample in program.samples), *values])
+    return dict.fromkeys(node.combiner for node in nodes if isinstance(node, Reduce) and not node.combiner.is_builtin)
+
+
+def _step(step: Step) -> Iterator[str]:
+    match step:
+        case Nest():
+            yield f"nest {_name(step.name)}:"
+            for definition in step.definitions:
+                yield from _indented(_definition(definition, "overwrite " if step.overwrites else ""))
+            if scatter := step.scatter:
+                lets, (*positions, value) = _expressions([*scatter.positions, scatter.value])
+                place = f"{_name(step.writes[0].name)}[{', '.join(positions)}]"
+                over = _subscript(scatter.indices) or "[]"
+                yield from _indented([*lets, f"scatter {scatter.op} {place} over {over} = {value}"])
+        case Kernel():
+            yield f"kernel {_name(step.name)}:"
+            if step.overwrites:
+                yield f"  overwrite {_declared(step.writes[0])} = {_name(step.overwrites.name)}"
+            if settings := format_grid(step.grid):
+                yield f"  grid {settings}"
+            yield from _indented(_controller(step.top))
+        case SpatialKernel():
+            yield f"spatial {'metapipe' if step.is_overlapped else 'sequential'} {_name(step.name)}:"
+            if step.resident:
+                yield f"  resident {_names(step.resident)}"
+            yield from _indented(line for inner in step.body for line in _step(inner))
+        case View():
+            yield f"view {_declared(step.tensor)} = {_name(step.source.name)}"
+        case Collective():
+            yield f"collective {_exchange(step, _name(step.source.name))}"
+        case Release():
+            yield f"release {_names(step.tensors)}"
+        case Loop():
+            control = _name(step.control.name)
+            yield f"for {control} in {_name(step.over.name)}:" if step.over else f"while {control}:"
+            for carry in step.carried:
+                yield f"  carry {_name(carry.tensor.name)} = {_name(carry.initial.name)} next {_name(carry.next.name)}"
+            yield from _indented(line for inner in step.body for line in _step(inner))
+        case _:
+            assert_never(step)
+
+
+def _definition(definition: Definition, if_stored: str = "") -> Iterator[str]:
+    lets, (body,) = _expressions([definition.body])
+    yield from lets
+    head = f"{_name(definition.tensor.name)}: {definition.tensor.dtype}{_subscript(definition.indices)}"
+    yield f"{if_stored if definition.stored else 'local '}{head} = {body}"
+
+
+def _controller(controller: Controller) -> Iterator[str]:
+    ranges = ", ".join(_range(each) for each in controller.ranges)
+    yield f"{controller.control.value} {ranges}".rstrip() + ":"
+    yield from _indented(_buffer(buffer) for buffer in (*controller.states, *controller.buffers))
+    for child in controller.body:
+        yield from _indented(_stage(child) if isinstance(child, Stage) else _controller(child))
+
+
+def _range(each: Range) -> str:
+    def interval(word: str, bounds: Interval | None) -> str:
+        if bounds is None:
+            return ""
+        return f" {word} ({format_expr(bounds.start, {}, 10_000)}, {format_expr(bounds.stop, {}, 10_000)})"
+
+    part = f" part {_index(each.part)}" if each.part else ""
+    bounds = interval("visit", each.visited) + interval("except", each.gap) + interval("interior", each.interior)
+    return f"{_index(each.index)} by {each.tile}{part}{bounds}"
+
+
+def _buffer(buffer: Buffer) -> str:
+    ref = buffer.ref
+    declared = f"{_name(ref.name)}: {ref.stored}{_subscript(ref.indices)} @{_name(buffer.space)}"
+    if buffer.initial is None:
+        return f"buffer {declared} * {buffer.slots}"
+    return f"state {declared} = {_constant(buffer.initial)}"
+
+
+def _stage(stage: Stage) -> Iterator[str]:
+    units = f" * {stage.units}" if stage.units else ""
+    timing = "" if stage.timing is Timing.IN_TURN else f" {stage.timing.value}"
+    head = f"{stage.engine.value} {_name(stage.name)} @{_name(stage.worker)}{units}{timing}:"
+    taken = tuple(ref.name for ref in (*stage.consumes, *stage.produces))
+    lets, values = _expressions(stage.values, stage.labels, taken)
+    lines = [*lets, *map(_statement, stage.statements, values)]
+    yield from [f"{head} {lines[0]}"] if len(lines) == 1 else [head, *_indented(lines)]
+
+
+def _statement(statement: Statement, value: str) -> str:
+    match statement:
+        case Assign():
+            return f"{_name(statement.target.name)} = {value}"
+        case Update():
+            return f"next {_name(statement.target.name)} = {value}"
+        case Send():
+            return f"send {_exchange(statement.collective, value)}"
+        case Combine():
+            positions = ", ".join(format_expr(each, {}) for each in statement.positions)
+            over = _subscript(statement.indices) or "[]"
+            return f"scatter {statement.op} {_name(statement.tensor.name)}[{positions}] over {over} = {value}"
+        case Store():
+            tensor = statement.tensor
+            return f"store {_name(tensor.name)}: {tensor.dtype}{_subscript(statement.indices)} = {value}"
+        case _:
+            assert_never(statement)
+
+
+def _expressions(
+    roots: Sequence[Expr], labels: Mapping[Expr, str] | None = None, taken: tuple[str, ...] = ()
+) -> tuple[list[str], list[str]]:
+    """`let` lines for the values that are labelled, shared or long, and the text of each root in terms of them."""
+    labels = labels or {}
+    order = list(postorder(roots))
+    uses = Counter([*roots, *(arg for node in order for arg in node.args)])
+    axes = tuple(index.axis.name for node in order for index in (*node.free, *getattr(node, "over", ())))
+    names = Names((*taken, *axes))
+    lets: list[str] = []
+    texts: dict[Expr, tuple[str, int]] = {}
+    for node in order:
+        text, _ = texts[node] = _node(node, texts)
+        is_inner = uses[node] > 1 or node not in roots
+        if node.args and is_inner and (uses[node] > 1 or node in labels or len(text) > _LONGEST_EXPRESSION):
+            name = _name(names.fresh(labels.get(node, f"t{len(lets) + 1}")))
+            lets.append(f"let {name} = {text}")
+            texts[node] = (name, _ATOM)
+    return lets, [texts[root][0] for root in roots]
+
+
+def _node(node: Expr, texts: Mapping[Expr, tuple[str, int]]) -> tuple[str, int]:
+    """The text of one node, given those of its operands, and how tightly it binds."""
+    args = ", ".join(texts[arg][0] for arg in node.args)
+    match node:
+        case Const():
+            return _constant(node), _ATOM
+        case Index():
+            return _index(node), _ATOM
+        case Ref():
+            return _name(node.name), _ATOM
+        case TileEnd():
+            return f"{'last' if node.last else 'first'}({_index(node.index)})", _ATOM
+        case Read():
+            return f"{_name(node.tensor.name)}[{args}]", _ATOM
+        case Apply():
+            if (symbol := OPS[node.op].symbol) is None:
+                return f"{node.op}({args})", _ATOM
+            precedence = _PRECEDENCE.get(symbol, _COMPARISON)
+            (left, left_binds), (right, right_binds) = (texts[arg] for arg in node.args)
+            if left_binds < precedence or _is_confusable(left_binds, precedence):
+                left = f"({left})"
+            if right_binds <= precedence or _is_confusable(right_binds, precedence):
+                right = f"({right})"
+            return f"{left} {symbol} {right}", precedence
+        case Reduce():
+            part = f".{node.part}" if len(node.args) > 1 else ""
+            return f"reduce {_name(node.combiner.name)}({args} over {_indices(node.over)}){part}", _ATOM
+        case Dot():
+            return f"dot {node.precision}({args} over {_indices(node.over)})", _ATOM
+        case _:
+            assert_never(node)
+
+
+def _is_confusable(operand: int, operator: int) -> bool:
+    """A comparison under `&` or another comparison is bracketed, since languages disagree on which binds tighter."""
+    return operand == _COMPARISON and operator <= _COMPARISON
+
+
+def _constant(node: Const) -> str:
+    return repr(node.value).lower()
+
+
+def _declared(tensor: Tensor) -> str:
+    axes = ", ".join(_name(axis.name) for axis in tensor.axes)
+    return f"{_name(tensor.name)}: {tensor.dtype}" + (f"[{axes}]" if axes else "")
+
+
+def _names(tensors: Iterable[Tensor]) -> str:
+    return ", ".join(_name(tensor.name) for tensor in tensors)
+
+
+def _subscript(indices: tuple[Index, ...]) -> str:
+    return f"[{_indices(indices)}]" if indices else ""
+
+
+def _indices(indices: tuple[Index, ...]) -> str:
+    return ", ".join(map(_index, indices))
+
+
+def _index(index: Index) -> str:
+    return _name(index.axis.name) + "'" * index.number
+
+
+def _name(name: str) -> str:
+    return name if re.fullmatch(r"[^\W\d]\w*", name) and name not in RESERVED else f"`{name}`"
+
+
+def _indented(lines: Iterable[str]) -> Iterator[str]:
+    return ("  " + line for line in lines)

@@ -1,0 +1,58 @@
+"""The rules for the order of a kernel's tiles and stages. Any order that keeps them gives the same results."""
+
+from __future__ import annotations
+
+from ..expr import Apply, Const, Dot, Ref
+from ..schedule import Assign, Control, Controller, Grid, Kernel, Stage, Timing, Update
+from ..walk import postorder
+
+
+def grid_fault(kernel: Kernel) -> str | None:
+    grid, top = kernel.grid, kernel.top
+    if grid != Grid() and top.control is not Control.PARALLEL:
+        return "only a `parallel` controller can be dealt out as a grid"
+    if min(grid.coarsening, grid.swizzle) < 1:
+        return "`coarsen` and `swizzle` take a number of at least 1"
+    if grid.paired and all(each.index is not grid.paired for each in top.ranges):
+        return f"'{grid.paired}' is not an index of the grid"
+    if grid.swizzle > 1 and sum(each.trips > 1 for each in top.ranges) < 2:
+        return "`swizzle` takes a grid with two indices that have several tiles"
+    return None
+
+
+def pipeline_fault(loop: Controller) -> tuple[Stage, str] | None:
+    """The first stage that cannot run out of its turn, and why."""
+    stages = [child for child in loop.body if isinstance(child, Stage)]
+    for stage in (each for each in stages if each.timing is not Timing.IN_TURN):
+        if loop.control is not Control.METAPIPE or len(loop.ranges) != 1 or len(stages) < len(loop.body) or loop.stores:
+            return stage, "only a `metapipe` over one index, with no inner loop and no store, can be pipelined"
+        if not {Timing.EARLY, Timing.LATE} <= {each.timing for each in stages}:
+            return stage, "a pipelined loop has at least one `early` stage and one `late`"
+        if fault := (_early_fault if stage.timing is Timing.EARLY else _late_fault)(stage, stages, loop):
+            return stage, fault
+    return None
+
+
+def _early_fault(stage: Stage, stages: list[Stage], loop: Controller) -> str | None:
+    if not (
+        len(stage.statements) == 1 and isinstance(stage.statements[0], Assign) and isinstance(stage.values[0], Dot)
+    ):
+        return "an `early` stage fills one buffer with a plain product"
+    first = next(place for place, each in enumerate(stages) if each.timing is Timing.EARLY)
+    for other in (each for each in stages[first:] if each.worker == stage.worker):
+        for ref in (ref for ref in other.produces if ref in stage.consumes and ref not in loop.produces):
+            return f"'{ref.name}' is not ready when the `early` products start"
+    return None
+
+
+def _late_fault(stage: Stage, stages: list[Stage], loop: Controller) -> str | None:
+    match stage.statements:
+        case (Update(state, Apply("add", (addend, Dot()))),) if all(
+            isinstance(node, Apply | Const | Ref) for node in postorder([addend])
+        ):
+            if any(state in other.consumes for other in stages if other is not stage):
+                return f"another stage reads '{state.name}', which would be a trip behind"
+            if any(ref in loop.produces and ref is not state for ref in stage.consumes):
+                return "a `late` stage can read no state but its own"
+            return None
+    return "a `late` stage only adds a product to a state"

@@ -1,0 +1,1 @@
+"""What the passes expect a choice to cost."""

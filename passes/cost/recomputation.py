@@ -1,0 +1,69 @@
+"""What it costs to compute a value again, against what it costs to store it."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+
+from ...ir.analysis.counts import arithmetic
+from ...ir.expr import positions_in
+from ...ir.graph import Definition
+from ...ir.schedule import Engine
+from ...ir.target import Target
+from ...ir.types import Tensor
+from ...ir.walk import reads_in
+
+_LONGEST_CONE = 32  # of patterns that are looked through for the sources of a value
+_PRICE_OF_GROWTH = 4  # in times its traffic, for storing a value that is larger than its sources
+_COPIES_IN_A_LAUNCH = 16  # of a value that is small enough for every reader to compute
+
+
+def is_cheaper_than_its_value(definition: Definition, producers: Mapping[Tensor, Definition], target: Target) -> bool:
+    """Whether it comes, cheaply, from less than it would write, as a mask or a matrix of scores does."""
+    seconds, source_bytes = _from_sources(definition, producers, target)
+    value = definition.tensor
+    return source_bytes < value.size_bytes and seconds <= storing_seconds(value, source_bytes, target)
+
+
+def is_cheaper_than_a_launch(definition: Definition, producers: Mapping[Tensor, Definition], target: Target) -> bool:
+    """Whether it is too little work for a kernel of its own, as the norm of one token is."""
+    seconds, source_bytes = _from_sources(definition, producers, target)
+    seconds += source_bytes / target.dram_bytes_per_second
+    return not target.chains_nests and _COPIES_IN_A_LAUNCH * seconds <= target.launch_seconds
+
+
+def _from_sources(
+    definition: Definition, producers: Mapping[Tensor, Definition], target: Target
+) -> tuple[float, float]:
+    """The time to compute a value, and the bytes that takes. Operands as large as it count for what they come from."""
+    size, cone, sources = math.prod(definition.tensor.shape), [definition], Counter[Tensor]()
+    for member in cone:
+        for tensor, count in bytes_read(member).items():
+            if tensor not in producers or math.prod(tensor.shape) < size:
+                sources[tensor] = max(sources[tensor], count)
+            elif producers[tensor] not in cone:
+                cone.append(producers[tensor])
+        if len(cone) > _LONGEST_CONE:
+            return math.inf, math.inf
+    return sum(computing_seconds(each, target) for each in cone), sources.total()
+
+
+def storing_seconds(value: Tensor, source_bytes: float, target: Target) -> float:
+    """What computing a value again may cost. One that outgrows its sources takes memory as well as time."""
+    traffic = 2 * value.size_bytes / target.dram_bytes_per_second
+    return traffic * (_PRICE_OF_GROWTH if value.size_bytes > source_bytes else 1) + target.launch_seconds
+
+
+def computing_seconds(definition: Definition, target: Target) -> float:
+    rates = {Engine.MATRIX: target.matrix_flops_per_second, Engine.VECTOR: target.vector_flops_per_second}
+    work = arithmetic([definition.body]).items()
+    return sum(flops * positions_in(each.indices) / rates[each.engine] for each, flops in work)
+
+
+def bytes_read(definition: Definition) -> dict[Tensor, int]:
+    """Of each operand. A slice counts for what it covers."""
+    counts: Counter[Tensor] = Counter()
+    for read in reads_in([definition.body]):
+        counts[read.tensor] += positions_in(read.free) * read.tensor.dtype.size_bytes
+    return {tensor: min(count, tensor.size_bytes) for tensor, count in counts.items()}

@@ -1,0 +1,59 @@
+"""Moves a boundary between two nests past the elementwise work that follows it.
+
+before:  nest:  gate = MM(...);  up = MM(...)                          nest:  MM(silu(gate) * up, down)
+after:   nest:  local gate;  local up;  h = silu(gate) * up            nest:  MM(h, down)
+
+`fuse` works from the readers back, so it takes in the cheap steps before it meets the value that it must refuse. Yet
+the reader may repeat those steps for every tile of its own, whereas their producer would do them once.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+
+from ...ir.errors import Refusal
+from ...ir.graph import Definition, Nest
+from ...ir.program import Step
+from ...ir.types import Tensor
+
+_MOST_STEPS = 32
+
+
+def later_cuts(steps: Iterable[Step], refusals: Mapping[Tensor, Refusal]) -> dict[Tensor, Refusal]:
+    """The values to store in place of the refused ones."""
+    return {
+        later: Refusal(f"it comes straight from '{tensor.name}', and {refusals[tensor].reason}")
+        for tensor, later in last_narrow_points(steps, refusals).items()
+    }
+
+
+def last_narrow_points(steps: Iterable[Step], sources: Collection[Tensor]) -> dict[Tensor, Tensor]:
+    readers: defaultdict[Tensor, list[Definition | None]] = defaultdict(list)  # None: one that cannot be moved
+    places: dict[Definition, int] = {}
+    for step in steps if sources else ():
+        is_plain = isinstance(step, Nest) and not step.scatter
+        for definition in step.definitions if isinstance(step, Nest) and is_plain else ():
+            places[definition] = len(places)
+            for tensor in definition.reads:
+                readers[tensor].append(None if definition.stored or definition.reduces else definition)
+        for tensor in () if is_plain else step.reads:
+            readers[tensor].append(None)
+    return {source: later for source in sources if (later := _last_narrow_point(source, readers, places))}
+
+
+def _last_narrow_point(
+    source: Tensor, readers: Mapping[Tensor, list[Definition | None]], places: Mapping[Definition, int]
+) -> Tensor | None:
+    """The last value, no larger than the source, that every path from the source goes through."""
+    found, current, frontier = None, source, set[Definition]()
+    for _ in range(_MOST_STEPS):
+        following = [each for each in readers[current] if each]
+        if not following or len(following) < len(readers[current]):
+            break
+        frontier.update(following)
+        frontier.remove(earliest := min(frontier, key=places.__getitem__))
+        current = earliest.tensor
+        if not frontier and current.size_bytes <= source.size_bytes:
+            found = current
+    return found

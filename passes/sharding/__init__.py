@@ -1,1 +1,0 @@
-"""The steps of `shard`: choosing what is cut, writing one device's program, and merging its reductions."""

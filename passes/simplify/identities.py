@@ -1,0 +1,137 @@
+"""Scalar identities, each a small rule. `simplify` applies them to each pattern, and `tile` to whole formulas."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+
+from ...ir.combiners import guarded
+from ...ir.expr import Apply, Const, Dot, Expr, Index, Read, Reduce, apply, combiner_of, constant
+from ...ir.types import LARGEST_SIZE, DType
+from ...ir.walk import postorder
+
+_HIGHEST_EXPANDED_POWER = 8
+_MONOTONIC: dict[str, Callable[[int, int], int]] = {  # in each operand, so that the extremes are at the corners
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "floordiv": operator.floordiv,
+    "min": min,
+    "max": max,
+}
+
+
+def neutral_operand(node: Expr) -> Expr | None:
+    """x * 1 = x / 1 = x - 0 = x. Adding 0.0 stays, since it turns -0.0 into 0.0."""
+    match node:
+        case Apply("mul" | "div", (x, Const(1))) | Apply("mul", (Const(1), x)):
+            return x
+        case Apply("add", (x, zero)) | Apply("add", (zero, x)) if zero is Const(0):
+            return x
+        case Apply("sub", (x, zero)) if zero in (Const(0), Const(0.0)):
+            return x
+    return None
+
+
+def small_power(node: Expr) -> Expr | None:
+    """x ** 3 = x * x * x: faster than `pow`, and a product is something that the algebra can take apart."""
+    match node:
+        case Apply("pow", (x, Const(power))) if power in range(1, _HIGHEST_EXPANDED_POWER + 1):
+            product = x
+            for _ in range(int(power) - 1):
+                product = apply("mul", product, x)
+            return product
+    return None
+
+
+def power_of_two(node: Expr) -> Expr | None:
+    """2 ** x = exp2(x). With another base, the product in the exponent would round."""
+    match node:
+        case Apply("pow", (Const(2.0), x)) if x.dtype is DType.F32:
+            return apply("exp2", x)
+    return None
+
+
+def squared_magnitude(node: Expr) -> Expr | None:
+    """abs(x) * abs(x) = x * x"""
+    match node:
+        case Apply("mul", (Apply("abs", (x,)), other)) if other is node.args[0]:
+            return apply("mul", x, x)
+    return None
+
+
+def whole_comparison(node: Expr) -> Expr | None:
+    """i <= 127.5 is i <= 127, which interval analysis understands."""
+    match node:
+        case Apply("lt" | "le" | "gt" | "ge" as op, (Apply("to_f32", (whole,)), Const(limit))):
+            if whole.dtype is DType.I32 and abs(limit) < 2**23:
+                return apply(op, whole, Const((math.floor if op in ("le", "gt") else math.ceil)(limit)))
+    return None
+
+
+def empty_reduction(node: Expr) -> Expr | None:
+    """A reduction over no positions is its identity. With these gone, no factor can be moved out of an empty sum."""
+    if isinstance(node, Reduce | Dot) and any(index.axis.size == 0 for index in node.over):
+        return combiner_of(node).identity[node.part if isinstance(node, Reduce) else 0]
+    return None
+
+
+def empty_read(node: Expr) -> Expr | None:
+    """Every position of an empty tensor is out of range, so any value will do."""
+    return constant(0, node.dtype) if isinstance(node, Read) and 0 in node.tensor.shape else None
+
+
+def unguarded_combiner(node: Expr) -> Expr | None:
+    """The front end guards its own reductions, but those of a `.hrir` file may be bare."""
+    return guarded(node) if isinstance(node, Reduce) and guarded(node) is not node else None
+
+
+def settled_comparison(node: Expr) -> Expr | None:
+    """head // 4 < 2 is true when there are 8 heads. This is what frees a `Gather` by plain arithmetic of its guard."""
+    match node:
+        case Apply("lt" | "le" | "gt" | "ge", (left, right)) if (ours := _range_of(left)) and (
+            theirs := _range_of(right)
+        ):
+            outcomes = {apply(node.op, Const(one), Const(other)) for one in ours for other in theirs}
+            return outcomes.pop() if len(outcomes) == 1 else None
+    return None
+
+
+def _range_of(expr: Expr) -> tuple[int, int] | None:
+    """The least and the greatest value of some arithmetic on positions, unless it could wrap."""
+    ranges: dict[Expr, tuple[int, int]] = {}
+    for node in postorder([expr]):
+        match node:
+            case Const(int(value)):
+                ends = [value]
+            case Index(axis) if axis.size:
+                ends = [0, axis.size - 1]
+            case Apply("mod", (_, Const(int(divisor)))) if divisor > 0:
+                ends = [0, divisor - 1]
+            case Apply(op, (left, right)) if op in _MONOTONIC and (op != "floordiv" or ranges[right][0] > 0):
+                ends = [_MONOTONIC[op](one, other) for one in ranges[left] for other in ranges[right]]
+            case _:
+                return None
+        if not -LARGEST_SIZE <= min(ends) <= max(ends) <= LARGEST_SIZE:
+            return None
+        ranges[node] = min(ends), max(ends)
+    return ranges[expr]
+
+
+RULES = (
+    neutral_operand,
+    small_power,
+    power_of_two,
+    squared_magnitude,
+    whole_comparison,
+    empty_reduction,
+    empty_read,
+    unguarded_combiner,
+    settled_comparison,
+)
+
+
+def simplified(node: Expr) -> Expr:
+    """What the first rule that applies makes of a node, whose operands are simplified already."""
+    return next((simpler for rule in RULES if (simpler := rule(node)) is not None), node)

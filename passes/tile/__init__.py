@@ -1,0 +1,119 @@
+"""Turns each nest into a kernel: loops over tiles that fit on chip, with their bodies cut into stages.
+
+before:  nest:    local peak[r] = reduce max(x[r, c] over c);  out[r] = reduce add(exp(x[r, c] - peak[r]) over c)
+after:   kernel:  parallel r by 8:  sequential c by 1024:  load a tile of x;  move peak and repair the sum
+
+An axis that fits in one tile needs no loop, and its reductions stay exactly as they were written. Only when an axis
+is cut does `algebra` derive a fold for it, which is why the choice of tiles and the folds are made together.
+
+Tiles are chosen in `sizer.py`, by the search in `search.py` over the model in `cost/kernel_time.py`.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Mapping
+
+from ...ir.analysis.capacity import require_fit
+from ...ir.decisions import Decision
+from ...ir.graph import Nest
+from ...ir.mesh import Collective, Piece
+from ...ir.options import Options
+from ...ir.program import Program, Step, map_regions
+from ...ir.schedule import Kernel
+from ...ir.target import Role, Target
+from ...ir.types import LARGEST_SIZE, Axis, Names, Tensor
+from .grid import with_ordered_grids
+from .inlining import Formulas
+from .scatters import tile_scatter
+from .search import Choice
+from .sending import can_send, relay, sending
+from .sizer import Sizer
+from .split_reduction import split_sweep
+
+
+def tile(program: Program, target: Target, options: Options) -> Program:
+    tiling = _Tiling(program, target, options)
+    body = map_regions(program.body, program.outputs, tiling.region)
+    program = dataclasses.replace(program, axes=tuple(tiling.axes), target=target.name)
+    return with_ordered_grids(program.with_body(body, tiling.decisions), target)
+
+
+class _Tiling:
+    def __init__(self, program: Program, target: Target, options: Options) -> None:
+        self.axes = list(program.axes)
+        self.decisions: list[Decision] = []
+        self._target = target
+        pieces = (axis for axis in program.axes if isinstance(axis, Piece) and axis.whole.name in options.tile)
+        tiles = {piece.name: options.tile[piece.whole.name] for piece in pieces}
+        self._options = dataclasses.replace(options, tile={**tiles, **options.tile})
+        self._names = program.unused_names()
+        self._other_names = Names((*(axis.name for axis in program.axes), *(nest.name for nest in program.nests)))
+        self._steps: list[Step] = []
+        self._may_overlap = options.overlap and options.fuse
+        self._collectives: list[Collective] = []  # of the region, that may become stages of its kernels
+        self._merged: dict[tuple[Axis, ...], Axis] = {}
+
+    def region(self, steps: list[Step], results: set[Tensor]) -> list[Step]:
+        self._steps = []
+        readers = Counter([*results, *(tensor for step in steps for tensor in step.reads)])
+        self._collectives = [step for step in steps if isinstance(step, Collective) and self._may_overlap]
+        for step in steps:
+            if isinstance(step, Collective) and self._target.link_bytes_per_second:
+                readers[step.source] -= 1
+                self._send(step, is_read_again=readers[step.source] > 0)
+                continue
+            if isinstance(step, Nest):
+                step = tile_scatter(step, self._kernel) if step.scatter else self._split_if_it_pays(step)
+            self._steps.append(step)
+        return self._steps
+
+    def _send(self, collective: Collective, is_read_again: bool) -> None:
+        for place, step in enumerate(self._steps if self._may_overlap else ()):
+            if isinstance(step, Kernel) and can_send(step, collective.source):
+                is_read = is_read_again or any(collective.source in each.reads for each in self._steps)
+                self._steps[place] = sending(step, collective.source, collective, keep_store=is_read)
+                return
+        nest = relay(collective, self._other_names.fresh(f"{collective.kind.value}_{collective.tensor.name}"))
+        kernel = sending(self._kernel(nest, {}, ()), nest.writes[0], collective, keep_store=False)
+        self._steps.append(kernel)
+
+    def _sizer(self, nest: Nest, fixed: Mapping[str, int], taken: tuple[str, ...]) -> Sizer:
+        formulas = Formulas(nest, self._names, self._merged_axis)
+        self._steps += formulas.views
+        options = dataclasses.replace(self._options, tile={**self._options.tile, **fixed})
+        link_bytes = sum(each.link_bytes for each in self._collectives if each.source in nest.writes)
+        return Sizer(formulas, self._target, options, taken, link_bytes)
+
+    def _merged_axis(self, parts: tuple[Axis, ...]) -> Axis | None:
+        """Where a tile can have any number of sides, nothing is gained. An axis that the user has tiled stays."""
+        if self._target.rule(Role.BATCH).most > 1 or any(axis.name in self._options.tile for axis in parts):
+            return None
+        if parts not in self._merged and (size := math.prod(axis.size for axis in parts)) <= LARGEST_SIZE:
+            self._merged[parts] = Axis(self._other_names.fresh("_".join(axis.name for axis in parts)), size)
+            self.axes.append(self._merged[parts])
+        return self._merged.get(parts)
+
+    def _kernel(self, nest: Nest, fixed: Mapping[str, int], taken: tuple[str, ...]) -> Kernel:
+        sizer = self._sizer(nest, fixed, taken)
+        return self._finished(sizer, sizer.choose(self._target))
+
+    def _finished(self, sizer: Sizer, choice: Choice) -> Kernel:
+        kernel = sizer.kernel(choice.tiles)
+        require_fit(kernel, self._target)
+        self.decisions += (*sizer.remarks(choice.tiles), *choice.decisions(sizer.formulas.nest))
+        return kernel
+
+    def _split_if_it_pays(self, nest: Nest) -> Kernel:
+        """If the sweep is split, the first kernel is added to the steps, and the one that merges is returned."""
+        sizer = self._sizer(nest, {}, ())
+        choice = sizer.choose(self._target)
+        split = self._options.fuse and split_sweep(sizer, choice.tiles, self._target, self._names, self._other_names)
+        if not split:
+            return self._finished(sizer, choice)
+        self.axes.append(split.part.axis)
+        self._steps.append(split.first)
+        self.decisions += split.decisions
+        return self._kernel(split.merging, {}, ())

@@ -1,0 +1,103 @@
+"""A nest as one formula for each tensor that it stores, with everything local written in."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from ...ir.errors import Span
+from ...ir.expr import Apply, Const, Dot, Expr, Index, Read, Reduce, Reduction, apply, free_in, reduce
+from ...ir.graph import Nest
+from ...ir.types import Axis, DType, Names
+from ...ir.walk import Substitution, postorder, reads_in, unused_indices, with_args
+from ..algebra.scales import pull_scale_out
+from ..simplify.identities import simplified
+from .views import MergedAxis, Views
+
+
+class Formulas:
+    """Values that two patterns share come out as one node, since their indices are unified along the edges.
+
+    The one result of a scatter's nest is its updates, which go to `positions`.
+    """
+
+    def __init__(self, nest: Nest, names: Names, merged_axis: MergedAxis = lambda _: None) -> None:
+        self.nest = nest
+        self._views = Views(names, merged_axis, nest.span)
+        self._definitions = {each.tensor: each for each in nest.definitions}
+        reductions = (node for node in postorder(nest.expressions) if isinstance(node, Reduce))
+        self._swept = {
+            (read.tensor, place)
+            for node in reductions
+            for read in reads_in(node.args)
+            for place, position in enumerate(read.args)
+            if position in node.over
+        }
+        self.substitute = Substitution(
+            {each.tensor: (each.indices, each.body) for each in nest.definitions}, self._picked
+        )
+        stored = [each for each in nest.definitions if each.stored]
+        if scatter := nest.scatter:
+            stored = [dataclasses.replace(stored[0], indices=scatter.indices, body=scatter.value)]
+        inlined = {each: self.substitute(each.body, {}) for each in stored}
+        positions = [self.substitute(each, {}) for each in scatter.positions] if scatter else []
+        new = self._rewritten([*inlined.values(), *positions])
+        self.results = [dataclasses.replace(each, body=new[body]) for each, body in inlined.items()]
+        self.positions = [new[each] for each in positions]
+        self.nodes = list(postorder([*(result.body for result in self.results), *self.positions]))
+        self.views = self._views.used_by(self.nodes)
+        self.reductions: list[Reduction] = [node for node in self.nodes if isinstance(node, Reduce | Dot)]
+        marked = (node.args[0] for node in self.nodes if isinstance(node, Apply) and node.op == "strict")
+        self.strict_axes = {index.axis for node in marked if isinstance(node, Dot) for index in node.over}
+
+    @property
+    def axes(self) -> list[Axis]:
+        indices: list[Index] = [index for result in self.results for index in result.indices]
+        indices += [index for reduction in self.reductions for index in reduction.over]
+        return list(dict.fromkeys(index.axis for index in indices))
+
+    def _rewritten(self, roots: list[Expr]) -> dict[Expr, Expr]:
+        """What each node becomes under the rules. It keeps the name of the value that it was."""
+        new: dict[Expr, Expr] = {}
+        origins = self.substitute.origins
+        for node in postorder(roots):
+            simple = pull_scale_out(simplified(with_args(node, [new[arg] for arg in node.args])))
+            new[node] = changed = self._views.merged(self._as_product(self._views.split(simple)))
+            if node in origins and changed.args:
+                is_pulled = isinstance(node, Reduce) and isinstance(changed, Apply)
+                origins.setdefault(changed.args[0] if is_pulled else changed, origins[node])
+        return new
+
+    def _as_product(self, node: Expr) -> Expr:
+        """sum(q * k, d) = MM(q, k, d) if each has an index of its own: no tile then needs all three."""
+        match node:
+            case Reduce(combiner, over, (Apply("mul", (left, right)) as product,)) if combiner.name == "add":
+                ours, theirs = set(left.free), set(right.free)
+                if node.dtype is DType.F32 and ours - theirs and theirs - ours and set(over) <= ours & theirs:
+                    origin = self.substitute.origins.get(product)
+                    return Dot(origin.dtype if origin else DType.F32, over, (left, right))
+        return node
+
+    def _picked(self, read: Read) -> Expr | None:
+        """x[t, label[t]] = sum(j) where(j == label[t], x[t, j], 0), which is free in a sweep that passes x anyway."""
+        for place, position in enumerate(read.args):
+            others = [*read.args[:place], *read.args[place + 1 :]]
+            is_one_for_each_row = set(position.free) <= set(free_in(others))
+            if (
+                (read.tensor, place) in self._swept
+                and read.dtype.is_float
+                and is_one_for_each_row
+                and reads_in([position])
+            ):
+                (index,) = unused_indices([Index(read.tensor.axes[place], 0)], taken=read.free)
+                element = Read(read.tensor, (*others[:place], index, *others[place:]))
+                return reduce("add", (index,), apply("where", apply("eq", index, position), element, Const(0.0)))
+        return None
+
+    def label(self, node: Expr) -> str | None:
+        """The source's name for the value that `node` is an element of."""
+        origin = self.substitute.origins.get(node)
+        return origin.name if origin else None
+
+    def span(self, node: Expr) -> Span | None:
+        origin = self.substitute.origins.get(node)
+        return self._definitions[origin].span if origin else self.nest.span

@@ -1,0 +1,100 @@
+"""Finds what each axis of a nest is to the engines, so that the target's rules for tiles can be applied."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+
+from ...ir.expr import Dot, Index, Read, combiner_of, positions_in
+from ...ir.target import Role, Target
+from ...ir.types import Axis
+from .inlining import Formulas
+
+_VECTORS_IN_A_LONG_ROW = 4
+_ROWS_THAT_FILL_A_UNIT = 8  # each of one vector, in flight together
+
+
+def roles_of(formulas: Formulas, target: Target) -> dict[Axis, set[Role]]:
+    roles: defaultdict[Axis, set[Role]] = defaultdict(set)
+    dots = [node for node in formulas.reductions if isinstance(node, Dot)]
+    is_vector = all(_is_along_long_rows(dot, target) for dot in dots)
+    for index, role in _vector_roles(formulas, target) if is_vector else _matrix_roles(formulas, dots):
+        roles[index.axis].add(role)
+    return {axis: roles.get(axis, {Role.BATCH}) for axis in formulas.axes}
+
+
+def _is_along_long_rows(dot: Dot, target: Target) -> bool:
+    """A matrix times a vector reuses nothing of the matrix. If its rows fill the lanes, it is best read row by row."""
+    vector, matrix = sorted((_wide(arg.free) for arg in dot.args), key=len)
+    is_long = bool(matrix) and matrix[-1].axis.size >= _VECTORS_IN_A_LONG_ROW * target.rule(Role.LANES).multiple
+    return is_long and set(vector) <= set(matrix) and _wide(dot.over) == matrix[-1:]
+
+
+def _matrix_roles(formulas: Formulas, dots: list[Dot]) -> Iterable[tuple[Index, Role]]:
+    """All products share their rows: an index that runs through the whole nest, as the queries do in attention."""
+    result = max(formulas.results, key=lambda each: len(each.indices))
+
+    def is_one_sided(index: Index, dot: Dot) -> bool:
+        return index in dot.free and sum(index in arg.free for arg in dot.args) == 1
+
+    def merit(index: Index) -> tuple[int, bool, int]:
+        reach = sum(index in each.free for each in formulas.reductions)
+        return reach, index is not result.indices[-1], index.axis.size
+
+    candidates = [index for index in _wide(result.indices) if any(is_one_sided(index, dot) for dot in dots)]
+    rows = max(candidates, key=merit, default=None)
+    if rows:
+        yield rows, Role.ROWS
+    for dot in dots:
+        with_rows = next((arg for arg in dot.args if rows in arg.free), dot.args[0])
+        if columns := [index for index in _wide(dot.free) if index not in with_rows.free]:
+            yield _longest(columns), Role.COLUMNS
+        yield _longest(dot.over), Role.DEPTH
+
+
+def _vector_roles(formulas: Formulas, target: Target) -> Iterable[tuple[Index, Role]]:
+    """Lanes run along the contiguous axis of the largest array. If that is too short, a tile takes many rows of it."""
+    accesses = [node.free for node in formulas.nodes if isinstance(node, Read)]
+    accesses += [result.indices for result in formulas.results]
+    largest = _wide(max(accesses, key=lambda indices: math.prod(index.axis.size for index in indices)))
+    if not largest:
+        return
+    *others, contiguous = largest
+    lanes = target.rule(Role.LANES).multiple
+    if not others and 4 * contiguous.axis.size <= lanes:
+        return  # a handful of numbers go one at a time
+    if swept := _crawling_sweep(largest, formulas, target):
+        yield contiguous, Role.COLUMNS
+        yield swept, Role.ROWS
+    elif contiguous.axis.size >= lanes or not others:
+        yield contiguous, Role.LANES
+        if others and Role.SUBLANES in target.tile_rules:
+            yield others[-1], Role.SUBLANES
+    else:
+        yield contiguous, Role.COLUMNS
+        reduced = {index for node in formulas.reductions for index in node.over}
+        yield _longest([index for index in others if index not in reduced] or others), Role.ROWS
+
+
+def _crawling_sweep(array: list[Index], formulas: Formulas, target: Target) -> Index | None:
+    """A long reduction down the columns, if one row at a time would be too little work for all the units."""
+    *others, contiguous = array
+    reduced = {index for node in formulas.reductions for index in node.over}
+    lanes, columns = target.rule(Role.LANES).multiple, target.rule(Role.COLUMNS).most
+    if target.parallel_units == 1 or reduced.isdisjoint(others) or contiguous.axis.size < lanes:
+        return None
+    swept = _longest(index for index in others if index in reduced)
+    is_long = swept.axis.size >= target.rule(Role.ROWS).multiple
+    is_thin = positions_in(array) // swept.axis.size < _ROWS_THAT_FILL_A_UNIT * target.parallel_units * lanes
+    is_plain = all(combiner_of(node).is_predefined for node in formulas.reductions)  # the rest need tiles of 1
+    fits = contiguous not in reduced or contiguous.axis.size <= columns
+    return swept if is_long and is_thin and is_plain and fits else None
+
+
+def _wide(indices: Iterable[Index]) -> list[Index]:
+    return [index for index in indices if index.axis.size > 1]
+
+
+def _longest(indices: Iterable[Index]) -> Index:
+    return max(reversed(list(indices)), key=lambda index: index.axis.size)

@@ -1,0 +1,130 @@
+"""Chooses the tiles of one nest, and builds its kernel for them."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ...ir.decisions import Decision
+from ...ir.expr import Ref
+from ...ir.options import Options
+from ...ir.schedule import Kernel
+from ...ir.target import Role, Target
+from ...ir.types import Axis
+from ..cost.kernel_time import Model, Tiles
+from ..metapipeline.workers import overlapped
+from .compensation import Lengths
+from .inlining import Formulas
+from .loops import LoopBuilder
+from .roles import roles_of
+from .search import Allowed, Choice, candidates, descend
+from .skipping import skip_tiles
+from .stages import StageCutter
+
+
+@dataclass(frozen=True, eq=False)
+class _Draft:
+    """A kernel's structure, which depends only on which axes are whole, and which sweeps are long."""
+
+    kernel: Kernel
+    remarks: list[Decision]
+
+
+class Sizer:
+    """`taken` holds the names that another part of the same kernel has, and `link_bytes` is what it will send."""
+
+    def __init__(
+        self, formulas: Formulas, target: Target, options: Options, taken: tuple[str, ...], link_bytes: int = 0
+    ) -> None:
+        self._link_bytes = link_bytes
+        self.formulas = formulas
+        self._target = target
+        self._options = options
+        self._taken = taken
+        self._roles = roles_of(formulas, target)
+        self._has_products = any(Role.DEPTH in each for each in self._roles.values())
+        self._drafts: dict[tuple[frozenset[Axis], Lengths], _Draft] = {}
+
+        # An axis that only the results have is a loop at any tile size; for the others, being whole removes loops.
+        self._reduced = reduced = {index.axis for node in formulas.reductions for index in node.over}
+        in_all_results = set.intersection(*({index.axis for index in result.indices} for result in formulas.results))
+        self._removable = [axis for axis in formulas.axes if axis in reduced or axis not in in_all_results]
+
+    def choose(self, target: Target) -> Choice:
+        """Leaves room for the slots that `metapipeline` will want. Failing that, the target's rules give way."""
+        slots = self._options.buffers if self._options.pipeline else 1
+        attempts = [(target, slots, True), *([] if slots else [(target, 1, True)]), (target, slots or 1, False)]
+        if self._options.tile and (share := target.local.share_beside_given_tiles):
+            roomy = dataclasses.replace(target.local, planned_share=share)
+            attempts.insert(1, (dataclasses.replace(target, local=roomy, staging=roomy), slots, True))
+        for attempt in attempts:
+            if (choice := self._search(*attempt)).fits:
+                break
+        return choice
+
+    def kernel(self, tiles: Tiles) -> Kernel:
+        return self._draft(tiles, Lengths.of(self.formulas, tiles)).kernel.with_tiles(tiles)
+
+    def remarks(self, tiles: Tiles) -> list[Decision]:
+        return self._draft(tiles, Lengths()).remarks
+
+    def seconds(self, tiles: Tiles) -> float:
+        return Model(self._draft(tiles, Lengths()).kernel, self._target).seconds(tiles)
+
+    def builder(self, tiles: Tiles, also_whole: Iterable[Axis] = ()) -> LoopBuilder:
+        whole = self._whole(tiles).union(also_whole)
+        return LoopBuilder(self.formulas, whole, self._taken, Lengths.of(self.formulas, tiles))
+
+    def staged(self, loops: LoopBuilder) -> Kernel:
+        """The kernel for some loops, with tiles of 1."""
+        nest = self.formulas.nest
+        grid = StageCutter(loops, self._target, self._is_staged, self._has_products).controller(loops.grid)
+        spans = tuple(each.span for each in nest.definitions if each.span)
+        return skip_tiles(Kernel(nest.name, grid, spans), self._target, loops.witnesses, loops.residues)
+
+    def _search(self, target: Target, slots: int | None, keep_rules: bool) -> Choice:
+        """Few choices have long sweeps, so their residues are counted only if the best of the others has no room."""
+        models: dict[_Draft, Model] = {}
+
+        def model(tiles: Tiles, with_residues: bool = True) -> Model:
+            draft = self._draft(tiles, Lengths.of(self.formulas, tiles) if with_residues else Lengths())
+            if draft not in models:
+                models[draft] = Model(overlapped(draft.kernel, target, slots), target)
+            return models[draft]
+
+        def cost(tiles: Tiles, with_residues: bool = True) -> tuple[int, float]:
+            found = model(tiles, with_residues)
+            return found.overflow_bytes(tiles), found.seconds(tiles, self._link_bytes)
+
+        allowed = {axis: self._allowed(axis, target if keep_rules else None) for axis in self.formulas.axes}
+        sizes = {axis: each.sizes for axis, each in allowed.items()}
+        tiles = descend(sizes, functools.partial(cost, with_residues=False))
+        if cost(tiles)[0] > cost(tiles, with_residues=False)[0]:
+            tiles = descend(sizes, cost)
+        return Choice(tiles, allowed, model, self._link_bytes)
+
+    def _allowed(self, axis: Axis, ruler: Target | None) -> Allowed:
+        if axis.name in self._options.tile:
+            return Allowed([max(min(self._options.tile[axis.name], axis.size), 1)], "set by the tile option")
+        if axis in self.formulas.strict_axes:
+            return Allowed([axis.size], "its sums must be the same wherever they are computed")
+        rules = {role: ruler.rule(role) for role in Role if ruler and role in self._roles[axis]}
+        return candidates(axis, rules, axis in self._reduced)
+
+    def _whole(self, tiles: Tiles) -> frozenset[Axis]:
+        return frozenset(axis for axis in self._removable if tiles[axis] == axis.size)
+
+    def _draft(self, tiles: Tiles, lengths: Lengths) -> _Draft:
+        if (key := (self._whole(tiles), lengths)) not in self._drafts:
+            loops = LoopBuilder(self.formulas, key[0], self._taken, lengths)
+            loops.all_results()
+            self._drafts[key] = _Draft(self.staged(loops), loops.remarks)
+        return self._drafts[key]
+
+    def _is_staged(self, ref: Ref, is_copied: bool) -> bool:
+        """A matrix that is loaded or stored, or a computed operand without the rows, which all the units need."""
+        roles = [self._roles.get(index.axis, {Role.BATCH}) for index in ref.indices]
+        is_matrix = self._has_products and sum(Role.BATCH not in each for each in roles) >= 2
+        return is_matrix and (is_copied or (ref.stored.is_narrow and not any(Role.ROWS in each for each in roles)))

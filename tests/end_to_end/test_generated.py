@@ -1,0 +1,117 @@
+"""Random programs: every pass and every back end against the meaning.
+
+HEADRACE_PROGRAMS sets how many, and HEADRACE_SEED which.
+"""
+
+import os
+
+import headrace as hr
+import jax
+import pytest
+from headrace.backends.reference.interpreter import interpret
+from headrace.backends.reference.meaning import evaluate
+from headrace.backends.xla.targets import CPU
+from headrace.driver.measure.agreement import tolerance, worst_error
+from headrace.dsl import make_source
+from headrace.ir.analysis.counts import program_cost
+from headrace.ir.expr import Apply
+from headrace.ir.options import Options
+from headrace.ir.schedule import Update
+from headrace.ir.text.parser import parse_program
+from headrace.ir.text.printer import format_program
+from headrace.passes import run_passes
+from hypothesis import HealthCheck, assume, event, given, seed, settings
+from hypothesis import strategies as st
+from programs import AXES, programs
+from support import assert_agrees, draw_inputs, graph, scheduled
+
+COUNT = int(os.environ.get("HEADRACE_PROGRAMS", "36"))
+SEED = int(os.environ.get("HEADRACE_SEED", "0"))
+
+
+def seeded(count):
+    limits = settings(max_examples=count, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+    return lambda test: seed(SEED)(limits(test))
+
+
+def well_conditioned(generated):
+    """A program whose result cancels to nothing is inaccurate in f32 as written, and says nothing about the passes."""
+    program = graph(generated.text)
+    arrays = draw_inputs(program)
+    as_written = interpret(scheduled(program, fuse=False), arrays)[0]
+    meaning = evaluate(program, arrays)
+    assume(worst_error(as_written, meaning) <= tolerance(program) / 50)
+    return program, arrays
+
+
+def needs_repair(program):
+    """Whether some state is rescaled or re-centred before a tile is added to it."""
+    statements = (each for kernel in program.kernels for stage in kernel.stages for each in stage.statements)
+    updates = (each for each in statements if isinstance(each, Update) and isinstance(each.value, Apply))
+    return any(each.value.op == "add" and each.target not in each.value.args for each in updates)
+
+
+def test_the_programs_have_every_pattern_and_many_need_a_repaired_fold():
+    texts, repaired = [], []
+
+    @seeded(150)
+    @given(programs())
+    def collect(generated):
+        texts.append(generated.text)
+        repaired.append(needs_repair(scheduled(graph(generated.text), **generated.options)))
+
+    collect()
+    for pattern in ("Map(", "Zip(", "Reduce(", "MM(", "Gather(", "Scatter(", "-inf", "for i"):
+        assert any(pattern in text for text in texts), pattern
+    assert sum(repaired) >= 0.3 * len(repaired)
+
+
+@seeded(COUNT)
+@given(programs())
+def test_every_pass_keeps_the_meaning_and_prints_what_parses_back(generated):
+    program, arrays = well_conditioned(generated)
+    stages = run_passes(program, CPU, Options(**generated.options)).values()
+    for after in {id(each.body): each for each in stages}.values():  # a pass that changed nothing keeps the body
+        text = format_program(after)
+        reread = parse_program(make_source("test.hrir", text))
+        assert format_program(reread) == text
+        outputs, counts = interpret(reread, arrays, CPU)
+        assert_agrees(outputs, program, arrays)
+
+    cost = program_cost(after)
+    event(f"needs a repaired fold: {needs_repair(after)}")
+    assert counts.kernel_calls == cost.kernel_calls <= program_cost(scheduled(program, fuse=False)).kernel_calls
+    if any(stage.name.startswith("limits") for kernel in after.kernels for stage in kernel.stages):
+        assert counts.dram_bytes <= cost.dram_bytes and counts.flops <= cost.flops
+    else:
+        assert (counts.dram_bytes, counts.flops) == (cost.dram_bytes, cost.flops)
+
+
+@seeded(COUNT)
+@given(programs())
+def test_the_back_ends_give_the_meaning(generated):
+    program, arrays = well_conditioned(generated)
+    for backend in ("xla", "rdu"):
+        assert_agrees(hr.jit(hr.parse(generated.text), backend, **generated.options)(*arrays), program, arrays)
+
+
+@st.composite
+def meshes(draw):
+    first, second, third = draw(st.permutations(AXES))
+    choices = [{first: 4}, {first: 3}, {(first, second): 2}, {(first, second, third): 3}, {first: 2, second: 2}]
+    return draw(st.sampled_from(choices))
+
+
+@pytest.mark.thorough
+@seeded(COUNT // 4)
+@given(programs(), meshes(), st.booleans(), st.booleans())
+def test_sharding_keeps_the_meaning(generated, shard, fuse, overlap):
+    program, arrays = well_conditioned(generated)
+    for backend in ("rdu", "xla") if jax.device_count() >= 4 else ("rdu",):
+        options = generated.options | {"shard": shard, "fuse": fuse, "overlap": overlap}
+        function = hr.jit(hr.parse(generated.text), backend, **options)
+        assert_agrees(function(*arrays), program, arrays)
+    for text in map(function.lower(*arrays).ir, ("shard", "storage")):
+        reread = parse_program(make_source("test.hrir", text))
+        assert format_program(reread) == text
+        assert_agrees(interpret(reread, arrays)[0], program, arrays)

@@ -1,0 +1,76 @@
+"""The order of a kernel's tiles and stages: chosen by passes, printed, read back and edited."""
+
+import re
+
+import headrace as hr
+import pytest
+from support import SEVERAL_PRODUCTS, assert_agrees, draw_inputs, example, graph
+
+LARGE = {"batch": 4, "head": 16, "seq": 4096, "dim": 128}
+CASES = {
+    "attention": (LARGE, "grid persistent, pair seq"),
+    "linear_gelu": ({"m": 8192, "k": 4096, "n": 8192}, "grid persistent, swizzle 8"),
+    "decode": ({}, "grid reverse"),
+}
+
+
+def for_hopper(text, **options):
+    return hr.jit(hr.parse(text), target="hopper", **options).lower()
+
+
+def small_attention():
+    return for_hopper(example("attention"), sizes={"head": 2, "seq": 130}, tile={"seq": 64, "kv": 64}).ir()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_it_prints_and_parses_back(name):
+    sizes, grid = CASES[name]
+    text = for_hopper(example(name), sizes=sizes).ir()
+    assert grid in text
+    assert for_hopper(text).ir() == text
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("after", ["tile", "metapipeline", "storage"])
+def test_a_file_of_version_1_gets_the_same_plan(name, after):
+    lowered = for_hopper(example(name), sizes=CASES[name][0])
+    old = re.sub(r"^ +grid .*\n| (early|late)(?=:)", "", lowered.ir(after), flags=re.MULTILINE)
+    assert for_hopper(old.replace("hrir 2", "hrir 1")).plan() == lowered.plan()
+
+
+def test_a_file_of_version_2_is_taken_as_it_is():
+    plain = re.sub(r"^ +grid .*\n| (early|late)(?=:)", "", small_attention(), flags=re.MULTILINE)
+    assert for_hopper(plain).ir() == plain
+
+
+@pytest.mark.parametrize("case", SEVERAL_PRODUCTS)
+def test_any_number_of_products_are_pipelined(case):
+    text, early, late = SEVERAL_PRODUCTS[case]
+    schedule = for_hopper(text, tile={"s": 64, "t": 64}).ir()
+    assert (schedule.count(" early:"), schedule.count(" late:")) == (early, late)
+    arrays = draw_inputs(program := graph(text))
+    assert_agrees(hr.jit(hr.parse(schedule), backend="numpy")(*arrays), program, arrays)
+
+
+def test_what_has_no_room_is_recorded():
+    text = for_hopper(SEVERAL_PRODUCTS["two attentions"][0], sizes={"t": 1024}, tile={"s": 64, "t": 128}).explain()
+    assert re.search(r"not '\w+' early, .*: a row's tiles would take [\d,]+ bytes", " ".join(text.split()))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("grid reverse", "grid revers", "did you mean 'reverse'"),
+        ("grid reverse", "grid coarsen 0", "at least 1"),
+        ("grid reverse", "grid pair kv", "not an index of the grid"),
+        (" early:", ":", "at least one `early` stage and one `late`"),
+        (" early:", " late:", "at least one `early` stage and one `late`"),
+        ("load_k @loader", "load_k @loader early", "fills one buffer with a plain product"),
+        ("metapipe kv", "sequential kv", "only a `metapipe`"),
+    ],
+)
+def test_a_broken_edit_gets_a_located_error(old, new, message):
+    assert old in (text := small_attention())
+    with pytest.raises(hr.Error) as caught:
+        for_hopper(text.replace(old, new))
+    assert message in str(caught.value) and caught.value.span
