@@ -7,6 +7,7 @@ An index whose tile has a single position takes no dimension.
 from __future__ import annotations
 
 import abc
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, assert_never
@@ -167,6 +168,23 @@ class Evaluator(abc.ABC):
 
     @abc.abstractmethod
     def reduce(self, combiner: Combiner, arrays: Sequence[Array], axes: tuple[int, ...]) -> list[Array]: ...
+
+    def reduce_in_tree(
+        self, combiner: Combiner, arrays: Sequence[Array], axes: tuple[int, ...], xp: Any
+    ) -> list[Array]:
+        """Merges halves until one position is left, evening them out with the identity. `xp` is NumPy, or like it."""
+        kept = tuple(size for axis, size in enumerate(arrays[0].shape) if axis not in axes)
+        length = math.prod(arrays[0].shape[axis] for axis in axes)
+        rows = [xp.moveaxis(array, axes, tuple(range(len(axes)))).reshape(length, *kept) for array in arrays]
+        padding = [xp.broadcast_to(self.constant(identity), (1, *kept)) for identity in combiner.identity]
+        while length != 1:
+            if length % 2 or not length:
+                rows, length = [xp.concatenate(pair) for pair in zip(rows, padding, strict=True)], length + 1
+                continue
+            length //= 2
+            merged = self.merge(combiner, [row[:length] for row in rows], [row[length:] for row in rows])
+            rows = [xp.broadcast_to(row, (length, *kept)) for row in merged]
+        return [xp.asarray(row[0]) for row in rows]
 
     @abc.abstractmethod
     def dot(self, precision: DType, left: Tile, right: Tile, over: tuple[Index, ...]) -> Tile: ...

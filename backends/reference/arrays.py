@@ -75,20 +75,7 @@ class NumpyEvaluator(Evaluator):
             (array,), (identity,) = arrays, combiner.identity
             dtype = _summed_in(array) if combiner.name == "add" else array.dtype
             return [self._computed(ufunc.reduce(array, axis=axes, dtype=dtype, initial=identity.value))]
-        # A tree: merge the two halves until one position is left, evening them out with the identity.
-        kept = tuple(size for axis, size in enumerate(arrays[0].shape) if axis not in axes)
-        length = math.prod(arrays[0].shape[axis] for axis in axes)
-        rows = [np.moveaxis(array, axes, range(len(axes))).reshape(length, *kept) for array in arrays]
-        padding = [np.broadcast_to(self.constant(identity), (1, *kept)) for identity in combiner.identity]
-        while length != 1:
-            if length % 2 or not length:
-                rows = [np.concatenate(pair) for pair in zip(rows, padding, strict=True)]
-                length += 1
-                continue
-            length //= 2
-            merged = self.merge(combiner, [row[:length] for row in rows], [row[length:] for row in rows])
-            rows = [np.broadcast_to(row, (length, *kept)) for row in merged]
-        return [np.asarray(row[0]) for row in rows]
+        return self.reduce_in_tree(combiner, arrays, axes, np)
 
     def dot(self, precision: DType, left: Tile, right: Tile, over: tuple[Index, ...]) -> Tile:
         batch, rows, columns = split_dot(left, right, over)

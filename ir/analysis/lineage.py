@@ -8,18 +8,19 @@ A set of values is an integer, with one bit for each: programs have thousands, a
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from ..errors import Span
-from ..expr import Apply, Dot, Expr, Read, Reduce
+from ..expr import Apply, Dot, Expr, Index, Read, Reduce
 from ..graph import Definition, Nest
 from ..mesh import Collective
-from ..ops import COMPARISONS, STEP_FUNCTIONS
+from ..ops import STEP_FUNCTIONS
 from ..program import Loop, Program, Step, View
 from ..types import DType, Tensor
 from ..walk import postorder, reads_in
@@ -61,6 +62,7 @@ class Meeting:
     cones: tuple[Values, Values]
     feds: tuple[Values, Values]
     is_decisive: bool  # whether a comparison or another step function sees the result
+    is_share: bool = False  # as in `e / sum(e)`, which stays below 1 if the total is not rounded on its own way
 
     @property
     def members(self) -> Values:
@@ -82,7 +84,9 @@ class Lineage:
         for tensor in (*program.inputs, *program.ranks):
             self._add(tensor)
         self._region(program.body)
-        self._sums, self._extremes = (self._reducing(ops) for ops in (("add",), ("max", "min")))
+        self._sums = self._having(lambda node: isinstance(node, Reduce) and node.combiner.name == "add")
+        self._picks = self._having(lambda node: isinstance(node, Reduce) and node.combiner.name not in ("add", "mul"))
+        self._gathers = self._having(lambda node: isinstance(node, Read) and is_moved(node))
         self._groups = [bits for bits in self._twins.values() if bits.bit_count() > 1]
         self.repeated = union(self._groups)
         self.meetings = list(self._meetings())
@@ -92,13 +96,8 @@ class Lineage:
             yield self.values[(lowest := bits & -bits).bit_length() - 1]
             bits ^= lowest
 
-    def _reducing(self, combiners: Sequence[str]) -> Values:
-        """The values that reduce by one of these."""
-        return union(
-            value.bit
-            for value, exprs in self._expressions.items()
-            if any(isinstance(node, Reduce) and node.combiner.name in combiners for node in postorder(exprs))
-        )
+    def _having(self, is_wanted: Callable[[Expr], bool]) -> Values:
+        return union(value.bit for value, exprs in self._expressions.items() if any(map(is_wanted, postorder(exprs))))
 
     def with_twins(self, bits: Values) -> Values:
         return bits | union(group for group in self._groups if group & bits) if bits & self.repeated else bits
@@ -106,6 +105,11 @@ class Lineage:
     def shared(self, meeting: Meeting) -> Values:
         """What both sides come from, though each may have a twin of its own."""
         return self.with_twins(meeting.cones[0]) & self.with_twins(meeting.cones[1]) & meeting.members
+
+    def fed_across(self, meeting: Meeting) -> Values:
+        """What one side has only through a product, while the other has it, or its twin, as it is."""
+        pairs = zip(meeting.feds, meeting.cones, meeting.cones[::-1], strict=True)
+        return union(self.with_twins(fed) & other & ~self.with_twins(own) for fed, own, other in pairs)
 
     def frontier(self, meeting: Meeting) -> Values:
         """The latest of those. The two sides go their own ways from here."""
@@ -166,20 +170,30 @@ class Lineage:
             for node in (each for each in nodes if len(each.args) == 2 and _is_on_floats(each)):
                 (left, left_fed), (right, right_fed) = (_sources([arg], value.operands) for arg in node.args)
                 meeting = Meeting(value, node, (left, right), (left_fed, right_fed), node in seen)
-                if left and right and self._may_cancel(meeting) and self._are_related(meeting):
-                    yield meeting
+                if left and right and not _is_side_by_side(node) and self._are_related(meeting):
+                    if self._may_cancel(meeting):
+                        yield meeting
+                    elif node.op in ("mul", "div") and meeting.private & self._sums and self._is_part(left, right):
+                        yield dataclasses.replace(meeting, is_share=True)
 
     def _may_cancel(self, meeting: Meeting) -> bool:
         """`x + -mean(x)` is a difference too, and `x / max(x)` is exactly 1 somewhere."""
-        sums, extremes = meeting.private & self._sums, meeting.private & self._extremes
-        match meeting.node:
-            case Apply(args=(left, right)) if left is right or (isinstance(left, Reduce) and isinstance(right, Reduce)):
-                return False  # both sides are computed side by side
-            case Apply("add"):
-                return bool(sums or extremes)
-            case Apply("mul" | "div"):
-                return bool(extremes and not sums)
-        return meeting.node.op in (*COMPARISONS, "sub")
+        sums, picks = meeting.private & self._sums, meeting.private & self._picks
+        gathered = (
+            each.bit for value in self.among(meeting.private & self._gathers) for each in value.operands.values()
+        )
+        picks |= union(gathered) & self.shared(meeting)
+        match meeting.node.op:
+            case "add":
+                is_sum_of_totals = all(cone & sums for cone in meeting.cones) and not meeting.is_decisive
+                return bool(sums or picks) and not is_sum_of_totals
+            case "mul" | "div":
+                return bool(sums or picks) if meeting.is_decisive else bool(picks and not sums)
+        return meeting.node.op not in ("max", "min", "pow")
+
+    def _is_part(self, one: Values, other: Values) -> bool:
+        """Whether all of one cone lies in the other."""
+        return not one & ~self.with_twins(other) or not other & ~self.with_twins(one)
 
     def _are_related(self, meeting: Meeting) -> bool:
         """What a loop carries may come from anything in an earlier trip."""
@@ -189,6 +203,18 @@ class Lineage:
 
 def union(sets: Iterable[Values]) -> Values:
     return functools.reduce(operator.or_, sets, 0)
+
+
+def is_moved(read: Read) -> bool:
+    """Whether it takes a tensor at other positions than its own."""
+    return not all(
+        isinstance(arg, Index) and arg.axis == axis for arg, axis in zip(read.args, read.tensor.axes, strict=True)
+    )
+
+
+def _is_side_by_side(node: Apply) -> bool:
+    """Whether one nest computes both operands, from the same tiles."""
+    return node.args[0] is node.args[1] or all(isinstance(each, Reduce) for each in node.args)
 
 
 def _is_on_floats(node: Apply) -> bool:

@@ -15,8 +15,8 @@ import functools
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from ..analysis.lineage import Lineage, Meeting, Value, Values, union
-from ..expr import Apply, Const, Dot, Expr, Index, Read, Reduce, apply, positions_in
+from ..analysis.lineage import Lineage, Meeting, Value, Values, is_moved, union
+from ..expr import Apply, Const, Dot, Expr, Read, Reduce, apply, positions_in
 from ..mesh import Collective
 from ..ops import COMPARISONS
 from ..types import DType
@@ -64,8 +64,7 @@ class Roundings:
         lineage, reasons = self._lineage, dict[Value, str]()
         narrow, waiting = union(value.bit for value in self._narrow), lineage.meetings
         for meeting in waiting:
-            (left, right), (left_fed, right_fed) = meeting.cones, meeting.feds
-            for value in lineage.among(narrow & ((left_fed & right & ~left) | (right_fed & left & ~right))):
+            for value in lineage.among(narrow & lineage.fed_across(meeting)):
                 reasons[value] = f"'{meeting.value.tensor.name}' sets it against a product that takes it rounded"
         while reached := [each for each in waiting if each.private & rounded]:
             waiting = [each for each in waiting if not each.private & rounded]
@@ -139,7 +138,7 @@ class Repetitions:
         self._tiled = tiled
         self.to_store: dict[Value, Meeting] = {}  # these cannot be computed twice alike
         self.to_mark: dict[Value, Meeting] = {}  # these can, with `strict`
-        for meeting in lineage.meetings:
+        for meeting in (each for each in lineage.meetings if not each.is_share):
             self._check(meeting)
 
     def breaches(self) -> Iterator[Breach]:
@@ -158,7 +157,8 @@ class Repetitions:
                 self.to_store |= {each: meeting for each in sums if each.nest is reader.nest}
         elif moved:
             return  # one element less a statistic of its row, as in a loss, is only as exact as that element
-        pending = list(lineage.among(lineage.frontier(meeting) & meeting.private)) if is_repeated else []
+        fed = lineage.fed_across(meeting) & lineage.repeated if meeting.is_decisive else 0
+        pending = list(lineage.among(fed | lineage.frontier(meeting) & meeting.private)) if is_repeated else []
         for value in pending:
             nodes = list(postorder(lineage.expressions(value)))
             if not all(self._is_repeatable(node, meeting.is_decisive) for node in nodes):
@@ -180,9 +180,7 @@ class Repetitions:
         lineage = self._lineage
         for reader in (meeting.value, *lineage.among(meeting.private & ~lineage.repeated)):
             for read in reads_in(lineage.expressions(reader)):
-                places = zip(read.args, read.tensor.axes, strict=True)
-                is_moved = not all(isinstance(arg, Index) and arg.axis == axis for arg, axis in places)
-                if is_moved and reader.operands[read.tensor].cone & lineage.shared(meeting):
+                if is_moved(read) and reader.operands[read.tensor].cone & lineage.shared(meeting):
                     yield reader, reader.operands[read.tensor]
 
     def _is_repeatable(self, node: Expr, is_decisive: bool) -> bool:

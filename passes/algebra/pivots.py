@@ -44,7 +44,8 @@ class Pivots:
 
     def require_safe(self) -> None:
         for power in self._exponentials:
-            if not self._centre(power.exponent, self._gates_of[power], ("max", "min")):
+            takes = self._centre(power.exponent, self._gates_of[power], ("max", "min"))
+            if not takes or (len(self._leaves) > 1 and not self._peaks_near_one(power, takes)):
                 raise Inseparable(power.node)
         for offset in self._offsets:
             for part in (offset.left, offset.right) if isinstance(offset, Combination) else (offset,):
@@ -152,11 +153,19 @@ class Pivots:
         if takes and _is_sum(takes):  # their own mean, if all of them count alike
             return not weights and takes.args[0] is gated(affine.source, self.gates, ZERO)
         # Deviations from an extreme all have one sign. Their higher powers would turn an infinity into NaN.
-        if takes is None or len(self._offsets) > 1:
-            return False
+        return takes is not None and len(self._offsets) == 1 and self._follows(affine, takes)
+
+    def _peaks_near_one(self, power: Exponential, takes: Reduction) -> bool:
+        """Or else the weights that underflow about the peak might be the only ones whose other factors count."""
+        slope = power.exponent.slope
+        is_upside_down = isinstance(slope, Const) and (slope.value > 0) != (combiner_of(takes).name == "max")
+        return not is_upside_down and self._follows(power.exponent, takes)
+
+    def _follows(self, affine: Affine, takes: Reduction) -> bool:
+        """Whether what the program subtracts keeps pace with this extreme."""
         (state,) = self._fold.accumulators[takes].states
         extremes = [node for node, value in self._fold.finish.items() if value is state]
-        return is_shift_invariant(affine.at(state), {state, *extremes})
+        return is_shift_invariant(affine.at(state), {state, *extremes}, combiner_of(takes).name)
 
     def _may_be_centred(self, affine: Affine) -> bool:
         """Whether the program's own centre is a sum of the source.

@@ -114,7 +114,10 @@ class Separator:
         """sum(x / d) = sum(x) / d, if d does not vary."""
         dividend, divisor = node.args
         if self.varies(divisor):
-            return product(node, (yield dividend), [Term(factors=(apply("div", ONE, divisor),))])
+            reciprocal = Term(factors=(apply("div", ONE, divisor),))
+            if not self.varies(dividend):
+                return [reciprocal.scaled("mul", dividend)]
+            return product(node, (yield dividend), [reciprocal])
         return [term.scaled("div", divisor) for term in (yield dividend)]
 
     def _choice(self, node: Apply) -> _Rule:

@@ -87,7 +87,8 @@ class _Trial:
         """Starts from storing all values of up to that size, and takes back the least useful while it gains little."""
         stored = tuple(each for each in self._candidates if each.size_bytes <= share * self._traffic_bytes)
         while stored:
-            fewer = min(itertools.combinations(stored, len(stored) - 1), key=self._parted_at)
+            alone = ((each,) for each in stored if len(stored) > 2)  # some values pay only if all of them go
+            fewer = min((*itertools.combinations(stored, len(stored) - 1), *alone), key=self._parted_at)
             if self._parted_at(stored).beats(self._parted_at(fewer), _LEAST_GAIN_OF_ONE):
                 break
             stored = fewer

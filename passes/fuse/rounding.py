@@ -113,7 +113,7 @@ def _wider(program: Program, lineage: Lineage, asked: Collection[Tensor]) -> dic
 
     free = [value for value in stored if aliases[value.tensor] not in roots]
     inexact = roundings.inexact(roundings.stored & ~union(value.bit for value in free))
-    watched = union(meeting.members for meeting in lineage.meetings)
+    watched = union(meeting.private if meeting.is_share else meeting.members for meeting in lineage.meetings)
     worthy = {
         aliases[value.tensor]
         for value in free

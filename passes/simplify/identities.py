@@ -7,7 +7,21 @@ import operator
 from collections.abc import Callable
 
 from ...ir.combiners import guarded
-from ...ir.expr import Apply, Const, Dot, Expr, Index, Read, Reduce, apply, combiner_of, constant
+from ...ir.expr import (
+    BUILTIN_COMBINERS,
+    Apply,
+    Const,
+    Dot,
+    Expr,
+    Index,
+    Read,
+    Reduce,
+    apply,
+    combiner_of,
+    constant,
+    reduce,
+    side,
+)
 from ...ir.types import LARGEST_SIZE, DType
 from ...ir.walk import postorder
 
@@ -82,6 +96,17 @@ def empty_read(node: Expr) -> Expr | None:
     return constant(0, node.dtype) if isinstance(node, Read) and 0 in node.tensor.shape else None
 
 
+def builtin_part(node: Expr) -> Expr | None:
+    """A part of a user's reduction that only adds is a sum, which the algebra and the emitters know more about."""
+    if not isinstance(node, Reduce) or node.combiner.is_predefined:
+        return None
+    merged, sides = node.combiner.merged[node.part], {side(which, node.part, node.dtype) for which in (0, 1)}
+    if not (isinstance(merged, Apply) and merged.op in BUILTIN_COMBINERS and set(merged.args) == sides):
+        return None
+    plain = reduce(merged.op, node.over, node.args[node.part])
+    return plain if plain.combiner.identity[0] is node.combiner.identity[node.part] else None
+
+
 def unguarded_combiner(node: Expr) -> Expr | None:
     """The front end guards its own reductions, but those of a `.hrir` file may be bare."""
     return guarded(node) if isinstance(node, Reduce) and guarded(node) is not node else None
@@ -127,6 +152,7 @@ RULES = (
     whole_comparison,
     empty_reduction,
     empty_read,
+    builtin_part,
     unguarded_combiner,
     settled_comparison,
 )

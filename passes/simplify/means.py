@@ -10,7 +10,8 @@ is off by its last bit is far from harmless, since a norm divides the difference
 from __future__ import annotations
 
 import dataclasses
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
 from ...ir.expr import Apply, Const, Dot, Expr, Read, Reduce, apply, positions_in, reduce
@@ -24,15 +25,18 @@ def with_exact_means(program: Program) -> Program:
     nests = filter(is_plain_nest, all_steps(program.body))
     definitions = {each.tensor: each for nest in nests for each in nest.definitions if each.stored}
     names, means, exact = program.unused_names(), dict[Tensor, Definition](), dict[Expr, Expr]()
-    spread = _spread_axes(definitions)
-    for node in _not_under_a_root(program):
-        match node:
-            case Apply("div", (Read(tensor, positions), Const(count))) if total := definitions.get(tensor):
-                if _is_plain_sum(total.body, count, definitions, spread):
-                    if tensor not in means:
-                        mean = Tensor(names.fresh(f"{tensor.name}_mean"), DType.F32, tensor.axes)
-                        means[tensor] = dataclasses.replace(total, tensor=mean, body=_mean(total, count))
-                    exact[node] = Read(means[tensor].tensor, positions)
+    spread, unrooted = _spread_axes(definitions), set(_not_under_a_root(program))
+    readers = Counter(tensor for each in definitions.values() for tensor in set(each.reads))
+    for node in postorder(each for nest in program.nests for each in nest.expressions):
+        read, count = _as_quotient(node)
+        if not (read and (total := definitions.get(read.tensor)) and _is_sum_of(count, total.body)):
+            continue
+        may_meet_it = all(readers[each] > 1 for each in total.reads)
+        if may_meet_it or (node in unrooted and _is_free_to_compare(total.body, definitions, spread)):
+            if read.tensor not in means:
+                mean = Tensor(names.fresh(f"{read.tensor.name}_mean"), DType.F32, read.tensor.axes)
+                means[read.tensor] = dataclasses.replace(total, tensor=mean, body=_mean(total))
+            exact[node] = Read(means[read.tensor].tensor, read.args)
 
     def changed(step: Step) -> Step:
         if not isinstance(step, Nest):
@@ -44,10 +48,24 @@ def with_exact_means(program: Program) -> Program:
     return program.with_body(map_steps(program.body, changed)) if means else program
 
 
-def _mean(total: Definition, count: float) -> Expr:
+def _as_quotient(node: Expr) -> tuple[Read | None, float]:
+    match node:
+        case Apply("div", (Read() as total, Const(count))):
+            return total, count
+        case Apply("mul", (Read() as total, Const(share)) | (Const(share), Read() as total)) if share:
+            return total, 1 / share
+    return None, 0
+
+
+def _is_sum_of(count: float, total: Expr) -> bool:
+    is_sum = isinstance(total, Reduce) and total.combiner.name == "add" and total.dtype is DType.F32
+    return is_sum and count > 1 and math.isclose(positions_in(getattr(total, "over", ())), count, rel_tol=2**-24)
+
+
+def _mean(total: Definition) -> Expr:
     assert isinstance(total.body, Reduce)
     least, greatest = (reduce(op, total.body.over, total.body.args[0]) for op in ("min", "max"))
-    quotient = apply("div", Read(total.tensor, total.indices), Const(count))
+    quotient = apply("div", Read(total.tensor, total.indices), Const(float(positions_in(total.body.over))))
     return apply("where", apply("eq", least, greatest), least, quotient)
 
 
@@ -80,12 +98,11 @@ def _spread_axes(definitions: Mapping[Tensor, Definition]) -> Mapping[Tensor, se
     return spread
 
 
-def _is_plain_sum(
-    total: Expr, count: float, definitions: Mapping[Tensor, Definition], spread: Mapping[Tensor, set[str]]
+def _is_free_to_compare(
+    total: Expr, definitions: Mapping[Tensor, Definition], spread: Mapping[Tensor, set[str]]
 ) -> bool:
-    """Of `count` values that can be compared as they go by: not those of a matrix product, nor of a later sweep."""
-    if not (isinstance(total, Reduce) and total.combiner.name == "add" and positions_in(total.over) == count > 1):
-        return False
+    """Whether its terms can be compared as they go by: not those of a matrix product, nor of a later sweep."""
+    assert isinstance(total, Reduce)
     (operand,), axes = total.args, {index.axis.name for index in total.over}
     if any(not axes.isdisjoint(spread[read.tensor]) for read in reads_in([operand])):
         return False

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from ...ir.expr import Const, Dot, Expr, Index, Reduction, apply, apply_all, combiner_of, positions_in
 from ...ir.summation import most_plain_terms
 from ...ir.types import Axis, DType
+from ...ir.walk import postorder
 from ..cost.kernel_time import Tiles
 from .inlining import Formulas
 
@@ -28,12 +29,11 @@ class Lengths:
 
     @staticmethod
     def of(formulas: Formulas, tiles: Tiles) -> Lengths:
-        dots = (node for node in formulas.reductions if isinstance(node, Dot))
-        is_narrow = all(each.tensor.dtype.is_narrow for each in formulas.results) or any(
-            dot.precision.is_narrow for dot in dots
-        )
         long, deep = set(), set()
         for node in filter(_is_float_sum, formulas.reductions):
+            is_narrow = all(each.tensor.dtype.is_narrow for each in formulas.results) or any(
+                isinstance(each, Dot) and each.precision.is_narrow for each in postorder([node])
+            )
             cut = [index for index in node.over if tiles[index.axis] < index.axis.size]
             trips = math.prod(-(-index.axis.size // tiles[index.axis]) for index in cut)
             if trips > most_plain_terms(is_narrow):

@@ -5,8 +5,7 @@ import re
 import headrace as hr
 import pytest
 from headrace.driver.cli import app
-from headrace.driver.loading import bundled_examples
-from support import TINY_LLAMA
+from support import EXAMPLES, TINY_LLAMA
 from typer.testing import CliRunner
 
 AXES = "axis m = 64, n = 4096, k = 4096, step = 3\n"
@@ -27,7 +26,7 @@ def explain(program, **options):
     return " ".join(text.split())
 
 
-@pytest.mark.parametrize("name", bundled_examples())
+@pytest.mark.parametrize("name", [*EXAMPLES, "llama"])
 @pytest.mark.parametrize("options", [{}, {"backend": "rdu"}, {"target": "hopper"}], ids=str)
 def test_every_example_has_a_reason_for_everything(name, options):
     if name == "llama" and options:

@@ -70,7 +70,8 @@ def test_what_has_no_room_is_recorded():
     ],
 )
 def test_a_broken_edit_gets_a_located_error(old, new, message):
-    assert old in (text := small_attention())
+    text = small_attention()
+    assert old in text
     with pytest.raises(hr.Error) as caught:
         for_hopper(text.replace(old, new))
     assert message in str(caught.value) and caught.value.span

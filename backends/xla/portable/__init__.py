@@ -240,6 +240,8 @@ class _Tiles(JaxEvaluator):
 
     def reduce(self, combiner: Combiner, arrays: Sequence[Array], axes: tuple[int, ...]) -> list[Array]:
         identity = [self.constant(each) for each in combiner.identity]
+        if not combiner.is_predefined and math.prod(arrays[0].shape[axis] for axis in axes) > most_plain_terms(False):
+            return self.reduce_in_tree(combiner, arrays, axes, jnp)  # XLA would take the terms in one by one
         if not combiner.is_builtin:
             return list(lax.reduce(list(arrays), identity, functools.partial(self.merge, combiner), axes))
         (array,) = arrays

@@ -32,7 +32,8 @@ def generate(launch: Launch, plans: list[Plan], try_out: bool) -> Emitted | Refu
     loads = [tensor for nest in nests for tensor in nest.loads]
     updated = {nest.writes[0]: nest.overwrites for nest in nests if nest.overwrites}
     written = [tensor for nest in nests if not nest.overwrites for tensor in nest.writes]
-    call = jax.jit(functools.partial(_call, launch.name, plans, [*loads, *updated], written))
+    # Unless it is inlined, XLA aborts where the interpreter runs a kernel that has no operands.
+    call = jax.jit(functools.partial(_call, launch.name, plans, [*loads, *updated], written), inline=True)
     types = list(map(_array_type, loads)), list(map(_array_type, updated))
     # It is the real lowering even where the caller will use Mosaic's interpreter, which accepts more.
     with plgpu.force_gpu_interpret_mode(None):
