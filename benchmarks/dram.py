@@ -12,10 +12,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from dram_yardstick import time_bursts
 from headrace.backends.rdu.chip import PRESETS, load_chip
 from headrace.backends.rdu.dram import Memory
 from headrace.backends.rdu.dram.bursts import Block, Integers, bursts_of
-from headrace.backends.rdu.dram.yardstick import time_bursts
 from headrace.ir.chip import Chip
 
 KIB = 2**10

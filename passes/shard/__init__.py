@@ -26,7 +26,7 @@ from ..simplify.dead_code import live_steps
 from .merging import Merger
 from .pieces import Pieces
 from .placement import Placement
-from .spmd_partitioning import Localiser
+from .spmd_partitioning import Partitioner
 
 
 def shard(program: Program, target: Target, options: Options) -> Program:
@@ -38,9 +38,9 @@ def shard(program: Program, target: Target, options: Options) -> Program:
         return program
     program = program.with_body(map_regions(program.body, (), lambda steps, _: _one_by_one(steps, names)))
     placement = Placement(program, mesh)
-    localiser = Localiser(placement, pieces, names)
-    program = localiser.program(program)
-    merger = Merger(localiser.unmerged, pieces, names, may_fuse=options.fuse)
+    partitioner = Partitioner(placement, pieces, names)
+    program = partitioner.program(program)
+    merger = Merger(partitioner.unmerged, pieces, names, may_fuse=options.fuse)
     body = map_regions(program.body, (), lambda steps, _: merger.region(steps))
     nest_names = Names()
     body = map_regions(body, (), lambda steps, _: _together(steps, nest_names))

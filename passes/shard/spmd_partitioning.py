@@ -22,7 +22,7 @@ from .placement import Placement, lined_up, same_place
 Cuts = Mapping[Side, Index]
 
 
-class Localiser:
+class Partitioner:
     def __init__(self, placement: Placement, pieces: Pieces, names: Names) -> None:
         self.unmerged: set[Tensor] = set()  # those whose definitions reduce over a piece
         self._placement = placement

@@ -43,6 +43,20 @@ def test_the_programs_written_as_ir(backend):
     np.testing.assert_array_equal(triangle(np.ones((100, 100))), np.arange(1, 101))
 
 
+def test_the_walk_through_shows_what_the_passes_make():
+    lowered = hr.jit(hr.load("attention"), target="hopper", sizes={"head": 16, "seq": 4096, "dim": 128}).lower()
+    made = [*map(lowered.ir, ("parse", "fuse", "tile", "metapipeline")), lowered.plan()]
+    for excerpt, text in zip(blocks("docs/architecture.md", "text")[1:], made, strict=True):
+        lines = iter(re.sub(r"batch( by 1)?, head( by 1)?, ", "", text).splitlines())
+        assert [line for line in excerpt.splitlines() if line not in lines] == []
+
+
+def test_the_reading_path_is_short():
+    table = (ROOT / "docs/architecture.md").read_text(encoding="utf-8").partition("## A reading path")[2]
+    paths = re.findall(r"`([\w/]+\.(?:py|hr))`", table)
+    assert len(paths) > 20 and sum((ROOT / path).read_text(encoding="utf-8").count("\n") for path in paths) <= 5000
+
+
 def anchors_in(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
@@ -60,6 +74,7 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name}) |" not in readme] == []
 
 
-def test_the_files_that_a_contributor_is_sent_to_exist():
-    paths = re.findall(r"`(\w+/[\w/.]*)`", (ROOT / "CONTRIBUTING.md").read_text(encoding="utf-8"))
+def test_the_files_that_a_reader_is_sent_to_exist():
+    text = "".join(page.read_text(encoding="utf-8") for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")))
+    paths = re.findall(r"`((?:ir|dsl|passes|backends|driver|tests|benchmarks)/[\w/.]*)`", text)
     assert paths and [path for path in paths if not (ROOT / path).exists()] == []

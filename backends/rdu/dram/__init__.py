@@ -2,7 +2,7 @@
 
 A channel takes batches in the order that they come. Each lasts as long as the slowest of four things needs: the data
 bus, the limit on opening rows, the busiest bank, and the banks that the controller's queue lets work together.
-`dram_yardstick.py` issues every command instead, and the tests compare the two.
+`benchmarks/dram_yardstick.py` issues every command instead, and the tests compare the two.
 """
 
 from __future__ import annotations

@@ -1,9 +1,6 @@
 """The DRAM models: against DRAMsim3's figures, against each other and against hand arithmetic."""
 
-import runpy
-from pathlib import Path
-from types import SimpleNamespace
-
+import dram as traffic
 import numpy as np
 import pytest
 from headrace.backends.rdu.chip import PRESETS, load_chip
@@ -13,7 +10,6 @@ from headrace.backends.rdu.dram.bursts import Block, bursts_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-traffic = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[3] / "benchmarks" / "dram.py")))
 KIB, MIB = traffic.KIB, traffic.MIB
 ONE_CHANNEL = load_chip("plasticine", {"dram.channels": 1})
 TABLE = traffic.dramsim3_table(2048)

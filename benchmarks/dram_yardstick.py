@@ -1,4 +1,4 @@
-"""DRAM command by command: slow, plain, and the measure of the model in `dram.py`. The simulation does not use it."""
+"""DRAM command by command: slow, plain, and the measure of the model that the simulation uses."""
 
 from __future__ import annotations
 
@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 
 import numpy as np
+from headrace.backends.rdu.dram.addresses import locate
+from headrace.backends.rdu.dram.bursts import Integers
+from headrace.ir.chip import Dram
 from numpy.typing import NDArray
-
-from ....ir.chip import Dram
-from .addresses import locate
-from .bursts import Integers
 
 _LONG_AGO = -(10**9)
 
