@@ -148,12 +148,17 @@ def _reusable_inputs(program: Program) -> Iterator[int]:
 
 def _count_launches(compiled: Any, arguments: Callable[[], Sequence[Array]]) -> int | None:
     """The kernels that CUDA's profiler sees in one call, or None where it cannot be attached."""
+    calls = [arguments(), arguments()]  # it warms up with one more, and a call may use its arrays up
+
+    def call() -> Any:
+        with jax.disable_jit(False):
+            return compiled(*calls.pop())
+
     try:
         from jax.experimental.mosaic.gpu.profiler import Cupti
 
-        calls = [arguments(), arguments()]  # it warms up with one more, and a call may use its arrays up
-        with jax.disable_jit():  # or it would trace those calls
-            _, timings = Cupti(finalize=False).measure(lambda: compiled(*calls.pop()), aggregate=False)()
+        with jax.disable_jit():  # or it would trace `call`
+            _, timings = Cupti(finalize=False).measure(call, aggregate=False)()
     except (ImportError, RuntimeError):
         return None
     return len(timings or ())

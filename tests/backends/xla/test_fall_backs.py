@@ -70,9 +70,15 @@ def test_a_failure_of_the_first_call_is_an_error(monkeypatch):
         hr.jit(hr.parse(example("softmax")))(np.zeros((2, 3), np.float32))
 
 
-@pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
-def test_launches_are_counted_where_arrays_are_donated():
-    assert hr.jit(hr.parse(SINE), donate="x").profile().device_launches == 1
+@needs_mosaic
+def test_launches_are_counted_where_arrays_are_donated(monkeypatch):
+    if jax.default_backend() != "gpu":
+        cupti = SimpleNamespace(_cupti_init=lambda: None, _cupti_get_timings=lambda _: [("a kernel", 1.0)])
+        monkeypatch.setattr(
+            "jax.experimental.mosaic.gpu.profiler.mosaic_gpu_lib", SimpleNamespace(_mosaic_gpu_ext=cupti)
+        )
+    compiled = jax.jit(lambda x: x + 1, donate_argnums=0).lower(np.zeros(8, np.float32)).compile()
+    assert executable._count_launches(compiled, lambda: [jax.numpy.zeros(8).block_until_ready()]) == 1
 
 
 @pytest.mark.parametrize(
