@@ -45,7 +45,7 @@ def goes_off_chip(name: str, reason: str, span: Span | None, is_remark: bool = T
 
 
 def on_order(kernel: str, choice: str, reason: str, *rejected: tuple[str, str]) -> Decision:
-    return Decision(choice, reason, None, Topic.ORDER, None, kernel, rejected, is_remark=False)
+    return Decision(choice, reason, topic=Topic.ORDER, kernel=kernel, rejected=rejected, is_remark=False)
 
 
 def on_kernel(name: str, choice: str, reason: str, span: Span | None) -> Decision:

@@ -120,7 +120,9 @@ class Stage:
     statements: tuple[Statement, ...]
     labels: Mapping[Expr, str] = field(default_factory=dict)
     span: Span | None = None
-    units: int | None = None  # on a spatial target, how many work on it side by side; None leaves that to the back end
+    units: int | None = (
+        None  # where stages have units, how many work on it side by side; None leaves that to the back end
+    )
     timing: Timing = Timing.IN_TURN
 
     @property

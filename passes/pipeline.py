@@ -16,7 +16,7 @@ from .custom import Pass, placed, run_custom
 from .fuse import fuse
 from .fuse.rounding import reconciled
 from .join import join
-from .metapipeline import metapipeline, with_further_overlap
+from .metapipeline import metapipeline, with_persistence_and_pipelining
 from .overwrite import overwrite
 from .shard import shard
 from .simplify import simplify
@@ -77,7 +77,7 @@ def _upgraded(program: Program, target: Target, done: tuple[str, ...]) -> Progra
     if program.version > 1 or "tile" not in done:
         return program
     program = with_ordered_grids(program, target)
-    return with_further_overlap(program, target) if "metapipeline" in done else program
+    return with_persistence_and_pipelining(program, target) if "metapipeline" in done else program
 
 
 def _require_links(program: Program, target: Target) -> None:

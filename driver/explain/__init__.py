@@ -47,7 +47,7 @@ def _sections(compilation: Compilation, target: Target) -> Iterator[Point]:
         yield from explain_folds(kernel)
         yield explain_tiles(kernel, recorded[kernel])
         yield from explain_buffers(kernel, target, recorded[kernel])
-        if order := about(Topic.ORDER, kernel):
+        if order := about(Topic.ORDER, kernel) or [Point("as the file has it")] * kernel.has_own_order:
             yield Point("Order", details=order)
 
     yield Point(_summary(compilation, target), details=about(Topic.OTHER, None))

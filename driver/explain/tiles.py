@@ -39,7 +39,7 @@ def explain_buffers(kernel: Kernel, target: Target, decisions: Sequence[Decision
         lines = [
             f"{_declared(buffer, extents_under((*around, node)))}, {scaled(sizes[buffer], BYTES)}"
             + (", a state" if buffer.initial is not None else "")
-            + (f" in {buffer.slots} slots, {depth.reason if depth else 'as the file has it'}" * (buffer.slots > 1))
+            + (f" in {buffer.slots} slots, {depth.choice if depth else 'as the file has it'}" * (buffer.slots > 1))
             for node, around in kernel.walk()
             if isinstance(node, Controller)
             for buffer in (*node.states, *node.buffers)

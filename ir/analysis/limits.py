@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from ..errors import Refusal, Unsupported
 from ..expr import Apply, Dot, Index, Reduce
 from ..schedule import Combine, Controller, Kernel, Stage, Store, extents_under
-from ..target import Limits, Role, Target
+from ..target import Limits, Target
 from ..types import DType
 from ..walk import postorder, reads_in
 from .tile_shapes import TileShapes
@@ -73,13 +73,10 @@ def _check_stage(stage: Stage, around: tuple[Controller, ...], limits: Limits) -
 
 
 def _check_rows(shapes: TileShapes) -> None:
-    widest = shapes.target.rule(Role.COLUMNS).most
     for dot in shapes.products:
         depth = shapes.wide(dot.over)
         if len(depth) != 1 or any(len(shapes.span(arg)) != 2 or depth[0] not in arg.free for arg in dot.args):
             raise Unsupported("a product is not one matrix by another")
-        if any(shapes.tiles[index] > widest for index in shapes.span(dot) if index is not shapes.rows):
-            raise Unsupported(f"a product is more than {widest} columns wide")
         shapes.apart(shapes.operands(dot)[1], shapes.kernel)
     states = (state for loop in shapes.kernel.controllers for state in loop.produces)
     for ref in (*states, *(each.ref for each in shapes.transfers if each.is_store)):

@@ -19,7 +19,7 @@ from .transfers import Transfer, transfers_of
 
 
 @dataclass(frozen=True)
-class Apart:
+class Recipe:
     """How to compute a tile that lacks the rows: by these statements, with one of the `usable` sides as its own."""
 
     statements: tuple[Assign, ...]  # the last one fills the buffer
@@ -84,7 +84,7 @@ class TileShapes:
                 statements.insert(0, each)
         return () if wanted else tuple(statements)
 
-    def apart(self, ref: Ref, kernel: Kernel, at_hand: Collection[Ref] = ()) -> Apart:
+    def apart(self, ref: Ref, kernel: Kernel, at_hand: Collection[Ref] = ()) -> Recipe:
         # A sweep leaves a vector that lacks the rows along the columns, where it also suits a tile with other rows.
         states = (state for loop in kernel.controllers for state in loop.produces)
         swept = {state: sides[0] for state in states if len(sides := self.wide(state.indices)) == 1}
@@ -96,7 +96,7 @@ class TileShapes:
         usable = [index for index in self.wide(ref.indices) if index not in taken and self._can_be_rows(index, nodes)]
         if not usable:
             raise Unsupported(f"the tiles that '{ref.name}' is computed from have no index in common")
-        return Apart(statements, usable)
+        return Recipe(statements, usable)
 
     @functools.cached_property
     def invariant_stages(self) -> list[Stage]:
@@ -129,7 +129,7 @@ class TileShapes:
         loads, staged = self.bulk_loads, {self.operands(dot)[1] for dot in self.products}
         own = (each for each in loop.buffers if each.ref in staged or each.ref in loads)
         return next(
-            (each.ref for each in own if not (each.ref in loads and loads[each.ref].is_early and each.slots > 1)), None
+            (each.ref for each in own if not (each.ref in loads and loads[each.ref].is_ahead and each.slots > 1)), None
         )
 
     @property

@@ -24,7 +24,7 @@ class Transfer:
     is_store: bool
     is_staged: bool  # whether the schedule puts it in the staging memory
     is_sliced: bool  # if not, each element has an address of its own
-    is_early: bool  # whether the schedule gives it to a worker that only loads
+    is_ahead: bool  # whether the schedule gives it to a worker that only loads
     alignment_bytes: int
 
     @property
@@ -45,11 +45,6 @@ class Transfer:
         return self.is_staged and self.is_sliced and self.is_contiguous and is_aligned
 
     @property
-    def has_aligned_pairs(self) -> bool:
-        """In the tensor cores' layout a thread moves two neighbours at once, from an address that must be aligned."""
-        return self.pitch % 2 == 0 and self.dims[-1].axis.size % 2 == 0
-
-    @property
     def leading(self) -> int:
         """How many of the array's axes come before the first that the tile spans."""
         return next(place for place, position in enumerate(self.positions) if set(position.free) & set(self.dims))
@@ -66,12 +61,12 @@ def transfers_of(kernel: Kernel, tiles: Mapping[Index, int], target: Target) -> 
             ref, place = (each.value, each.place) if isinstance(each, Store) else (each.target, each.value)
             assert isinstance(stage, Stage) and isinstance(ref, Ref) and isinstance(place, Read)
             is_store = isinstance(each, Store)
-            is_early = not is_store and stage.worker not in computing and around[-1].control is not Control.SEQUENTIAL
-            yield _transfer(buffers[ref], place, tiles, target, is_store, is_early)
+            is_ahead = not is_store and stage.worker not in computing and around[-1].control is not Control.SEQUENTIAL
+            yield _transfer(buffers[ref], place, tiles, target, is_store, is_ahead)
 
 
 def _transfer(
-    buffer: Buffer, place: Read, tiles: Mapping[Index, int], target: Target, is_store: bool, is_early: bool
+    buffer: Buffer, place: Read, tiles: Mapping[Index, int], target: Target, is_store: bool, is_ahead: bool
 ) -> Transfer:
     tensor, ref = place.tensor, buffer.ref
     dims = tuple(index for index in place.free if tiles[index] > 1)
@@ -83,4 +78,4 @@ def _transfer(
     )
     is_staged = buffer.space == target.staging.name and len(dims) == 2
     alignment = target.staging.row_alignment_bytes
-    return Transfer(ref, tensor, place.args, dims, buffer.slots, is_store, is_staged, is_sliced, is_early, alignment)
+    return Transfer(ref, tensor, place.args, dims, buffer.slots, is_store, is_staged, is_sliced, is_ahead, alignment)

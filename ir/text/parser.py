@@ -188,6 +188,8 @@ class _Reader:
             field, wanted = self._look_up(word, _GRID_SETTINGS, "setting of a grid")
             if wanted != ("nothing" if given is None else "a number" if isinstance(given, Token) else "an index"):
                 raise Error(f"'{word}' takes {wanted}", self._span(word))
+            if field in fields:
+                raise Error(f"the grid has '{word}' twice", self._span(word))
             fields[field] = given is None or (self._count(given) if isinstance(given, Token) else self._index(given))
         return Grid(**fields)
 

@@ -1,9 +1,12 @@
-"""The rules for the order of a kernel's tiles and stages. Any order that keeps them gives the same results."""
+"""The rules for the order of a kernel's tiles and stages. No order that keeps them changes what a fold computes."""
 
 from __future__ import annotations
 
-from ..expr import Apply, Const, Dot, Ref
-from ..schedule import Assign, Control, Controller, Grid, Kernel, Stage, Timing, Update
+from collections.abc import Iterator
+
+from ..expr import Apply, Const, Dot, Expr, Reduce, Ref
+from ..ops import COMPARISONS
+from ..schedule import Assign, Control, Controller, Grid, Kernel, Stage, Store, Timing, Update
 from ..walk import postorder
 
 
@@ -30,7 +33,33 @@ def pipeline_fault(loop: Controller) -> tuple[Stage, str] | None:
             return stage, "a pipelined loop has at least one `early` stage and one `late`"
         if fault := (_early_fault if stage.timing is Timing.EARLY else _late_fault)(stage, stages, loop):
             return stage, fault
+    for stage in loop.timed(Timing.LATE)[:1]:
+        for state in _ordered_states(loop):
+            return stage, f"a pipelined loop takes its last tile first, and '{state.name}' depends on the order"
     return None
+
+
+def _ordered_states(loop: Controller) -> Iterator[Ref]:
+    """Those that are no part of a fold, which combines each with a tile, and rescales it only as others move."""
+    statements = [each for stage in loop.stages for each in stage.statements if not isinstance(each, Store)]
+    filled: dict[Expr, Expr] = {each.target: each.value for each in statements if isinstance(each, Assign)}
+    used: dict[Expr, set[Expr]] = {state: {state} for state in loop.produces}  # the states behind each value
+    bare = dict(used)  # those of them that it has outside any reduction of the tile
+    for node in postorder((root for each in statements for root in (each.value, each.target)), skip=used.__contains__):
+        args = (filled[node],) if node in filled else node.args
+        used[node] = set().union(*(used[arg] for arg in args))
+        bare[node] = set() if isinstance(node, Reduce | Dot) else set().union(*(bare[arg] for arg in args))
+    for state, value in ((each.target, each.value) for each in statements if isinstance(each, Update)):
+        steps = (node for node in postorder([value]) if isinstance(node, Apply) and state in bare[node])
+        is_merged = all(_merges(node, [used[arg] - {state} for arg in node.args]) for node in steps)
+        if not (is_merged and state in bare[value] and used[value] == bare[value]):
+            yield state
+
+
+def _merges(node: Apply, other_states: list[set[Expr]]) -> bool:
+    if node.op == "mul":
+        return any(other_states) or any(isinstance(arg, Reduce) and arg.combiner.name == "mul" for arg in node.args)
+    return node.op in ("add", "sub", "max", "min", "where", "and", "or", "not", "abs", *COMPARISONS)
 
 
 def _early_fault(stage: Stage, stages: list[Stage], loop: Controller) -> str | None:

@@ -12,17 +12,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from ...ir.expr import (
-    Dot,
-    Expr,
-    Index,
-    Reduce,
-    Reduction,
-    Ref,
-    apply_all,
-    combiner_of,
-    side,
-)
+from ...ir.expr import Dot, Expr, Index, Reduce, Reduction, Ref, apply_all, combiner_of, side
 from ...ir.walk import postorder, replace
 from .terms import ONE, multiplied
 

@@ -31,7 +31,7 @@ class Shortage(NamedTuple):
 
     def __str__(self) -> str:
         what = "a tile would have {:,} elements" if self.is_of_one_tile else "these buffers would take {:,} bytes"
-        return f"{what.format(self.needed)}, and '{self.space.name}' has room for {self.room:,}"
+        return f"{what.format(self.needed)}, and we plan for {self.room:,} in '{self.space.name}'"
 
 
 class Model:

@@ -208,7 +208,7 @@ class Group:
         return math.prod(level.size for level in dealt if level.index)
 
     def _lacks_room(self, operations: int, reads: Iterable[Tensor], stores: int) -> Refusal | None:
-        """On a spatial target, each operation and each stream takes hardware for as long as the kernel runs."""
+        """Laid out in space, each operation and each stream takes hardware for as long as the kernel runs."""
         target = self._target
         if target.most_operations and self._operations + operations > target.most_operations:
             return Refusal(f"one kernel on this chip has room for {target.most_operations} operations")

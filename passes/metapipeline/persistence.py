@@ -21,10 +21,11 @@ _LEAST_OCCUPANCY = 0.9  # of the units, when pairs are dealt out
 
 def persistent(kernel: Kernel, target: Target) -> tuple[Kernel, list[Decision]]:
     top, units = kernel.top, target.parallel_units
-    shapes = shapes_of(kernel, target) if top.control is Control.PARALLEL and top.trips > units else None
+    is_open = top.control is Control.PARALLEL and not kernel.grid.paired and kernel.grid.coarsening == 1  # or edited
+    shapes = shapes_of(kernel, target) if is_open and top.trips > units else None
     # With one worker for all the rows, several blocks fit a unit, and the hardware overlaps those.
     if not (
-        shapes and any(each.is_early for each in shapes.bulk_loads.values()) and shapes.row_workers(shapes.values) > 1
+        shapes and any(each.is_ahead for each in shapes.bulk_loads.values()) and shapes.row_workers(shapes.values) > 1
     ):
         return kernel, []
 

@@ -30,6 +30,9 @@ def pipelined(kernel: Kernel, target: Target) -> tuple[Kernel, list[Decision]]:
         for candidate in _most_first(loop, shapes):
             timed = [each for each in candidate.stages if each.timing is not Timing.IN_TURN]
             choice = ", ".join(f"'{each.name}' {each.timing.value}" for each in timed)
+            if operand := shapes.unready_operand(loop):
+                rejected[choice] = f"the loader cannot run ahead with '{operand.name}'"
+                break
             if (needed := _row_bytes(candidate, shapes)) <= room:
                 reason = "the matrix engine then works during the vector stages"
                 decisions.append(on_order(kernel.name, choice, reason, *rejected.items()))
@@ -39,7 +42,7 @@ def pipelined(kernel: Kernel, target: Target) -> tuple[Kernel, list[Decision]]:
             )
         if rejected:
             choice = f"the stages of the loop over '{loop.ranges[0].index}' run in turn"
-            decisions.append(on_order(kernel.name, choice, "nothing else has room", *rejected.items()))
+            decisions.append(on_order(kernel.name, choice, "no other order will do", *rejected.items()))
         return loop
 
     return kernel.rebuilt(changed), decisions
@@ -50,7 +53,7 @@ def _most_first(loop: Controller, shapes: TileShapes) -> Iterator[Controller]:
     products = [each for each in loop.body if isinstance(each, Stage) and each.engine is Engine.MATRIX]
     products = [each for each in products if shapes.product_in(each.values[0])]
     heads, tails = ([each for each in products if isinstance(each.statements[0], kind)] for kind in (Assign, Update))
-    if not (heads and tails) or shapes.unready_operand(loop):
+    if not (heads and tails):
         return
 
     def timed(early: list[Stage], late: list[Stage]) -> Controller:

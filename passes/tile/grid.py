@@ -17,6 +17,7 @@ from ...ir.program import Program, map_kernels
 from ...ir.schedule import Control, Grid, Kernel
 from ...ir.target import Ordering, Target
 
+REVERSAL = "the last tiles start first", "under a mask they tend to have the most work"
 _LEAST_BLOCKS_A_UNIT = 2  # so that one can compute while another waits for memory
 
 
@@ -38,7 +39,7 @@ def _refinements(shapes: TileShapes, ordering: Ordering) -> Iterator[tuple[Grid,
     kernel, grid = shapes.kernel, Grid()
     if kernel.skipping_bounds and kernel.top.trips > 1:
         grid = dataclasses.replace(grid, is_reversed=True)
-        yield grid, "the last tiles start first", "under a mask they tend to have the most work"
+        yield grid, *REVERSAL
 
     varying = [each.index for each in kernel.top.ranges if each.trips > 1][-2:]
     if len(varying) == 2 and all(any(index not in ref.indices for ref in shapes.bulk_loads) for index in varying):

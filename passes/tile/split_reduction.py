@@ -77,7 +77,7 @@ def split_sweep(sizer: Sizer, tiles: Tiles, target: Target, tensor_names: Names,
         return None
     merging = Nest(other_names.fresh(f"{nest.name}_merge"), _merged(sizer.formulas, fold, part, stores))
     text = f"the sweep over '{swept.index}' is split into {count} parts, which a second kernel merges"
-    reason = f"the other axes give work to only {grid.trips} units"
+    reason = f"the other axes give work to only {grid.trips} of {target.parallel_units} units"
     unsplit_time = ("one kernel", f"the model predicts {seconds / split_seconds:.2g} times as long")
     decisions = [*loops.remarks, Decision(text, reason, nest.span, kernel=nest.name, rejected=(unsplit_time,))]
     held = "it holds the partial states of a split sweep"

@@ -120,7 +120,7 @@ def test_what_limits_tiles_and_slots():
 
 def test_a_tile_that_fills_its_memory():
     text = explain(SUM, target="cpu", sizes={"n": 2**21 + 2**20}, tile={"n": 2**21 + 2**20})
-    assert re.search(r"m = 1 of 64: at \d+, these buffers would take .*? and 'cache'", text)
+    assert re.search(r"m = 1 of 64: at \d+, these buffers would take .*? in 'cache'", text)
 
 
 def test_the_roofline():

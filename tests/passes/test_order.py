@@ -38,6 +38,22 @@ def test_a_file_of_version_1_gets_the_same_plan(name, after):
     assert for_hopper(old.replace("hrir 2", "hrir 1")).plan() == lowered.plan()
 
 
+def test_a_loop_that_depends_on_its_order_is_not_pipelined():
+    old = re.sub(r"^ +grid .*\n| (early|late)(?=:)", "", small_attention(), flags=re.MULTILINE)
+    decaying = old.replace("hrir 2", "hrir 1").replace("mm_2 * repair +", "mm_2 * 0.5 +")
+    assert "* 0.5" in decaying and " late" not in for_hopper(decaying).ir()
+
+
+def test_a_choice_that_is_overruled_is_not_reported():
+    text = for_hopper(example("attention"), sizes=LARGE).explain()
+    assert "persistent" in text and "start first" not in text
+
+
+def test_an_edited_grid_is_kept():
+    text = for_hopper(example("attention"), sizes=LARGE).ir("tile").replace("grid reverse", "grid coarsen 2, pair head")
+    assert "grid coarsen 2, pair head\n" in for_hopper(text).ir()
+
+
 def test_a_file_of_version_2_is_taken_as_it_is():
     plain = re.sub(r"^ +grid .*\n| (early|late)(?=:)", "", small_attention(), flags=re.MULTILINE)
     assert for_hopper(plain).ir() == plain
@@ -66,6 +82,11 @@ def test_what_has_no_room_is_recorded():
         (" early:", ":", "at least one `early` stage and one `late`"),
         (" early:", " late:", "at least one `early` stage and one `late`"),
         ("load_k @loader", "load_k @loader early", "fills one buffer with a plain product"),
+        ("grid reverse", "grid pair seq, pair head", "'pair' twice"),
+        ("mm_2 * repair +", "mm_2 * 0.5 +", "'mm_2' depends on the order"),
+        ("mm_2 * repair +", "1.0 +", "'mm_2' depends on the order"),
+        ("mm_2 * repair +", "mm_2 +", "'mm_2' depends on the order"),
+        ("next total = total *", "next total = tanh(total) *", "'total' depends on the order"),
         ("metapipe kv", "sequential kv", "only a `metapipe`"),
     ],
 )

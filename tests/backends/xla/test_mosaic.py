@@ -69,6 +69,12 @@ CASES = {
     "a window": (example("window_cap").replace("1024", "200"), {"head": 1, "seq": 512}, {"tile": {"kv": 64}}),
     "dropout": (example("dropout_attention"), {"head": 1}, {"tile": {"kv": 128}}),
     "a bias": (attention("bias: f32[s, t]", "softmax(scores + bias, over=t)"), {}, {"tile": {"t": 128}}),
+    "a transposed f32 weight": (
+        "axis s = 256, t = 256, d = 64\ndef f(q: bf16[s, d], k: bf16[t, d], b: f32[t, s]) -> f32[s]:\n"
+        "    return sum(MM(q, k, d) * b, t)\n",
+        {},
+        {},
+    ),
     "a mask": (attention("mask: bool[s, t]", "masked_softmax(scores, mask, over=t)"), {}, {}),
     "lengths": (
         attention("n: i32[b] = 100 * index(b)", "masked_softmax(scores, index(t) < n, over=t)"),

@@ -13,9 +13,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from .....ir.expr import Ref
-from .....ir.schedule import Control, Controller, Engine, Range, Timing
+from .....ir.schedule import Control, Controller, Range, Timing
 from .....ir.types import Tensor
-from .....ir.walk import refs_in
 from ....evaluator import Array, Tile
 from ...common.trips import Number
 from ..plan import Plan
@@ -84,11 +83,10 @@ def start_workers(block: Block) -> None:
 def _run_worker(block: Block, number: Number | None) -> None:
     plan, top, worker = block.plan, block.plan.kernel.top, Worker(block, number, _run_loop)
     outside = Trip(top, {}, {}, {ref.name: jnp.int32(0) for ref in block.inbound})
-    plain_loads = [stage for stage in plan.hoisted if stage.engine is Engine.COPY and not stage.consumes]
-    worker.steps(plain_loads, outside)
+    worker.steps(plan.first_loads, outside)
     ahead = functools.partial(_prefetch, block, outside.refs)
     ahead(block.number)
-    worker.steps([stage for stage in plan.hoisted if stage not in plain_loads], outside)
+    worker.steps([stage for stage in plan.hoisted if stage not in plan.first_loads], outside)
 
     def iteration(tiles: dict[Range, Number], overlaps: Array | bool, counts: dict[str, Array]) -> dict[str, Array]:
         worker.finish_stores(overlaps)
@@ -108,14 +106,13 @@ def _run_loop(worker: Worker, controller: Controller, outside: Trip) -> None:
 
 
 def _prefetch(block: Block, known: Mapping[Ref, Tile], share: Array) -> None:
-    """Asks the L2 for a share's rows, if the scalars that their addresses use are `known` by now."""
+    """Asks the L2 for a share's rows. `known` holds the scalars that their addresses use."""
     plan = block.plan
-    loads = [each for each in plan.prefetched if known.keys() >= set(refs_in(each.positions))]
 
     def ask() -> None:
         windows = tile_windows(plan.shapes, GridWalk(plan.shares).first_tiles(share), may_be_ragged=True)
-        for load in loads:
+        for load in plan.prefetched:
             memory.prefetch(block.arrays[load.tensor], load, Registers(plan, windows, dict(known)))
 
-    if loads:
+    if plan.prefetched:
         pl.when(share < plan.shares.count)(ask)

@@ -28,10 +28,7 @@ def load(array: Any, transfer: Transfer, here: Registers) -> Tile:
 
 
 def prefetch(array: Any, transfer: Transfer, here: Registers) -> None:
-    """Only a hint, and only for a row that starts and ends on the copy engine's alignment."""
-    run_bytes = (here.plan.run_length(transfer, here.rows) or 1) * transfer.tensor.dtype.size_bytes
-    if transfer.is_contiguous and _is_plain(transfer, here) and run_bytes % transfer.alignment_bytes == 0:
-        into_cache(_slice(array, transfer, here))
+    into_cache(_slice(array, transfer, here))
 
 
 def store(array: Any, transfer: Transfer, here: Registers, tile: Tile) -> None:

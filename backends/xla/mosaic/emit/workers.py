@@ -211,5 +211,5 @@ class Worker:
 
     def _as_producer(self, channel: Inbound, action: Callable[[], None]) -> None:
         """A load that is not the loading warpgroup's is made by the first compute warpgroup, for all of them."""
-        if self.computes != channel.transfer.is_early:
+        if self.computes != channel.transfer.is_ahead:
             pl.when(self._number == 0)(action)

@@ -54,9 +54,9 @@ class Plan:
         self.loads = {each.ref: each for each in shapes.transfers if not each.is_store}
         self.stores = {each.tensor: each for each in shapes.transfers if each.is_store}
 
-        self.forms, self.prepared = routes(self.kernel, shapes, vectors)
+        self.forms, self.prepared, self._unloaded = routes(self.kernel, shapes, vectors)
         self.inbound = [ref for ref in self.forms if ref not in self.prepared]
-        self.has_loader = any(self.loads[ref].is_early for ref in self.inbound)
+        self.has_loader = any(self.loads[ref].is_ahead for ref in self.inbound)
         self.addressing = self._addressing()
         self.in_registers = self._in_registers()
         self.prepared = {ref: each for ref, each in self.prepared.items() if each.depth or ref in self.in_registers}
@@ -71,7 +71,8 @@ class Plan:
         self.barriers = Barriers(self.kernel.controllers, self.inbound, self.reads)
         self.shares = Shares(shapes, multiprocessors)
         self.hoisted = shapes.invariant_stages if self.shares.are_several_to_a_block else []
-        self.prefetched = shapes.varying_loads if self.hoisted and kernel.grid.prefetches else []
+        self.first_loads = [stage for stage in self.hoisted if stage.engine is Engine.COPY and not stage.consumes]
+        self.prefetched = list(filter(self._can_prefetch, shapes.varying_loads if self.hoisted else ()))
         self.shortcuts = Shortcuts(self.kernel, shapes.products)
         dots = (node for node in self.in_registers if isinstance(node, Dot) and node not in shapes.products)
         self.vector_operands = {arg for dot in dots for arg in dot.args}
@@ -81,20 +82,20 @@ class Plan:
         scheduled = self.shapes.kernel
         for tensor in (each for each in (*scheduled.reads, *scheduled.writes) if each.dtype is DType.BOOL):
             yield "takes one more launch", f"'{tensor.name}' is converted between bools and bytes"
-        for ref, load in self.loads.items():
-            if load.is_early and load.is_staged and ref not in self.inbound:
-                reason = "moves only rows that are multiples of 16 bytes" if load.is_sliced else "cannot gather"
-                yield f"does not load '{load.tensor.name}' ahead", f"the copy engine {reason}"
+        for load in (
+            self.loads[ref] for ref in self._unloaded if self.loads[ref].is_ahead and self.loads[ref].is_staged
+        ):
+            yield f"does not load '{load.tensor.name}' ahead", f"the copy engine {self._unloaded[load.ref]}"
         for loop, run in zip(scheduled.controllers, self.kernel.controllers, strict=True):
             if loop.bounds and not run.bounds:
                 yield f"runs every tile of '{run.ranges[0].index}'", "the loader cannot work out its bounds"
             if loop.timed(Timing.LATE) and not run.timed(Timing.LATE):
-                yield f"runs the stages over '{run.ranges[0].index}' in turn", str(self._pipeline_fault(loop))
+                yield f"runs the stages over '{run.ranges[0].index}' in turn", str(self._why_not_pipelined(loop))
         for each, way in self.shares.ways.items():
             if each.index is scheduled.grid.paired and way is not Way.PAIRED:
                 yield f"does not pair the tiles of '{each.index}'", way.value
         if scheduled.grid.prefetches and not self.prefetched:
-            yield "prefetches nothing", "only a block that takes several one-sided tiles, with work in common, can"
+            yield "prefetches nothing", "that takes aligned rows, and blocks that share a stage among their tiles"
 
     def reads(self, child: Stage | Controller) -> list[Ref]:
         """What a stage or a loop consumes, the sources of the operands that it prepares included."""
@@ -130,8 +131,20 @@ class Plan:
             return self.vector_width(dims[0]) if dims else 1
         if all(index is rows for index in dims):
             return 1
-        is_even = transfer.has_aligned_pairs and self.shapes.tiles[dims[-1]] % 2 == 0
+        is_even = math.gcd(transfer.pitch, dims[-1].axis.size, self.shapes.tiles[dims[-1]]) % 2 == 0  # pairs align
         return 2 if transfer.is_contiguous and dims[-1] is not rows and is_even else None
+
+    def _can_prefetch(self, load: Transfer) -> bool:
+        """Only a row that starts and ends on the copy engine's alignment, and whose address plain loads give."""
+        run_bytes = (self.run_length(load, None) or 1) * load.tensor.dtype.size_bytes
+        is_aligned = load.is_contiguous and run_bytes % load.alignment_bytes == 0
+        is_known = {ref for stage in self.first_loads for ref in stage.produces}.issuperset(refs_in(load.positions))
+        return (
+            self.kernel.grid.prefetches
+            and is_aligned
+            and is_known
+            and not any(map(self.shapes.may_overhang, load.dims))
+        )
 
     def _comes_through_shared(self, node: Expr) -> bool:
         return node in self.forms or node in self.prepared
@@ -140,7 +153,7 @@ class Plan:
         """Each warpgroup sends its own rows. What the copy engine cannot move goes straight from the registers."""
         forms = {}
         for tensor, store in self.stores.items():
-            if form := bulk_form(store, self.shapes):
+            if isinstance(form := bulk_form(store, self.shapes), SharedForm):
                 shares = (self.workers if index is self.shapes.rows else 1 for index in form.dims)
                 shape = tuple(side // share for side, share in zip(form.shape, shares, strict=True))
                 forms[tensor] = dataclasses.replace(form, shape=shape)
@@ -149,7 +162,7 @@ class Plan:
     def _addressing(self) -> Recipes:
         if self.shapes.rows is None:
             return {}
-        early = (self.loads[ref] for ref in self.inbound if self.loads[ref].is_early)
+        early = (self.loads[ref] for ref in self.inbound if self.loads[ref].is_ahead)
         values = [*self.kernel.bounds, *(position for load in early for position in load.positions)]
         if (found := recipes(values, self.kernel, self.shapes)) is None:
             raise Unsupported("the loader cannot work out one of its addresses")
@@ -213,13 +226,13 @@ class Plan:
                 raise Unsupported(f"'{tensor.name}' is too large to be addressed element by element")
 
     def _pipelined_if_ready(self, loop: Controller) -> Controller:
-        if not loop.timed(Timing.LATE) or not self._pipeline_fault(loop):
+        if not loop.timed(Timing.LATE) or not self._why_not_pipelined(loop):
             return loop
         return dataclasses.replace(
             loop, body=tuple(dataclasses.replace(each, timing=Timing.IN_TURN) for each in loop.stages)
         )
 
-    def _pipeline_fault(self, loop: Controller) -> str | None:
+    def _why_not_pipelined(self, loop: Controller) -> str | None:
         """Two trips' tiles are held at once, so the loader must be able to run ahead with each."""
         early = loop.timed(Timing.EARLY)
         for stage in (
@@ -231,6 +244,6 @@ class Plan:
             is_needed = each.ref in self.forms or any(
                 each.ref in afterwards.intersection(one.consumes) for one in early
             )
-            if is_needed and not (each.ref in self.inbound and self.loads[each.ref].is_early and each.slots > 1):
+            if is_needed and not (each.ref in self.inbound and self.loads[each.ref].is_ahead and each.slots > 1):
                 return f"the loader does not run ahead with '{each.ref.name}'"
         return None

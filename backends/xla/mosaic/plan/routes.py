@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from .....ir.expr import Ref
 from .....ir.schedule import Kernel
 from .operands import Preparation, preparations
@@ -11,28 +9,29 @@ from .padding import MATRIX_ROWS, PaddedShapes
 from .shared import WIDEST_SWIZZLE_BYTES, SharedForm, bulk_form, operand_form
 
 
-class Routes(NamedTuple):
-    forms: dict[Ref, SharedForm]
-    prepared: dict[Ref, Preparation]  # the copy engine loads the others
+def routes(
+    kernel: Kernel, shapes: PaddedShapes, vectors: list[Ref]
+) -> tuple[dict[Ref, SharedForm], dict[Ref, Preparation], dict[Ref, str]]:
+    """The forms, the operands that threads prepare, and why the copy engine does not make each other load.
 
-
-def routes(kernel: Kernel, shapes: PaddedShapes, vectors: list[Ref]) -> Routes:
-    """Each demand below can cost the copy engine a load, which then makes demands of its own: so until none is left."""
+    Each demand below can cost the copy engine a load, which then makes demands of its own: so until none is left.
+    """
     widest = dict.fromkeys(kernel.buffers, WIDEST_SWIZZLE_BYTES)
     while True:
         loads = (each for each in shapes.transfers if not each.is_store)
-        forms = {each.ref: form for each in loads if (form := bulk_form(each, shapes, widest[each.ref]))}
+        found = {each.ref: bulk_form(each, shapes, widest[each.ref]) for each in loads}
+        forms = {ref: form for ref, form in found.items() if isinstance(form, SharedForm)}
         prepared = preparations(kernel, shapes, vectors, delivered=forms)
         for ref, each in prepared.items():
-            if each.depth and (form := operand_form(each.dims, ref.stored, shapes, widest[ref])):
-                forms[ref] = form
+            if each.depth and (own := operand_form(each.dims, ref.stored, shapes, widest[ref])):
+                forms[ref] = own
 
         # A warpgroup prepares 64 rows at a time, and two operands that are both in shared memory have one swizzle.
         short = [each.dims[0] for each in prepared.values() if shapes.extents[each.dims[0]] % MATRIX_ROWS]
         pairs = (pair for pair in map(shapes.operands, shapes.products) if all(ref in forms for ref in pair))
         unlike = [pair for pair in pairs if len({forms[ref].swizzle_bytes for ref in pair}) > 1]
         if not short and not unlike:
-            return Routes(forms, prepared)
+            return forms, prepared, {ref: why for ref, why in found.items() if isinstance(why, str)}
         for index in short:
             shapes.pad(index, MATRIX_ROWS)
         for pair in unlike if not short else ():

@@ -55,23 +55,22 @@ def operand_form(
     return next((SharedForm(dims, shape, dtype, swizzle) for swizzle in fitting), None)
 
 
-def bulk_form(transfer: Transfer, shapes: PaddedShapes, widest_bytes: int = WIDEST_SWIZZLE_BYTES) -> SharedForm | None:
-    """The form in which the copy engine can move a tile, if there is one."""
+def bulk_form(transfer: Transfer, shapes: PaddedShapes, widest_bytes: int = WIDEST_SWIZZLE_BYTES) -> SharedForm | str:
+    """The form in which the copy engine can move a tile, or else why it cannot."""
     dtype = transfer.tensor.dtype
     if not transfer.is_bulk or (transfer.is_store and dtype is DType.BOOL):
-        return None
-    if dtype.size_bytes == 1 and transfer.dims[1] is shapes.rows:
-        return None  # threads cannot transpose bytes on their way to or from shared memory
-    if any(_overhangs_data(transfer, index, shapes) for index in transfer.dims):
-        return None
-    if (form := operand_form(transfer.dims, dtype, shapes, widest_bytes)) is None:
-        return None
+        return f"moves only slices whose rows are multiples of {transfer.alignment_bytes} bytes"
+    if transfer.dims[1] is shapes.rows and dtype.size_bytes not in ((2, 4) if transfer.is_store else (2,)):
+        return f"would leave it transposed, which threads cannot undo for {dtype}"
+    is_overhanging = any(_overhangs_data(transfer, index, shapes) for index in transfer.dims)
+    if is_overhanging or (form := operand_form(transfer.dims, dtype, shapes, widest_bytes)) is None:
+        return "cannot pad a tile of this size"
     rows, columns = map(transfer.length, transfer.dims)
     if rows % BLOCK_ROWS == 0 and columns % form.block_columns == 0:
         return form
     splits_rows = transfer.dims[1] is shapes.rows and form.block_columns != MATRIX_ROWS
     if splits_rows or form.shape[0] > _LONGEST_SIDE:
-        return None
+        return "cannot cut an array of this size into such tiles"
     return SharedForm(form.dims, form.shape, dtype, form.swizzle_bytes, has_slabs=True)
 
 
