@@ -25,7 +25,8 @@ def compiler_refusal(traced: Any, platform: str) -> Refusal | None:
             traced.lower(lowering_platforms=(platform,))
     except Exception as failure:  # Pallas reports its limits with every kind
         _, *frames = (frame for frame, _ in traceback.walk_tb(failure.__traceback__))
-        if isinstance(failure, Warning) or any(each.f_globals["__name__"].startswith(__package__) for each in frames):
+        modules = (each.f_globals.get("__name__", "") for each in frames)  # JAX makes up frames that have none
+        if isinstance(failure, Warning) or any(each.startswith(__package__) for each in modules):
             raise
         return Refusal(f"the device's compiler refuses it ({summary_of(failure)})")
     return None

@@ -30,12 +30,12 @@ def _is_integer(x: Array) -> bool:
 
 def integer_divmod(x: Array, y: Array) -> tuple[Array, Array]:
     """Rounds down, where the hardware rounds towards zero, and gives zeros for a divisor of 0."""
-    is_special = (y == 0) | (y == -1)  # -2**31 / -1 overflows
-    safe = jnp.where(is_special, 1, y)
+    is_plain = (y != 0) & (y != -1)  # -2**31 / -1 overflows
+    safe = jnp.where(is_plain, y, 1)  # in this order, Mosaic GPU keeps its sign
     x, safe = jnp.broadcast_arrays(x, safe)
     quotient, remainder = lax.div(x, safe), lax.rem(x, safe)
     is_late = (remainder != 0) & ((remainder ^ safe) < 0)
-    quotient = jnp.where(is_special, x * y, jnp.where(is_late, quotient - 1, quotient))
+    quotient = jnp.where(is_plain, jnp.where(is_late, quotient - 1, quotient), x * y)
     return quotient, jnp.where(is_late, remainder + safe, remainder)
 
 

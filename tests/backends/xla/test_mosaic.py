@@ -307,6 +307,23 @@ def test_a_long_reduction_down_the_columns(formula, sizes):
     assert_agrees(run_generated(rows(formula), arrays), program, arrays)
 
 
+@runs
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "x * where(y > 0, 1, -1)",
+        "x * (cast(y > 0, i32) - 1 < 0)",
+        "x + Reduce(max, cast(y > 9, i32), c)",
+        "x + max(where(y > 0, -3, index(c)), 2)",
+        "x + 7 // cast(floor(4 * y), i32) + 7 % cast(floor(4 * y), i32)",
+        "x + (-2) ** (index(c) % 5 - 1)",
+    ],
+)
+def test_a_choice_of_integers_keeps_its_sign(formula):
+    arrays = draw_inputs(program := graph(rows(formula), sizes={"r": 3, "c": 200}))
+    assert_agrees(run_generated(rows(formula), arrays), program, arrays)
+
+
 @pytest.mark.skipif(not (HAS_MOSAIC and HAS_GPU), reason="needs a GPU")
 def test_a_while_inside_a_for():
     text = """axis step = 3, n = 300

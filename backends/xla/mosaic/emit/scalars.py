@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 from jax import lax
@@ -63,12 +63,26 @@ def _log2(x: Array) -> Array:
     return jnp.where(x == binade(x), lax.round(rough, lax.RoundingMethod.TO_NEAREST_EVEN), rough)
 
 
+def _signed(operation: Callable[..., Array]) -> Callable[..., Array]:
+    """Mosaic takes a choice of integers for unsigned if the first is a constant. Only a change of type resets that."""
+
+    def with_sign(*operands: Array) -> Array:
+        result = operation(*operands)
+        if result.dtype != jnp.int32 or not result.ndim:
+            return result
+        return lax.bitcast_convert_type(lax.bitcast_convert_type(result, jnp.float32), jnp.int32)
+
+    return with_sign
+
+
 MOSAIC_OPERATIONS: Operations = {
     **OPERATIONS,
     "not": _not,
     "erf": _erf,
     "floor": _floor,
-    "pow": integer_power,
+    "where": _signed(OPERATIONS["where"]),
+    "to_i32": _signed(OPERATIONS["to_i32"]),
+    "pow": _signed(integer_power),
     "log": _log,
     "log2": _log2,
     "log1p": _log1p,

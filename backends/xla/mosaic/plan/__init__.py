@@ -127,6 +127,8 @@ class Plan:
         dims = transfer.dims
         if not transfer.is_sliced:
             return None
+        if rows is None and dims and transfer.is_store and not transfer.is_contiguous:
+            return None  # Pallas stores only along an array's last axis
         if rows is None:
             return self.vector_width(dims[0]) if dims else 1
         if all(index is rows for index in dims):
