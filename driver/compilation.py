@@ -12,6 +12,7 @@ from ..backends import get_backend
 from ..backends.protocol import Executable
 from ..ir.options import Options
 from ..ir.program import Loop, Program
+from ..ir.target import Target
 from ..passes import PASS_NAMES, run_passes
 
 
@@ -28,6 +29,11 @@ class Compilation:
         executable = get_backend(self.backend).compile(self.last, self.options)
         self.seconds += time.perf_counter() - start
         return executable
+
+    @property
+    def target_as_run(self) -> Target | None:
+        """With the rates of the device at hand, where the back end knows them."""
+        return getattr(self.executable, "target", None) or get_backend(self.backend).target(self.options)
 
     @property
     def first(self) -> Program:

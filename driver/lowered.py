@@ -99,7 +99,7 @@ class Lowered:
 
     @property
     def kernels(self) -> list[KernelReport]:
-        return describe_kernels(self._compilation.executable, runs={})
+        return describe_kernels(self._compilation, runs={})
 
     @property
     def kernel_calls(self) -> int | None:

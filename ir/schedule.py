@@ -281,6 +281,7 @@ class Grid:
     paired: Index | None = None  # a tile from each end of this index go together
     swizzle: int = 1  # the last two indices are walked in bands that are this many tiles high
     is_reversed: bool = False  # the last iteration starts first
+    is_library: bool = False  # the kernel is a lone product, which the back end's library does in its own order
 
 
 @dataclass(frozen=True, eq=False)

@@ -72,6 +72,7 @@ class Limits:
     most_scalars: int = LARGEST_SIZE  # without gathers, the size of an array that is read one element at a time
     lacking_types: tuple[DType, ...] = ()
     has_float_remainders: bool = True
+    has_library: bool = False  # whether a lone product can be handed to a library instead
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,43 @@ class Ordering:
     swizzle: int  # the height of a band of tiles whose operands stay in that cache
     most_coarsening: int
     pipelined_row_bytes: int  # the room for each row of all the tiles that a pipelined loop holds at once
+
+
+@dataclass(frozen=True)
+class Peaks:
+    """What no kernel exceeds, on any machine of the kind. A cache may still hold its arrays from the last call."""
+
+    dram_bytes_per_second: float
+    matrix_flops_per_second: float
+    vector_flops_per_second: float
+    cache_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Timings:
+    """Of a GPU, whose units each hold several thread blocks. `benchmarks/calibrate.py` fits all of these."""
+
+    start_seconds: float  # the least that a kernel takes
+    dispatch_seconds: float  # between the starts of two blocks on a unit
+    block_seconds: float  # to start a block, or a persistent block's next tile
+    trip_seconds: float  # for the waits of a trip that takes a loader's tiles through a vector stage
+    load_seconds: float  # from asking for a tile until it arrives
+    bulk_seconds: float  # likewise through the copy engine
+    meeting_seconds: float  # for a block's warps to reduce a tile together, or to hand one over
+    across_rows_seconds: float  # likewise to reduce 64 columns of a two-sided tile
+    cluster_seconds: float  # likewise for a cluster's blocks
+    unit_bytes_per_second: float  # that one unit can load and store
+    matrix_flops_per_second: float
+    instructions_per_second: float  # each for one element
+    block_instructions: float  # of each thread, to find its tiles
+    cached_instructions: float  # a block whose code is longer waits for it to be fetched
+    lone_slowdown: float  # of a warpgroup's instructions, when no other fills their gaps
+    shared_slowdown: float  # of instructions, beside the tensor cores
+    crowded_slowdown: float  # of the engines, when several blocks take turns on them
+    overlap: float  # of the tensor cores with vector work: their times add up as in a norm of this order
+    spill_slowdown: float  # of instructions, for each share of the registers that is lacking
+    scattered_instructions: float  # to load or store an element at an address of its own
+    unstaged_instructions: float  # what an element of a two-sided tile takes besides, if the copy engine cannot move it
 
 
 @dataclass(frozen=True)
@@ -106,6 +144,8 @@ class Target:
     spare_slots: int = 0  # that a loop's loads get beyond what overlap takes, room allowing, to hide their latency
     limits: Limits | None = None  # where only some kernels can be generated
     ordering: Ordering | None = None
+    timings: Timings | None = None
+    peaks: Peaks | None = None  # where the rates above are typical, and not the greatest
 
     # Where a launch can hold several nests side by side, each on units of its own.
     horizontal_fusion_bytes: int = 0  # how much nests that need nothing from each other may move between them

@@ -6,13 +6,14 @@ import functools
 
 import jax
 
+from ...ir.analysis.products import lone_product
 from ...ir.decisions import Decision, on_kernel
 from ...ir.errors import Refusal
 from ...ir.options import Options
 from ...ir.program import Launch, Program, SpatialKernel, prepared
 from ...ir.schedule import Kernel
 from ...ir.target import Target
-from . import portable
+from . import library, portable
 from .executable import Compiled
 from .mosaic.plan import plans_for
 from .portable.widen import widened
@@ -44,6 +45,11 @@ def _emitted(program: Program, options: Options, try_each: bool) -> Compiled:
     remarks: list[Decision] = []
 
     def prepare(step: Launch) -> Launch | None:
+        if isinstance(step, Kernel) and step.grid.is_library and (product := lone_product(step)):
+            launches[step.name] = Emitted("library", functools.partial(library.emit, product))
+            remark = on_kernel(step.name, "goes to XLA's library", "its schedule says so", step.span)
+            remarks.extend([remark] * all(each.choice != remark.choice for each in program.decisions))
+            return step.with_tiles({axis: axis.size for axis in program.axes})
         generated: Emitted | Refusal = Refusal(f"it was scheduled for '{program.target}'")
         if program.target == HOPPER.name:
             generated = _generate_for_gpu(step, try_each)

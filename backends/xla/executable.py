@@ -21,6 +21,7 @@ from ..memory import require_memory
 from ..protocol import Measurement, Request
 from .refusals import compiler_refusal, is_hopper, summary_of
 from .spreading import Spread
+from .targets import HOPPER, hopper_card
 from .tracing import Emitted, Tracing
 
 _MOST_RUNS = 25
@@ -31,6 +32,8 @@ class Compiled:
     def __init__(self, program: Program, launches: Mapping[str, Emitted]) -> None:
         self.program = program
         self.emitters = {name: launch.emitter for name, launch in launches.items()}
+        self.grids = {name: launch.blocks for name, launch in launches.items()}
+        self.target = hopper_card(self.device) if program.target == HOPPER.name else None
         self.timing_inputs = program.inputs
         self._spread, on_one_device = Spread(program) if program.mesh else None, Tracing(program, launches).run
         self._trace = self._spread.on_wholes(on_one_device) if self._spread else on_one_device

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from ...ir.schedule import Engine
-from ...ir.target import Limits, Ordering, Role, Space, Target, TileRule
+from ...ir.target import Limits, Ordering, Peaks, Role, Space, Target, TileRule, Timings
 from ...ir.types import DType
 
 _CACHE = Space("cache", 16 * 2**20, recycled=True)
@@ -21,6 +23,7 @@ CPU = Target(
     trip_seconds=20e-6,
     burst_bytes=256,
     widest_tile=1024,
+    peaks=Peaks(2e12, 200e12, 50e12, cache_bytes=2**30),  # of the largest servers
 )
 
 _LONGEST_LANES = 128 * 128  # a warpgroup has 128 threads
@@ -66,6 +69,7 @@ HOPPER = Target(
         combiners=("add", "mul", "max", "min", "argmax", "argmin"),
         shares_rows=True,
         replaces_slices=True,
+        has_library=True,
     ),
     ordering=Ordering(
         cache_bytes=50 * 10**6,
@@ -73,8 +77,38 @@ HOPPER = Target(
         most_coarsening=8,
         pipelined_row_bytes=2 * 4 * 200,  # a row has two threads, which can spare 200 of their 255 registers
     ),
+    timings=Timings(
+        start_seconds=1.68e-06,
+        dispatch_seconds=6.79e-08,
+        block_seconds=7.07e-07,
+        trip_seconds=1.68e-07,
+        load_seconds=5.09e-07,
+        bulk_seconds=5.4e-07,
+        meeting_seconds=1.02e-07,
+        across_rows_seconds=4.36e-07,
+        cluster_seconds=2.66e-06,
+        unit_bytes_per_second=8.56e10,
+        matrix_flops_per_second=8.5e14,
+        instructions_per_second=2.26e13,
+        block_instructions=29,
+        cached_instructions=1.43e03,
+        lone_slowdown=1.37,
+        shared_slowdown=1.18,
+        crowded_slowdown=1.85,
+        overlap=2.77,
+        spill_slowdown=8,
+        scattered_instructions=4.04,
+        unstaged_instructions=18.2,
+    ),
+    peaks=Peaks(4.92e12, 1.07e15, 67e12, cache_bytes=64 * 2**20),  # a GH200's memory, and every unit at 1.98 GHz
     horizontal_fusion_bytes=2**28,  # beside more, the launch that is saved is too little to risk sharing the registers
 )
+
+
+def hopper_card(kind: str) -> Target:
+    """Cards differ most in their memory. Schedules are made for an H100's, and predictions for the card at hand."""
+    return dataclasses.replace(HOPPER, dram_bytes_per_second=4.3e12) if "H200" in kind else HOPPER
+
 
 # A TPU v5e, whose one core has 128 MiB. Mosaic keeps a stage's intermediate values there too, so most is left to it.
 _VMEM = Space("vmem", 96 * 2**20, planned_share=1 / 8)

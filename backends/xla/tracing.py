@@ -11,11 +11,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from ...ir.decisions import Decision
+from ...ir.graph import Nest
 from ...ir.mesh import Collective
 from ...ir.program import Loop, Program, Release, SpatialKernel, Step, View, all_steps
 from ...ir.schedule import Kernel
 from ...ir.types import Tensor
 from ..evaluator import Array
+from .plain import run_nest
 from .spreading import exchange
 
 
@@ -24,6 +26,7 @@ class Emitted:
     emitter: str
     trace: Callable[[Mapping[Tensor, Array]], Mapping[Tensor, Array]]  # from the tensors in scope to those it stores
     remarks: tuple[Decision, ...] = ()
+    blocks: int | None = None  # of a generated GPU kernel
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,8 @@ class Tracing:
                 # The barrier stops XLA from fusing across the boundaries that we chose.
                 tensors.update(zip(stored, lax.optimization_barrier(list(stored.values())), strict=True))
                 self._steps(views, tensors, trips)
+            elif isinstance(step, Nest):
+                run_nest(step, tensors)
             elif isinstance(step, Collective):
                 tensors[step.tensor] = exchange(step, tensors[step.source])
             elif isinstance(step, Loop):

@@ -88,6 +88,7 @@ def compare(
     as_csv: flags.Csv = False,
     html: flags.Html = None,
     timing_only: flags.TimingOnly = False,
+    baseline: flags.Baseline = False,
 ) -> None:
     """Run unfused, fused and metapipelined, on xla and rdu.
 
@@ -113,7 +114,7 @@ def compare(
 
         def run_point(point: sweep.Point, is_first: bool) -> list[comparison.Row]:
             request = Request(timing_only, trace=is_first and html is not None, progress=show_progress)
-            return comparison.run_comparison(loaded, common.at(point).options(), arrays, seed, request)
+            return comparison.run_comparison(loaded, common.at(point).options(), arrays, seed, request, baseline)
 
         results = sweep.run_sweep(points, run_point)
     try:

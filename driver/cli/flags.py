@@ -43,6 +43,7 @@ Kernel = Annotated[str | None, _flag("--kernel", "NAME", "Draw only this kernel 
 Output = Annotated[str | None, _flag("--output", "FILE.npz", "Save the results as out0, out1, ...")]
 Trace = Annotated[str | None, _flag("--trace", "FILE.json", "On rdu, save a timeline that Perfetto opens.")]
 TimingOnly = Annotated[bool, _flag("--timing-only", None, "On rdu, count cycles without computing the results.")]
+Baseline = Annotated[bool, _flag("--baseline", None, "Add a row for jax.jit of the same formula.")]
 Check = Annotated[bool, _flag("--check", None, "Fail unless the results agree with the numpy back end.")]
 After = Annotated[
     str | None, _flag("--after", "PASS", "The IR after this pass (or parse, or all) instead of after the last.")

@@ -1,15 +1,12 @@
-"""A kernel against its target's roofline (Williams, Waterman and Patterson, 2009).
-
-Nothing runs faster than its engine's peak rate, nor than its FLOPs per byte times the off-chip bandwidth. The two
-limits meet at the ridge point. Each engine has a rate, and so a ridge, of its own.
-"""
+"""A kernel against its target's roofline. Each engine's rate meets the off-chip bandwidth at a ridge point."""
 
 from __future__ import annotations
 
-from ...ir.analysis.counts import engine_totals
 from ...ir.program import Launch
 from ...ir.schedule import Engine
 from ...ir.target import Target
+from ...passes.cost import predicted_seconds
+from ...passes.cost.roofline import floor_of
 from ..output.layout import BYTES, SECONDS, scaled
 from .outline import Point
 
@@ -17,10 +14,11 @@ _FLOPS = {"FLOP": 1, "kFLOP": 1e3, "MFLOP": 1e6, "GFLOP": 1e9, "TFLOP": 1e12, "P
 
 
 def explain_roofline(kernel: Launch, target: Target) -> Point:
-    totals = engine_totals(kernel)
+    floor = floor_of(kernel, target)
+    totals = floor.amounts
     dram_bytes, flops = totals[Engine.COPY], totals[Engine.MATRIX] + totals[Engine.VECTOR]
     if not dram_bytes:
-        return Point("Roofline: it moves no bytes, so only its launch counts")
+        return Point("Roofline: it moves no bytes for certain, so only its launch counts")
 
     rates = {
         Engine.COPY: target.dram_bytes_per_second,
@@ -35,10 +33,11 @@ def explain_roofline(kernel: Launch, target: Target) -> Point:
             f"{engine.value}: {scaled(totals[engine], _FLOPS)} at {scaled(rates[engine], _FLOPS)}/s; "
             f"{_ratio(totals[engine] / dram_bytes)} per byte, ridge point {_ratio(rates[engine] / rates[Engine.COPY])}"
         )
-    least = seconds[slowest]
+    least, predicted = floor.seconds, predicted_seconds(kernel, target)
     rate = f", or at most {scaled(flops / least, _FLOPS)}/s" if flops else ""
     lines.append(f"bound: at least {scaled(least, SECONDS)} a call{rate}")
-    if target.launch_seconds > least:
+    lines.append(f"predicted: {scaled(predicted, SECONDS)}")
+    if target.launch_seconds > predicted:
         lines.append(f"the launch takes longer than that: {scaled(target.launch_seconds, SECONDS)}")
     verdict = "memory-bound" if slowest is Engine.COPY else f"compute-bound, by the {slowest.value} engine"
     return Point(f"Roofline: {_ratio(flops / dram_bytes)} FLOPs per byte, {verdict}", details=[*map(Point, lines)])

@@ -54,6 +54,7 @@ def compare(
     inputs: Mapping[str, Any] | None = None,
     seed: int = 0,
     timing_only: bool = False,
+    baseline: bool = False,
     **options: Any,
 ) -> Comparison:
     """Runs a program with fusion and metapipelining switched on in turn, and checks each result against `numpy`.
@@ -61,16 +62,24 @@ def compare(
     It takes the options of `jit`, and without a `backend` uses `xla` and then `rdu`. Samples, or else values drawn
     from `seed`, stand in for missing `inputs`. With `timing_only`, cycles are counted on `rdu` and no results are
     computed. A row that cannot run has no `seconds`, and a remark that says why; if none can, that is an error.
+    With `baseline`, one more row runs the same formula as plain `jax.numpy` under `jax.jit`.
     """
     require_loaded(program)
     request = Request(timing_only=read_switch("timing_only", timing_only))
     inputs, seed = read_mapping("inputs", inputs), read_integer("seed", seed, least=0)
-    rows = run_comparison(program, {"backend": backend, **options}, inputs, seed, request)
+    rows = run_comparison(
+        program, {"backend": backend, **options}, inputs, seed, request, read_switch("baseline", baseline)
+    )
     return Comparison(row.report for row in rows)
 
 
 def run_comparison(
-    loaded: Loaded, options: Mapping[str, Any], inputs: Mapping[str, Any], seed: int, request: Request
+    loaded: Loaded,
+    options: Mapping[str, Any],
+    inputs: Mapping[str, Any],
+    seed: int,
+    request: Request,
+    baseline: bool = False,
 ) -> list[Row]:
     settings = read_settings(loaded, options)
     is_named = options.get("backend") is not None
@@ -86,6 +95,7 @@ def run_comparison(
         for backend in backends
         for variant in _variants(program, backend, routing.options_for(backend, settings.options))
     ]
+    plain = _baseline(program, request) if baseline else None
     needed = {name for row in compiled if isinstance(row, Compilation) for name in needed_inputs(row, request)}
     arrays = complete_inputs(loaded, program, arguments, needed, keep_jax=False, seed=seed)
 
@@ -94,8 +104,28 @@ def run_comparison(
         return _run_row(row, arrays, dataclasses.replace(request, trace=is_traced))
 
     rows = [run(row) if isinstance(row, Compilation) else row for row in compiled]
+    if plain:
+        place = sum(row.report.backend == plain.backend for row in rows) or len(rows)
+        rows.insert(place, _as_baseline(_run_row(plain, arrays, Request())))
     reports = _reports(rows) if request.timing_only else _with_errors(_reports(rows), program, arrays)
     return [dataclasses.replace(row, report=report) for row, report in zip(rows, reports, strict=True)]
+
+
+def _baseline(program: Program, request: Request) -> Compilation:
+    """Given a graph, and no schedule, `xla` leaves everything to XLA."""
+    if request.timing_only:
+        raise Error("timing_only runs nothing on a device, so there is no baseline", repair="drop one of them")
+    if program.kernels:
+        raise Error(
+            "a schedule has no formula to give to jax.jit", program.span, "compare the program that it came from"
+        )
+    return Compilation("xla", Options(), {program.after: program}, seconds=0.0)
+
+
+def _as_baseline(row: Row) -> Row:
+    """What XLA fuses is not known here, so nothing is counted."""
+    unknown: dict[str, Any] = dict.fromkeys(("kernel_calls", "dram_bytes", "flops", "temporary_bytes"))
+    return Row(dataclasses.replace(row.report, baseline=True, **unknown), None, cause=row.cause)
 
 
 def _variants(program: Program, backend: str, asked: Options) -> list[Options]:

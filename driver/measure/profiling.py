@@ -84,7 +84,7 @@ def make_report(compilation: Compilation, measurement: Measurement | None) -> Re
         compile_seconds=compilation.seconds + (measured.compile_seconds or 0.0),
         cycles=measured.cycles,
         energy_joules=measured.energy_joules,
-        kernels=describe_kernels(executable, measured.kernels),
+        kernels=describe_kernels(compilation, measured.kernels),
         devices=devices_in(executable.program.mesh),
         collectives=describe_collectives(executable.program, measurement),
         outputs=measured.outputs,

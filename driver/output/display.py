@@ -19,6 +19,8 @@ _MOST_TREES = 8
 
 
 def variant_name(report: Figures) -> str:
+    if report.baseline:
+        return "jax.jit"
     fusion = {True: "fused", False: "unfused", None: "as written"}[report.fuse]
     return fusion + " + metapipe" * bool(report.pipeline) + " + loop" * bool(report.loop_kernels)
 

@@ -10,6 +10,9 @@ from typing import Any
 from ...backends.protocol import Activity, Executable, KernelRun, Measurement
 from ...ir.analysis.counts import collectives_of, kernel_cost, tiles_of
 from ...ir.program import Launch, Loop, Program, all_steps
+from ...passes.cost import predicted_seconds
+from ...passes.cost.roofline import floor_of
+from ..compilation import Compilation
 
 
 class _Record(Mapping[str, Any]):
@@ -41,7 +44,7 @@ class StageReport(_Record):
 
 @dataclass(frozen=True, eq=False)
 class KernelReport(_Record):
-    """One kernel. Bytes, FLOPs and cycles are those of one call. Only a simulation fills the fields after `flops`.
+    """One kernel. Bytes, FLOPs and cycles are those of one call. Only a simulation fills `cycles` to `stages`.
 
     A `while` inside the kernel counts for one trip in the bytes and the FLOPs.
     """
@@ -60,6 +63,9 @@ class KernelReport(_Record):
     dram_utilisation: float | None = None
     row_hit_rate: float | None = None
     stages: StageReport | None = None  # the root of the controller tree
+    predicted_seconds: float | None = None  # by the cost model
+    bound_seconds: float | None = None  # no call is faster
+    grid: int | None = None  # the thread blocks of a generated GPU kernel
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,6 +105,7 @@ class Figures:
     kernels: list[KernelReport] = field(default_factory=list)
     devices: int = 1  # the other figures are those of one of them, the busiest
     collectives: list[CollectiveReport] = field(default_factory=list)
+    baseline: bool = False  # whether this is the row for `jax.jit`
     outputs: tuple[Any, ...] | None = field(default=None, repr=False)  # None if it was only timed, or did not run
 
     def to_dict(self) -> dict[str, Any]:
@@ -117,13 +124,17 @@ def list_remarks(executable: Executable) -> list[str]:
     return list(dict.fromkeys(str(remark) for remark in executable.program.remarks))
 
 
-def describe_kernels(executable: Executable, runs: Mapping[str, KernelRun]) -> list[KernelReport]:
-    program, emitters = executable.program, executable.emitters
+def describe_kernels(compilation: Compilation, runs: Mapping[str, KernelRun]) -> list[KernelReport]:
+    executable, target = compilation.executable, compilation.target_as_run
+    program, emitters, grids = executable.program, executable.emitters, getattr(executable, "grids", {})
     reports = []
     for kernel in program.launches:
         cost = kernel_cost(kernel)
         lines, emitter = _lines_of(kernel, program), emitters.get(kernel.name)
         report = KernelReport(kernel.name, lines, emitter, tiles_of(kernel), cost.dram_bytes, cost.flops)
+        if target:
+            times = predicted_seconds(kernel, target), floor_of(kernel, target).seconds
+            report = replace(report, predicted_seconds=times[0], bound_seconds=times[1], grid=grids.get(kernel.name))
         reports.append(_with_run(report, runs[kernel.name]) if kernel.name in runs else report)
     return reports
 

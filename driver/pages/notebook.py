@@ -36,7 +36,7 @@ def program_html(graph: Callable[[], Program], source: Source) -> str:
 
 
 def lowered_html(compilation: Compilation) -> str:
-    kernels = describe_kernels(compilation.executable, runs={})
+    kernels = describe_kernels(compilation, runs={})
     return fill(
         "notebook",
         picture=drawn(lambda: views.draw(compilation)),

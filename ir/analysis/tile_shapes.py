@@ -158,20 +158,29 @@ class TileShapes:
         for sides in sorted(matrices, key=len, reverse=True):
             self.require_rows(sides, next(iter(common), None))
         reduced = {index for node in self.values if isinstance(node, Reduce | Dot) for index in node.over}
-        return max(common, key=lambda index: (index not in reduced, *self._merit(index)))
+        return max(common, key=lambda index: self._merit(index, index not in reduced))
 
-    def _merit(self, index: Index) -> tuple[bool, ...]:
+    def _merit(self, index: Index, is_kept: bool) -> tuple[bool, ...]:
         """As the rows: they fill the threads, computed operands have them, and they are not contiguous."""
         rule, loaded = self.target.rule(Role.ROWS), {each.ref for each in self.transfers if not each.is_store}
         matrices = [each for each in self.transfers if len(each.dims) == 2]
         # Threads can transpose only 16-bit elements on their way out of the staging memory.
         rigid = [each for each in matrices if each.is_staged and each.tensor.dtype.size_bytes != 2]
         is_stored_across = all(index is not each.dims[-1] for each in matrices if each.is_store)
+        is_loaded_across = all(index is not each.dims[-1] for each in rigid if not each.is_store)
         return (
+            is_kept or (not self.products and any(not each.is_store for each in rigid) and is_loaded_across),
             self.tiles[index] <= rule.most,
-            all(index is not each.dims[-1] for each in rigid if not each.is_store),
+            is_loaded_across,
+            is_kept,
             all(index in arg.free or arg in loaded for dot in self.products for arg in dot.args),
             is_stored_across or self.tiles[index] > rule.multiple,
+            all(
+                self.tiles[side] >= rule.multiple
+                for dot in self.products
+                for side in self.span(dot)
+                if side is not index
+            ),
             self.tiles[index] % rule.multiple == 0,
             is_stored_across,
             all(index is not each.dims[-1] for each in matrices),

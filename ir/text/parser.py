@@ -63,6 +63,7 @@ _GRID_SETTINGS = {  # the field of each, and what follows the word
     "pair": ("paired", "an index"),
     "swizzle": ("swizzle", "a number"),
     "reverse": ("is_reversed", "nothing"),
+    "library": ("is_library", "nothing"),
 }
 _WORDS: dict[str, bool | float] = {"true": True, "false": False, "inf": float("inf"), "nan": float("nan")}
 

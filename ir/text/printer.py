@@ -67,6 +67,7 @@ def format_grid(grid: Grid) -> str:
         f"pair {grid.paired and _index(grid.paired)}": grid.paired,
         f"swizzle {grid.swizzle}": grid.swizzle != 1,
         "reverse": grid.is_reversed,
+        "library": grid.is_library,
     }
     return ", ".join(text for text, is_set in settings.items() if is_set)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ..analysis.products import lone_product
 from ..expr import Apply, Const, Dot, Expr, Reduce, Ref
 from ..ops import COMPARISONS
 from ..schedule import Assign, Control, Controller, Grid, Kernel, Stage, Store, Timing, Update
@@ -14,6 +15,8 @@ def grid_fault(kernel: Kernel) -> str | None:
     grid, top = kernel.grid, kernel.top
     if grid != Grid() and top.control is not Control.PARALLEL:
         return "only a `parallel` controller can be dealt out as a grid"
+    if grid.is_library and not lone_product(kernel):
+        return "only a lone product of two whole arrays can go to the `library`"
     if min(grid.coarsening, grid.swizzle) < 1:
         return "`coarsen` and `swizzle` take a number of at least 1"
     if grid.paired and all(each.index is not grid.paired for each in top.ranges):

@@ -137,13 +137,18 @@ class _Sum:
             case Rounded(op, factors):
                 return apply(op, multiplied([self._settled(each, rescaling) for each in factors]))
             case Exponential(node, exponent):
-                pivot, slope = self._pivots.for_exponential(factor), apply("abs", exponent.slope)
+                pivot, is_as_written = self._pivots.for_exponential(factor), self._pivots.is_as_written(factor)
+                slope = exponent.slope if is_as_written else apply("abs", exponent.slope)
+                source, peak = (
+                    each if is_as_written else factor.oriented(each) for each in (exponent.source, pivot.before.args[0])
+                )
                 value, repair = (
                     apply(node.op, multiplied([apply("sub", each, pivot.after), slope]))
-                    for each in (factor.oriented(exponent.source), pivot.before)
+                    for each in (source, pivot.before)
                 )
+                repair = apply("finite", repair) if is_as_written else repair  # the first one multiplies a 0
                 # Unclamped: if the peak is -inf, so was every term, and the program's exponent says what they give.
-                settling = apply(node.op, exponent.at(factor.oriented(pivot.before.args[0])))
+                settling = apply(node.op, exponent.at(peak))
                 self._fold.labels[value] = node
             case Scaled(source):
                 pivot = self._pivots.for_scaled(factor)

@@ -79,6 +79,15 @@ class Fold:
                 known[moved(state)] = Reduce(combiner_of(takes), over, repaired, number)
         return {state: known[moved(state)] for state in partial}
 
+    def with_products_last(self) -> list[tuple[Reduction, Accumulator]]:
+        """Where no other needs them. The vector work on a tile is then done before the products start."""
+        used = set(postorder(value for each in self.accumulators.values() for value in (each.takes, *each.repaired)))
+        is_last = {
+            takes: isinstance(takes, Dot) and moved(each.states[0]) not in used
+            for takes, each in self.accumulators.items()
+        }
+        return sorted(self.accumulators.items(), key=lambda item: is_last[item[0]])
+
     def running_in(self, expr: Expr) -> list[Reduction]:
         """What the accumulators take, for those of the sweep's plain reductions that an expression uses."""
         states = {self.finish[node] for node in postorder([expr]) if node in self.finish}

@@ -61,6 +61,15 @@ class Pivots:
         takes = self._along(op, value)
         return self._fold.accumulate(takes, takes, name)[0]
 
+    def is_as_written(self, power: Exponential) -> bool:
+        """With a slope of unknown sign, the maximum that the program subtracts can be the pivot in either case.
+
+        Under a negative one the weights then only grow as it moves, so none is ever larger than it is as written.
+        """
+        takes = self._centre(power.exponent, (), ("max",))
+        is_unknown = not isinstance(power.exponent.slope, Const) and not self._offsets
+        return is_unknown and takes is not None and self._follows(power.exponent, takes)
+
     def for_exponential(self, power: Exponential) -> Pivot:
         """The peak so far. Each move of it costs the sum a rounding, so in a long sweep it goes up in steps."""
         peak = self._peak(power)
@@ -125,7 +134,7 @@ class Pivots:
 
     def _peak(self, power: Exponential) -> Ref:
         """The running maximum of the values that count. If the program subtracts their maximum itself, that one."""
-        value = power.oriented(power.exponent.source)
+        value = power.exponent.source if self.is_as_written(power) else power.oriented(power.exponent.source)
         if self._along("max", value) not in self._fold.running_in(power.exponent.at(ZERO)):
             value = gated(value, self._gates_of[power], _LOWEST)
         return self.running("max", value, "peak")

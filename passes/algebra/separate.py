@@ -159,6 +159,9 @@ class Separator:
         scale: Expr = ONE
         is_last = False
         while not is_last and (self.moves(value) or (scaled(value) and not self._is_summed(value))):
+            if self.moves(value) and isinstance(value, Apply) and value.op == "sub":
+                value = usual_spelling(value, self.varies, self.moves) or value
+                self._find_moving([value])
             is_last = not self.moves(value)  # `scales.py` took this one constant out of the maximum as well
             places = [place for place, arg in enumerate(value.args) if self.varies(arg)]
             if not isinstance(value, Apply) or len(places) != 1:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 
@@ -15,6 +16,14 @@ def usual_spelling(node: Expr, varies: Callable[[Expr], bool], moves: Callable[[
         # b ** x = exp2(x * log2(b))
         case Apply("pow", (Const(float(base)), x)) if 0 < base < math.inf and base != 1:
             return apply("exp2", apply("mul", x, Const(math.log2(base))))
+
+        # x * c - m * c = (x - m) * c
+        case Apply("sub", (Apply("mul" | "div" as op, ours), Apply(their_op, theirs))) if op == their_op:
+            for (x, scale), (m, same) in itertools.product(
+                *([each, each[::-1]][: 1 + (op == "mul")] for each in (ours, theirs))
+            ):
+                if scale is same and not isinstance(scale, Const) and not (varies(scale) or moves(scale) or varies(m)):
+                    return apply(op, apply("sub", x, m), scale)
 
         # exp(where(c, x, -inf)) = where(c, exp(x), 0)
         case Apply("exp" | "exp2" as op, (Apply("where", (condition, x, Const(value))),)) if value == -math.inf:

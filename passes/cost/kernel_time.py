@@ -43,7 +43,7 @@ class Model:
         self._grid = grid.ranges
         inner = len(grid.ranges)
         self._work = [
-            (work.engine, amount, _axes(work.indices), work.ranges[inner:])
+            (work.engine, amount, axes_of(work.indices), work.ranges[inner:])
             for work, amount in kernel_work(kernel).items()
         ]
         self._loops = [
@@ -61,7 +61,7 @@ class Model:
             for group in held_together(kernel, space):
                 element_bytes: Counter[tuple[Axis, ...]] = Counter()
                 for buffer in group:
-                    element_bytes[_axes(buffer.ref.indices)] += buffer.slots * buffer.ref.stored.size_bytes
+                    element_bytes[axes_of(buffer.ref.indices)] += buffer.slots * buffer.ref.stored.size_bytes
                 if (space, element_bytes) not in self._groups[-4:]:
                     self._groups.append((space, element_bytes))
 
@@ -100,7 +100,7 @@ class Model:
                 draining += 0 if loops else once
         trips = sum(map(trips_of, self._loops))
         cell = max(busy.values()) + _UNHIDDEN_SHARE * sum(busy.values()) + trips * target.trip_seconds + filling
-        waves = math.ceil(_all_trips(self._grid, tiles) / target.parallel_units)
+        waves = math.ceil(all_trips(self._grid, tiles) / target.parallel_units)
         # Each wave's results cross the links during the next, so the faster of the two shows only once.
         sending = link_bytes / target.link_bytes_per_second / max(waves, 1) if target.link_bytes_per_second else 0
         return waves * max(cell, sending) + min(cell, sending) + draining
@@ -108,24 +108,29 @@ class Model:
     def _copying_rate(self, axes: tuple[Axis, ...], tiles: Tiles) -> float:
         """Of the cells that load the same tile, only the first gets it from the DRAM, if there is a cache."""
         dram, cache = self._target.dram_bytes_per_second, self._target.cache_bytes_per_second
-        sharers = _all_trips((each for each in self._grid if each.index.axis not in axes), tiles)
+        sharers = all_trips((each for each in self._grid if each.index.axis not in axes), tiles)
         return min(dram * max(sharers, 1), cache) if cache else dram
 
     def _trips(self, loops: tuple[Range, ...], tiles: Tiles) -> float:
         """The iterations of some nested loops in an average cell of the grid, without the tiles that are skipped."""
         if not any(each.visited for each in loops):
-            return _all_trips(loops, tiles)
+            return all_trips(loops, tiles)
         ranges = [each for each in (*self._grid, *loops) if each.visited or each.index in self._coupled]
         sizes = tuple(max(tiles[each.index.axis], self._least.get(each.index, 1)) for each in ranges)
         if (key := (*ranges, *sizes)) not in self._shares:
             sized = tuple(dataclasses.replace(each, tile=size) for each, size in zip(ranges, sizes, strict=True))
             self._shares[key] = repeats(Work(Engine.COPY, (), sized)) / max(math.prod(each.trips for each in sized), 1)
-        return _all_trips(loops, tiles) * self._shares[key]
+        return all_trips(loops, tiles) * self._shares[key]
 
 
-def _axes(indices: Iterable[Index]) -> tuple[Axis, ...]:
+def room_for_parts(kernel: Kernel) -> int:
+    """The bytes that the states of a split sweep may take: a quarter of what it reads, and a little in any case."""
+    return max(sum(each.size_bytes for each in kernel.reads) // 4, 2**16)
+
+
+def axes_of(indices: Iterable[Index]) -> tuple[Axis, ...]:
     return tuple(index.axis for index in indices)
 
 
-def _all_trips(ranges: Iterable[Range], tiles: Tiles) -> int:
+def all_trips(ranges: Iterable[Range], tiles: Tiles) -> int:
     return math.prod(-(-each.index.axis.size // tiles[each.index.axis]) for each in ranges)

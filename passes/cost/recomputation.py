@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
-from ...ir.analysis.counts import arithmetic
+from ...ir.analysis.counts import Work, arithmetic
 from ...ir.expr import positions_in
 from ...ir.graph import Definition
 from ...ir.schedule import Engine
@@ -59,6 +59,17 @@ def computing_seconds(definition: Definition, target: Target) -> float:
     rates = {Engine.MATRIX: target.matrix_flops_per_second, Engine.VECTOR: target.vector_flops_per_second}
     work = arithmetic([definition.body]).items()
     return sum(flops * positions_in(each.indices) / rates[each.engine] for each, flops in work)
+
+
+def least_seconds(definitions: Collection[Definition], traffic_bytes: int, target: Target) -> float:
+    """If each were computed once, on all the units, while each array crossed the bus once."""
+    work = sum((arithmetic([each.body]) for each in definitions), Counter[Work]())
+    rates = {Engine.MATRIX: target.matrix_flops_per_second, Engine.VECTOR: target.vector_flops_per_second}
+    busy = (
+        sum(flops * positions_in(each.indices) for each, flops in work.items() if each.engine is engine) / rate
+        for engine, rate in rates.items()
+    )
+    return max(traffic_bytes / target.dram_bytes_per_second, *busy)
 
 
 def bytes_read(definition: Definition) -> dict[Tensor, int]:

@@ -15,7 +15,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import networkx as nx
 
@@ -29,11 +29,11 @@ from ...ir.target import Target
 from ...ir.types import Names, Tensor
 from ..cost.recomputation import is_cheaper_than_a_launch, is_cheaper_than_its_value
 from .early_reads import with_early_reads
-from .fission import Fission
+from .fission import Cut, Fission, as_operands
 from .grouping import Group
 from .materialisation import later_cuts
 from .repeats import without_repeats
-from .rounding import reconciled
+from .rounding import reconciled, retyped
 
 _OPAQUE_READERS: dict[type, str] = {
     Nest: "a scatter reads it",
@@ -50,17 +50,18 @@ def fuse(program: Program, target: Target, options: Options) -> Program:
 
     def fused(steps: list[Step], results: set[Tensor]) -> list[Step]:
         steps = with_early_reads(steps, kept | results, tensor_names)
-        region = _Region(steps, results, kept, target, cuts={})
+        region = _Region(steps, results, kept, target, cuts={}, apart={})
         if cuts := later_cuts(region.steps, region.refusals):
-            again = _Region(steps, results, kept, target, cuts)
+            again = _Region(steps, results, kept, target, cuts, apart={})
             region = again if len(again.steps) <= len(region.steps) else region
-        parted: dict[Tensor, Refusal] = {}
+        parted: dict[Tensor, Cut] = {}
         while (more := fission.cuts(region.steps)).keys() - parted.keys():
             parted |= more
-            region = _Region(steps, results, kept, target, {**region.cuts, **parted}, apart=parted.keys())
+            region = _Region(steps, results, kept, target, region.cuts, parted)
         decisions.extend(region.decisions)
         cut_for_speed.update(parted)
-        return region.steps
+        narrower = as_operands(region.steps, parted.keys() - results)
+        return [retyped(step, narrower) if narrower and isinstance(step, Nest) else step for step in region.steps]
 
     body = map_regions(program.body, program.outputs, fused)
     names = Names()
@@ -89,7 +90,7 @@ class _Region:
         kept: set[Tensor],
         target: Target,
         cuts: Mapping[Tensor, Refusal],
-        apart: Collection[Tensor] = (),
+        apart: Mapping[Tensor, Cut],
     ) -> None:
         self.decisions: list[Decision] = []
         self.refusals: dict[Tensor, Refusal] = {}
@@ -154,7 +155,8 @@ class _Region:
         willing = [group for group, refusal in verdicts.items() if refusal is None]
         must_store = definition.tensor in self._results or len(willing) < len(readers)
 
-        is_shared = len(willing) > 1 and not is_cheaper_than_its_value(definition, self._producers, self._target)
+        is_shared = len(willing) > 1 and not any(definition.tensor in cut.copied for cut in self._apart.values())
+        is_shared = is_shared and not is_cheaper_than_its_value(definition, self._producers, self._target)
         home = self._earliest(definition, willing, readers) if must_store or is_shared else None
         is_copied = not is_shared or (not home and is_cheaper_than_a_launch(definition, self._producers, self._target))
         if is_copied and not must_store:
@@ -172,6 +174,8 @@ class _Region:
         for tensor in definition.reads:
             if tensor in self._overwriters and nx.has_path(self._flow, self._overwriters[tensor], group):
                 return Refusal(f"it reads '{tensor.name}', which a scatter then updates in place")
+        if cut := self._apart.get(definition.tensor):
+            return None if any(each.tensor in cut.beside for each in group.stored) else cut.refusal
         return self.cuts.get(definition.tensor) or group.refusal(definition, self._producers)
 
     def _add(self, group: Group, definition: Definition, store: bool) -> None:

@@ -1,43 +1,49 @@
-"""Fission: parts a fused nest between its reductions, where its kernel would be slow or would fall back.
+"""Fission: parts a fused nest wherever the cost model says that several kernels would be faster than one.
 
 before:  nest:  local h[t, n] = gelu(MM(x, up));  out[t, m] = MM(h, down)       each tile of m computes all of h
 after:   nest:  h[t, n] = gelu(MM(x, up))                                       nest:  out[t, m] = MM(h, down)
 
 `grouping.py` judges one value at a time, and has to guess the tiles. Where the hardware takes only some, a wrong
 guess is dear: work is repeated, a few units do it all, or the kernel is beyond the target's limits. So here each
-nest is tiled on trial.
+nest is tiled on trial, whole and in parts.
 """
 
 from __future__ import annotations
 
 import dataclasses
-import itertools
-from collections import Counter
-from collections.abc import Collection, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+
+import networkx as nx
 
 from ...ir.analysis.lineage import Lineage
 from ...ir.errors import Refusal
+from ...ir.expr import Dot, Read, positions_in
 from ...ir.graph import Definition, Nest
 from ...ir.program import Program, Step
 from ...ir.target import Target
-from ...ir.types import DType, Tensor
+from ...ir.types import Axis, DType, Tensor
 from ...ir.verify.rounding import Roundings
-from ..cost.recomputation import bytes_read, computing_seconds
+from ...ir.walk import postorder, reads_in
+from ..cost import MODEL_ERROR
+from ..cost.instructions import has_subroutine
+from ..cost.recomputation import bytes_read, computing_seconds, least_seconds
 from ..tile.estimates import Estimate, estimate
-from ..tile.split_reduction import is_short
 from .materialisation import last_narrow_points
 from .rounding import retyped
 
-# The model is rough, and fusing also saves memory, so a cut must gain much.
-_LEAST_GAIN = 2  # of all the cuts in a nest
-_LEAST_GAIN_OF_ONE = 1.25
-_LEAST_GAIN_OF_MUCH = 3  # of the cuts that store much, over those that store little
-
-# As shares of all that the nest reads and writes.
-_LITTLE = 1 / 8
-_MOST_STORED = 4
+_MOST_STORED = 4  # times all that the nest reads and writes: fusing is for memory too, so long scores are never stored
 
 _Members = tuple[tuple[Tensor, bool], ...]  # of a nest, and whether it stores each
+_Parting = tuple[tuple[Tensor, ...], ...]  # what each new kernel stores
+
+
+@dataclass(frozen=True)
+class Cut:
+    refusal: Refusal
+    beside: frozenset[Tensor]  # all that its kernel stores
+    copied: frozenset[Tensor]  # what each part computes for itself
 
 
 class Fission:
@@ -45,9 +51,9 @@ class Fission:
         self._target = target
         self._estimates: dict[_Members, Estimate] = {}
 
-    def cuts(self, steps: Iterable[Step]) -> dict[Tensor, Refusal]:
+    def cuts(self, steps: Iterable[Step]) -> dict[Tensor, Cut]:
         """A nest with a copy of a value that is cut is about to change, so it is left for the next call."""
-        cuts: dict[Tensor, Refusal] = {}
+        cuts: dict[Tensor, Cut] = {}
         for nest in (step for step in steps if self._target.limits and isinstance(step, Nest)):
             if all(each.tensor not in cuts for each in nest.definitions):
                 plain = _without_scatter(nest)
@@ -62,7 +68,7 @@ class _Trial:
     def __init__(
         self, nest: Nest, candidates: list[Tensor], target: Target, estimates: dict[_Members, Estimate]
     ) -> None:
-        wider = _wider(nest, candidates)
+        wider = _wider(nest, candidates) | as_operands([nest], candidates)
         self._nest = retyped(nest, wider)
         self._candidates = {wider.get(each, each): each for each in candidates}  # by how each would be stored
         self._target = target
@@ -70,58 +76,90 @@ class _Trial:
         self._reads = {each.tensor: each.reads for each in self._nest.definitions}
         self._traffic_bytes = _traffic_bytes(nest)
 
-    def cuts(self) -> dict[Tensor, Refusal]:
-        whole = self._parted_at(())
-        is_quick = is_short(whole.seconds - self._target.launch_seconds, self._target)
-        if not whole.falls_back and (is_quick or whole.seconds < _LEAST_GAIN * self._least_seconds()):
+    def cuts(self) -> dict[Tensor, Cut]:
+        """Values that outgrow the nest's own arrays take memory, so they must gain again over those that do not."""
+        whole, target = self._cost(()), self._target
+        least = least_seconds(self._nest.definitions, self._traffic_bytes, target) + 2 * target.launch_seconds
+        if not whole.falls_back and whole.seconds <= MODEL_ERROR * least:
             return {}
-        stored, generous = self._best_within(_LITTLE), self._best_within(_MOST_STORED)
+        stored, generous = self._best_within(1), self._best_within(_MOST_STORED)
         is_affordable = sum(each.size_bytes for each in generous) <= _MOST_STORED * self._traffic_bytes
-        if is_affordable and self._parted_at(generous).beats(self._parted_at(stored), _LEAST_GAIN_OF_MUCH):
+        if is_affordable and self._cost(generous).beats(min(self._cost(stored), whole), MODEL_ERROR):
             stored = generous
-        if not self._parted_at(stored).beats(whole, _LEAST_GAIN):
+        if not self._cost(stored).beats(whole, MODEL_ERROR):
             return {}
-        return {self._candidates[each]: self._refusal(each, stored) for each in stored}
+        copied = frozenset(self._candidates.get(each, each) for each in self._reads if each not in stored)
+        return {
+            self._candidates[each]: Cut(
+                self._refusal(each, stored), frozenset(map(self._candidates.__getitem__, part)), copied
+            )
+            for part in min(self._partings(stored), key=self._parted)
+            for each in part
+        }
 
-    def _best_within(self, share: float) -> tuple[Tensor, ...]:
-        """Starts from storing all values of up to that size, and takes back the least useful while it gains little."""
-        stored = tuple(each for each in self._candidates if each.size_bytes <= share * self._traffic_bytes)
-        while stored:
-            alone = ((each,) for each in stored if len(stored) > 2)  # some values pay only if all of them go
-            fewer = min((*itertools.combinations(stored, len(stored) - 1), *alone), key=self._parted_at)
-            if self._parted_at(stored).beats(self._parted_at(fewer), _LEAST_GAIN_OF_ONE):
-                break
-            stored = fewer
+    def _best_within(self, share: float) -> list[Tensor]:
+        """Starts from storing all values of up to that size, and takes back those that gain nothing.
+
+        Those that are least work to compute again go first. A peak and a total may be worth taking back only together.
+        """
+        stored = [each for each in self._candidates if each.size_bytes <= share * self._traffic_bytes]
+        work = {
+            each: sum(computing_seconds(one, self._target) for one in self._members([each], stored)) for each in stored
+        }
+        order = sorted(stored, key=work.__getitem__)
+        groups = [group for group in _by_axes(order) if len(group) > 1]
+        for dropped in (*(group[:-1] for group in groups if len(group) > 2), *((each,) for each in order), *groups):
+            fewer = [each for each in stored if each not in dropped]
+            stored = stored if self._cost(stored) < self._cost(fewer) else fewer
         return stored
 
     def _refusal(self, value: Tensor, stored: Collection[Tensor]) -> Refusal:
-        without = self._parted_at([each for each in stored if each != value])
-        times = float(f"{without.seconds / self._parted_at(stored).seconds:.2g}")
+        without = self._cost([each for each in stored if each != value])
+        times = float(f"{without.seconds / self._cost(stored).seconds:.3g}")
         outcome = "fall back" if without.falls_back else f"take about {times:,g} times as long"
         return Refusal(f"computed where it is read, the work would {outcome}")
 
-    def _least_seconds(self) -> float:
-        """No two kernels can be faster than this."""
-        target = self._target
-        computing = sum(computing_seconds(each, target) for each in self._nest.definitions)
-        return max(computing, self._traffic_bytes / target.dram_bytes_per_second) + 2 * target.launch_seconds
+    def _cost(self, values: Collection[Tensor]) -> Estimate:
+        return min(map(self._parted, self._partings(values)))
 
-    def _parted_at(self, values: Collection[Tensor]) -> Estimate:
-        """Of one kernel for each of these values, and one for the rest."""
-        parts = (self._part([each], loaded=values) for each in values)
-        return sum(parts, start=self._part(self._nest.writes, loaded=values))
+    def _partings(self, values: Collection[Tensor]) -> Iterator[_Parting]:
+        """A kernel for each value; or one for all with the same axes, if one needs another and no cycle comes of it."""
+        yield tuple((each,) for each in values)
+        flow = nx.DiGraph((read, tensor) for tensor, reads in self._reads.items() for read in reads)
+        parts: list[tuple[Tensor, ...]] = []
+        for group in _by_axes(values):
+            before, after = (
+                {other for each in group for other in kin(flow, each)} for kin in (nx.ancestors, nx.descendants)
+            )
+            is_joined = after.issuperset(group[1:]) and (before & after).intersection(values) <= set(group)
+            parts += [group] if is_joined else [(each,) for each in group]
+        if len(parts) < len(values):
+            yield tuple(parts)
+
+    def _parted(self, parting: _Parting) -> Estimate:
+        values = {each for part in parting for each in part}
+        return sum((self._part(part, values) for part in parting), start=self._part(self._nest.writes, values))
 
     def _part(self, results: Collection[Tensor], loaded: Collection[Tensor]) -> Estimate:
+        kept = self._members(results, loaded)
+        if (members := tuple((each.tensor, each.tensor in results) for each in kept)) not in self._estimates:
+            definitions = tuple(dataclasses.replace(each, stored=each.tensor in results) for each in kept)
+            self._estimates[members] = estimate(Nest(self._nest.name, definitions), self._target)
+        return self._estimates[members]
+
+    def _members(self, results: Collection[Tensor], loaded: Collection[Tensor]) -> list[Definition]:
         wanted = set(results)
         for tensor in reversed(self._reads):
             if tensor in wanted:
                 wanted.update(each for each in self._reads[tensor] if each not in loaded)
-        members = tuple((tensor, tensor in results) for tensor in self._reads if tensor in wanted)
-        if members not in self._estimates:
-            kept = (each for each in self._nest.definitions if each.tensor in wanted)
-            definitions = tuple(dataclasses.replace(each, stored=each.tensor in results) for each in kept)
-            self._estimates[members] = estimate(Nest(self._nest.name, definitions), self._target)
-        return self._estimates[members]
+        return [each for each in self._nest.definitions if each.tensor in wanted]
+
+
+def _by_axes(values: Iterable[Tensor]) -> list[tuple[Tensor, ...]]:
+    groups: defaultdict[tuple[Axis, ...], list[Tensor]] = defaultdict(list)
+    for each in values:
+        groups[each.axes].append(each)
+    return list(map(tuple, groups.values()))
 
 
 def _without_scatter(nest: Nest) -> Nest:
@@ -133,14 +171,27 @@ def _without_scatter(nest: Nest) -> Nest:
 
 
 def _candidates(nest: Nest) -> list[Tensor]:
-    """Each reduction that feeds another, or better the end of the elementwise work that follows it."""
-    feeding: set[Tensor] = set()
-    for definition in reversed(nest.definitions):
-        if definition.reduces or definition.tensor in feeding:
-            feeding.update(definition.reads)
-    inner = [each.tensor for each in nest.definitions if each.reduces and not each.stored and each.tensor in feeding]
-    later = last_narrow_points([nest], inner)
-    return list(dict.fromkeys(later.get(each, each) for each in inner))
+    """Each reduction, or better the end of the elementwise work that follows it; and each operand that comes of one.
+
+    So is a function such as `sin` that is repeated along another axis. The other operands of products are left to
+    `tile/packing.py`.
+    """
+    local = [each for each in nest.definitions if not each.stored]
+    reductions = [each.tensor for each in local if each.reduces]
+    later = last_narrow_points([nest], reductions)
+    dots = (node for node in postorder(nest.expressions) if isinstance(node, Dot))
+    reduced: set[Tensor] = set()
+    for each in (each for each in local if each.reduces or not reduced.isdisjoint(each.reads)):
+        reduced.add(each.tensor)
+    wanted = {*(later.get(each, each) for each in reductions), *(reduced & {read.tensor for read in reads_in(dots)})}
+    spread = {
+        read.tensor
+        for each in nest.definitions
+        for read in reads_in([each.body])
+        if 1 < positions_in(read.free) < positions_in(each.indices)
+    }
+    wanted.update(each.tensor for each in local if each.tensor in spread and has_subroutine(each.body))
+    return [each.tensor for each in local if each.tensor in wanted]
 
 
 def _wider(nest: Nest, values: Collection[Tensor]) -> dict[Tensor, Tensor]:
@@ -149,6 +200,21 @@ def _wider(nest: Nest, values: Collection[Tensor]) -> dict[Tensor, Tensor]:
     roundings = Roundings(lineage)
     changed = (value.tensor for value in lineage.among(roundings.seen & roundings.inexact(rounded=0)))
     return {each: dataclasses.replace(each, dtype=DType.F32) for each in changed if each in values}
+
+
+def as_operands(steps: Iterable[Step], values: Collection[Tensor]) -> dict[Tensor, Tensor]:
+    """A value that only products read, all of one narrower type, is stored in that type."""
+    types: defaultdict[Tensor, set[DType]] = defaultdict(set)
+    for step in steps:
+        nodes = list(postorder(step.expressions)) if isinstance(step, Nest) else []
+        taken = [(arg, node.precision if isinstance(node, Dot) else DType.F32) for node in nodes for arg in node.args]
+        taken += [(each, DType.F32) for each in (step.expressions if isinstance(step, Nest) else ())]
+        for read, dtype in ((each, dtype) for each, dtype in taken if isinstance(each, Read)):
+            types[read.tensor].add(dtype)
+        for tensor in () if isinstance(step, Nest) else step.reads:
+            types[tensor].add(DType.F32)
+    narrowed = ((each, types[each].pop()) for each in values if each.dtype is DType.F32 and len(types[each]) == 1)
+    return {each: dataclasses.replace(each, dtype=dtype) for each, dtype in narrowed if dtype.is_narrow}
 
 
 def _traffic_bytes(nest: Nest) -> int:

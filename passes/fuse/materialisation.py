@@ -16,6 +16,7 @@ from ...ir.errors import Refusal
 from ...ir.graph import Definition, Nest
 from ...ir.program import Step
 from ...ir.types import Tensor
+from ...ir.walk import reads_in
 
 _MOST_STEPS = 32
 
@@ -36,7 +37,8 @@ def last_narrow_points(steps: Iterable[Step], sources: Collection[Tensor]) -> di
         for definition in step.definitions if isinstance(step, Nest) and is_plain else ():
             places[definition] = len(places)
             for tensor in definition.reads:
-                readers[tensor].append(None if definition.stored or definition.reduces else definition)
+                is_gathered = any(read.tensor == tensor and reads_in(read.args) for read in reads_in([definition.body]))
+                readers[tensor].append(None if definition.stored or definition.reduces or is_gathered else definition)
         for tensor in () if is_plain else step.reads:
             readers[tensor].append(None)
     return {source: later for source in sources if (later := _last_narrow_point(source, readers, places))}

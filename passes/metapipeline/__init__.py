@@ -12,6 +12,7 @@ the grid, and `software_pipelining.py` between the matrix and vector stages of o
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 
 from ...ir.analysis.capacity import overflow
@@ -20,6 +21,7 @@ from ...ir.options import Options
 from ...ir.program import Program, map_kernels
 from ...ir.schedule import Control, Controller, Engine, Kernel, Stage
 from ...ir.target import Target
+from ..cost import predicted_seconds
 from ..tile.grid import REVERSAL
 from .persistence import persistent
 from .software_pipelining import pipelined
@@ -42,19 +44,27 @@ def with_persistence_and_pipelining(program: Program, target: Target) -> Program
 
 
 def _with_slots(kernel: Kernel, target: Target, given: int | None) -> tuple[Kernel, list[Decision]]:
-    rejected: dict[str, str] = {}
-    for depth, deep in (
+    """The deepest that fits, unless the model says that its room is better spent on other blocks."""
+    options = (
         [("set by the buffers option", overlapped(kernel, target, given))] if given else _deepest_first(kernel, target)
-    ):
-        if given or (found := overflow(deep, target)) is None:
-            return deep, [
-                Decision(depth, "it fits", None, Topic.SLOTS, None, kernel.name, (*rejected.items(),), is_remark=False)
-            ]
-        rejected[depth] = f"'{found.space.name}' would need {found.needed_bytes:,} bytes"
-    reason = f"'{found and found.space.name}' has no room for more"
-    return overlapped(kernel, target, slots=1), [
-        on_kernel(kernel.name, "keeps one slot for each buffer", reason, kernel.span)
-    ]
+    )
+    rejected: dict[str, str] = {}
+    fitting: dict[str, Kernel] = {}
+    for depth, deep in options:
+        if not given and (found := overflow(deep, target)):
+            rejected[depth] = f"'{found.space.name}' would need {found.needed_bytes:,} bytes"
+        elif not fitting or target.timings:
+            fitting[depth] = deep
+    if not fitting:
+        reason = f"'{found and found.space.name}' has no room for more"
+        return overlapped(kernel, target, slots=1), [
+            on_kernel(kernel.name, "keeps one slot for each buffer", reason, kernel.span)
+        ]
+    seconds = {depth: predicted_seconds(each, target) if len(fitting) > 1 else 0 for depth, each in fitting.items()}
+    best = min(seconds, key=seconds.__getitem__)
+    rejected |= dict.fromkeys(itertools.takewhile(best.__ne__, seconds), "fewer blocks would have room on a unit")
+    decision = Decision(best, "it fits", None, Topic.SLOTS, None, kernel.name, (*rejected.items(),), is_remark=False)
+    return fitting[best], [decision]
 
 
 def _deepest_first(kernel: Kernel, target: Target) -> Iterator[tuple[str, Kernel]]:

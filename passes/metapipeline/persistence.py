@@ -20,8 +20,8 @@ _LEAST_OCCUPANCY = 0.9  # of the units, when pairs are dealt out
 
 
 def persistent(kernel: Kernel, target: Target) -> tuple[Kernel, list[Decision]]:
-    top, units = kernel.top, target.parallel_units
-    is_open = top.control is Control.PARALLEL and not kernel.grid.paired and kernel.grid.coarsening == 1  # or edited
+    top, grid, units = kernel.top, kernel.grid, target.parallel_units
+    is_open = top.control is Control.PARALLEL and not (grid.paired or grid.coarsening > 1 or grid.is_library)
     shapes = shapes_of(kernel, target) if is_open and top.trips > units else None
     # With one worker for all the rows, several blocks fit a unit, and the hardware overlaps those.
     if not (

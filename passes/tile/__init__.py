@@ -6,31 +6,35 @@ after:   kernel:  parallel r by 8:  sequential c by 1024:  load a tile of x;  mo
 An axis that fits in one tile needs no loop, and its reductions stay exactly as they were written. Only when an axis
 is cut does `algebra` derive a fold for it, which is why the choice of tiles and the folds are made together.
 
-Tiles are chosen in `sizer.py`, by the search in `search.py` over the model in `cost/kernel_time.py`.
+Tiles are chosen in `sizer.py`, by the search in `search.py` over the model in `cost/`.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections import Counter
 from collections.abc import Mapping
 
 from ...ir.analysis.capacity import require_fit
-from ...ir.decisions import Decision
+from ...ir.analysis.products import lone_product
+from ...ir.decisions import Decision, Topic, goes_off_chip, on_kernel
 from ...ir.graph import Nest
 from ...ir.mesh import Collective, Piece
 from ...ir.options import Options
 from ...ir.program import Program, Step, map_regions
-from ...ir.schedule import Kernel
+from ...ir.schedule import Grid, Kernel
 from ...ir.target import Role, Target
 from ...ir.types import LARGEST_SIZE, Axis, Names, Tensor
+from ..cost import MODEL_ERROR
+from ..cost.library_time import library_seconds
+from .estimates import Estimate, Tiled, cheapest_layout, estimate
 from .grid import with_ordered_grids
 from .inlining import Formulas
+from .packing import packed
 from .scatters import tile_scatter
-from .search import Choice
 from .sending import can_send, relay, sending
-from .sizer import Sizer
 from .split_reduction import split_sweep
 
 
@@ -66,7 +70,7 @@ class _Tiling:
                 self._send(step, is_read_again=readers[step.source] > 0)
                 continue
             if isinstance(step, Nest):
-                step = tile_scatter(step, self._kernel) if step.scatter else self._split_if_it_pays(step)
+                step = tile_scatter(step, self._kernel) if step.scatter else self._plain(step)
             self._steps.append(step)
         return self._steps
 
@@ -80,12 +84,20 @@ class _Tiling:
         kernel = sending(self._kernel(nest, {}, ()), nest.writes[0], collective, keep_store=False)
         self._steps.append(kernel)
 
-    def _sizer(self, nest: Nest, fixed: Mapping[str, int], taken: tuple[str, ...]) -> Sizer:
-        formulas = Formulas(nest, self._names, self._merged_axis)
-        self._steps += formulas.views
+    def _cheapest(self, nest: Nest, fixed: Mapping[str, int], taken: tuple[str, ...], may_split: bool) -> Tiled:
+        formulas = Formulas(nest, self._names, self._merged_axis, self._target)
         options = dataclasses.replace(self._options, tile={**self._options.tile, **fixed})
         link_bytes = sum(each.link_bytes for each in self._collectives if each.source in nest.writes)
-        return Sizer(formulas, self._target, options, taken, link_bytes)
+        return cheapest_layout(formulas, self._target, options, may_split, taken, link_bytes)
+
+    def _record(self, tiled: Tiled) -> None:
+        """Adds the views that its kernel reads, and why it has its layout."""
+        self._steps += tiled.sizer.formulas.views
+        if tiled.others and not tiled.estimate.falls_back:
+            rejected = tuple((each.sizer.layout, _against(each.estimate, tiled.estimate)) for each in tiled.others)
+            choice, reason = f"its tiles have {tiled.sizer.layout}", "no other layout is clearly faster"
+            name = tiled.sizer.formulas.nest.name
+            self.decisions.append(Decision(choice, reason, None, Topic.ORDER, None, name, rejected, is_remark=False))
 
     def _merged_axis(self, parts: tuple[Axis, ...]) -> Axis | None:
         """Where a tile can have any number of sides, nothing is gained. An axis that the user has tiled stays."""
@@ -97,23 +109,64 @@ class _Tiling:
         return self._merged.get(parts)
 
     def _kernel(self, nest: Nest, fixed: Mapping[str, int], taken: tuple[str, ...]) -> Kernel:
-        sizer = self._sizer(nest, fixed, taken)
-        return self._finished(sizer, sizer.choose(self._target))
+        return self._finished(self._cheapest(nest, fixed, taken, may_split=False))
 
-    def _finished(self, sizer: Sizer, choice: Choice) -> Kernel:
+    def _finished(self, tiled: Tiled) -> Kernel:
+        self._record(tiled)
+        sizer, choice = tiled.sizer, tiled.choice
         kernel = sizer.kernel(choice.tiles)
         require_fit(kernel, self._target)
         self.decisions += (*sizer.remarks(choice.tiles), *choice.decisions(sizer.formulas.nest))
         return kernel
 
-    def _split_if_it_pays(self, nest: Nest) -> Kernel:
+    def _plain(self, nest: Nest) -> Kernel:
+        """The kernels that pack its operands, if any, are added to the steps."""
+        tiled = self._cheapest(nest, {}, (), may_split=self._options.fuse)
+        if not (self._target.timings and self._options.fuse) or self._library_gain(tiled):
+            return self._split_if_it_pays(tiled)
+        cost = functools.partial(estimate, target=self._target)
+        packs, nest, gain = packed(nest, self._target, self._names, self._merged_axis, cost)
+        for tensor, pack in packs.items():
+            packing = dataclasses.replace(pack.nest, name=self._other_names.fresh(pack.nest.name))
+            self._steps.append(self._kernel(packing, {}, ()))
+            self._steps += pack.views
+            reason = f"it is '{tensor.name}' packed for a product, which would otherwise take {gain:.3g} times as long"
+            self.decisions += (
+                goes_off_chip(each.name, reason, packing.span or nest.span, is_remark=each is packing.writes[0])
+                for each in packing.writes
+            )
+        return self._split_if_it_pays(self._cheapest(nest, {}, (), may_split=True) if packs else tiled)
+
+    def _split_if_it_pays(self, tiled: Tiled) -> Kernel:
         """If the sweep is split, the first kernel is added to the steps, and the one that merges is returned."""
-        sizer = self._sizer(nest, {}, ())
-        choice = sizer.choose(self._target)
-        split = self._options.fuse and split_sweep(sizer, choice.tiles, self._target, self._names, self._other_names)
-        if not split:
-            return self._finished(sizer, choice)
+        if gain := self._library_gain(tiled):
+            nest, reason = tiled.sizer.formulas.nest, f"generated, it would take {gain:.3g} times as long"
+            self.decisions.append(on_kernel(nest.name, "goes to XLA's library", reason, nest.span))
+            return dataclasses.replace(self._finished(tiled), grid=Grid(is_library=True))
+        split = tiled.may_split and split_sweep(tiled.sizer, tiled.choice, self._target, self._names, self._other_names)
+        if not split or not (merging := self._cheapest(split.merging, {}, (), may_split=False)).choice.fits:
+            return self._finished(tiled)
+        self._record(tiled)
         self.axes.append(split.part.axis)
         self._steps.append(split.first)
         self.decisions += split.decisions
-        return self._kernel(split.merging, {}, ())
+        return self._finished(merging)
+
+    def _library_gain(self, tiled: Tiled) -> float | None:
+        """Not if the user has asked for anything of the schedule, which the library would not follow."""
+        target, options = self._target, self._options
+        is_free = not (options.tile or options.buffers) and options.fuse and options.pipeline
+        if not (is_free and target.limits and target.limits.has_library):
+            return None
+        if not (product := lone_product(tiled.sizer.kernel(tiled.choice.tiles))) or tiled.estimate.falls_back:
+            return None
+        gain = tiled.estimate.seconds / (library_seconds(product, target) + target.launch_seconds)
+        return gain if gain > MODEL_ERROR else None
+
+
+def _against(other: Estimate, chosen: Estimate) -> str:
+    return (
+        "it would fall back"
+        if other.falls_back
+        else f"it would take {other.seconds / chosen.seconds:.3g} times as long"
+    )

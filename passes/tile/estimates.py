@@ -1,17 +1,20 @@
-"""What `tile` would make of a nest, for a pass that comes before it."""
+"""The ways to run one nest, and what each would cost. `tile` takes the cheapest, and `fuse` asks what that would be."""
 
 from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ...ir.analysis.limits import beyond_limits
 from ...ir.graph import Nest
 from ...ir.options import Options
 from ...ir.target import Target
 from ...ir.types import Axis, Names
+from ..cost import MODEL_ERROR
 from .inlining import Formulas
+from .roles import layouts_of
+from .search import Choice
 from .sizer import Sizer
 from .split_reduction import split_sweep
 
@@ -26,16 +29,51 @@ class Estimate:
     def __add__(self, other: Estimate) -> Estimate:
         return Estimate(self.falls_back or other.falls_back, self.seconds + other.seconds)
 
-    def beats(self, other: Estimate, gain: float) -> bool:
+    def beats(self, other: Estimate, gain: float = 1) -> bool:
         """By not falling back, or else by being so many times faster. The model cannot time a fall-back."""
         return not self.falls_back and (other.falls_back or gain * self.seconds < other.seconds)
+
+
+@dataclass(frozen=True)
+class Tiled:
+    """A nest in one layout, with the best tiles for that."""
+
+    sizer: Sizer
+    choice: Choice
+    target: Target
+    may_split: bool
+    others: list[Tiled] = field(default_factory=list)  # the layouts that were turned down for it
+
+    @functools.cached_property
+    def estimate(self) -> Estimate:
+        sizer, tiles, target = self.sizer, self.choice.tiles, self.target
+        split = split_sweep(sizer, self.choice, target, Names(), Names()) if self.may_split else None
+        kernel, seconds = (split.first, split.seconds) if split else (sizer.kernel(tiles), sizer.seconds(self.choice))
+        falls_back = not self.choice.fits or beyond_limits(kernel, target) is not None
+        return Estimate(falls_back, seconds + target.launch_seconds)
+
+
+def cheapest_layout(
+    formulas: Formulas,
+    target: Target,
+    options: Options,
+    may_split: bool,
+    taken: tuple[str, ...] = (),
+    link_bytes: int = 0,
+) -> Tiled:
+    """The usual layout, unless another beats it beyond the model's error and no tile is given."""
+    layouts = layouts_of(formulas, target)[: 1 if any(axis.name in options.tile for axis in formulas.axes) else None]
+    sizers = (Sizer(formulas, roles, target, options, taken, link_bytes) for roles in layouts)
+    found = [Tiled(sizer, sizer.choose(target), target, may_split) for sizer in sizers]
+    if len(found) > 1 and (best := min(found, key=lambda each: each.estimate)).estimate.beats(
+        found[0].estimate, MODEL_ERROR
+    ):
+        found.sort(key=lambda each: each is not best)
+    found[0].others.extend(found[1:])
+    return found[0]
 
 
 def estimate(nest: Nest, target: Target) -> Estimate:
     """With default options, so that trying other tiles or buffers does not change what is fused."""
     merged_axis = functools.cache(lambda axes: Axis("_".join(a.name for a in axes), math.prod(a.size for a in axes)))
-    sizer = Sizer(Formulas(nest, Names(), merged_axis), target, Options(), ())
-    tiles = sizer.choose(target).tiles
-    split = split_sweep(sizer, tiles, target, Names(), Names())
-    kernel, seconds = (split.first, split.seconds) if split else (sizer.kernel(tiles), sizer.seconds(tiles))
-    return Estimate(beyond_limits(kernel, target) is not None, seconds + target.launch_seconds)
+    return cheapest_layout(Formulas(nest, Names(), merged_axis, target), target, Options(), may_split=True).estimate

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 
 from ...ir.errors import Span
 from ...ir.expr import Apply, Const, Dot, Expr, Index, Read, Reduce, Reduction, apply, free_in, reduce
 from ...ir.graph import Nest
+from ...ir.target import Target
 from ...ir.types import Axis, DType, Names
 from ...ir.walk import Substitution, postorder, reads_in, unused_indices, with_args
 from ..algebra.scales import pull_scale_out
@@ -20,9 +22,9 @@ class Formulas:
     The one result of a scatter's nest is its updates, which go to `positions`.
     """
 
-    def __init__(self, nest: Nest, names: Names, merged_axis: MergedAxis = lambda _: None) -> None:
+    def __init__(self, nest: Nest, names: Names, merged_axis: MergedAxis, target: Target) -> None:
         self.nest = nest
-        self._views = Views(names, merged_axis, nest.span)
+        self._views = Views(names, merged_axis, nest.span, target.local.largest_planned_tile or math.inf)
         self._definitions = {each.tensor: each for each in nest.definitions}
         reductions = (node for node in postorder(nest.expressions) if isinstance(node, Reduce))
         self._swept = {

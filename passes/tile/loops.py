@@ -7,7 +7,7 @@ has what it needs, so nothing is computed again in a loop that it does not vary 
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
 from ...ir.decisions import Decision
@@ -22,6 +22,7 @@ from ...ir.expr import (
     Reduction,
     Ref,
     apply,
+    apply_all,
     combiner_of,
     free_in,
     positions_in,
@@ -35,6 +36,7 @@ from ..algebra.fold import Accumulator, Fold, moved, parts
 from ..algebra.terms import multiplied
 from .compensation import Lengths, compensated
 from .inlining import Formulas
+from .split_products import operand_pairs
 from .sweeps import Planner, SecondSweep
 
 
@@ -57,7 +59,15 @@ class Block:
 
 
 class LoopBuilder:
-    def __init__(self, formulas: Formulas, whole: Collection[Axis], taken: tuple[str, ...], lengths: Lengths) -> None:
+    def __init__(
+        self,
+        formulas: Formulas,
+        whole: Collection[Axis],
+        taken: tuple[str, ...],
+        lengths: Lengths,
+        is_split: Callable[[Dot], bool],
+    ) -> None:
+        self._is_split = is_split  # whether a product is made of several in bf16
         self.taken = taken  # names that the rest of the kernel has
         self._formulas = formulas
         self._whole = whole
@@ -167,7 +177,7 @@ class LoopBuilder:
 
     def _step(self, loop: Block, fold: Fold) -> None:
         self._sweeps(loop, (arg for takes in fold.accumulators for arg in takes.args))
-        for takes, accumulator in fold.accumulators.items():
+        for takes, accumulator in fold.with_products_last():
             loop.states.update(zip(accumulator.states, combiner_of(takes).identity, strict=True))
             loop.computed.update({state: state for state in accumulator.states})
             update = self._compensated if self._lengths.compensates(takes, fold.over) else self._updated
@@ -176,13 +186,19 @@ class LoopBuilder:
                 loop.computed[moved(state)] = value
                 self.labels.setdefault(value, f"new_{state.name}")
 
-    def _updated(self, accumulator: Accumulator, tile: Reduction, loop: Block) -> dict[Ref, Expr]:
+    def _updated(self, accumulator: Accumulator, tile: Expr, loop: Block) -> dict[Ref, Expr]:
         repaired = [self._value(each, loop) for each in accumulator.repaired]
         if isinstance(tile, Dot):
             repaired = [self._for_matrix_engine(repaired[0], loop)]
-        return dict(zip(accumulator.states, accumulator.combined(repaired, parts(tile)), strict=True))
+        return dict(
+            zip(
+                accumulator.states,
+                accumulator.combined(repaired, parts(tile) if isinstance(tile, Reduce) else [tile]),
+                strict=True,
+            )
+        )
 
-    def _compensated(self, accumulator: Accumulator, tile: Reduction, loop: Block) -> dict[Ref, Expr]:
+    def _compensated(self, accumulator: Accumulator, tile: Expr, loop: Block) -> dict[Ref, Expr]:
         (state,) = accumulator.states
         residue = Ref(self.names.fresh(f"{state.name}_residue"), state.stored, state.indices)
         self.residues.add(residue)
@@ -226,7 +242,8 @@ class LoopBuilder:
                 home.body.append(Assign(tile, load))
                 return tile
             case Dot():
-                product: Expr = self._reduction(node, home)
+                if isinstance(product := self._reduction(node, home), Ref):
+                    return product
                 if self._formulas.strict_axes.issuperset(index.axis for index in node.over):
                     product = apply("strict", product)  # the mark goes into the matrix stage with it
                 return self._buffered(product, node.dtype, home, self._formulas.label(node))
@@ -235,9 +252,13 @@ class LoopBuilder:
             case _:
                 return with_args(node, (self._value(arg, home) for arg in node.args))
 
-    def _reduction(self, node: Reduction, home: Block) -> Reduction:
+    def _reduction(self, node: Reduction, home: Block) -> Expr:
         if isinstance(node, Reduce):
             return rebuild_reduction(node, node.over, (self._value(arg, home) for arg in node.args))
+        if self._is_split(node):  # it starts from 0 for each tile, since the matrix engine truncates as it adds
+            pairs = (tuple(self._operand(arg, DType.BF16, home) for arg in pair) for pair in operand_pairs(node))
+            total = apply_all("add", [Dot(DType.BF16, node.over, pair) for pair in pairs])
+            return self._buffered(total, node.dtype, home, self._formulas.label(node) or "product")
         return Dot(node.precision, node.over, tuple(self._operand(arg, node.precision, home) for arg in node.args))
 
     def _operand(self, arg: Expr, precision: DType, block: Block) -> Ref:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from ...ir.expr import Dot, Index, Read, combiner_of, positions_in
 from ...ir.target import Role, Target
@@ -15,11 +14,53 @@ _VECTORS_IN_A_LONG_ROW = 4
 _ROWS_THAT_FILL_A_UNIT = 8  # each of one vector, in flight together
 
 
-def roles_of(formulas: Formulas, target: Target) -> dict[Axis, set[Role]]:
-    roles: defaultdict[Axis, set[Role]] = defaultdict(set)
+Roles = dict[Axis, set[Role]]
+
+
+def layouts_of(formulas: Formulas, target: Target) -> list[Roles]:
+    """The usual one, and then the others that are worth a trial, on a target whose model can tell them apart."""
     dots = [node for node in formulas.reductions if isinstance(node, Dot)]
     is_vector = all(_is_along_long_rows(dot, target) for dot in dots)
-    for index, role in _vector_roles(formulas, target) if is_vector else _matrix_roles(formulas, dots):
+    layouts = [_vector_roles(formulas, target) if is_vector else _matrix_roles(formulas, dots)]
+    if target.timings and all(map(_has_a_vector, dots)):
+        layouts += _vector_layouts(formulas)
+    found = [_by_axis(each, formulas) for each in layouts]
+    return [each for place, each in enumerate(found) if each not in found[:place]]
+
+
+def _vector_layouts(formulas: Formulas) -> Iterator[list[tuple[Index, Role]]]:
+    """Lanes along the largest array's rows, or down its columns; or many rows, transposed, reduced or kept."""
+    accesses = [_wide(each) for each in _accesses(formulas)]
+    if not (largest := max(accesses, key=positions_in)):
+        return
+    *others, contiguous = largest
+    yield [(contiguous, Role.LANES)]
+    reduced = {index for node in formulas.reductions for index in node.over}
+    if contiguous not in reduced and (swept := [each for each in others if each in reduced]):
+        yield [(_longest(swept), Role.LANES)]
+    transposed = [each[-1] for each in accesses if len(each) > 1 and each[-1] in others]
+    for group in (
+        transposed,
+        [each for each in others if each in reduced],
+        [each for each in others if each not in reduced],
+    ):
+        if group:
+            yield [(contiguous, Role.COLUMNS), (_longest(group), Role.ROWS)]
+
+
+def _accesses(formulas: Formulas) -> list[tuple[Index, ...]]:
+    reads = [node.free for node in formulas.nodes if isinstance(node, Read)]
+    return reads + [result.indices for result in formulas.results]
+
+
+def _has_a_vector(dot: Dot) -> bool:
+    vector, matrix = sorted((set(_wide(arg.free)) for arg in dot.args), key=len)
+    return vector <= matrix
+
+
+def _by_axis(layout: Iterable[tuple[Index, Role]], formulas: Formulas) -> Roles:
+    roles: defaultdict[Axis, set[Role]] = defaultdict(set)
+    for index, role in layout:
         roles[index.axis].add(role)
     return {axis: roles.get(axis, {Role.BATCH}) for axis in formulas.axes}
 
@@ -40,9 +81,12 @@ def _matrix_roles(formulas: Formulas, dots: list[Dot]) -> Iterable[tuple[Index, 
 
     def merit(index: Index) -> tuple[int, bool, int]:
         reach = sum(index in each.free for each in formulas.reductions)
-        return reach, index is not result.indices[-1], index.axis.size
+        return reach, index not in result.indices[-1:], index.axis.size
 
     candidates = [index for index in _wide(result.indices) if any(is_one_sided(index, dot) for dot in dots)]
+    if positions_in(result.indices) == 1:  # then the outermost sweep takes their place
+        outer = (index for node in formulas.reductions if positions_in(node.free) == 1 for index in _wide(node.over))
+        candidates = [index for index in outer if any(is_one_sided(index, dot) for dot in dots)]
     rows = max(candidates, key=merit, default=None)
     if rows:
         yield rows, Role.ROWS
@@ -55,9 +99,7 @@ def _matrix_roles(formulas: Formulas, dots: list[Dot]) -> Iterable[tuple[Index, 
 
 def _vector_roles(formulas: Formulas, target: Target) -> Iterable[tuple[Index, Role]]:
     """Lanes run along the contiguous axis of the largest array. If that is too short, a tile takes many rows of it."""
-    accesses = [node.free for node in formulas.nodes if isinstance(node, Read)]
-    accesses += [result.indices for result in formulas.results]
-    largest = _wide(max(accesses, key=lambda indices: math.prod(index.axis.size for index in indices)))
+    largest = _wide(max(_accesses(formulas), key=positions_in))
     if not largest:
         return
     *others, contiguous = largest

@@ -32,6 +32,10 @@ class Choice:
     def fits(self) -> bool:
         return self.model_for(self.tiles).overflow_bytes(self.tiles) == 0
 
+    @property
+    def seconds(self) -> float:
+        return self.model_for(self.tiles).seconds(self.tiles)
+
     def decisions(self, nest: Nest) -> Iterator[Decision]:
         """For each axis that is cut, what speaks against the next smaller tile and the next larger."""
         for axis, (sizes, limit) in self.allowed.items():

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ...ir.decisions import Decision
-from ...ir.expr import Ref
+from ...ir.expr import Dot, Ref
 from ...ir.options import Options
 from ...ir.schedule import Kernel
 from ...ir.target import Role, Target
-from ...ir.types import Axis
+from ...ir.types import Axis, DType
+from ..cost import model_for
+from ..cost.block_time import BlockModel
 from ..cost.kernel_time import Model, Tiles
 from ..metapipeline.workers import overlapped
 from .compensation import Lengths
 from .inlining import Formulas
 from .loops import LoopBuilder
-from .roles import roles_of
+from .roles import Roles
 from .search import Allowed, Choice, candidates, descend
 from .skipping import skip_tiles
 from .stages import StageCutter
@@ -36,15 +39,23 @@ class Sizer:
     """`taken` holds the names that another part of the same kernel has, and `link_bytes` is what it will send."""
 
     def __init__(
-        self, formulas: Formulas, target: Target, options: Options, taken: tuple[str, ...], link_bytes: int = 0
+        self,
+        formulas: Formulas,
+        roles: Roles,
+        target: Target,
+        options: Options,
+        taken: tuple[str, ...],
+        link_bytes: int = 0,
     ) -> None:
         self._link_bytes = link_bytes
         self.formulas = formulas
         self._target = target
         self._options = options
         self._taken = taken
-        self._roles = roles_of(formulas, target)
+        self._roles = roles
         self._has_products = any(Role.DEPTH in each for each in self._roles.values())
+        self._products = sum(isinstance(each, Dot) for each in formulas.reductions)
+        self._models: dict[int | None, dict[_Draft, Model]] = {}
         self._drafts: dict[tuple[frozenset[Axis], Lengths], _Draft] = {}
 
         # An axis that only the results have is a loop at any tile size; for the others, being whole removes loops.
@@ -52,7 +63,7 @@ class Sizer:
         in_all_results = set.intersection(*({index.axis for index in result.indices} for result in formulas.results))
         self._removable = [axis for axis in formulas.axes if axis in reduced or axis not in in_all_results]
 
-    def choose(self, target: Target) -> Choice:
+    def choose(self, target: Target, is_split: bool = False) -> Choice:
         """Leaves room for the slots that `metapipeline` will want. Failing that, the target's rules give way."""
         slots = self._options.buffers if self._options.pipeline else 1
         attempts = [(target, slots, True), *([] if slots else [(target, 1, True)]), (target, slots or 1, False)]
@@ -60,9 +71,18 @@ class Sizer:
             roomy = dataclasses.replace(target.local, planned_share=share)
             attempts.insert(1, (dataclasses.replace(target, local=roomy, staging=roomy), slots, True))
         for attempt in attempts:
-            if (choice := self._search(*attempt)).fits:
+            if (choice := self._search(*attempt, is_split)).fits:
                 break
+        if target.timings and slots is None and choice.fits and self._products > 1 and not is_split:
+            # The operands of two products overlap with one slot each, which leaves room for larger tiles.
+            larger = self._search(target, 1, True, is_split)
+            choice = larger if larger.fits and larger.seconds + target.launch_seconds < choice.seconds else choice
         return choice
+
+    @property
+    def layout(self) -> str:
+        sides = (f"'{axis.name}' as {role.value}" for role in Role for axis in self._roles if role in self._roles[axis])
+        return " and ".join(each for each in sides if not each.endswith(Role.BATCH.value)) or "one element"
 
     def kernel(self, tiles: Tiles) -> Kernel:
         return self._draft(tiles, Lengths.of(self.formulas, tiles)).kernel.with_tiles(tiles)
@@ -70,12 +90,14 @@ class Sizer:
     def remarks(self, tiles: Tiles) -> list[Decision]:
         return self._draft(tiles, Lengths()).remarks
 
-    def seconds(self, tiles: Tiles) -> float:
-        return Model(self._draft(tiles, Lengths()).kernel, self._target).seconds(tiles)
+    def seconds(self, choice: Choice) -> float:
+        if self._target.timings:
+            return choice.seconds
+        return Model(self._draft(choice.tiles, Lengths()).kernel, self._target).seconds(choice.tiles)
 
     def builder(self, tiles: Tiles, also_whole: Iterable[Axis] = ()) -> LoopBuilder:
         whole = self._whole(tiles).union(also_whole)
-        return LoopBuilder(self.formulas, whole, self._taken, Lengths.of(self.formulas, tiles))
+        return LoopBuilder(self.formulas, whole, self._taken, Lengths.of(self.formulas, tiles), self._is_split)
 
     def staged(self, loops: LoopBuilder) -> Kernel:
         """The kernel for some loops, with tiles of 1."""
@@ -84,19 +106,22 @@ class Sizer:
         spans = tuple(each.span for each in nest.definitions if each.span)
         return skip_tiles(Kernel(nest.name, grid, spans), self._target, loops.witnesses, loops.residues)
 
-    def _search(self, target: Target, slots: int | None, keep_rules: bool) -> Choice:
+    def _search(self, target: Target, slots: int | None, keep_rules: bool, is_split: bool) -> Choice:
         """Few choices have long sweeps, so their residues are counted only if the best of the others has no room."""
-        models: dict[_Draft, Model] = {}
+        models = self._models.setdefault(slots, {}) if target is self._target else {}
 
         def model(tiles: Tiles, with_residues: bool = True) -> Model:
             draft = self._draft(tiles, Lengths.of(self.formulas, tiles) if with_residues else Lengths())
             if draft not in models:
-                models[draft] = Model(overlapped(draft.kernel, target, slots), target)
+                models[draft] = model_for(overlapped(draft.kernel, target, slots), target, may_deepen=slots is None)
             return models[draft]
 
         def cost(tiles: Tiles, with_residues: bool = True) -> tuple[int, float]:
             found = model(tiles, with_residues)
-            return found.overflow_bytes(tiles), found.seconds(tiles, self._link_bytes)
+            if (lacking := found.overflow_bytes(tiles)) and target.timings:
+                return lacking, 0.0
+            seconds = found.best_split(tiles)[0] if is_split and isinstance(found, BlockModel) else math.inf
+            return lacking, min(seconds, found.seconds(tiles, self._link_bytes))
 
         allowed = {axis: self._allowed(axis, target if keep_rules else None) for axis in self.formulas.axes}
         sizes = {axis: each.sizes for axis, each in allowed.items()}
@@ -118,7 +143,7 @@ class Sizer:
 
     def _draft(self, tiles: Tiles, lengths: Lengths) -> _Draft:
         if (key := (self._whole(tiles), lengths)) not in self._drafts:
-            loops = LoopBuilder(self.formulas, key[0], self._taken, lengths)
+            loops = LoopBuilder(self.formulas, key[0], self._taken, lengths, self._is_split)
             loops.all_results()
             self._drafts[key] = _Draft(self.staged(loops), loops.remarks)
         return self._drafts[key]
@@ -126,5 +151,18 @@ class Sizer:
     def _is_staged(self, ref: Ref, is_copied: bool) -> bool:
         """A matrix that is loaded or stored, or a computed operand without the rows, which all the units need."""
         roles = [self._roles.get(index.axis, {Role.BATCH}) for index in ref.indices]
-        is_matrix = self._has_products and sum(Role.BATCH not in each for each in roles) >= 2
-        return is_matrix and (is_copied or (ref.stored.is_narrow and not any(Role.ROWS in each for each in roles)))
+        if sum(Role.BATCH not in each for each in roles) < 2:
+            return False
+        if not self._has_products:
+            row_bytes = ref.indices[-1].axis.size * ref.stored.size_bytes
+            return (
+                is_copied
+                and self._target.timings is not None
+                and row_bytes % self._target.staging.row_alignment_bytes == 0
+            )
+        return is_copied or (ref.stored.is_narrow and not any(Role.ROWS in each for each in roles))
+
+    def _is_split(self, dot: Dot) -> bool:
+        limits, axes = self._target.limits, (index.axis for index in (*dot.free, *dot.over))
+        is_matrix = sum(Role.BATCH not in self._roles.get(axis, {Role.BATCH}) for axis in axes) > 2
+        return is_matrix and dot.precision is DType.F32 and limits is not None and DType.F32 not in limits.product_types

@@ -21,17 +21,19 @@ from ...ir.target import Target
 from ...ir.types import Axis, Names
 from ...ir.walk import replace
 from ..algebra.fold import Fold
-from ..cost.kernel_time import Tiles
+from ..cost import MODEL_ERROR
+from ..cost.block_time import BlockModel
+from ..cost.kernel_time import room_for_parts
 from .inlining import Formulas
+from .search import Choice
 from .sizer import Sizer
 
-# Splitting a sweep costs a launch and off-chip temporaries, so by the model's reckoning the kernel must be this many
-# launches long, and get this many times faster. The temporaries may take this share of what the kernel reads.
+# Where a target has no `Timings`, the model knows little of what a split costs. So the kernel must be this many
+# launches long, and get this many times faster.
 _LAUNCHES_WORTH_SPLITTING = 12
 _SPLIT_GAIN = 1.25
-_LARGEST_PARTS = 0.25
-_SMALL_PARTS_BYTES = 2**16  # and this much in any case
 _LEAST_TRIPS_IN_A_PART = 4
+_BLOCKS_THAT_FILL_A_UNIT = 8  # a limit on the search: a larger grid is not tried in parts
 
 
 @dataclass(frozen=True)
@@ -43,29 +45,34 @@ class Split:
     seconds: float  # predicted, with what the second kernel adds
 
 
-def is_short(seconds: float, target: Target) -> bool:
-    """Whether a kernel takes too little time to be worth making two of."""
-    return seconds < _LAUNCHES_WORTH_SPLITTING * target.launch_seconds
-
-
-def split_sweep(sizer: Sizer, tiles: Tiles, target: Target, tensor_names: Names, other_names: Names) -> Split | None:
-    """None unless the kernel's one loop is a fold over one index, and splitting it beats the kernel with `tiles`."""
-    seconds, nest = sizer.seconds(tiles), sizer.formulas.nest
-    if is_short(seconds, target) or sizer.kernel(tiles).top.trips >= target.parallel_units:
+def split_sweep(sizer: Sizer, whole: Choice, target: Target, tensor_names: Names, other_names: Names) -> Split | None:
+    """None unless the kernel's one loop is a fold over one index, and splitting it beats the `whole` kernel."""
+    seconds, nest, tiles = sizer.seconds(whole), sizer.formulas.nest, whole.tiles
+    cells = sizer.kernel(tiles).top.trips
+    if target.timings:
+        is_full = cells >= _BLOCKS_THAT_FILL_A_UNIT * target.parallel_units
+        if is_full or seconds <= 2 * target.launch_seconds or not sizer.formulas.reductions:
+            return None
+    elif seconds < _LAUNCHES_WORTH_SPLITTING * target.launch_seconds or cells >= target.parallel_units:
         return None
     # With parts to fill the machine, the tiles need not be small for that.
-    choice = sizer.choose(dataclasses.replace(target, parallel_units=1))
+    choice = sizer.choose(target if target.timings else dataclasses.replace(target, parallel_units=1), is_split=True)
     unsplit = sizer.kernel(roomy := choice.tiles)
     grid = unsplit.top
     sweeps = [child for child in grid.body if isinstance(child, Controller)]
     if len(sweeps) != 1 or not sweeps[0].states or len(sweeps[0].ranges) != 1 or not grid.trips:
         return None
     swept = sweeps[0].ranges[0]
-    count = min(target.parallel_units // grid.trips, swept.trips // _LEAST_TRIPS_IN_A_PART, _room(unsplit, sweeps[0]))
-    if count < 2:
-        return None
-    split_seconds = sizer.seconds(roomy) / count + 2 * target.launch_seconds
-    if _SPLIT_GAIN * split_seconds > seconds:
+    if isinstance(model := choice.model_for(roomy), BlockModel):
+        split_seconds, count = model.best_split(roomy)
+    else:
+        count = min(
+            target.parallel_units // grid.trips, swept.trips // _LEAST_TRIPS_IN_A_PART, _room(unsplit, sweeps[0])
+        )
+        split_seconds = sizer.seconds(choice) / max(count, 1) + 2 * target.launch_seconds
+    # Idle units cost more on a card with faster memory, so then any gain will do.
+    least_gain = _SPLIT_GAIN if not target.timings else 1 if cells < target.parallel_units else MODEL_ERROR
+    if count < 2 or least_gain * split_seconds > seconds:
         return None
 
     # A state is stored along every index of the grid, so one that has a single tile is kept out of it.
@@ -77,7 +84,7 @@ def split_sweep(sizer: Sizer, tiles: Tiles, target: Target, tensor_names: Names,
         return None
     merging = Nest(other_names.fresh(f"{nest.name}_merge"), _merged(sizer.formulas, fold, part, stores))
     text = f"the sweep over '{swept.index}' is split into {count} parts, which a second kernel merges"
-    reason = f"the other axes give work to only {grid.trips} of {target.parallel_units} units"
+    reason = f"the other axes give only {grid.trips} tiles of work to {target.parallel_units} units"
     unsplit_time = ("one kernel", f"the model predicts {seconds / split_seconds:.2g} times as long")
     decisions = [*loops.remarks, Decision(text, reason, nest.span, kernel=nest.name, rejected=(unsplit_time,))]
     held = "it holds the partial states of a split sweep"
@@ -94,8 +101,7 @@ def _room(kernel: Kernel, sweep: Controller) -> int:
     """How many parts may store their states."""
     cut = [each.index for each in kernel.top.ranges if each.trips > 1]
     part_bytes = sum(each.ref.stored.size_bytes * positions_in({*each.ref.indices, *cut}) for each in sweep.states)
-    most_bytes = max(_LARGEST_PARTS * sum(each.size_bytes for each in kernel.reads), _SMALL_PARTS_BYTES)
-    return int(most_bytes // max(part_bytes, 1))
+    return room_for_parts(kernel) // max(part_bytes, 1)
 
 
 def _dealt_out(kernel: Kernel, part: Index) -> Kernel:

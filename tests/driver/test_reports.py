@@ -15,6 +15,7 @@ SIZES = {"rows": 5, "cols": 7}
 FIELDS = {
     *(
         "backend",
+        "baseline",
         "device",
         "fuse",
         "pipeline",
@@ -61,7 +62,7 @@ def test_text_displays_as_its_lines_and_is_still_a_string(softmax):
 def test_a_kernel_reads_by_attribute_and_by_key(softmax):
     (kernel,) = hr.jit(softmax, target="cpu", sizes=SIZES, tile={"rows": 2}).lower().kernels
     assert list(kernel)[:7] == ["name", "lines", "emitter", "tiles", "dram_bytes", "flops", "cycles"]
-    assert list(kernel.values())[6:] == [None] * 8
+    assert list(kernel.values())[6:14] == [None] * 8
     assert kernel.emitter == kernel["emitter"] == "lax"
     assert kernel.tiles["rows"] == 2
     assert kernel.lines == [4, 5, 6, 7]

@@ -382,7 +382,8 @@ def test_nor_does_an_empty_part():
 def test_compensation_and_scaling_leave_masked_tiles_skipped():
     formula = "MM(where(index(c) <= index(r), abs(x), 0) / sum(where(index(c) <= index(r), abs(x), 0), c), x, c)"
     for target in (CPU, HOPPER):
-        (kernel,) = scheduled(graph(on_rows(formula, sizes="r = 64, c = 2048")), target, tile={"c": 2, "r": 1}).kernels
+        program = graph(on_rows(formula, sizes="r = 2048, c = 2048"))
+        (kernel,) = scheduled(program, target, tile={"c": 2, "r": 1}).kernels
         assert any("residue" in ref.name for ref in kernel.buffers) and kernel.controllers[-1].ranges[0].visited
 
 

@@ -19,7 +19,7 @@ LENGTH = 9
 
 def only_fold(program):
     (nest,) = run_passes(program, CPU, Options())["fuse"].nests
-    formulas, names = Formulas(nest, Names()), Names()
+    formulas, names = Formulas(nest, Names(), lambda _: None, CPU), Names()
     planner = Planner(formulas, lambda index: index.axis.name == "j", lambda _, name: names.fresh(name))
     (fold,) = planner.plan([result.body for result in formulas.results], (), lambda _: False)
     return fold

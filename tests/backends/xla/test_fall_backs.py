@@ -84,7 +84,7 @@ def test_launches_are_counted_where_arrays_are_donated(monkeypatch):
 @pytest.mark.parametrize(
     ("text", "sizes", "reason"),
     [
-        (example("matmul"), {}, "does not multiply f32 at full precision"),
+        (example("matmul").replace("f32", "i32"), {}, "does not multiply i32"),
         (SINE, {"r": 0}, "it has an empty axis"),
         (SINE.replace("sin(x)", "Gather(x, index(c) % 3, r)"), {"r": 2**16, "c": 2**16}, "too large to be addressed"),
     ],

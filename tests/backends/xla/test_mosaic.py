@@ -25,8 +25,8 @@ runs = pytest.mark.skipif(
     not (HAS_MOSAIC and HAS_GPU) and jax.__version_info__ < (0, 12), reason="needs a GPU or JAX 0.12"
 )
 
-FALL_BACKS = {"conjugate_gradient", "matmul"}
-SPLIT = {"decode", "linear_cross_entropy", "tpch_q6"}
+FALL_BACKS = {"conjugate_gradient"}
+IN_TWO = {"decode", "linear_cross_entropy", "logsumexp_mm", "matmul", "tpch_q6"}
 ATTENTION, ONE_HEAD = example("attention"), {"head": 1, "seq": 256}
 
 GROUPED = """axis h = 4, kh = 2, s = 64, t = 128, d = 64
@@ -227,7 +227,7 @@ def test_every_example_lowers_for_cuda(name, fuse):
     assert ("mosaic_gpu" in lowered_for_cuda(function, graph(example(name)))) == bool(generated)
     assert sum("falls back" in remark for remark in lowered.remarks) == len(lowered.kernels) - len(generated)
     if fuse and name not in FALL_BACKS:
-        assert len(generated) == len(lowered.kernels) <= (2 if name in SPLIT else 1)
+        assert len(generated) == len(lowered.kernels) <= (2 if name in IN_TWO else 1)
         assert not any("one more launch" in remark for remark in lowered.remarks)
 
 
@@ -324,6 +324,21 @@ def test_a_choice_of_integers_keeps_its_sign(formula):
     assert_agrees(run_generated(rows(formula), arrays), program, arrays)
 
 
+@runs
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_a_transpose(dtype):
+    text = f"axis r = 200, c = 328\ndef f(x: {dtype}[r, c]) -> {dtype}[c, r]:\n    return x\n"
+    (array,) = draw_inputs(graph(text))
+    np.testing.assert_array_equal(run_generated(text, [array]), array.T)
+
+
+@runs
+def test_attention_in_f32():
+    text = ATTENTION.replace("bf16", "f32")
+    arrays = draw_inputs(program := graph(text, sizes=ONE_HEAD))
+    assert_agrees(run_generated(text, arrays), program, arrays)
+
+
 @pytest.mark.skipif(not (HAS_MOSAIC and HAS_GPU), reason="needs a GPU")
 def test_a_while_inside_a_for():
     text = """axis step = 3, n = 300
@@ -362,11 +377,12 @@ def test_a_sharded_program_lowers_to_generated_kernels(axis):
 @pytest.mark.parametrize("case", CLUSTERS)
 def test_a_long_row_stays_on_a_cluster(case):
     text, width = CLUSTERS[case]
-    lowered = hr.jit(hr.parse(text), target="hopper", sizes={"c": width}).lower()
+    tile = {"c": width} if case in ("an even one", "in a loop") else {}  # those have other schedules, which are faster
+    lowered = hr.jit(hr.parse(text), target="hopper", sizes={"c": width}, tile=tile).lower()
     assert {(kernel.emitter, kernel.tiles["c"]) for kernel in lowered.kernels} == {("mosaic_gpu", width)}
     if HAS_GPU:
         arrays = draw_inputs(program := graph(text, sizes={"c": width}))
-        assert_agrees(run_generated(text, arrays), program, arrays)
+        assert_agrees(run_generated(text, arrays, tile=tile), program, arrays)
 
 
 @runs
@@ -472,7 +488,7 @@ def test_the_code_follows_the_schedule():
 
 
 def test_a_fall_back_is_in_the_report_and_gives_the_meaning():
-    text = matmul("m, k", "k, n", "m, n", "f32")
+    text = matmul("m, k", "k, n", "m, n", "i32")
     function = hr.jit(hr.parse(text), target="hopper")
     lowered, arrays = function.lower(), draw_inputs(graph(text))
     assert [kernel.emitter for kernel in lowered.kernels] == ["lax"]

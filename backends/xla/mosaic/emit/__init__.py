@@ -50,7 +50,8 @@ def generate(launch: Launch, plans: list[Plan], try_out: bool) -> Emitted | Refu
         return {each: result.reshape(each.shape).astype(each.dtype.numpy) for each, result in pairs}
 
     departures = dict.fromkeys(each for plan in plans for each in plan.departures())
-    return Emitted("mosaic_gpu", trace, tuple(on_kernel(launch.name, *each, launch.span) for each in departures))
+    remarks = tuple(on_kernel(launch.name, *each, launch.span) for each in departures)
+    return Emitted("mosaic_gpu", trace, remarks, sum(plan.shares.blocks * plan.shapes.blocks for plan in plans))
 
 
 def _array_type(tensor: Tensor) -> Any:

@@ -205,10 +205,14 @@ class Registers(Layouts):
         return plgpu.ACC(self.shape(self.dims(dot.free)), jnp.float32)
 
     def _multiply(self, dot: Dot, addend: Expr | None) -> Tile:
-        dims = self.dims(dot.free)
+        """A sum of products goes into one accumulator, with no wait between them."""
+        dims, dots = self.dims(dot.free), [dot]
+        while addend is not None and addend.free == dot.free and (earlier := self.plan.shapes.product_in(addend)):
+            dots, addend = [earlier[0], *dots], earlier[1]
 
         def into(accumulator: Any) -> None:
-            self.start_product(dot, accumulator)
+            for each in dots:
+                self.start_product(each, accumulator)
 
         def afresh(accumulator: Any) -> Array:
             into(accumulator)

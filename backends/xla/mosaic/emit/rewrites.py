@@ -25,6 +25,8 @@ def in_base_two(node: Expr) -> Expr:
     match node:
         case Apply("exp", (Apply("mul", (x, Const(scale))),)) if abs(scale) < 2.0**100:
             return apply("exp2", apply("mul", x, Const(scale * _LOG2_E)))
+        case Apply("exp", (Apply("mul", (Apply("sub") as x, scale)),)) if set(scale.free) < set(x.free):
+            return apply("exp2", apply("mul", x, apply("mul", scale, Const(_LOG2_E))))
     return node
 
 
@@ -35,14 +37,26 @@ def as_multiply_add(node: Expr, inexact: Collection[Expr]) -> Apply | None:
     Where that error would reach a whole unit, a power of two stands in for `c`, and makes both products exact.
     """
     match node:
-        case Apply("exp2", (Apply("mul", (Apply("sub", (x, pivot)), Const(slope))),)) if 0 < slope <= _LOG2_E:
+        case Apply("exp2", (Apply("mul", (Apply("sub", (x, pivot)), slope)),)) if set(slope.free) <= set(pivot.free):
             pass
         case Apply("exp", (Apply("sub", (x, pivot)),)):
-            slope = _LOG2_E
+            slope = Const(_LOG2_E)
         case _:
             return None
     if not (set(pivot.free) < set(x.free) and any(each in inexact for each in postorder([x]))):
         return None
-    is_fine = apply("lt", apply("abs", pivot), Const(_COARSE / slope))
-    scale = apply("where", is_fine, Const(float(slope)), Const(min(2.0 ** round(math.log2(slope)), 1.0)))
+    scale = _scale(slope, apply("abs", pivot))
     return Apply("exp2", (apply("sub", apply("mul", x, scale), apply("mul", pivot, scale)),))
+
+
+def _scale(slope: Expr, size: Expr) -> Expr:
+    """The slope, or for a pivot of this size the power of two that stands in for it, short of an overflow."""
+    if isinstance(slope, Const) and 0 < slope.value <= _LOG2_E:
+        power: Expr = Const(min(2.0 ** round(math.log2(slope.value)), 1.0))
+        return apply("where", apply("lt", size, Const(_COARSE / slope.value)), slope, power)
+    sign, steepness = apply("where", apply("lt", slope, Const(0.0)), Const(-1.0), Const(1.0)), apply("abs", slope)
+    steep, gentle = (
+        apply("mul", sign, apply("min", apply("binade", steepness), Const(most))) for most in (2.0**60, 0.5)
+    )
+    power = apply("where", apply("lt", size, Const(2.0**60)), steep, gentle)
+    return apply("where", apply("ge", apply("mul", size, steepness), Const(_COARSE)), power, slope)

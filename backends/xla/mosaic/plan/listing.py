@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from .....ir.errors import Refusal
 from .....ir.expr import Ref
 from .....ir.program import Program
-from .....ir.schedule import Stage, Timing
+from .....ir.schedule import Kernel, Stage, Timing
 from . import Plan, plans_for
 from .grid import Way
 from .shared import SharedForm
@@ -17,6 +17,9 @@ from .shared import SharedForm
 def format_plans(program: Program) -> str:
     sections = []
     for launch in program.launches:
+        if isinstance(launch, Kernel) and launch.grid.is_library:
+            sections.append(f"kernel {launch.name} goes to XLA's library\n")
+            continue
         if isinstance(plans := plans_for(launch), Refusal):
             sections.append(f"kernel {launch.name} falls back: {plans.reason}\n")
             continue

@@ -1,0 +1,18 @@
+"""The `library` emitter: a lone product as one of XLA's."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from ...ir.analysis.products import Product
+from ...ir.expr import Read
+from ...ir.types import Tensor
+from ..evaluator import Array, Tile, aligned
+from .plain import product
+
+
+def emit(lone: Product, tensors: Mapping[Tensor, Array]) -> dict[Tensor, Array]:
+    left, right = (Tile(each.free, tensors[each.tensor]) for each in lone.dot.args if isinstance(each, Read))
+    tensor = lone.result.tensor
+    result = product(lone.dot.precision, left, right, lone.dot.over, tensor.dtype)
+    return {tensor: aligned(result, lone.result.free).astype(tensor.dtype.numpy)}

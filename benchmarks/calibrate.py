@@ -1,0 +1,131 @@
+"""Fits the cost model's `Timings` to a Hopper GPU: `python benchmarks/calibrate.py measure FILE`, and then `fit FILE`.
+
+`measure` times small programs, each of which leans on one part of the machine, at many tile sizes. `fit` needs no GPU,
+and prints the constants for `backends/xla/targets.py`. It also takes what `corpus.py --json` saves.
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import itertools
+import json
+from collections.abc import Iterator
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import headrace as hr
+import numpy as np
+from gpu_jobs import Job, run_jobs
+from headrace.backends.xla.targets import HOPPER, hopper_card
+from headrace.ir.schedule import Kernel
+from headrace.ir.target import Timings
+from headrace.passes.cost import tiles_in
+from headrace.passes.cost.block_time import BlockModel
+from scipy.optimize import least_squares
+
+SHORTEST = 5e-6  # seconds; a shorter kernel finds all its data in the cache
+ANCHOR = 0.3
+
+
+def _example(name: str) -> str:
+    return resources.files("headrace.examples").joinpath(f"{name}.hr").read_text(encoding="utf-8")
+
+
+def _on_rows(formula: str, dtype: str = "bf16", result: str = "r, c") -> str:
+    return f"axis r = 1, c = 1\ndef f(x: {dtype}[r, c]) -> {dtype}[{result}]:\n    return {formula}\n"
+
+
+_ATTENTION, _LINEAR = _example("attention"), _example("linear_gelu")
+_FULL, _HEADS = _ATTENTION.partition("def causal")[0], {"batch": 2, "head": 16, "seq": 4096}
+_MATRIX_VECTOR = "axis n = 1, k = 1\ndef f(w: bf16[n, k], x: bf16[k]) -> bf16[n]:\n    return MM(w, x, k)\n"
+
+# Each with its sizes, and the tiles to try along some axes.
+PROGRAMS: list[tuple[str, dict[str, int], dict[str, tuple[int, ...]]]] = [
+    (_on_rows("2 * x"), {"r": 1, "c": 2**26}, {"c": (128, 256, 512, 1024, 4096, 16384)}),
+    (_on_rows("2 * x", "f32"), {"r": 1, "c": 2**22}, {"c": (128, 1024, 16384)}),
+    (_on_rows("erf(x) / (1 + exp(x)) + log(x * x)"), {"r": 1, "c": 2**26}, {"c": (256, 1024, 4096, 16384)}),
+    (_on_rows("softmax(x, c)"), {"r": 16384, "c": 4096}, {"c": (256, 1024, 2048, 4096)}),
+    (_on_rows("softmax(x, c)"), {"r": 2**17, "c": 512}, {"c": (512,)}),
+    (_on_rows("softmax(x, c)"), {"r": 1024, "c": 2**16}, {"c": (2048, 8192, 16384, 2**16)}),
+    (_on_rows("softmax(x, c)", "f32"), {"r": 1024, "c": 50257}, {"c": (2048, 8192, 50257)}),
+    (_on_rows("softmax(x, c)"), {"r": 2**20, "c": 64}, {"r": (64, 128, 192)}),
+    (_on_rows("layernorm(x, c)", "f32"), {"r": 4096, "c": 16384}, {"c": (1024, 4096, 16384)}),
+    (_on_rows("sum(x, c)", "f32", "r"), {"r": 1, "c": 2**26}, {"c": (512, 2048, 8192)}),
+    (_on_rows("sum(x, r)", "bf16", "c"), {"r": 2**17, "c": 512}, {"r": (64, 192), "c": (64, 128, 256)}),
+    (_on_rows("sum(x, r)", "f32", "c"), {"r": 2**17, "c": 512}, {"r": (64, 128), "c": (64, 128)}),
+    (_on_rows("sum(x, r)", "f32", "c"), {"r": 512, "c": 2**17}, {"c": (128, 512, 2048)}),
+    (_on_rows("x", "bf16", "c, r"), {"r": 8192, "c": 8192}, {"r": (64, 256)}),
+    (_on_rows("Gather(x, index(c) * 7 % size(c), c)"), {"r": 8192, "c": 4096}, {"c": (512, 4096)}),
+    (_MATRIX_VECTOR, {"n": 14336, "k": 4096}, {"k": (1024, 4096)}),
+    (_MATRIX_VECTOR, {"n": 4096, "k": 14336}, {"k": (2048, 7168, 14336)}),
+    (_LINEAR, {"m": 8192, "k": 4096, "n": 4096}, {"m": (64, 128, 192), "n": (64, 128, 256), "k": (64, 128)}),
+    (_LINEAR, {"m": 32768, "k": 256, "n": 1024}, {"m": (64, 128), "n": (128, 256), "k": (64, 256)}),
+    (_LINEAR, {"m": 1793, "k": 1793, "n": 1793}, {"m": (128,), "n": (128, 256), "k": (64,)}),
+    (_LINEAR, {"m": 16, "k": 4096, "n": 14336}, {"n": (64, 128, 256), "k": (64, 256)}),
+    (_LINEAR, {"m": 768, "k": 32768, "n": 768}, {"m": (128,), "n": (64, 128, 256), "k": (64, 128)}),
+    (_LINEAR.replace("bf16", "f32"), {"m": 4096, "k": 1024, "n": 2048}, {"m": (64, 128), "n": (64, 128), "k": (64,)}),
+    (_FULL, {**_HEADS, "dim": 128}, {"seq": (64, 128, 192), "kv": (64, 128)}),
+    (_FULL, {**_HEADS, "dim": 64}, {"seq": (64, 128, 192), "kv": (64, 128, 256)}),
+    (_ATTENTION, {**_HEADS, "dim": 64}, {"seq": (64, 128, 192), "kv": (64, 128, 256)}),
+    (_ATTENTION, {**_HEADS, "dim": 256}, {"seq": (64, 128), "kv": (64,), "dim": (256,)}),
+    (_FULL, {"batch": 64, "head": 12, "seq": 197, "dim": 64}, {"seq": (64, 128), "kv": (64, 128, 197)}),
+    (_example("decode"), {"batch": 4, "head": 8, "group": 4, "kv": 16384, "dim": 128}, {"kv": (64, 128)}),
+]
+
+
+def jobs() -> Iterator[Job]:
+    for number, (text, sizes, choices) in enumerate(PROGRAMS):
+        for tiles in itertools.product(*choices.values()):
+            tile = dict(zip(choices, tiles, strict=True))
+            for buffers in (None, 2) if tile.get("seq") == 64 or tile.get("m") == 64 else (None,):
+                yield Job(f"{number} {tile} {buffers}", text, {"sizes": sizes, "tile": tile, "buffers": buffers})
+
+
+def fit(results: list[dict[str, Any]]) -> None:
+    """By least squares on the logarithms of the times, so that every kernel counts alike."""
+    measured = [
+        (BlockModel(launch, hopper_card(result["device"])), tiles_in(launch), kernel["seconds"])
+        for result in results
+        if not result["failure"]
+        for launch, kernel in zip(
+            hr.parse(result["schedule"]).elaborate({}, {}, {}).launches, result["kernels"], strict=True
+        )
+        if (kernel["seconds"] or 0) > SHORTEST and isinstance(launch, Kernel)
+    ]
+
+    def misses(logarithms: Any) -> Any:
+        timings = Timings(*np.exp(logarithms))
+        return np.log([model.seconds_with(timings, tiles) / seconds for model, tiles, seconds in measured])
+
+    assert HOPPER.timings
+    start = np.log(dataclasses.astuple(HOPPER.timings))
+
+    # The tensor cores have a known rate, which could otherwise drift to make up for other constants.
+    anchors = ANCHOR * np.array([100 if "flops" in each.name else 1 for each in dataclasses.fields(Timings)])
+
+    def anchored(logarithms: Any) -> Any:
+        """Far misses count for less. A constant that hardly matters stays put."""
+        return np.concatenate([np.arcsinh(5 * misses(logarithms)) / 5, anchors * (logarithms - start)])
+
+    best = least_squares(anchored, start, max_nfev=30)
+    for each, value in zip(dataclasses.fields(Timings), np.exp(best.x), strict=True):
+        print(f"{each.name}={value:.3g},")
+    errors = np.abs(np.exp(misses(best.x)) - 1)
+    print(f"{np.mean(errors <= 0.25):.0%} of {len(measured)} are within 25%, and half within {np.median(errors):.0%}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("action", choices=("measure", "fit"))
+    parser.add_argument("files", nargs="+", type=Path, metavar="FILE")
+    arguments = parser.parse_args()
+    if arguments.action == "measure":
+        arguments.files[0].write_text(json.dumps([dataclasses.asdict(each) for each in run_jobs(list(jobs()))]))
+    else:
+        fit([result for each in arguments.files for result in json.loads(each.read_text())])
+
+
+if __name__ == "__main__":
+    main()

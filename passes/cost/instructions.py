@@ -1,0 +1,74 @@
+"""How many of a GPU's instructions the arithmetic of a stage takes, and how many of its values are held at once."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from ...ir.analysis.streaming import passes_over_tile
+from ...ir.expr import Apply, Const, Dot, Expr, Index, Reduce, free_in
+from ...ir.ops import COMPARISONS
+from ...ir.schedule import Statement
+from ...ir.types import DType
+from ...ir.walk import postorder, replace
+
+# The unit for special functions has an eighth of the lanes, but works beside the others. Anything else takes one.
+_INSTRUCTIONS: dict[str, float] = {
+    **dict.fromkeys(("neg", "abs", "round_f32", "edge"), 0),
+    "mul": 0.5,  # it often joins an addition
+    **dict.fromkeys((*COMPARISONS, "max", "min", "where", "round_bf16", "round_f16"), 1.5),  # on half as many lanes
+    **dict.fromkeys(("finite", "strict"), 3),
+    **dict.fromkeys(("exp", "exp2", "rsqrt", "sqrt", "tanh", "floor", "to_i32", "to_f32", "unit", "binade"), 4),
+    **dict.fromkeys(("div", "mix"), 10),
+    **dict.fromkeys(("erf", "log", "log2", "floordiv", "mod", "round_f8e4m3", "round_f8e5m2"), 16),
+    **dict.fromkeys(("log1p", "sin", "cos"), 28),
+    "pow": 60,
+}
+_BY_A_RECIPROCAL = {True: 1, False: 6}  # a division, by whether narrow results hide its last bits
+_WITH_A_POSITION = 5  # to take an element into an argmax
+
+
+def instructions(values: Iterable[Expr], is_narrow: bool) -> dict[tuple[Index, ...], float]:
+    """For each position of some indices. Masks are left out, since most tiles that run need none."""
+    values = list(values)
+    edges = (node for node in postorder(values) if isinstance(node, Apply) and node.op == "edge")
+    unmasked = replace(values, dict.fromkeys(edges, Const(True)))
+    counts = defaultdict[tuple[Index, ...], float](float)
+    for node in postorder(unmasked[each] for each in values):
+        match node:
+            case Apply("div", (_, divisor)) if len(divisor.free) < len(node.free):
+                counts[node.free] += _BY_A_RECIPROCAL[is_narrow]
+            case Apply("add", (_, Dot())):
+                pass  # the matrix engine adds into its accumulator
+            case Apply("mul", (_, Const())) if node.dtype is DType.F32:
+                pass  # it joins an addition, or the scaling of an exponent
+            case Apply(op):
+                counts[node.free] += _INSTRUCTIONS.get(op, 1)
+            case Reduce(combiner, over, args):
+                counts[free_in([*args, *over])] += (
+                    _INSTRUCTIONS.get(combiner.name, 1) if combiner.is_builtin else _WITH_A_POSITION
+                )
+    return counts
+
+
+def has_subroutine(value: Expr) -> bool:
+    """Whether it needs a function that the hardware has no instruction for."""
+    return any(
+        isinstance(node, Apply) and node.dtype.is_float and _INSTRUCTIONS.get(node.op, 1) >= _INSTRUCTIONS["log"]
+        for node in postorder([value])
+    )
+
+
+def narrowing(dtype: DType) -> float:
+    """For an element that goes into a buffer of this type."""
+    return _INSTRUCTIONS[f"round_{dtype}"] if dtype.is_eight_bit else 0.5 * dtype.is_narrow
+
+
+def held_values(statements: Sequence[Statement]) -> list[list[Expr]]:
+    """For each reduction that a stage waits for, the values that it computes before and needs again afterwards."""
+    passes = passes_over_tile(statements)
+    last_read: dict[Expr, int] = {}
+    for node, (number, _) in passes.items():
+        last_read |= {arg: max(last_read.get(arg, 0), number) for arg in node.args}
+    waits = range(max(last_read.values(), default=0))
+    return [[node for node, last in last_read.items() if passes[node].number <= wait < last] for wait in waits]

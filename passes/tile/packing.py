@@ -1,0 +1,153 @@
+"""Packs an operand of a product ahead of it, in a kernel of its own, where the model says that this is faster.
+
+before:  nest:  local k2 = rotate(k);  out = attention(q, k2)       every tile of queries rotates all the keys again
+after:   nest:  k2_packed = rotate(k)                               nest:  out = attention(q, k2_packed)
+
+A packed operand is what the copy engine can bring straight to the matrix engine: computed or gathered already, in its
+type, with aligned rows, and with the summed axes side by side. One in f32 becomes three terms of bf16.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+from ...ir.expr import Const, Dot, Expr, Index, Read, apply, apply_all, free_in, indices_of
+from ...ir.graph import Definition, Nest
+from ...ir.program import View
+from ...ir.target import Target
+from ...ir.types import Axis, DType, Names, Tensor
+from ...ir.walk import postorder, rewrite, with_args
+from ..cost import MODEL_ERROR
+from .estimates import Estimate
+from .split_products import TERM_MARK, is_bf16, terms_of
+from .views import MergedAxis
+
+
+@dataclass(frozen=True)
+class Pack:
+    nest: Nest
+    views: list[View]
+    terms: list[Tensor]  # as the product reads them
+    order: list[int]  # of the operand's axes, in those
+
+
+def packed(
+    nest: Nest, target: Target, names: Names, merged_axis: MergedAxis, cost: Callable[[Nest], Estimate]
+) -> tuple[dict[Tensor, Pack], Nest, float]:
+    """The operands to pack, the nest that reads them, and how many times as fast that is.
+
+    It starts from packing all that could gain, and takes back each that does not.
+    """
+    packs = dict(_candidates(nest, target, names, merged_axis))
+    own = {tensor: cost(pack.nest) for tensor, pack in packs.items()}
+
+    def total(chosen: Mapping[Tensor, Pack]) -> Estimate:
+        return sum((own[each] for each in chosen), start=cost(_reading(nest, chosen)))
+
+    if not packs:
+        return {}, nest, 1
+    best, plain = total(packs), total({})
+    for tensor in sorted(packs, key=lambda each: -each.size_bytes) if len(packs) > 1 else ():
+        fewer = {each: pack for each, pack in packs.items() if each != tensor}
+        if (without := total(fewer) if fewer else plain) <= best:
+            packs, best = fewer, without
+    return (
+        (packs, _reading(nest, packs), plain.seconds / best.seconds)
+        if best.beats(plain, MODEL_ERROR)
+        else ({}, nest, 1)
+    )
+
+
+def _candidates(nest: Nest, target: Target, names: Names, merged_axis: MergedAxis) -> Iterator[tuple[Tensor, Pack]]:
+    """Those that need no reduction of the nest, and are no larger than all its arrays."""
+    made = {each.tensor: each for each in nest.definitions}
+    room = sum(each.size_bytes for each in (*nest.reads, *nest.writes))
+    uses: dict[Tensor, list[tuple[Dot, Read, Expr]]] = {}
+    for dot in (node for node in postorder(nest.expressions) if isinstance(node, Dot) and node.precision.is_float):
+        for operand, partner in (dot.args, dot.args[::-1]):
+            has_own_sides = set(operand.free) - set(partner.free) and set(partner.free) - set(operand.free)
+            if isinstance(operand, Read) and has_own_sides and len(operand.free) == len(operand.args):
+                uses.setdefault(operand.tensor, []).append((dot, operand, partner))
+    for tensor, ((dot, read, partner), *others) in uses.items():
+        cone = _cone(tensor, made)
+        is_alike = all((one.precision, is_bf16(its)) == (dot.precision, is_bf16(partner)) for one, _, its in others)
+        if is_alike and tensor.size_bytes <= room and not any(each.reduces or each.stored for each in cone):
+            summed = [place for place, position in enumerate(read.args) if position in dot.over]
+            pack = _pack(tensor, cone, dot, partner, summed, target, names, merged_axis)
+            is_ready = not cone and pack.order == sorted(pack.order) and pack.terms[0].dtype is tensor.dtype
+            yield from [] if is_ready else [(tensor, pack)]
+
+
+def _pack(
+    tensor: Tensor,
+    cone: list[Definition],
+    dot: Dot,
+    partner: Expr,
+    summed: list[int],
+    target: Target,
+    names: Names,
+    merged_axis: MergedAxis,
+) -> Pack:
+    dtype, order = dot.precision if dot.precision.is_narrow else DType.BF16, list(range(len(tensor.axes)))
+
+    def is_aligned(places: list[int]) -> bool:
+        return (
+            math.prod(tensor.shape[each] for each in places) * dtype.size_bytes % target.staging.row_alignment_bytes
+            == 0
+        )
+
+    is_one_run = not summed or summed[-1] - summed[0] < len(summed)
+    if not (is_one_run and is_aligned(summed if order[-1] in summed else order[-1:])) and is_aligned(summed):
+        order = [*(each for each in order if each not in summed), *summed]
+    axes = stored_axes = tuple(tensor.axes[each] for each in order)
+    positions: list[Expr] = list(indices := indices_of(axes))
+    if not is_aligned(order[-1:]) and order[-len(summed) :] == summed and (flat := merged_axis(axes[-len(summed) :])):
+        indices = indices_of(stored_axes := (*axes[: -len(summed)], flat))
+        positions = [*indices[:-1], *_unmerged(indices[-1], axes[-len(summed) :])]
+
+    value = Read(tensor, tuple(positions[order.index(place)] for place in range(len(order))))
+    bodies = [value] if dot.precision.is_narrow else terms_of(value, partner)
+    labels = [
+        f"{tensor.name}{TERM_MARK}{number}" if bodies[1:] else f"{tensor.name}_packed" for number in range(len(bodies))
+    ]
+    stored = [Tensor(names.fresh(label), dtype, stored_axes) for label in labels]
+    terms = [each if axes is stored_axes else Tensor(names.fresh(f"{each.name}_split"), dtype, axes) for each in stored]
+    span = next((each.span for each in cone[-1:]), None)
+    definitions = (Definition(each, indices, body, span=span) for each, body in zip(stored, bodies, strict=True))
+    views = [View(term, each, span) for term, each in zip(terms, stored, strict=True) if term is not each]
+    return Pack(Nest(f"pack_{tensor.name}", (*cone, *definitions)), views, terms, order)
+
+
+def _unmerged(index: Index, axes: tuple[Axis, ...]) -> list[Expr]:
+    strides = (math.prod(each.size for each in axes[place + 1 :]) for place in range(len(axes)))
+    return [
+        apply("mod", apply("floordiv", index, Const(stride)), Const(axis.size))
+        for axis, stride in zip(axes, strides, strict=True)
+    ]
+
+
+def _cone(tensor: Tensor, made: Mapping[Tensor, Definition]) -> list[Definition]:
+    wanted = {tensor}
+    for each in reversed([*made.values()]):
+        wanted.update(each.reads if each.tensor in wanted else ())
+    return [each for each in made.values() if each.tensor in wanted]
+
+
+def _reading(nest: Nest, packs: Mapping[Tensor, Pack]) -> Nest:
+    def operand(node: Expr) -> Expr:
+        if not (isinstance(node, Read) and (pack := packs.get(node.tensor))):
+            return node
+        return apply_all("add", [Read(each, tuple(node.args[place] for place in pack.order)) for each in pack.terms])
+
+    def product(node: Expr) -> Expr:
+        is_matrix = isinstance(node, Dot) and all(set(one.free) < set(free_in(node.args)) for one in node.args)
+        return with_args(node, map(operand, node.args)) if is_matrix else node
+
+    nest = nest.with_expressions(rewrite(nest.expressions, product))
+    wanted = set(nest.writes)
+    for each in reversed(nest.definitions):
+        wanted.update(each.reads if each.tensor in wanted else ())
+    return dataclasses.replace(nest, definitions=tuple(each for each in nest.definitions if each.tensor in wanted))

@@ -1,0 +1,116 @@
+"""The cost model, and the schedules that it chooses for a GPU."""
+
+from pathlib import Path
+
+import headrace as hr
+import numpy as np
+import pytest
+from headrace.backends.reference.interpreter import interpret
+from headrace.backends.reference.meaning import evaluate
+from headrace.backends.xla.targets import HOPPER
+from headrace.driver.measure.agreement import worst_error
+from headrace.ir.analysis.counts import program_cost, tiles_of
+from headrace.ir.analysis.limits import beyond_limits
+from headrace.passes.cost import predicted_seconds
+from headrace.passes.cost.roofline import floor_of
+from support import assert_agrees, draw_inputs, example, graph, scheduled
+
+CORPUS = {path.stem: path for path in sorted((Path(__file__).parents[2] / "benchmarks" / "corpus").glob("*/*.hr"))}
+SCATTERS = {"embedding_gradient", "histogram"}
+PRODUCT = "axis m = 64, k = 64, n = 64\ndef f(a: f32[m, k], b: f32[k, n]) -> f32[m, n]:\n    return MM(a, b, k)\n"
+
+
+def planned(name, **sizes):
+    return scheduled(graph(CORPUS[name].read_text(encoding="utf-8"), sizes=sizes), HOPPER)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", CORPUS)
+def test_the_corpus_is_within_the_limits_and_above_its_bounds(name):
+    program = planned(name)
+    assert any(beyond_limits(kernel, HOPPER) for kernel in program.kernels) == (name in SCATTERS)
+    assert all(0 <= floor_of(each, HOPPER).seconds <= predicted_seconds(each, HOPPER) for each in program.launches)
+
+
+@pytest.mark.parametrize(
+    "name", ["clip_gradient", "layernorm_columns", "softmax_few_rows", "bias_gradient", "pairwise_sigmoid_loss"]
+)
+def test_a_reduction_with_few_results_fills_the_card(name):
+    first, *_ = planned(name).kernels
+    assert first.top.trips > HOPPER.parallel_units / 2
+
+
+def test_a_sum_of_all_of_a_product_keeps_its_meaning():
+    program = graph(CORPUS["pairwise_sigmoid_loss"].read_text(encoding="utf-8"), sizes={"image": 700, "dim": 64})
+    arrays = draw_inputs(program)
+    assert_agrees(interpret(scheduled(program, HOPPER), arrays, HOPPER)[0], program, arrays)
+
+
+def test_a_product_is_not_fused_into_a_gather():
+    assert program_cost(planned("unsort")).dram_bytes < 3e9
+
+
+def test_keys_are_rotated_once():
+    *packs, attention = planned("rope_attention").kernels
+    assert packs and all(each.dtype.is_narrow for each in attention.reads)
+
+
+def test_a_sine_is_not_taken_again_for_each_head():
+    table, _ = planned("rotary").kernels
+    assert {each.shape for each in table.writes} == {(8192, 64)}
+
+
+def test_attention_in_base_two_with_a_scale_from_the_caller_is_one_sweep():
+    (kernel,) = planned("base2_attention").kernels
+    assert len(kernel.controllers) == 2 and tiles_of(kernel)["N"] == 128
+
+
+@pytest.mark.parametrize("scale", [0.25, -0.05, 0, 40])
+def test_whatever_that_scale_is(scale):
+    sizes = {"Z": 1, "H": 1, "M": 8, "N": 200, "D": 16}
+    program = graph(CORPUS["base2_attention"].read_text(encoding="utf-8"), sizes=sizes)
+    arrays = [*draw_inputs(program)[:3], np.float32(scale)]
+    assert_agrees(interpret(scheduled(program, HOPPER, tile={"N": 64}), arrays, HOPPER)[0], program, arrays)
+
+
+@pytest.mark.parametrize("magnitude", [1e-15, 1, 1e15])
+def test_a_product_of_f32_keeps_its_digits_on_the_tensor_cores(magnitude):
+    program = graph(PRODUCT, sizes={"k": 512})
+    schedule, arrays = scheduled(program, HOPPER, tile={"m": 64}), [magnitude * x for x in draw_inputs(program)]
+    assert not any(beyond_limits(kernel, HOPPER) for kernel in schedule.kernels)
+    assert worst_error(interpret(schedule, arrays, HOPPER)[0], evaluate(program, arrays)) < 1e-6
+
+
+@pytest.mark.parametrize("right", ["f32", "bf16"])
+@pytest.mark.parametrize("side", [0, 1])
+def test_and_its_infinities(right, side):
+    program = graph(PRODUCT.replace("b: f32", f"b: {right}").replace("MM(a, b", "MM(a, cast(b, f32)"))
+    arrays = draw_inputs(program)
+    arrays[side][3, 5], arrays[side][7, 9] = np.inf, -np.inf
+    assert_agrees(interpret(scheduled(program, HOPPER, tile={"m": 64}), arrays, HOPPER)[0], program, arrays)
+
+
+def test_a_lone_product_of_an_odd_size_goes_to_the_library_from_a_file_too():
+    program = hr.load(CORPUS["product_odd"])
+    function = hr.jit(program, target="hopper", sizes={"m": 393, "k": 393, "n": 393})
+    (kernel,), remarks = function.lower().kernels, function.lower().remarks
+    assert kernel.emitter == "library" and any("XLA's library" in each for each in remarks)
+    saved = hr.jit(hr.parse(function.lower().ir()))
+    arrays = draw_inputs(meaning := program.elaborate({"m": 393, "k": 393, "n": 393}))
+    assert saved.lower().kernels[0].emitter == "library"
+    assert_agrees(saved(*arrays), meaning, arrays)
+
+
+@pytest.mark.parametrize(("result", "options"), [("relu(MM(a, b, k))", {}), ("MM(a, b, k)", {"tile": {"m": 128}})])
+def test_nothing_fused_or_tiled_by_hand_goes_to_the_library(result, options):
+    text = PRODUCT.replace("f32", "bf16").replace("64", "1793").replace("MM(a, b, k)", result)
+    assert not any(kernel.grid.is_library for kernel in scheduled(graph(text), HOPPER, **options).kernels)
+
+
+def test_the_roofline_counts_each_array_once():
+    sizes = {"m": 8192, "k": 4096, "n": 8192}
+    lowered = hr.jit(hr.parse(example("linear_gelu")), target="hopper", sizes=sizes).lower()
+    (kernel,) = lowered.kernels
+    assert "compute-bound" in lowered.explain()
+    assert kernel.bound_seconds == pytest.approx(2 * 8192 * 4096 * 8192 / HOPPER.peaks.matrix_flops_per_second)
+    assert kernel.bound_seconds < kernel.predicted_seconds
