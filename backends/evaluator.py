@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import abc
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, assert_never
 
@@ -102,8 +102,15 @@ class Evaluator(abc.ABC):
             dims = self.dims(index for arg in sorted(args, key=lambda arg: -len(arg.dims)) for index in arg.dims)
         return Tile(dims, self.elementwise(op, [self.align(arg, dims) for arg in args]))
 
-    def merge(self, combiner: Combiner, left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
-        """Applies a combiner to two tuples of arrays that all have one shape."""
+    def merge(
+        self,
+        combiner: Combiner,
+        left: Sequence[Array],
+        right: Sequence[Array],
+        step: Callable[[str, Sequence[Array]], Array] | None = None,
+    ) -> list[Array]:
+        """Applies a combiner to two tuples of arrays that all have one shape. `step` stands in for `elementwise`."""
+        step = step or self.elementwise
         values: dict[Expr, Array] = {}
         for which, arrays in enumerate((left, right)):
             for part, array in enumerate(arrays):
@@ -111,7 +118,7 @@ class Evaluator(abc.ABC):
         for node in postorder(combiner.merged, skip=values.__contains__):
             assert isinstance(node, Const | Apply)
             args = [values[arg] for arg in node.args]
-            values[node] = self.constant(node) if isinstance(node, Const) else self.elementwise(node.op, args)
+            values[node] = self.constant(node) if isinstance(node, Const) else step(node.op, args)
         return [values[expr] for expr in combiner.merged]
 
     def reduction(self, node: Reduce, args: list[Tile]) -> list[Tile]:

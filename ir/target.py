@@ -67,7 +67,8 @@ class Limits:
     product_types: tuple[DType, ...]  # that the matrix engine multiplies
     combiners: tuple[str, ...]  # that can reduce a tile
     shares_rows: bool = False  # whether two-sided tiles must have a side in common, and a right operand may lack it
-    replaces_slices: bool = False  # the one kind of scatter that a kernel may hold
+    merges_lanes: bool = False  # whether any other can reduce a one-sided tile
+    atomic_types: tuple[DType, ...] = ()  # that the memory can combine updates in; with none, no kernel may scatter
     gathers: bool = True
     most_scalars: int = LARGEST_SIZE  # without gathers, the size of an array that is read one element at a time
     lacking_types: tuple[DType, ...] = ()

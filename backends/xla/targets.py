@@ -68,7 +68,8 @@ HOPPER = Target(
         product_types=(DType.BF16, DType.F16),
         combiners=("add", "mul", "max", "min", "argmax", "argmin"),
         shares_rows=True,
-        replaces_slices=True,
+        merges_lanes=True,
+        atomic_types=(DType.F32, DType.I32, DType.BF16, DType.F16),
         has_library=True,
     ),
     ordering=Ordering(

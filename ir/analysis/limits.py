@@ -6,10 +6,12 @@ import math
 from collections.abc import Iterable
 
 from ..errors import Refusal, Unsupported
-from ..expr import Apply, Dot, Index, Reduce
-from ..schedule import Combine, Controller, Kernel, Stage, Store, extents_under
+from ..expr import Apply, Dot, Index, Reduce, positions_in
+from ..graph import Nest
+from ..schedule import Combine, Control, Controller, Kernel, Stage, Store, extents_under
+from ..summation import MOST_DITHERED_TERMS, terms_of
 from ..target import Limits, Target
-from ..types import DType
+from ..types import LARGEST_SIZE, DType
 from ..walk import postorder, reads_in
 from .tile_shapes import TileShapes
 
@@ -23,10 +25,29 @@ def beyond_limits(kernel: Kernel, target: Target) -> Refusal | None:
         for stage, around in ((node, around) for node, around in kernel.walk() if isinstance(node, Stage)):
             _check_stage(stage, around, target.limits)
         if target.limits.shares_rows:
-            _check_rows(TileShapes(kernel, target))
+            _check_rows(TileShapes(kernel, target), target.limits)
     except Unsupported as reason:
         return Refusal(str(reason))
     return None
+
+
+def is_atomic(nest: Nest, target: Target) -> bool:
+    """Whether it is a scatter whose updates can go straight to the memory, from all the units at once."""
+    if not (scatter := nest.scatter) or not target.limits:
+        return False
+    store = Combine(nest.writes[0], scatter.indices, scatter.value, scatter.op, scatter.positions)
+    is_plain = all(isinstance(each, Index) for each in scatter.positions)
+    return not (is_plain or (store.is_slice and store.op == "replace") or _atomic_refusal(store, target.limits))
+
+
+def _atomic_refusal(scatter: Combine, limits: Limits) -> str | None:
+    if scatter.op != "replace" and scatter.tensor.dtype not in limits.atomic_types:
+        return f"it scatters by '{scatter.op}' into {scatter.tensor.dtype}, which the memory cannot do itself"
+    if terms_of(scatter) > MOST_DITHERED_TERMS:
+        return f"it may add over {MOST_DITHERED_TERMS:,} terms to one element, too many for f32"
+    return (
+        None if scatter.op != "replace" or positions_in(scatter.indices) <= LARGEST_SIZE else "it has too many updates"
+    )
 
 
 def _check_contents(kernel: Kernel, limits: Limits) -> None:
@@ -34,10 +55,13 @@ def _check_contents(kernel: Kernel, limits: Limits) -> None:
     if any(0 in each.shape for each in tensors) or any(each.trips == 0 for each in kernel.controllers):
         raise Unsupported("it has an empty axis")
     for scatter in (store for store in kernel.top.stores if isinstance(store, Combine)):
-        if not limits.replaces_slices:
+        if not limits.atomic_types:
             raise Unsupported("it scatters")
-        if not scatter.is_slice or scatter.op != "replace":
-            raise Unsupported("it scatters, and not just by replacing a slice")
+        is_slice = scatter.is_slice and scatter.op == "replace"
+        if not is_slice and (refusal := _atomic_refusal(scatter, limits)):
+            raise Unsupported(refusal)
+        if not is_slice and kernel.top.control is not Control.PARALLEL:
+            raise Unsupported("its schedule scatters in order")
         if not kernel.overwrites:
             raise Unsupported("it scatters into a copy")
     nodes = postorder(value for stage in kernel.stages for value in stage.values)
@@ -58,8 +82,8 @@ def _check_stage(stage: Stage, around: tuple[Controller, ...], limits: Limits) -
     for node in postorder([*stage.values, *stage.produces]):
         if len(sides(node.free)) > 2:
             raise Unsupported("it has a tile of more than two dimensions")
-        if isinstance(node, Reduce) and sides(node.over) and node.combiner.name not in limits.combiners:
-            raise Unsupported(f"it reduces a tile by '{node.combiner.name}', not by {', '.join(limits.combiners)}")
+        if isinstance(node, Reduce) and sides(node.over) and not limits.merges_lanes:
+            _require_known(node, limits, "a tile")
         is_matrix_product = isinstance(node, Dot) and len(sides((*node.free, *node.over))) > 2
         if isinstance(node, Dot) and is_matrix_product and node.precision not in limits.product_types:
             raise Unsupported(f"the matrix engine does not multiply {node.precision} at full precision")
@@ -72,7 +96,16 @@ def _check_stage(stage: Stage, around: tuple[Controller, ...], limits: Limits) -
             raise Unsupported(f"it takes more than {limits.most_scalars:,} numbers one at a time")
 
 
-def _check_rows(shapes: TileShapes) -> None:
+def _require_known(node: Reduce, limits: Limits, what: str) -> None:
+    if not node.combiner.is_predefined or node.combiner.name not in limits.combiners:
+        raise Unsupported(f"it reduces {what} by '{node.combiner.name}', not by {', '.join(limits.combiners)}")
+
+
+def _check_rows(shapes: TileShapes, limits: Limits) -> None:
+    for node in (each for each in shapes.values if isinstance(each, Reduce) and shapes.wide(each.over) and shapes.rows):
+        _require_known(node, limits, "beside two-sided tiles")
+    if any(each.atomic and len(each.dims) != 1 + bool(shapes.rows) for each in shapes.transfers):
+        raise Unsupported("several threads would hold each update of its scatter")
     for dot in shapes.products:
         depth = shapes.wide(dot.over)
         if len(depth) != 1 or any(len(shapes.span(arg)) != 2 or depth[0] not in arg.free for arg in dot.args):

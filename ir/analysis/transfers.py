@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..errors import Unsupported
 from ..expr import Expr, Index, Read, Ref
-from ..schedule import Buffer, Control, Engine, Kernel, Stage, Store
+from ..schedule import Buffer, Combine, Control, Engine, Kernel, Stage, Store
+from ..summation import is_long_sum
 from ..target import Target
 from ..types import Tensor
+from .positions import Runs, row_shift
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +28,10 @@ class Transfer:
     is_sliced: bool  # if not, each element has an address of its own
     is_ahead: bool  # whether the schedule gives it to a worker that only loads
     alignment_bytes: int
+    run: int = 1  # if it is no slice, how many neighbours along its last dimension are neighbours in the array
+    repeats: int = 1  # likewise, how many are the same element
+    shift: Expr | None = None  # of its rows, if only that keeps it from being a slice
+    atomic: str | None = None  # a scatter's operation, or "dithered" for a long sum
 
     @property
     def pitch(self) -> int:
@@ -42,7 +48,7 @@ class Transfer:
     def is_bulk(self) -> bool:
         """Whether the copy engine can move it as one block, to or from the staging memory."""
         is_aligned = self.pitch * self.tensor.dtype.size_bytes % self.alignment_bytes == 0
-        return self.is_staged and self.is_sliced and self.is_contiguous and is_aligned
+        return self.is_staged and (self.is_sliced or self.shift is not None) and self.is_contiguous and is_aligned
 
     @property
     def leading(self) -> int:
@@ -50,19 +56,30 @@ class Transfer:
         return next(place for place, position in enumerate(self.positions) if set(position.free) & set(self.dims))
 
     def length(self, index: Index) -> int:
-        """Of the array, along one of a slice's dimensions."""
-        return self.tensor.shape[self.positions.index(index)]
+        """Of the array, along one of a block's dimensions."""
+        return next(size for each, size in zip(self.positions, self.tensor.shape, strict=True) if index in each.free)
 
 
 def transfers_of(kernel: Kernel, tiles: Mapping[Index, int], target: Target) -> Iterator[Transfer]:
     computing, buffers = {stage.worker for stage in kernel.stages if stage.engine is not Engine.COPY}, kernel.buffers
+    runs = Runs(kernel)
     for stage, around in kernel.walk():
         for each in stage.statements if isinstance(stage, Stage) and stage.engine is Engine.COPY else ():
             ref, place = (each.value, each.place) if isinstance(each, Store) else (each.target, each.value)
             assert isinstance(stage, Stage) and isinstance(ref, Ref) and isinstance(place, Read)
             is_store = isinstance(each, Store)
             is_ahead = not is_store and stage.worker not in computing and around[-1].control is not Control.SEQUENTIAL
-            yield _transfer(buffers[ref], place, tiles, target, is_store, is_ahead)
+            transfer = _transfer(buffers[ref], place, tiles, target, is_store, is_ahead)
+            if transfer.dims and not transfer.is_sliced:
+                along = transfer.dims[-1]
+                shift = row_shift(place, transfer.dims) if transfer.is_staged and not is_store else None
+                run, repeats = runs.contiguous(place, along), runs.equal(place.args, along)
+                transfer = replace(transfer, run=run, repeats=repeats, shift=shift)
+            if isinstance(each, Combine) and not (each.is_slice and each.op == "replace"):
+                is_narrow = {load.dtype.is_narrow for load in kernel.loads if load.dtype.is_float} == {True}
+                atomic = "dithered" if is_long_sum(each, is_narrow) else each.op
+                transfer = replace(transfer, atomic=atomic, is_staged=False)
+            yield transfer
 
 
 def _transfer(

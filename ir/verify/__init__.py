@@ -141,7 +141,6 @@ class _Verifier:
     def _scatter(self, nest: Nest, scatter: Scatter, visible: set[Tensor]) -> None:
         *others, start = nest.definitions
         require(nest.writes == (start.tensor,), "a nest with a scatter stores only its last definition", nest.span)
-        require(not others or nest.scatters_a_slice, "only a scatter at scalar positions has local values", nest.span)
         require(nest.overwrites in (None, nest.base), "only a plain copy can be made in place", nest.span)
         check_scatter(start.tensor, scatter, nest.span)
         for exprs, local in (([start.body, *scatter.positions], []), ([scatter.value], others)):

@@ -127,7 +127,8 @@ class KernelVerifier:
             span,
         )
         is_in_order = all(each.control is not Control.PARALLEL for each in around)
-        require(is_in_order or store.is_slice, "a scatter whose updates may meet runs in order", span)
+        may_be_parallel = store.is_slice or self._is_in_place  # the updates then arrive in any order
+        require(is_in_order or may_be_parallel, "a scatter whose updates may meet runs in order", span)
 
     def _stage(self, stage: Stage, around: tuple[Controller, ...], filled: set[Ref]) -> None:
         span = stage.span

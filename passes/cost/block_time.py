@@ -13,12 +13,13 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from ...ir.analysis.positions import Runs, row_shift
 from ...ir.expr import Dot, Expr, Index, Read, Reduce, Ref, free_in
-from ...ir.schedule import Assign, Buffer, Control, Controller, Engine, Kernel, Range, Stage, Store
+from ...ir.schedule import Assign, Buffer, Combine, Control, Controller, Engine, Kernel, Range, Stage, Store
 from ...ir.target import Role, Target, Timings
 from ...ir.types import Axis
-from ...ir.walk import postorder
-from .instructions import held_values, instructions, narrowing
+from ...ir.walk import postorder, reads_in
+from .instructions import addressing, held_values, instructions, narrowing
 from .kernel_time import Model, Tiles, all_trips, axes_of, room_for_parts
 
 _THREADS = 128  # of a warpgroup
@@ -27,6 +28,7 @@ _UNIT_REGISTERS = 512  # for each thread of a warpgroup, between all of them
 _THREAD_REGISTERS = 255
 _SPARE_REGISTERS = 24  # for addresses and temporaries
 _SECTOR_BYTES = 32
+_LONGEST_RUN = 4  # of words that a thread moves in one access
 _FULL_WIDTH = 64  # of a product; a narrower one waits for its operands to come from the staging memory
 _SHARPNESS = 10  # the order of the norm of limits, which slow each other down only when they are close
 _COPIES_OF_A_VECTOR = 8  # beside two-sided tiles, several threads each compute the same element of one
@@ -41,6 +43,8 @@ class _Access:
     buffer: Buffer
     is_store: bool
     is_ahead: bool
+    is_scatter: bool
+    is_computed: bool  # whether it has positions that come of arithmetic, and none that come from data
 
     @property
     def is_rigid(self) -> bool:
@@ -79,6 +83,7 @@ class BlockModel(Model):
         assert target.timings and target.ordering
         self._timings, self._cache_bytes = target.timings, target.ordering.cache_bytes // 2  # each half has a copy
         self._coarsening, buffers = kernel.grid.coarsening, kernel.buffers
+        self._runs, self._addresses = Runs(kernel), set[Expr]()
         self._accesses: list[_Access] = []
         self._instructions = defaultdict[tuple[tuple[Axis, ...], _Loops], float](float)
         self._products: list[tuple[Dot, _Loops]] = []
@@ -94,13 +99,27 @@ class BlockModel(Model):
                 for each in stage.statements:
                     ref, place = (each.value, each.place) if isinstance(each, Store) else (each.target, each.value)
                     assert isinstance(ref, Ref) and isinstance(place, Read)
-                    self._accesses.append(_Access(place, loops, buffers[ref], isinstance(each, Store), is_ahead))
+                    positions = [self._runs.written_out(arg) for arg in place.args]
+                    is_computed = any(arg.args for arg in positions) and not reads_in(positions)
+                    is_store, is_scatter = isinstance(each, Store), isinstance(each, Combine) and not each.is_slice
+                    self._accesses.append(
+                        _Access(place, loops, buffers[ref], is_store, is_ahead, is_scatter, is_computed)
+                    )
+                    self._add_addressing(place, loops)
             else:
                 self._add_arithmetic(stage, loops, kernel, stored)
         sweeps = [child for child in kernel.top.body if isinstance(child, Controller)]
         self._sweep = sweeps[0] if len(sweeps) == 1 and sweeps[0].states and len(sweeps[0].ranges) == 1 else None
         self._room_for_parts = room_for_parts(kernel)
         self._wide = {axes_of(ref.indices) for ref in buffers}
+
+    def _add_addressing(self, place: Read, loops: _Loops) -> None:
+        """The compiler computes a position once, outside the loops that it does not vary with, and once for a run."""
+        run = math.gcd(self._runs.contiguous(place, place.free[-1]), _LONGEST_RUN) if place.free else 1
+        for node in postorder(place.args, skip=lambda node: node in self._addresses or not node.args):
+            self._addresses.add(node)
+            own = loops if any(each.index in node.free for each in loops) else ()
+            self._instructions[axes_of(node.free), own] += addressing(node) / run
 
     def _add_arithmetic(self, stage: Stage, loops: _Loops, kernel: Kernel, stored: set[Expr]) -> None:
         is_narrow, nodes = all(each.dtype.is_narrow for each in kernel.writes), list(postorder(stage.values))
@@ -283,22 +302,28 @@ class BlockModel(Model):
     def _is_bulk(self, access: _Access, tiles: Tiles, run_bytes: int) -> bool:
         is_two_sided = sum(tiles[index.axis] > 1 for index in access.place.free) == 2
         is_aligned = run_bytes >= self._target.staging.row_alignment_bytes
-        return access.buffer.space == self._target.staging.name and is_two_sided and is_aligned
+        if not (access.buffer.space == self._target.staging.name and is_two_sided and is_aligned):
+            return False
+        sides = tuple(index for index in access.place.free if tiles[index.axis] > 1)
+        return not access.is_scatter and row_shift(access.place, sides) is not None
 
     def _moved(self, access: _Access, tiles: Tiles) -> tuple[float, int]:
-        """The bytes of a tile, in whole sectors; and how many of them one instruction can move, if it is a slice."""
-        tensor, size = access.place.tensor, access.place.tensor.dtype.size_bytes
-        positions = [each for each, length in zip(access.place.args, tensor.shape, strict=True) if length > 1]
-        elements = math.prod(tiles[index.axis] for index in access.place.free)
-        run = math.prod(tiles[index.axis] for index in positions[-1].free) if positions else 1
-        is_dense = not positions or isinstance(positions[-1], Index) or not isinstance(positions[-1], Ref)
-        sectors = -(-run * size // _SECTOR_BYTES) if is_dense else run
-        is_slice = all(
-            isinstance(each, Index) or all(tiles[index.axis] == 1 for index in each.free) for each in positions
-        )
-        pitch = next((length for length in reversed(tensor.shape) if length > 1), 1)
-        widest = math.gcd(pitch * size, run * size, self._target.staging.row_alignment_bytes)
-        return elements / run * sectors * _SECTOR_BYTES, widest if is_slice and (widest > size or size > 2) else 0
+        """The bytes of a tile, in whole sectors; and how many of them one instruction can move, if it has runs."""
+        place, size = access.place, access.place.tensor.dtype.size_bytes
+        sides = [index for index in place.free if tiles[index.axis] > 1]
+        if not sides:
+            return _SECTOR_BYTES, size * (size > 2)
+        varying = [number for number, each in enumerate(place.args) if not set(sides).isdisjoint(each.free)]
+        *others, last = (place.args[number] for number in varying)
+        along = max(sides, key=lambda index: (index in last.free, tiles[index.axis]))
+        tile, elements = tiles[along.axis], math.prod(tiles[index.axis] for index in sides)
+        row, equal = (min(self._runs.equal(each, along) or tile, tile) for each in (others, place.args))
+        is_scattered = along not in last.free or reads_in([self._runs.written_out(last)])
+        stride = _SECTOR_BYTES if is_scattered else size * math.prod(place.tensor.shape[varying[-1] + 1 :])
+        sectors = math.ceil(row / equal * min(stride, _SECTOR_BYTES) / _SECTOR_BYTES)
+        run = math.gcd(max(self._runs.contiguous(place, along), equal), tile)
+        widest = math.gcd(run * size, self._target.staging.row_alignment_bytes)
+        return elements / row * sectors * _SECTOR_BYTES, widest * (widest > size or size > 2)
 
     def _dram_bytes(self, tiles: Tiles, trips: Callable[[_Loops], float], cells: int, running: int) -> float:
         """A tile comes from the cache if its array fits there, or if a block that runs beside this one loads it."""
@@ -312,7 +337,13 @@ class BlockModel(Model):
                 continue
             seen.add(tensor)
             once = min(distinct, own * cells)
-            total += once if distinct <= self._cache_bytes else max(once, own * cells / max(min(sharers, running), 1))
+            # Where arithmetic maps neighbours to one element, they read it at about the same time.
+            is_local = sharers == 1 and access.is_computed
+            total += (
+                once
+                if distinct <= self._cache_bytes or is_local
+                else max(once, own * cells / max(min(sharers, running), 1))
+            )
         return total
 
     def _registers(self, tiles: Tiles, block: _Block) -> float:

@@ -42,13 +42,24 @@ def instructions(values: Iterable[Expr], is_narrow: bool) -> dict[tuple[Index, .
                 pass  # the matrix engine adds into its accumulator
             case Apply("mul", (_, Const())) if node.dtype is DType.F32:
                 pass  # it joins an addition, or the scaling of an exponent
+            case Apply("floordiv" | "mod", (_, Const(int()))):
+                counts[node.free] += addressing(node)
             case Apply(op):
                 counts[node.free] += _INSTRUCTIONS.get(op, 1)
-            case Reduce(combiner, over, args):
-                counts[free_in([*args, *over])] += (
-                    _INSTRUCTIONS.get(combiner.name, 1) if combiner.is_builtin else _WITH_A_POSITION
-                )
+            case Reduce(combiner, over, args) if combiner.is_predefined:
+                each = _INSTRUCTIONS.get(combiner.name, 1) if combiner.is_builtin else _WITH_A_POSITION
+                counts[free_in([*args, *over])] += each
+            case Reduce(combiner, over, args):  # each part has a node, and they share the work
+                counts[free_in([*args, *over])] += sum(instructions(combiner.merged, is_narrow).values()) / len(args)
     return counts
+
+
+def addressing(node: Expr) -> float:
+    """For one step of the arithmetic on positions. A constant divides by a shift, or by a multiplication."""
+    match node:
+        case Apply("floordiv" | "mod", (_, Const(int(divisor)))):
+            return 4 if divisor & (divisor - 1) else 1
+    return _INSTRUCTIONS.get(node.op, 1) if isinstance(node, Apply) else 1
 
 
 def has_subroutine(value: Expr) -> bool:

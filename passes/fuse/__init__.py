@@ -19,6 +19,7 @@ from collections.abc import Iterator, Mapping
 
 import networkx as nx
 
+from ...ir.analysis.limits import is_atomic
 from ...ir.decisions import Decision, Topic, goes_off_chip
 from ...ir.errors import Refusal
 from ...ir.graph import Definition, Nest
@@ -34,6 +35,7 @@ from .grouping import Group
 from .materialisation import later_cuts
 from .repeats import without_repeats
 from .rounding import reconciled, retyped
+from .totals import with_totals_by_rows
 
 _OPAQUE_READERS: dict[type, str] = {
     Nest: "a scatter reads it",
@@ -50,6 +52,8 @@ def fuse(program: Program, target: Target, options: Options) -> Program:
 
     def fused(steps: list[Step], results: set[Tensor]) -> list[Step]:
         steps = with_early_reads(steps, kept | results, tensor_names)
+        if target.limits and target.limits.shares_rows:
+            steps = list(with_totals_by_rows(steps, tensor_names))
         region = _Region(steps, results, kept, target, cuts={}, apart={})
         if cuts := later_cuts(region.steps, region.refusals):
             again = _Region(steps, results, kept, target, cuts, apart={})
@@ -77,7 +81,7 @@ def fuse(program: Program, target: Target, options: Options) -> Program:
 
 
 class _Region:
-    """The steps between loops' boundaries. A loop, a view or a scatter that is no slice is opaque here.
+    """The steps between loops' boundaries. A loop, a view or a scatter that runs in order is opaque here.
 
     Nothing may overwrite the `kept` tensors. Those in `cuts` go off chip, for the reasons given, and the nest that
     stores one of those `apart` is joined to no other.
@@ -137,7 +141,11 @@ class _Region:
             yield node
 
     def _place_whole(self, step: Step) -> None:
-        is_open = isinstance(step, Nest) and step.scatters_a_slice and len(step.definitions) == 1
+        is_open = (
+            isinstance(step, Nest)
+            and len(step.definitions) == 1
+            and (step.scatters_a_slice or is_atomic(step, self._target))
+        )
         node = Group(self._target, step) if is_open and isinstance(step, Nest) else step
         self._flow.add_node(node)
         for tensor in step.writes:

@@ -174,7 +174,7 @@ def _candidates(nest: Nest) -> list[Tensor]:
     """Each reduction, or better the end of the elementwise work that follows it; and each operand that comes of one.
 
     So is a function such as `sin` that is repeated along another axis. The other operands of products are left to
-    `tile/packing.py`.
+    `tile/packing/`.
     """
     local = [each for each in nest.definitions if not each.stored]
     reductions = [each.tensor for each in local if each.reduces]

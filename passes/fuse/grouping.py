@@ -142,6 +142,8 @@ class Group:
         """Why the nest should read this value from memory rather than compute it."""
         if self.scatter and any(read.tensor == definition.tensor for read in reads_in(self.scatter.expressions[:-1])):
             return Refusal("a scatter starts from it, or takes its position from it")
+        if self.scatter and not self.scatter.scatters_a_slice and _reduced(definition):
+            return Refusal("a scatter at positions from data takes in only elementwise work")
         uses = [self._seen_by_producer(use) for use in self._uses[definition.tensor]]
         if len({use.positions for use in uses}) > MOST_INDEX_MAPS:
             return Refusal(f"it is read in more than {MOST_INDEX_MAPS} different ways")

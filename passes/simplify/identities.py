@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-import operator
-from collections.abc import Callable
 
+from ...ir.analysis.positions import range_of
 from ...ir.combiners import guarded
 from ...ir.expr import (
     BUILTIN_COMBINERS,
@@ -13,7 +12,6 @@ from ...ir.expr import (
     Const,
     Dot,
     Expr,
-    Index,
     Read,
     Reduce,
     apply,
@@ -22,18 +20,9 @@ from ...ir.expr import (
     reduce,
     side,
 )
-from ...ir.types import LARGEST_SIZE, DType
-from ...ir.walk import postorder
+from ...ir.types import DType
 
 _HIGHEST_EXPANDED_POWER = 8
-_MONOTONIC: dict[str, Callable[[int, int], int]] = {  # in each operand, so that the extremes are at the corners
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "floordiv": operator.floordiv,
-    "min": min,
-    "max": max,
-}
 
 
 def neutral_operand(node: Expr) -> Expr | None:
@@ -115,33 +104,12 @@ def unguarded_combiner(node: Expr) -> Expr | None:
 def settled_comparison(node: Expr) -> Expr | None:
     """head // 4 < 2 is true when there are 8 heads. This is what frees a `Gather` by plain arithmetic of its guard."""
     match node:
-        case Apply("lt" | "le" | "gt" | "ge", (left, right)) if (ours := _range_of(left)) and (
-            theirs := _range_of(right)
+        case Apply("lt" | "le" | "gt" | "ge", (left, right)) if (ours := range_of(left)) and (
+            theirs := range_of(right)
         ):
             outcomes = {apply(node.op, Const(one), Const(other)) for one in ours for other in theirs}
             return outcomes.pop() if len(outcomes) == 1 else None
     return None
-
-
-def _range_of(expr: Expr) -> tuple[int, int] | None:
-    """The least and the greatest value of some arithmetic on positions, unless it could wrap."""
-    ranges: dict[Expr, tuple[int, int]] = {}
-    for node in postorder([expr]):
-        match node:
-            case Const(int(value)):
-                ends = [value]
-            case Index(axis) if axis.size:
-                ends = [0, axis.size - 1]
-            case Apply("mod", (_, Const(int(divisor)))) if divisor > 0:
-                ends = [0, divisor - 1]
-            case Apply(op, (left, right)) if op in _MONOTONIC and (op != "floordiv" or ranges[right][0] > 0):
-                ends = [_MONOTONIC[op](one, other) for one in ranges[left] for other in ranges[right]]
-            case _:
-                return None
-        if not -LARGEST_SIZE <= min(ends) <= max(ends) <= LARGEST_SIZE:
-            return None
-        ranges[node] = min(ends), max(ends)
-    return ranges[expr]
 
 
 RULES = (

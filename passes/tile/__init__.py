@@ -12,28 +12,28 @@ Tiles are chosen in `sizer.py`, by the search in `search.py` over the model in `
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from collections import Counter
 from collections.abc import Mapping
 
 from ...ir.analysis.capacity import require_fit
+from ...ir.analysis.limits import is_atomic
 from ...ir.analysis.products import lone_product
 from ...ir.decisions import Decision, Topic, goes_off_chip, on_kernel
 from ...ir.graph import Nest
 from ...ir.mesh import Collective, Piece
 from ...ir.options import Options
-from ...ir.program import Program, Step, map_regions
+from ...ir.program import Program, Step, all_steps, map_regions
 from ...ir.schedule import Grid, Kernel
 from ...ir.target import Role, Target
 from ...ir.types import LARGEST_SIZE, Axis, Names, Tensor
-from ..cost import MODEL_ERROR
+from ..cost import MODEL_ERROR, tiles_in
 from ..cost.library_time import library_seconds
-from .estimates import Estimate, Tiled, cheapest_layout, estimate
+from .estimates import Estimate, Tiled, cheapest_layout
 from .grid import with_ordered_grids
 from .inlining import Formulas
-from .packing import packed
-from .scatters import tile_scatter
+from .packing import Packing, cheapest_packing
+from .scatters import in_any_order, tile_scatter
 from .sending import can_send, relay, sending
 from .split_reduction import split_sweep
 
@@ -41,13 +41,17 @@ from .split_reduction import split_sweep
 def tile(program: Program, target: Target, options: Options) -> Program:
     tiling = _Tiling(program, target, options)
     body = map_regions(program.body, program.outputs, tiling.region)
-    program = dataclasses.replace(program, axes=tuple(tiling.axes), target=target.name)
+    used = {axis for step in all_steps(body) for tensor in step.writes for axis in tensor.axes}
+    used.update(axis for step in all_steps(body) if isinstance(step, Kernel) for axis in tiles_in(step))
+    program = dataclasses.replace(
+        program, axes=(*program.axes, *filter(used.__contains__, tiling.axes)), target=target.name
+    )
     return with_ordered_grids(program.with_body(body, tiling.decisions), target)
 
 
 class _Tiling:
     def __init__(self, program: Program, target: Target, options: Options) -> None:
-        self.axes = list(program.axes)
+        self.axes: list[Axis] = []  # new ones, some of them only for trials
         self.decisions: list[Decision] = []
         self._target = target
         pieces = (axis for axis in program.axes if isinstance(axis, Piece) and axis.whole.name in options.tile)
@@ -69,9 +73,12 @@ class _Tiling:
                 readers[step.source] -= 1
                 self._send(step, is_read_again=readers[step.source] > 0)
                 continue
-            if isinstance(step, Nest):
-                step = tile_scatter(step, self._kernel) if step.scatter else self._plain(step)
-            self._steps.append(step)
+            if isinstance(step, Nest) and is_atomic(step, self._target):
+                self._add_atomic(step)
+            elif isinstance(step, Nest):
+                self._add(step)
+            else:
+                self._steps.append(step)
         return self._steps
 
     def _send(self, collective: Collective, is_read_again: bool) -> None:
@@ -84,11 +91,11 @@ class _Tiling:
         kernel = sending(self._kernel(nest, {}, ()), nest.writes[0], collective, keep_store=False)
         self._steps.append(kernel)
 
-    def _cheapest(self, nest: Nest, fixed: Mapping[str, int], taken: tuple[str, ...], may_split: bool) -> Tiled:
+    def _cheapest(self, nest: Nest, fixed: Mapping[str, int], taken: tuple[str, ...], is_alone: bool) -> Tiled:
         formulas = Formulas(nest, self._names, self._merged_axis, self._target)
         options = dataclasses.replace(self._options, tile={**self._options.tile, **fixed})
         link_bytes = sum(each.link_bytes for each in self._collectives if each.source in nest.writes)
-        return cheapest_layout(formulas, self._target, options, may_split, taken, link_bytes)
+        return cheapest_layout(formulas, self._target, options, is_alone, taken, link_bytes)
 
     def _record(self, tiled: Tiled) -> None:
         """Adds the views that its kernel reads, and why it has its layout."""
@@ -109,7 +116,7 @@ class _Tiling:
         return self._merged.get(parts)
 
     def _kernel(self, nest: Nest, fixed: Mapping[str, int], taken: tuple[str, ...]) -> Kernel:
-        return self._finished(self._cheapest(nest, fixed, taken, may_split=False))
+        return self._finished(self._cheapest(nest, fixed, taken, is_alone=False))
 
     def _finished(self, tiled: Tiled) -> Kernel:
         self._record(tiled)
@@ -119,32 +126,57 @@ class _Tiling:
         self.decisions += (*sizer.remarks(choice.tiles), *choice.decisions(sizer.formulas.nest))
         return kernel
 
-    def _plain(self, nest: Nest) -> Kernel:
-        """The kernels that pack its operands, if any, are added to the steps."""
-        tiled = self._cheapest(nest, {}, (), may_split=self._options.fuse)
-        if not (self._target.timings and self._options.fuse) or self._library_gain(tiled):
-            return self._split_if_it_pays(tiled)
-        cost = functools.partial(estimate, target=self._target)
-        packs, nest, gain = packed(nest, self._target, self._names, self._merged_axis, cost)
-        for tensor, pack in packs.items():
-            packing = dataclasses.replace(pack.nest, name=self._other_names.fresh(pack.nest.name))
-            self._steps.append(self._kernel(packing, {}, ()))
+    def _add(self, nest: Nest) -> None:
+        if nest.scatter:
+            self._steps.append(tile_scatter(nest, self._target, self._kernel))
+        elif self._target.timings and self._options.fuse:
+            self._add_packed(nest)
+        else:
+            self._add_plain(self._cheapest(nest, {}, (), is_alone=True))
+
+    def _add_plain(self, tiled: Tiled) -> None:
+        self._steps += [self._split_if_it_pays(tiled), *tiled.sizer.formulas.result_views]
+
+    def _add_atomic(self, scatter: Nest) -> None:
+        *before, last = in_any_order(scatter, self._names, self._other_names)
+        for nest in (*before, last):
+            self._add(nest)
+        reason = f"the scatter into '{last.writes[0].name}' needs it to run in parallel"
+        self.decisions += (goes_off_chip(each.writes[0].name, reason, last.span, is_remark=False) for each in before)
+
+    def _add_packed(self, nest: Nest) -> None:
+        """With the kernels that pack its operands and trim its results, or else as a call of the library."""
+        tiled = self._cheapest(nest, {}, (), is_alone=True)
+        plain = Packing({}, nest, [], tiled.estimate)
+        packing = cheapest_packing(plain, self._target, self._names, self._merged_axis, self._options.tile)
+        if gain := self._library_gain(tiled, packing.estimate):
+            reason = f"generated, it would take {gain:.3g} times as long"
+            self.decisions.append(on_kernel(nest.name, "goes to XLA's library", reason, nest.span))
+            self._steps.append(dataclasses.replace(self._finished(tiled), grid=Grid(is_library=True)))
+            return
+        otherwise = f"which would otherwise take {plain.estimate.seconds / packing.estimate.seconds:.3g} times as long"
+        for tensor, pack in packing.packs.items():
+            self._add_helper(pack.nest)
             self._steps += pack.views
-            reason = f"it is '{tensor.name}' packed for a product, which would otherwise take {gain:.3g} times as long"
+            reason, first = f"it is '{tensor.name}' packed for a product, {otherwise}", pack.nest.writes[0]
             self.decisions += (
-                goes_off_chip(each.name, reason, packing.span or nest.span, is_remark=each is packing.writes[0])
-                for each in packing.writes
+                goes_off_chip(each.name, reason, pack.nest.span or nest.span, is_remark=each is first)
+                for each in pack.nest.writes
             )
-        return self._split_if_it_pays(self._cheapest(nest, {}, (), may_split=True) if packs else tiled)
+        self._add_plain(tiled if packing is plain else self._cheapest(packing.nest, {}, (), is_alone=True))
+        for trim in packing.trims:
+            self._add_helper(trim)
+            reason = f"it is '{trim.writes[0].name}' with aligned rows for a product, {otherwise}"
+            self.decisions.append(goes_off_chip(trim.reads[0].name, reason, trim.span))
+
+    def _add_helper(self, nest: Nest) -> None:
+        named = dataclasses.replace(nest, name=self._other_names.fresh(nest.name))
+        self._add_plain(self._cheapest(named, {}, (), is_alone=True))
 
     def _split_if_it_pays(self, tiled: Tiled) -> Kernel:
         """If the sweep is split, the first kernel is added to the steps, and the one that merges is returned."""
-        if gain := self._library_gain(tiled):
-            nest, reason = tiled.sizer.formulas.nest, f"generated, it would take {gain:.3g} times as long"
-            self.decisions.append(on_kernel(nest.name, "goes to XLA's library", reason, nest.span))
-            return dataclasses.replace(self._finished(tiled), grid=Grid(is_library=True))
         split = tiled.may_split and split_sweep(tiled.sizer, tiled.choice, self._target, self._names, self._other_names)
-        if not split or not (merging := self._cheapest(split.merging, {}, (), may_split=False)).choice.fits:
+        if not split or not (merging := self._cheapest(split.merging, {}, (), is_alone=False)).choice.fits:
             return self._finished(tiled)
         self._record(tiled)
         self.axes.append(split.part.axis)
@@ -152,15 +184,15 @@ class _Tiling:
         self.decisions += split.decisions
         return self._finished(merging)
 
-    def _library_gain(self, tiled: Tiled) -> float | None:
+    def _library_gain(self, tiled: Tiled, generated: Estimate) -> float | None:
         """Not if the user has asked for anything of the schedule, which the library would not follow."""
-        target, options = self._target, self._options
-        is_free = not (options.tile or options.buffers) and options.fuse and options.pipeline
-        if not (is_free and target.limits and target.limits.has_library):
+        target, options, formulas = self._target, self._options, tiled.sizer.formulas
+        is_free = not (options.tile or options.buffers) and options.pipeline
+        if not (is_free and target.limits and target.limits.has_library) or formulas.lanes:
             return None
-        if not (product := lone_product(tiled.sizer.kernel(tiled.choice.tiles))) or tiled.estimate.falls_back:
+        if not (product := lone_product(tiled.sizer.kernel(tiled.choice.tiles))) or generated.falls_back:
             return None
-        gain = tiled.estimate.seconds / (library_seconds(product, target) + target.launch_seconds)
+        gain = generated.seconds / (library_seconds(product, target) + target.launch_seconds)
         return gain if gain > MODEL_ERROR else None
 
 

@@ -7,13 +7,14 @@ import math
 from dataclasses import dataclass, field
 
 from ...ir.analysis.limits import beyond_limits
+from ...ir.expr import positions_in
 from ...ir.graph import Nest
 from ...ir.options import Options
 from ...ir.target import Target
 from ...ir.types import Axis, Names
 from ..cost import MODEL_ERROR
 from .inlining import Formulas
-from .roles import layouts_of
+from .roles import Roles, layouts_of
 from .search import Choice
 from .sizer import Sizer
 from .split_reduction import split_sweep
@@ -57,23 +58,46 @@ def cheapest_layout(
     formulas: Formulas,
     target: Target,
     options: Options,
-    may_split: bool,
+    is_alone: bool,
     taken: tuple[str, ...] = (),
     link_bytes: int = 0,
 ) -> Tiled:
-    """The usual layout, unless another beats it beyond the model's error and no tile is given."""
-    layouts = layouts_of(formulas, target)[: 1 if any(axis.name in options.tile for axis in formulas.axes) else None]
-    sizers = (Sizer(formulas, roles, target, options, taken, link_bytes) for roles in layouts)
-    found = [Tiled(sizer, sizer.choose(target), target, may_split) for sizer in sizers]
-    if len(found) > 1 and (best := min(found, key=lambda each: each.estimate)).estimate.beats(
-        found[0].estimate, MODEL_ERROR
-    ):
-        found.sort(key=lambda each: each is not best)
-    found[0].others.extend(found[1:])
-    return found[0]
+    """The usual layout, unless another beats it beyond the model's error and no tile is given.
+
+    If the nest `is_alone` in its kernel, it may be flattened, and its sweep may be split.
+    """
+
+    def tiled(formulas: Formulas, roles: Roles) -> Tiled:
+        sizer = Sizer(formulas, roles, target, options, taken, link_bytes)
+        return Tiled(sizer, sizer.choose(target), target, may_split=is_alone and options.fuse)
+
+    is_free = not any(axis.name in options.tile for axis in formulas.axes)
+    found = [tiled(formulas, roles) for roles in layouts_of(formulas, target)[: None if is_free else 1]]
+    if is_free and is_alone and _may_gain_by_flattening(found[0]) and (flat := formulas.flattened()):
+        found += [tiled(flat, roles) for roles in layouts_of(flat, target)]
+    chosen = _best(found)
+    chosen.others.extend(each for each in found if each is not chosen)
+    return chosen
+
+
+def _best(layouts: list[Tiled]) -> Tiled:
+    usual, *others = layouts
+    best = min(others, key=lambda each: each.estimate, default=None)
+    return best if best and best.estimate.beats(usual.estimate, MODEL_ERROR) else usual
+
+
+def _may_gain_by_flattening(usual: Tiled) -> bool:
+    """Flattened, it would take an instruction for each term of a reduction, and move every result."""
+    formulas, timings = usual.sizer.formulas, usual.target.timings
+    if timings is None:
+        return False
+    terms = sum(positions_in((*each.free, *each.over)) for each in formulas.reductions)
+    moving = sum(each.tensor.size_bytes for each in formulas.results) / usual.target.dram_bytes_per_second
+    least = max(terms / timings.instructions_per_second, moving) + timings.start_seconds + usual.target.launch_seconds
+    return Estimate(falls_back=False, seconds=least).beats(usual.estimate, MODEL_ERROR)
 
 
 def estimate(nest: Nest, target: Target) -> Estimate:
     """With default options, so that trying other tiles or buffers does not change what is fused."""
     merged_axis = functools.cache(lambda axes: Axis("_".join(a.name for a in axes), math.prod(a.size for a in axes)))
-    return cheapest_layout(Formulas(nest, Names(), merged_axis, target), target, Options(), may_split=True).estimate
+    return cheapest_layout(Formulas(nest, Names(), merged_axis, target), target, Options(), is_alone=True).estimate

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import math
 
+from ...ir.analysis.limits import is_atomic
 from ...ir.errors import Span
-from ...ir.expr import Apply, Const, Dot, Expr, Index, Read, Reduce, Reduction, apply, free_in, reduce
+from ...ir.expr import Apply, Const, Dot, Expr, Index, Read, Reduce, Reduction, apply, free_in, positions_in, reduce
 from ...ir.graph import Nest
+from ...ir.program import View
 from ...ir.target import Target
-from ...ir.types import Axis, DType, Names
+from ...ir.types import Axis, DType, Names, Tensor
 from ...ir.walk import Substitution, postorder, reads_in, unused_indices, with_args
 from ..algebra.scales import pull_scale_out
 from ..simplify.identities import simplified
+from .flattening import Flattening
 from .views import MergedAxis, Views
 
 
@@ -24,6 +28,8 @@ class Formulas:
 
     def __init__(self, nest: Nest, names: Names, merged_axis: MergedAxis, target: Target) -> None:
         self.nest = nest
+        self._names = names
+        self.is_in_order = bool(nest.scatter) and not (nest.scatters_a_slice or is_atomic(nest, target))
         self._views = Views(names, merged_axis, nest.span, target.local.largest_planned_tile or math.inf)
         self._definitions = {each.tensor: each for each in nest.definitions}
         reductions = (node for node in postorder(nest.expressions) if isinstance(node, Reduce))
@@ -45,6 +51,11 @@ class Formulas:
         new = self._rewritten([*inlined.values(), *positions])
         self.results = [dataclasses.replace(each, body=new[body]) for each, body in inlined.items()]
         self.positions = [new[each] for each in positions]
+        self.lanes: Index | None = None  # if it is flattened
+        self.result_views: list[View] = []
+        self._survey()
+
+    def _survey(self) -> None:
         self.nodes = list(postorder([*(result.body for result in self.results), *self.positions]))
         self.views = self._views.used_by(self.nodes)
         self.reductions: list[Reduction] = [node for node in self.nodes if isinstance(node, Reduce | Dot)]
@@ -56,6 +67,39 @@ class Formulas:
         indices: list[Index] = [index for result in self.results for index in result.indices]
         indices += [index for reduction in self.reductions for index in reduction.over]
         return list(dict.fromkeys(index.axis for index in indices))
+
+    def flattened(self) -> Formulas | None:
+        """With one index for those of the results, or for those that are reduced if they are more."""
+        if not (parts := self._to_flatten()) or not (axis := self._views.merged_axis(tuple(i.axis for i in parts))):
+            return None
+        other, flattening = copy.copy(self), Flattening(parts, Index(axis, 0), self._views)
+        new: dict[Expr, Expr] = {}
+        for node in self.nodes:
+            new[node] = flattening.node(node, [new[arg] for arg in node.args])
+            if node in self.substitute.origins and new[node].args:
+                self.substitute.origins.setdefault(new[node], self.substitute.origins[node])
+        other.lanes, other.results, other.result_views = flattening.flat, [], []
+        for result in (dataclasses.replace(each, body=new[each.body]) for each in self.results):
+            if result.indices == parts:
+                flat = Tensor(self._names.fresh(f"{result.tensor.name}_flat"), result.tensor.dtype, (axis,))
+                other.result_views.append(View(result.tensor, flat, result.span))
+                result = dataclasses.replace(result, tensor=flat, indices=(flattening.flat,))
+            other.results.append(result)
+        other._survey()
+        return other
+
+    def _to_flatten(self) -> tuple[Index, ...]:
+        """None, if a reduction would then be repeated for positions that now share it."""
+        kept, *others = {each.indices for each in self.results}
+        if others or self.nest.scatter or self.strict_axes:
+            return ()
+        if any(not set(kept) <= set(each.free) for each in self.reductions):
+            return ()
+        parts, sweeps = kept, {frozenset(each.over) for each in self.reductions}
+        if len(sweeps) == 1 and positions_in(over := sweeps.pop()) > positions_in(kept):
+            arrays = [node.free for node in self.nodes if isinstance(node, Read) and over <= set(node.free)]
+            parts = tuple(each for each in max(arrays, key=positions_in, default=()) if each in over)
+        return parts if sum(each.axis.size > 1 for each in parts) > 1 and positions_in(parts) else ()
 
     def _rewritten(self, roots: list[Expr]) -> dict[Expr, Expr]:
         """What each node becomes under the rules. It keeps the name of the value that it was."""

@@ -78,7 +78,7 @@ class LoopBuilder:
         self.residues: set[Ref] = set()  # of compensated sums
         self._derived: dict[Expr, str | Expr] = {}
         self._planner = Planner(formulas, self._is_cut, self._name_for, lengths.is_long)
-        if (scatter := formulas.nest.scatter) and not formulas.nest.scatters_a_slice:
+        if (scatter := formulas.nest.scatter) and formulas.is_in_order:
             self.grid = Block(Control.SEQUENTIAL, tuple(filter(self._is_cut, scatter.indices)), None)
         else:
             self.grid = Block(Control.PARALLEL, self._grid_indices(), None)

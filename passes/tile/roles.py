@@ -19,17 +19,22 @@ Roles = dict[Axis, set[Role]]
 
 def layouts_of(formulas: Formulas, target: Target) -> list[Roles]:
     """The usual one, and then the others that are worth a trial, on a target whose model can tell them apart."""
+    if formulas.lanes:
+        return [_by_axis([(formulas.lanes, Role.LANES)], formulas)]
     dots = [node for node in formulas.reductions if isinstance(node, Dot)]
     is_vector = all(_is_along_long_rows(dot, target) for dot in dots)
     layouts = [_vector_roles(formulas, target) if is_vector else _matrix_roles(formulas, dots)]
-    if target.timings and all(map(_has_a_vector, dots)):
+    if target.timings and all(_has_a_vector(dot) or not dot.precision.is_float for dot in dots):
         layouts += _vector_layouts(formulas)
     found = [_by_axis(each, formulas) for each in layouts]
     return [each for place, each in enumerate(found) if each not in found[:place]]
 
 
 def _vector_layouts(formulas: Formulas) -> Iterator[list[tuple[Index, Role]]]:
-    """Lanes along the largest array's rows, or down its columns; or many rows, transposed, reduced or kept."""
+    """Lanes along the largest array's rows, or down its columns; or many rows, transposed, reduced or kept.
+
+    The last is a block of the results, which takes a reduction's terms one at a time, as in an outer product.
+    """
     accesses = [_wide(each) for each in _accesses(formulas)]
     if not (largest := max(accesses, key=positions_in)):
         return
@@ -46,6 +51,8 @@ def _vector_layouts(formulas: Formulas) -> Iterator[list[tuple[Index, Role]]]:
     ):
         if group:
             yield [(contiguous, Role.COLUMNS), (_longest(group), Role.ROWS)]
+    if reduced and len(kept := _wide(max((each.indices for each in formulas.results), key=positions_in))) > 1:
+        yield [(kept[-1], Role.COLUMNS), (_longest(kept[:-1]), Role.ROWS)]
 
 
 def _accesses(formulas: Formulas) -> list[tuple[Index, ...]]:

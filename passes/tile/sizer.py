@@ -104,7 +104,9 @@ class Sizer:
         nest = self.formulas.nest
         grid = StageCutter(loops, self._target, self._is_staged, self._has_products).controller(loops.grid)
         spans = tuple(each.span for each in nest.definitions if each.span)
-        return skip_tiles(Kernel(nest.name, grid, spans), self._target, loops.witnesses, loops.residues)
+        return skip_tiles(
+            Kernel(nest.name, grid, spans, overwrites=nest.overwrites), self._target, loops.witnesses, loops.residues
+        )
 
     def _search(self, target: Target, slots: int | None, keep_rules: bool, is_split: bool) -> Choice:
         """Few choices have long sweeps, so their residues are counted only if the best of the others has no room."""

@@ -14,7 +14,7 @@ import math
 from ...ir.expr import Apply, Const, Dot, Expr, Read, apply
 from ...ir.types import DType
 
-TERM_MARK = "#"  # in the names of the terms that `packing.py` stores, and in no name of a user's
+TERM_MARK = "#"  # in the names of the terms that `packing/` stores, and in no name of a user's
 _LARGEST = float(DType.BF16.limits.max)
 _SHRINKING = Const(1 - 2.0**-7)
 

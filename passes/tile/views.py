@@ -20,7 +20,7 @@ class Views:
     def __init__(self, names: Names, merged_axis: MergedAxis, span: Span | None, most_whole: float) -> None:
         self._most_whole = most_whole  # a plain reduction of up to so many elements may stay in its tile, and its shape
         self._names = names
-        self._merged_axis = merged_axis
+        self.merged_axis = merged_axis
         self._span = span
         self._views: dict[tuple[Tensor, Parts], Tensor] = {}
         self._sources: dict[Tensor, Tensor] = {}
@@ -33,7 +33,7 @@ class Views:
         """x[s, h * 64 + d] = x_split[s, h, d]"""
         if not isinstance(node, Read) or (found := sliced(node := self._by_blocks(node))) is None:
             return node
-        return Read(self._view(node.tensor, found[0], "split"), found[1])
+        return Read(self.view(node.tensor, found[0], "split"), found[1])
 
     def _by_blocks(self, read: Read) -> Read:
         """x[s, 2 * 768 + i] = x_blocks[s, 2, i], as where one product has made the queries, the keys and the values."""
@@ -43,7 +43,7 @@ class Views:
             length = positions_in(parts)
             is_block = 1 < length < axis.size and start % length == axis.size % length == 0 and 0 <= start < axis.size
             outer = (Axis(f"{axis.name}_block", axis.size // max(length, 1)),)
-            if is_block and not isinstance(position, Index) and (blocks := self._merged_axis(outer)):
+            if is_block and not isinstance(position, Index) and (blocks := self.merged_axis(outer)):
                 axes = (
                     *read.tensor.axes[:place],
                     blocks,
@@ -51,7 +51,7 @@ class Views:
                     *read.tensor.axes[place + 1 :],
                 )
                 positions = (*read.args[:place], Const(start // length), *parts, *read.args[place + 1 :])
-                return self._by_blocks(Read(self._view(read.tensor, axes, "blocks"), positions))
+                return self._by_blocks(Read(self.view(read.tensor, axes, "blocks"), positions))
         return read
 
     def merged(self, node: Expr) -> Expr:
@@ -71,12 +71,12 @@ class Views:
         starts = {read: start for read in reads if (start := _start_of(run, read)) is not None}
         if len(run) < len(node.over) or len(starts) < len(reads):
             return node
-        if (axis := self._merged_axis(tuple(index.axis for index in run))) is None:
+        if (axis := self.merged_axis(tuple(index.axis for index in run))) is None:
             return node
         flat: dict[Expr, Expr] = {}
         for read, start in starts.items():
             axes, stop = read.tensor.axes, start + len(run)
-            tensor = self._view(read.tensor, (*axes[:start], axis, *axes[stop:]), "merged")
+            tensor = self.view(read.tensor, (*axes[:start], axis, *axes[stop:]), "merged")
             flat[read] = Read(tensor, (*read.args[:start], Index(axis, 0), *read.args[stop:]))
         new = replace(node.args, flat)
         return rebuild_reduction(node, (Index(axis, 0),), (new[arg] for arg in node.args))
@@ -88,7 +88,7 @@ class Views:
             return node
         return rebuild_reduction(node, node.over[:1], [rebuild_reduction(node, node.over[1:], node.args)])
 
-    def _view(self, tensor: Tensor, axes: Parts, suffix: str) -> Tensor:
+    def view(self, tensor: Tensor, axes: Parts, suffix: str) -> Tensor:
         source = self._sources.get(tensor, tensor)
         if (source, axes) not in self._views:
             view = self._views[source, axes] = Tensor(self._names.fresh(f"{source.name}_{suffix}"), source.dtype, axes)

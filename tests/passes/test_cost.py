@@ -16,7 +16,6 @@ from headrace.passes.cost.roofline import floor_of
 from support import assert_agrees, draw_inputs, example, graph, scheduled
 
 CORPUS = {path.stem: path for path in sorted((Path(__file__).parents[2] / "benchmarks" / "corpus").glob("*/*.hr"))}
-SCATTERS = {"embedding_gradient", "histogram"}
 PRODUCT = "axis m = 64, k = 64, n = 64\ndef f(a: f32[m, k], b: f32[k, n]) -> f32[m, n]:\n    return MM(a, b, k)\n"
 
 
@@ -28,7 +27,7 @@ def planned(name, **sizes):
 @pytest.mark.parametrize("name", CORPUS)
 def test_the_corpus_is_within_the_limits_and_above_its_bounds(name):
     program = planned(name)
-    assert any(beyond_limits(kernel, HOPPER) for kernel in program.kernels) == (name in SCATTERS)
+    assert not any(beyond_limits(kernel, HOPPER) for kernel in program.kernels)
     assert all(0 <= floor_of(each, HOPPER).seconds <= predicted_seconds(each, HOPPER) for each in program.launches)
 
 
@@ -56,8 +55,8 @@ def test_keys_are_rotated_once():
 
 
 def test_a_sine_is_not_taken_again_for_each_head():
-    table, _ = planned("rotary").kernels
-    assert {each.shape for each in table.writes} == {(8192, 64)}
+    *tables, _ = planned("rotary").kernels
+    assert [each.size_bytes for table in tables for each in table.writes] == [8192 * 64 * 4] * 2
 
 
 def test_attention_in_base_two_with_a_scale_from_the_caller_is_one_sweep():

@@ -8,6 +8,7 @@ from headrace.backends.reference.meaning import evaluate
 from headrace.backends.xla.targets import HOPPER, TPU
 from headrace.driver.measure.agreement import worst_error
 from headrace.ir.analysis.counts import program_cost
+from headrace.ir.analysis.limits import beyond_limits
 from support import assert_agrees, draw_inputs, example, graph, scheduled
 
 UNPARTED = dataclasses.replace(HOPPER, limits=None)
@@ -33,6 +34,9 @@ def projected(q: bf16[t, d], y: bf16[h, m], w: bf16[d, m]) -> bf16[t, d]:
 def overflowing(x: f16[t, m], w: f16[h, m]) -> f32:
     y = MM(x, w, m)
     return mean(sum(y * y, h), t)
+
+def total(x: bf16[t, m], w: bf16[h, m]) -> f32:
+    return sum(relu(MM(x, w, m)), (t, h))
 
 def spread(x: bf16[t, m], w: bf16[h, m]) -> f32:
     return variance(logsumexp(MM(x, w, m) / 240, h), t)
@@ -63,7 +67,7 @@ def test_a_parted_nest_says_why_and_keeps_its_meaning(entry, reason):
 
 @pytest.mark.parametrize("entry", ["overflowing", "spread"])
 def test_a_cut_rounds_nothing_that_was_exact(entry):
-    program = graph(PROGRAMS, entry, {"t": 512, "m": 256, "h": 512})
+    program = graph(PROGRAMS, entry, {"t": 512, "m": 256, "h": 2048})
     parted = scheduled(program, HOPPER)
     assert any("computed where it is read" in each.text for each in parted.remarks)
     arrays = draw_inputs(program)
@@ -92,9 +96,16 @@ def test_the_cut_follows_the_elementwise_work_and_gives_both_kernels_a_grid():
     assert min(first.top.trips, second.top.trips) > scheduled(program, UNPARTED).kernels[0].top.trips
 
 
-def test_the_mean_of_a_loss_is_parted_for_a_tpu_too():
-    first, second = scheduled(graph(PROGRAMS, "loss", {"t": 4096}), TPU).kernels
-    assert [each.shape for each in first.writes] == [each.shape for each in second.reads] == [(4096,)]
+def test_the_mean_of_a_loss_is_within_the_limits_of_a_tpu():
+    kernels = scheduled(graph(PROGRAMS, "loss", {"t": 4096}), TPU).kernels
+    assert [beyond_limits(each, TPU) for each in kernels] == [None]
+
+
+def test_the_total_of_a_product_is_taken_by_rows_first():
+    program = graph(PROGRAMS, "total", {"t": 16384, "h": 8192})
+    assert [each.shape for each in scheduled(program, HOPPER).kernels[0].writes] == [(16384,)]
+    arrays = draw_inputs(program := graph(PROGRAMS, "total"))
+    assert_agrees(interpret(scheduled(program, HOPPER), arrays, HOPPER)[0], program, arrays)
 
 
 def test_tiles_and_buffers_do_not_move_the_cuts():

@@ -82,13 +82,17 @@ def test_launches_are_counted_where_arrays_are_donated(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("text", "sizes", "reason"),
+    ("text", "options", "reason"),
     [
-        (example("matmul").replace("f32", "i32"), {}, "does not multiply i32"),
-        (SINE, {"r": 0}, "it has an empty axis"),
-        (SINE.replace("sin(x)", "Gather(x, index(c) % 3, r)"), {"r": 2**16, "c": 2**16}, "too large to be addressed"),
+        (example("matmul").replace("f32", "i32"), {"tile": {"m": 64}}, "does not multiply i32"),
+        (SINE, {"sizes": {"r": 0}}, "it has an empty axis"),
+        (
+            SINE.replace("sin(x)", "Gather(x, index(c) % 3, r)"),
+            {"sizes": {"r": 2**16, "c": 2**16}},
+            "too large to be addressed",
+        ),
     ],
     ids=["a type", "no elements", "an address"],
 )
-def test_the_plan_states_each_limit(text, sizes, reason):
-    assert reason in hr.jit(hr.parse(text), target="hopper", sizes=sizes).lower().plan()
+def test_the_plan_states_each_limit(text, options, reason):
+    assert reason in hr.jit(hr.parse(text), target="hopper", **options).lower().plan()

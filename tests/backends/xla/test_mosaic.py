@@ -6,6 +6,7 @@ import headrace as hr
 import jax
 import numpy as np
 import pytest
+from generated import HAS_GPU, HAS_MOSAIC, lowers, run_generated, runs
 from support import (
     EXAMPLES,
     SEVERAL_PRODUCTS,
@@ -16,13 +17,6 @@ from support import (
     example,
     graph,
     llama_inputs,
-)
-
-HAS_MOSAIC = jax.__version_info__ >= (0, 11, 2)
-HAS_GPU = jax.default_backend() == "gpu"
-lowers = pytest.mark.skipif(not HAS_MOSAIC, reason="needs JAX 0.11.2")
-runs = pytest.mark.skipif(
-    not (HAS_MOSAIC and HAS_GPU) and jax.__version_info__ < (0, 12), reason="needs a GPU or JAX 0.12"
 )
 
 FALL_BACKS = {"conjugate_gradient"}
@@ -203,18 +197,6 @@ def with_grid(schedule, grid):
 def lowered_for_cuda(function, program):
     shapes = [jax.ShapeDtypeStruct(tensor.shape, tensor.dtype.numpy) for tensor in program.inputs]
     return jax.jit(lambda *arrays: function(*arrays)).trace(*shapes).lower(lowering_platforms=("cuda",)).as_text()
-
-
-def run_generated(text, arrays, entry=None, **options):
-    """On a GPU, or else in the interpreter, where a race is an error. Nothing may fall back."""
-    from jax.experimental.pallas import mosaic_gpu as plgpu
-
-    interpreter = None if HAS_GPU else plgpu.InterpretGPUParams(detect_races=True, on_race="raise")
-    with plgpu.force_gpu_interpret_mode(interpreter):
-        function = hr.jit(hr.parse(text, entry=entry), target="hopper", **options)
-        lowered = function.lower(*arrays)
-        assert {kernel.emitter for kernel in lowered.kernels} == {"mosaic_gpu"}, lowered.remarks
-        return function(*arrays)
 
 
 @lowers

@@ -5,6 +5,7 @@ Pallas has none of these, so they drop down to Mosaic itself. Its interpreter ca
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,7 @@ from jaxlib.mlir.dialects import llvm
 
 from .....ir.types import DType
 from ....evaluator import Array
+from .atomics import combine, combined
 
 _READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()  # since JAX 0.12
 _EMPTY_CALL = pl.pallas_call(lambda: None, out_shape=())
@@ -51,6 +53,7 @@ class Places:
     offsets: Array
     layout: Any
     are_runs: bool  # whether the neighbours that a thread holds together are aligned neighbours in the array too
+    are_same: bool  # or all the same element
 
 
 def gather(array: Any, places: Places) -> Array:
@@ -70,6 +73,8 @@ def gather(array: Any, places: Places) -> Array:
             kind = ir.VectorType.get(register.type.shape, line.type.element_type)
             if places.are_runs:
                 return vector.load(kind, line, [_index(lanes(register)[0])])
+            if places.are_same:
+                return vector.broadcast(kind, memref.load(line, [_index(lanes(register)[0])]))
             return vector.from_elements(kind, [memref.load(line, [_index(each)]) for each in lanes(register)])
 
         registers = np.vectorize(run, otypes=[object])(offsets.registers)
@@ -78,15 +83,16 @@ def gather(array: Any, places: Places) -> Array:
     return load(array, places.row, plgpu.layout_cast(places.offsets, places.layout))
 
 
-def scatter(array: Any, places: Places, values: Array) -> None:
-    """Stores the values whose offsets are not negative."""
+def scatter(array: Any, places: Places, values: Array, atomic: str | None) -> None:
+    """Stores the values whose offsets are not negative, or has the memory combine them with its own."""
     if is_interpreted():
         offsets, values = places.offsets.reshape(-1), values.reshape(-1)
         order = jnp.argsort(offsets < 0)
 
         def store_one(number: Array, _: None) -> None:
             address = places.row * places.row_length + offsets[order[number]]
-            array[jnp.unravel_index(address, array.shape)] = values[order[number]]
+            place, value = jnp.unravel_index(address, array.shape), values[order[number]]
+            array[place] = combined(atomic, array[place], value) if atomic else value
 
         lax.fori_loop(0, jnp.sum(offsets >= 0), store_one, None)
         return
@@ -96,10 +102,15 @@ def scatter(array: Any, places: Places, values: Array) -> None:
     )
     def store(_: Any, target: Any, row: Any, offsets: Any, elements: Any) -> None:
         line = _line(target, row, places.row_length)
+        salts = itertools.count()
         for where, what in zip(offsets.registers.flat, elements.registers.flat, strict=True):
             for offset, value in zip(lanes(where), [what] if places.are_runs else lanes(what), strict=False):
                 with mosaic.when(arith.cmpi(arith.CmpIPredicate.sge, offset, mosaic.c(0, offset.type))):
-                    (vector.store if places.are_runs else memref.store)(value, line, [_index(offset)])
+                    if atomic and atomic != "replace":
+                        pointer = mosaic.utils.memref_ptr(mosaic.memref_slice(line, mosaic.ds(_index(offset), 1)))
+                        combine(atomic, pointer, lanes(value) if places.are_runs else [value], next(salts))
+                    else:
+                        (vector.store if places.are_runs else memref.store)(value, line, [_index(offset)])
 
     store(array, places.row, *(plgpu.layout_cast(each, places.layout) for each in (places.offsets, values)))
 

@@ -33,10 +33,13 @@ class GridWalk:
 
         blocks = self._shares.blocks
 
+        def number_in(turn: Number) -> Array:
+            place = jnp.where(turn & 1 == 1, blocks - 1 - block, block) if self._shares.is_snaked else block
+            return place + turn * blocks
+
         def share(turn: Number, carried: Carried) -> Carried:
-            number = block + turn * blocks
-            ahead(number + blocks)
-            firsts = self.first_tiles(number)
+            ahead(number_in(turn + 1))
+            firsts = self.first_tiles(number_in(turn))
             counts = {each: self._count(each, first) for each, first in firsts.items()}
 
             def iteration(step: Number, carried: Carried) -> Carried:
@@ -49,10 +52,10 @@ class GridWalk:
 
             return repeat(0, math.prod(counts.values()), iteration, carried)
 
-        turns = (
-            lax.div(self._shares.count - 1 - block, jnp.int32(blocks)) + 1 if self._shares.are_several_to_a_block else 1
-        )
-        return repeat(0, turns, share, carried)
+        if not self._shares.are_several_to_a_block:
+            return share(0, carried)
+        full, count = self._shares.count // blocks, self._shares.count
+        return repeat(0, full + jnp.where(number_in(full) < count, 1, 0), share, carried)
 
     def first_tiles(self, share: Array) -> dict[Range, Number]:
         return self._places(self._shares.count - 1 - share if self._shares.grid.is_reversed else share)

@@ -20,6 +20,7 @@ from jaxlib.mlir.dialects import llvm
 
 from ....evaluator import Array
 from .elements import is_interpreted, lanes
+from .scalars import float_divmod
 
 # Markstein's correction of x * (1 / y) by its remainder. It would spoil an infinity, or the sign of a zero.
 _CORRECTED_PRODUCT = """{
@@ -53,6 +54,15 @@ def remainder(layout: Any, x: Array, y: Array) -> Array:
 
 def power(layout: Any, x: Array, y: Array) -> Array:
     return lax.pow(x, y) if is_interpreted() else _for_each_element(functools.partial(_call, "__nv_powf"), layout, x, y)
+
+
+# Of floats. Each takes a layout and two operands.
+WRITTEN_OUT: dict[str, Callable[[Any, Array, Array], Array]] = {
+    "div": quotient,
+    "pow": power,
+    "floordiv": lambda layout, x, y: float_divmod(x, y, remainder(layout, x, y))[0],
+    "mod": lambda layout, x, y: float_divmod(x, y, remainder(layout, x, y))[1],
+}
 
 
 def _ptx(text: str, _: Any, operands: list[Any]) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -37,8 +37,8 @@ def store(array: Any, transfer: Transfer, here: Registers, tile: Tile) -> None:
     if value.dtype == jnp.bool_:
         value = jnp.where(value, 1, 0).astype(array.dtype)
     value = here.laid_out(value, dims)
-    if not _is_plain(transfer, here):
-        scatter(array, _places(transfer, here), value)
+    if transfer.atomic or not _is_plain(transfer, here):
+        scatter(array, _places(transfer, here), value, transfer.atomic)
     elif dims and here.rows:
         write(_slice(array, transfer, here), value)
     else:
@@ -55,14 +55,19 @@ def write(target: Any, value: Array) -> None:
 
 def is_in_range(place: Read, here: Registers) -> Array | bool:
     """Whether the scalar positions of a store lie inside its array."""
-    scalars = ((each, size) for each, size in zip(place.args, place.tensor.shape, strict=True) if not each.free)
-    tests = [apply("and", apply("ge", each, Const(0)), apply("lt", each, Const(size))) for each, size in scalars]
-    return here.evaluate([apply_all("and", tests)])[0].array if tests else True
+    scalars = [(each, size) for each, size in zip(place.args, place.tensor.shape, strict=True) if not each.free]
+    return here.evaluate([_all_inside(scalars)])[0].array if scalars else True
+
+
+def _all_inside(positions: Iterable[tuple[Expr, int]]) -> Expr:
+    tests = [apply("and", apply("ge", each, Const(0)), apply("lt", each, Const(size))) for each, size in positions]
+    return apply_all("and", tests)
 
 
 def slab_of(array: Any, transfer: Transfer, here: Registers, form: SharedForm, number: int) -> Any:
     """The part of an array that one slab of a tile covers. It may hang over the array's edges."""
     top, left = (here.window(index).start for index in transfer.dims)
+    top += here.evaluate([transfer.shift])[0].array if transfer.shift else 0
     rows = _unchecked(top, form.shape[0], 1 if form.has_slabs else BLOCK_ROWS)
     columns = _unchecked(left + number * form.slab_columns, form.slab_columns, form.block_columns)
     return _sliced(array, transfer, here, dict(zip(transfer.dims, (rows, columns), strict=True)))
@@ -76,7 +81,7 @@ def _unchecked(start: Array, length: int, multiple: int) -> Any:
 def _is_plain(transfer: Transfer, here: Registers) -> bool:
     """Whether the tile is a slice, all of it inside the array, that threads can move in their own layout."""
     is_inside = all(here.window(index).valid_stop is None for index in transfer.dims)
-    return is_inside and here.plan.run_length(transfer, here.rows) is not None
+    return is_inside and transfer.is_sliced and here.plan.run_length(transfer, here.rows) is not None
 
 
 def _slice(array: Any, transfer: Transfer, here: Registers) -> Any:
@@ -89,8 +94,10 @@ def _sliced(array: Any, transfer: Transfer, here: Registers, slices: dict[Index,
     for position, size in zip(transfer.positions, transfer.tensor.shape, strict=True):
         if size == 1:
             continue
-        if isinstance(position, Index) and position.axis.size <= size:
-            places.append(slices[position] if position in slices else here.window(position).start)
+        if spanned := [slices[index] for index in position.free if index in slices]:
+            places += spanned
+        elif isinstance(position, Index) and position.axis.size <= size:
+            places.append(here.window(position).start)
         else:  # out of range the value is undefined, but the access must not fault
             places.append(lax.clamp(jnp.int32(0), here.evaluate([position])[0].array, jnp.int32(size - 1)))
     return array.at[tuple(places) or (0,)]
@@ -111,6 +118,10 @@ def _places(transfer: Transfer, here: Registers) -> Places:
 
     padded = tuple(index for index in dims if here.window(index).valid_stop is not None)
     offsets = Tile(dims, here.spread(row_major(transfer.positions[leading:], shape[leading:]), dims))
+    if transfer.atomic:  # it must not be repeated where tiles overlap, and may fall outside the array
+        is_inside = here.evaluate([_all_inside(zip(transfer.positions, shape, strict=True))])[0]
+        padded, offsets = dims, here.apply("where", [is_inside, offsets, Tile((), jnp.int32(-1))], dims)
     offsets = here.covering(offsets, padded, Const(-1 if transfer.is_store else 0))
     row = row_major(transfer.positions[:leading], shape[:leading]).array
-    return Places(row, math.prod(shape[leading:]), offsets.array, here.layout(dims), are_runs=run > 1)
+    are_same = bool(here.plan.held_among(transfer.repeats, transfer.dims[-1], here.rows))
+    return Places(row, math.prod(shape[leading:]), offsets.array, here.layout(dims), run > 1, are_same)

@@ -14,6 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from .....ir.analysis.positions import range_of
 from .....ir.expr import Apply, Combiner, Const, Dot, Expr, Index, Reduce, Reduction, Ref, combiner_of
 from .....ir.types import LARGEST_SIZE, DType
 from .....ir.walk import postorder, replace, with_args
@@ -21,11 +22,12 @@ from ....evaluator import Array, Tile, Window
 from ...common.scalars import REDUCERS
 from ...common.stages import edges_in, without_edges
 from ..plan import Plan
-from .instructions import power, quotient, remainder
+from .instructions import WRITTEN_OUT, quotient
 from .layouts import Layouts, columns_of
 from .rewrites import as_exponential, as_multiply_add, in_base_two
-from .scalars import MOSAIC_OPERATIONS, float_divmod
+from .scalars import MOSAIC_OPERATIONS, natural_divmod
 from .shared import InShared
+from .trees import combining_step, reduced
 
 
 class Registers(Layouts):
@@ -108,27 +110,33 @@ class Registers(Layouts):
             return self._masked(node, *args[1:])
         if isinstance(node, Apply) and node.op == "div":
             return self.settled(node, self._divided(node, *args))
+        match node:
+            case Apply("floordiv" | "mod" as op, (dividend, Const(int(divisor)))) if divisor > 0:
+                if (ends := range_of(dividend)) and ends[0] >= 0:
+                    return Tile(args[0].dims, natural_divmod(args[0].array, divisor)[op == "mod"])
         tile = super().node(node, args)
         return self._over_cluster(node, [tile])[0] if isinstance(node, Dot) else tile
 
     def reduction(self, node: Reduce, args: list[Tile]) -> list[Tile]:
-        return self._over_cluster(node, super().reduction(node, args))
+        if node.combiner.is_predefined or not (dims := self.dims(node.over)):
+            return self._over_cluster(node, super().reduction(node, args))
+        pairs = zip(args, node.combiner.identity, strict=True)
+        parts = [self.spread(self.covering(each, node.over, identity), dims) for each, identity in pairs]
+        totals = reduced(functools.partial(self.merge, node.combiner, step=combining_step), parts, self.layout(dims))
+        return self._over_cluster(node, [Tile((), each) for each in totals])
 
     def _over_cluster(self, node: Reduction, ours: list[Tile]) -> list[Tile]:
         """Every block merges the blocks' results in the same order, so all get the same bits."""
         if not self.cluster or self.plan.shapes.spread.isdisjoint(node.over):
             return ours
         results = zip(*(self.cluster.exchanged(tile.array) for tile in ours), strict=True)
-        merged = functools.reduce(functools.partial(self.merge, combiner_of(node)), map(list, results))
-        return [Tile((), array) for array in merged]
+        merge = functools.partial(self.merge, combiner_of(node), step=combining_step)
+        return [Tile((), array) for array in functools.reduce(merge, map(list, results))]
 
     def apply(self, op: str, args: Sequence[Tile], dims: tuple[Index, ...] | None = None) -> Tile:
         if op not in ("floordiv", "mod", "pow") or dims is None or args[0].array.dtype != jnp.float32:
             return super().apply(op, args, dims)
-        layout, x, y = self._side_by_side(args, dims)
-        if op == "pow":
-            return Tile(dims, power(layout, x, y))
-        return Tile(dims, float_divmod(x, y, remainder(layout, x, y))[op == "mod"])
+        return Tile(dims, WRITTEN_OUT[op](*self._side_by_side(args, dims)))
 
     def _side_by_side(self, tiles: Sequence[Tile], dims: tuple[Index, ...]) -> list[Any]:
         """The layout of a tile with these dimensions, and then the tiles in it."""

@@ -31,6 +31,13 @@ def float_divmod(x: Array, y: Array, truncated: Array) -> tuple[Array, Array]:
     return quotient, jnp.where(is_late, truncated + y, truncated)
 
 
+def natural_divmod(x: Array, divisor: int) -> tuple[Array, Array]:
+    """Of an integer that is not negative, which spares the corrections."""
+    if divisor & (divisor - 1):
+        return lax.div(x, jnp.full_like(x, divisor)), lax.rem(x, jnp.full_like(x, divisor))
+    return x >> (divisor.bit_length() - 1), x & (divisor - 1)
+
+
 def _log(x: Array) -> Array:
     """The hardware's logarithm errs by a fixed amount, which is too much near 1. There, the series of 2 atanh(z)."""
     z = (x - 1.0) / (x + 1.0)

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
 
 from .....ir.analysis.horizontal_fusion import horizontal_refusal
 from .....ir.analysis.limits import beyond_limits
@@ -43,6 +44,10 @@ def plans_for(launch: Launch, multiprocessors: int = HOPPER.parallel_units) -> l
         return [Plan(nest, multiprocessors) for nest in nests_of(launch)]
     except Unsupported as reason:
         return Refusal(str(reason))
+
+
+def _array_bytes(transfers: Iterable[Transfer]) -> int:
+    return sum(each.tensor.size_bytes for each in transfers)
 
 
 class Plan:
@@ -114,19 +119,24 @@ class Plan:
 
     def vector_width(self, index: Index) -> int:
         """How many neighbours along a one-dimensional tile a thread holds, so that it moves them in one access."""
-        transfers = [each for each in self.shapes.transfers if index in each.dims and each.is_sliced]
-        if not all(each.is_contiguous for each in transfers):
+        shapes, along = self.shapes, [each for each in self.shapes.transfers if index in each.dims]
+        slices = [each for each in along if each.is_sliced]
+        # Where most data lies at a stride or an offset, a warp's access is densest if its threads hold neighbours.
+        strided = [each for each in along if not each.is_sliced and each.run == each.repeats == 1]
+        if not all(each.is_contiguous for each in slices) or (
+            _array_bytes(strided) > _array_bytes(slices) and not os.environ.get("WIDE")
+        ):
             return 1
-        widest = _WIDEST_ACCESS_BYTES // max((each.tensor.dtype.size_bytes for each in transfers), default=4)
-        shapes = self.shapes
+        in_runs = [*slices, *(each for each in along if each.run > 1)]
+        widest = _WIDEST_ACCESS_BYTES // max((each.tensor.dtype.size_bytes for each in in_runs), default=4)
         share = shapes.extents[index] // (THREADS * (shapes.blocks if index in shapes.spread else 1))
-        return math.gcd(widest, share, shapes.tiles[index], index.axis.size, *(each.pitch for each in transfers))
+        return math.gcd(widest, share, shapes.tiles[index], index.axis.size, *(each.pitch for each in slices))
 
     def run_length(self, transfer: Transfer, rows: Index | None) -> int | None:
         """How many neighbours a thread holds together, if it can move them in one access."""
         dims = transfer.dims
         if not transfer.is_sliced:
-            return None
+            return self.held_among(transfer.run, dims[-1], rows)
         if rows is None and dims and transfer.is_store and not transfer.is_contiguous:
             return None  # Pallas stores only along an array's last axis
         if rows is None:
@@ -136,10 +146,15 @@ class Plan:
         is_even = math.gcd(transfer.pitch, dims[-1].axis.size, self.shapes.tiles[dims[-1]]) % 2 == 0  # pairs align
         return 2 if transfer.is_contiguous and dims[-1] is not rows and is_even else None
 
+    def held_among(self, run: int, index: Index, rows: Index | None) -> int | None:
+        """How many neighbours a thread holds together, if they always lie within one run of this length."""
+        held = self.vector_width(index) if rows is None else 1 if index is rows else 2
+        return None if math.gcd(run, index.axis.size, self.shapes.tiles[index]) % held else held
+
     def _can_prefetch(self, load: Transfer) -> bool:
         """Only a row that starts and ends on the copy engine's alignment, and whose address plain loads give."""
         run_bytes = (self.run_length(load, None) or 1) * load.tensor.dtype.size_bytes
-        is_aligned = load.is_contiguous and run_bytes % load.alignment_bytes == 0
+        is_aligned = load.is_sliced and load.is_contiguous and run_bytes % load.alignment_bytes == 0
         is_known = {ref for stage in self.first_loads for ref in stage.produces}.issuperset(refs_in(load.positions))
         return (
             self.kernel.grid.prefetches
@@ -222,9 +237,8 @@ class Plan:
             users = (each for each in self.prepared.values() if any(ref is one.target for one in each.statements))
             runs = [self.run_length(transfer, rows) for rows in (shapes.rows, *(each.dims[0] for each in users))]
             parts = tensor.shape[: transfer.leading], tensor.shape[transfer.leading :]
-            if (None in runs or any(map(shapes.may_overhang, transfer.dims))) and max(
-                map(math.prod, parts)
-            ) > LARGEST_SIZE:
+            is_plain = transfer.is_sliced and None not in runs and not any(map(shapes.may_overhang, transfer.dims))
+            if (transfer.atomic or not is_plain) and max(map(math.prod, parts)) > LARGEST_SIZE:
                 raise Unsupported(f"'{tensor.name}' is too large to be addressed element by element")
 
     def _pipelined_if_ready(self, loop: Controller) -> Controller:

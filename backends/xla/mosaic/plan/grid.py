@@ -38,5 +38,10 @@ class Shares:
     def are_several_to_a_block(self) -> bool:
         return self.blocks < self.count
 
+    @property
+    def is_snaked(self) -> bool:
+        """Shares that shrink are dealt out back and forth, so that no block always has the largest."""
+        return self.grid.is_persistent and self.grid.is_reversed
+
     def along(self, each: Range) -> int:
         return {Way.SINGLE: each.trips, Way.SLID: each.trips - 1, Way.PAIRED: -(-each.trips // 2)}[self.ways[each]]

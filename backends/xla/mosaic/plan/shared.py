@@ -66,7 +66,7 @@ def bulk_form(transfer: Transfer, shapes: PaddedShapes, widest_bytes: int = WIDE
     if is_overhanging or (form := operand_form(transfer.dims, dtype, shapes, widest_bytes)) is None:
         return "cannot pad a tile of this size"
     rows, columns = map(transfer.length, transfer.dims)
-    if rows % BLOCK_ROWS == 0 and columns % form.block_columns == 0:
+    if transfer.is_sliced and rows % BLOCK_ROWS == 0 and columns % form.block_columns == 0:
         return form
     splits_rows = transfer.dims[1] is shapes.rows and form.block_columns != MATRIX_ROWS
     if splits_rows or form.shape[0] > _LONGEST_SIDE:
@@ -75,7 +75,10 @@ def bulk_form(transfer: Transfer, shapes: PaddedShapes, widest_bytes: int = WIDE
 
 
 def _overhangs_data(transfer: Transfer, index: Index, shapes: PaddedShapes) -> bool:
-    """Whether a tile's padding lies inside the array, where the copy engine would neither read zeros nor hold back."""
+    """Whether padding that must be 0, or stay unstored, lies inside the array, where the copy engine would move it."""
+    is_summed = any(transfer.ref in dot.args and index in dot.over for dot in shapes.products)
+    if not (transfer.is_store or is_summed):
+        return False  # threads mask what they reduce or store
     if index in shapes.cut and shapes.is_padded(index):
         return True
     return index.axis.size < transfer.length(index) and index.axis.size % shapes.extents[index] != 0

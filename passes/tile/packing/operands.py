@@ -1,4 +1,4 @@
-"""Packs an operand of a product ahead of it, in a kernel of its own, where the model says that this is faster.
+"""Packs an operand of a product ahead of it, in a kernel of its own.
 
 before:  nest:  local k2 = rotate(k);  out = attention(q, k2)       every tile of queries rotates all the keys again
 after:   nest:  k2_packed = rotate(k)                               nest:  out = attention(q, k2_packed)
@@ -11,19 +11,17 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from ...ir.expr import Const, Dot, Expr, Index, Read, apply, apply_all, free_in, indices_of
-from ...ir.graph import Definition, Nest
-from ...ir.program import View
-from ...ir.target import Target
-from ...ir.types import Axis, DType, Names, Tensor
-from ...ir.walk import postorder, rewrite, with_args
-from ..cost import MODEL_ERROR
-from .estimates import Estimate
-from .split_products import TERM_MARK, is_bf16, terms_of
-from .views import MergedAxis
+from ....ir.expr import Const, Dot, Expr, Index, Read, apply, apply_all, free_in, indices_of
+from ....ir.graph import Definition, Nest
+from ....ir.program import View
+from ....ir.target import Target
+from ....ir.types import Axis, DType, Names, Tensor
+from ....ir.walk import postorder, rewrite, with_args
+from ..split_products import TERM_MARK, is_bf16, terms_of
+from ..views import MergedAxis
 
 
 @dataclass(frozen=True)
@@ -34,34 +32,7 @@ class Pack:
     order: list[int]  # of the operand's axes, in those
 
 
-def packed(
-    nest: Nest, target: Target, names: Names, merged_axis: MergedAxis, cost: Callable[[Nest], Estimate]
-) -> tuple[dict[Tensor, Pack], Nest, float]:
-    """The operands to pack, the nest that reads them, and how many times as fast that is.
-
-    It starts from packing all that could gain, and takes back each that does not.
-    """
-    packs = dict(_candidates(nest, target, names, merged_axis))
-    own = {tensor: cost(pack.nest) for tensor, pack in packs.items()}
-
-    def total(chosen: Mapping[Tensor, Pack]) -> Estimate:
-        return sum((own[each] for each in chosen), start=cost(_reading(nest, chosen)))
-
-    if not packs:
-        return {}, nest, 1
-    best, plain = total(packs), total({})
-    for tensor in sorted(packs, key=lambda each: -each.size_bytes) if len(packs) > 1 else ():
-        fewer = {each: pack for each, pack in packs.items() if each != tensor}
-        if (without := total(fewer) if fewer else plain) <= best:
-            packs, best = fewer, without
-    return (
-        (packs, _reading(nest, packs), plain.seconds / best.seconds)
-        if best.beats(plain, MODEL_ERROR)
-        else ({}, nest, 1)
-    )
-
-
-def _candidates(nest: Nest, target: Target, names: Names, merged_axis: MergedAxis) -> Iterator[tuple[Tensor, Pack]]:
+def possible_packs(nest: Nest, target: Target, names: Names, merged_axis: MergedAxis) -> Iterator[tuple[Tensor, Pack]]:
     """Those that need no reduction of the nest, and are no larger than all its arrays."""
     made = {each.tensor: each for each in nest.definitions}
     room = sum(each.size_bytes for each in (*nest.reads, *nest.writes))
@@ -136,7 +107,7 @@ def _cone(tensor: Tensor, made: Mapping[Tensor, Definition]) -> list[Definition]
     return [each for each in made.values() if each.tensor in wanted]
 
 
-def _reading(nest: Nest, packs: Mapping[Tensor, Pack]) -> Nest:
+def reading(nest: Nest, packs: Mapping[Tensor, Pack]) -> Nest:
     def operand(node: Expr) -> Expr:
         if not (isinstance(node, Read) and (pack := packs.get(node.tensor))):
             return node

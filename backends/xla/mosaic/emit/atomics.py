@@ -1,0 +1,91 @@
+"""Has the memory combine a thread's values with its own, in PTX. `$0` is their address."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import arith
+from jaxlib.mlir.dialects import llvm
+
+from .....ir.summation import most_plain_terms
+from ....evaluator import Array
+from ...common.scalars import OPERATIONS
+
+# For what the memory cannot do, a thread tries until nobody has changed the element in between.
+_INSTRUCTIONS = {"add": "add.rn", "mul": "mul.rn", "max": "max.NaN", "min": "min.NaN"}
+_SWAP = """{{
+.reg .b{bits} seen, known, wanted;
+.reg .pred is_pending;
+ld.relaxed.gpu.global.b{bits} seen, {at};
+again:
+mov.b{bits} known, seen;
+{instruction} wanted, known, {value};
+setp.ne.b{bits} is_pending, wanted, known;
+@is_pending atom.global.cas.b{bits} seen, {at}, known, wanted;
+setp.ne.b{bits} is_pending, seen, known;
+@is_pending bra again;
+}}"""
+
+# Rounding a term that is far smaller than the sum loses a share of the sum's last place, and the same share each
+# time if the terms are alike. So with that probability, a whole last place is added back: then the errors cancel.
+_DICE = """.reg .b32 dice, thread;
+.reg .f32 share;
+mov.u32 dice, %ctaid.x;
+mov.u32 thread, %tid.x;
+mad.lo.u32 dice, dice, 0x9E3779B1, {salt};
+mad.lo.u32 dice, thread, 0x85EBCA6B, dice;
+cvt.rn.f32.u32 share, dice;
+mul.rn.f32 share, share, 0f2F800000;"""
+_DITHER = """{{
+.reg .f32 sum, lost, place, one, other;
+.reg .pred is_due;
+add.rn.f32 sum, {old}, {value};
+sub.rn.f32 lost, sum, {old};
+sub.rn.f32 lost, {value}, lost;
+and.b32 place, sum, 0x7F800000;
+mul.rn.f32 place, place, 0f34000000;
+abs.f32 one, {old};
+abs.f32 other, {value};
+mul.rn.f32 other, other, {ratio};
+setp.gt.f32 is_due, one, other;
+abs.f32 one, lost;
+mul.rn.f32 other, share, place;
+setp.gt.and.f32 is_due, one, other, is_due;
+copysign.f32 place, lost, place;
+@is_due red.global.add.f32 {at}, place;
+}}"""
+
+
+def combine(op: str, pointer: Any, run: list[Any], salt: int) -> None:
+    """The values are neighbours. `salt` tells a thread's runs apart."""
+    kind, bits = str(run[0].type).replace("i", "s"), run[0].type.width
+    values = {f"[$0+{bits // 8 * place}]": f"${place + 1}" for place in range(len(run))}
+    vector, terms = f".v{len(run)}" * (len(run) > 1), _listed([*values.values()])
+    if op == "dithered":
+        olds, ratio = [f"old{place}" for place in range(len(run))], float(most_plain_terms(is_narrow=False))
+        lines = [f".reg .f32 {', '.join(olds)};", f"atom.global.add{vector}.f32 {_listed(olds)}, [$0], {terms};"]
+        lines.append(_DICE.format(salt=salt * 0xC2B2AE35 % 2**32))
+        lines += (
+            _DITHER.format(at=at, value=values[at], old=old, ratio=ratio) for at, old in zip(values, olds, strict=True)
+        )
+    elif (op, kind) == ("add", "f32"):
+        lines = [f"red.global.add{vector}.f32 [$0], {terms};"]
+    elif kind == "s32" and op != "mul":
+        lines = [f"red.global.{op}.s32 {at}, {value};" for at, value in values.items()]
+    else:
+        instruction = "mul.lo.s32" if kind == "s32" else f"{_INSTRUCTIONS[op]}.{kind}"
+        lines = [_SWAP.format(at=at, value=value, instruction=instruction, bits=bits) for at, value in values.items()]
+    operands = [arith.bitcast(ir.IntegerType.get_signless(16), each) for each in run] if bits == 16 else run
+    registers = "l" + {"f32": ",f", "s32": ",r"}.get(kind, ",h") * len(run)
+    text = "\n".join(["{", *lines, "}"])
+    llvm.inline_asm(ir.Type.parse("!llvm.void"), [pointer, *operands], text, registers, has_side_effects=True)
+
+
+def combined(op: str, old: Array, value: Array) -> Array:
+    """The plain form, for Mosaic's interpreter."""
+    return value if op == "replace" else OPERATIONS["add" if op == "dithered" else op](old, value)
+
+
+def _listed(registers: list[str]) -> str:
+    return "{" + ", ".join(registers) + "}" if registers[1:] else registers[0]

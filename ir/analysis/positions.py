@@ -1,0 +1,128 @@
+"""What is known of integer arithmetic on positions: its range, and how it changes between neighbours."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from ..expr import Apply, Const, Expr, Index, Read, Ref
+from ..schedule import Assign, Kernel
+from ..types import LARGEST_SIZE, DType
+from ..walk import postorder, refs_in, replace
+
+_MONOTONIC: dict[str, Callable[[int, int], int]] = {  # in each operand, so that the extremes are at the corners
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "floordiv": operator.floordiv,
+    "min": min,
+    "max": max,
+}
+
+
+def range_of(expr: Expr) -> tuple[int, int] | None:
+    """The least and the greatest value of some arithmetic on positions, unless it could wrap."""
+    ranges: dict[Expr, tuple[int, int]] = {}
+    for node in postorder([expr]):
+        match node:
+            case Const(int(value)):
+                ends = [value]
+            case Index(axis) if axis.size:
+                ends = [0, axis.size - 1]
+            case Apply("mod", (_, Const(int(divisor)))) if divisor > 0:
+                ends = [0, divisor - 1]
+            case Apply(op, (left, right)) if op in _MONOTONIC and (op != "floordiv" or ranges[right][0] > 0):
+                ends = [_MONOTONIC[op](one, other) for one in ranges[left] for other in ranges[right]]
+            case _:
+                return None
+        if not -LARGEST_SIZE <= min(ends) <= max(ends) <= LARGEST_SIZE:
+            return None
+        ranges[node] = min(ends), max(ends)
+    return ranges[expr]
+
+
+def row_shift(place: Read, sides: tuple[Index, ...]) -> Expr | None:
+    """If a tile is a block of its array, what is added to its rows: `dx` in `a[x + dx, c]`, and 0 in `a[x, c]`."""
+    pairs = [
+        (each, size) for each, size in zip(place.args, place.tensor.shape, strict=True) if set(sides) & set(each.free)
+    ]
+    if len(pairs) != len(sides) or any(
+        each is not index or index.axis.size > size for index, (each, size) in zip(sides[1:], pairs[1:], strict=True)
+    ):
+        return None
+    (rows, length), ends = pairs[0], range_of(pairs[0][0])
+    if ends is None or not 0 <= ends[0] <= ends[1] < length:
+        return None
+    match rows:
+        case Apply("add", (index, shift)) if index is sides[0] and set(sides).isdisjoint(shift.free):
+            return shift
+        case Apply("add", (shift, index)) if index is sides[0] and set(sides).isdisjoint(shift.free):
+            return shift
+    return Const(0) if rows is sides[0] else None
+
+
+class _Lengths(NamedTuple):
+    """Of aligned runs along an index. One of 0 has no end, which suits `math.gcd`."""
+
+    equal: int
+    consecutive: int = 1  # such a run starts at a multiple of its length
+
+
+class Runs:
+    """In `table[ids[i // 128], i % 128]`, each 128 neighbours along `i` have one id, and lie side by side."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        statements = (each for stage in kernel.stages for each in stage.statements)
+        self._assigned = {each.target: each.value for each in statements if isinstance(each, Assign)}
+        self._known: dict[tuple[Expr, Index], _Lengths] = {}
+
+    def equal(self, values: Iterable[Expr], index: Index) -> int:
+        """How many neighbours along the index share all these values."""
+        return math.gcd(*(self._lengths(self.written_out(each), index).equal for each in values))
+
+    def contiguous(self, place: Read, index: Index) -> int:
+        """How many are also aligned neighbours in the array, and inside it."""
+        *others, last = [each for each, size in zip(place.args, place.tensor.shape, strict=True) if size > 1] or [index]
+        last, pitch = self.written_out(last), next((size for size in reversed(place.tensor.shape) if size > 1), 1)
+        if (ends := range_of(last)) is None or not 0 <= ends[0] <= ends[1] < pitch:
+            return 1
+        return math.gcd(self._lengths(last, index).consecutive, self.equal(others, index), pitch)
+
+    def written_out(self, position: Expr) -> Expr:
+        """With the formula of each buffer of integers in its place."""
+        if isinstance(position, Index):
+            return position
+        refs = (ref for ref in refs_in([position]) if ref.stored is DType.I32 and ref in self._assigned)
+        return replace([position], {ref: self.written_out(self._assigned[ref]) for ref in refs})[position]
+
+    def _lengths(self, value: Expr, index: Index) -> _Lengths:
+        for node in postorder([value], skip=lambda node: (node, index) in self._known):
+            self._known[node, index] = self._of_node(node, index)
+        return self._known[value, index]
+
+    def _of_node(self, node: Expr, index: Index) -> _Lengths:
+        if index not in node.free or node is index:
+            return _Lengths(equal=1, consecutive=0) if node is index else _Lengths(equal=0)
+        if isinstance(node, Ref):
+            return _Lengths(equal=1)
+        args = [self._known[arg, index] for arg in node.args]
+        equal = math.gcd(*(each.equal for each in args))
+        match node:
+            case Apply("floordiv", (_, Const(int(divisor)))) if divisor > 0:
+                return _Lengths(max(equal, math.gcd(args[0].consecutive, divisor)))
+            case Apply("mod", (_, Const(int(divisor)))) if divisor > 0:
+                return _Lengths(equal, math.gcd(args[0].consecutive, divisor))
+            case Apply("add", (left, right)):
+                sums = ((args[0], args[1], right), (args[1], args[0], left))
+                return _Lengths(equal, max(math.gcd(a.consecutive, b.equal, _factor(step)) for a, b, step in sums))
+        return _Lengths(equal)
+
+
+def _factor(value: Expr) -> int:
+    """Something that it is always a multiple of."""
+    match value:
+        case Const(int(factor)) | Apply("mul", (_, Const(int(factor))) | (Const(int(factor)), _)):
+            return abs(factor)
+    return 1

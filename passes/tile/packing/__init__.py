@@ -1,0 +1,58 @@
+"""Brings a product's arrays into the forms that the engines take, where the model says that this is faster.
+
+`operands.py` packs an operand ahead of the product, and `padding.py` lengthens the axes that leave rows unaligned.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from ....ir.graph import Nest
+from ....ir.target import Target
+from ....ir.types import Names, Tensor
+from ...cost import MODEL_ERROR
+from ..estimates import Estimate, estimate
+from ..views import MergedAxis
+from .operands import Pack, possible_packs, reading
+from .padding import padded
+
+
+@dataclass(frozen=True)
+class Packing:
+    packs: Mapping[Tensor, Pack]
+    nest: Nest  # that reads them
+    trims: list[Nest]  # that cut the padding off its results
+    estimate: Estimate  # of them all
+
+
+def cheapest_packing(
+    plain: Packing, target: Target, names: Names, merged_axis: MergedAxis, tiled: Collection[str]
+) -> Packing:
+    """`plain` has no packs, and stays unless another beats it beyond the model's error."""
+    cost = functools.partial(estimate, target=target)
+
+    def with_packs(nest: Nest, trims: list[Nest]) -> Packing:
+        """It starts from packing all that could gain, and takes back each that does not."""
+        packs = dict(possible_packs(nest, target, names, merged_axis))
+        own = {tensor: cost(pack.nest) for tensor, pack in packs.items()}
+        trimming = list(map(cost, trims))
+
+        def packing(chosen: Mapping[Tensor, Pack]) -> Packing:
+            if not chosen and nest is plain.nest:
+                return plain
+            main = reading(nest, chosen)
+            return Packing(chosen, main, trims, sum((*map(own.__getitem__, chosen), *trimming), start=cost(main)))
+
+        best = packing(packs)
+        for tensor in sorted(packs, key=lambda each: -each.size_bytes) if len(packs) > 1 else ():
+            without = packing({each: pack for each, pack in best.packs.items() if each != tensor})
+            best = without if without.estimate <= best.estimate else best
+        return best
+
+    best = plain
+    for nest, trims in filter(None, [(plain.nest, []), padded(plain.nest, target, names, merged_axis, tiled)]):
+        if (other := with_packs(nest, trims)).estimate.beats(best.estimate, MODEL_ERROR):
+            best = other
+    return best

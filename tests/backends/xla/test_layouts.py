@@ -1,0 +1,152 @@
+"""Every layout and packing that the cost model may choose for a GPU gives the same results."""
+
+import headrace as hr
+import pytest
+from generated import run_generated, runs
+from headrace.backends.reference.interpreter import interpret
+from headrace.backends.xla.targets import HOPPER
+from headrace.passes.cost import tiles_in
+from headrace.passes.tile import estimates, packing
+from support import assert_agrees, draw_inputs, graph, scheduled
+
+FLAT = {
+    "a short last axis": """axis n = 50, y = 7, c = 3
+def f(x: f32[n, y, c], mean: f32[c], scale: bf16[n]) -> (f32[n, y, c], bf16[n, y, c]):
+    return (x - mean) * scale, x * index(y)""",
+    "a window": """axis n = 30, y = 12, x = 8, y2 = 6, x2 = 4, dy = 2, dx = 2
+def f(a: f32[n, y, x]) -> f32[n, y2, x2]:
+    return Reduce(max, split(split(a, y, (y2, dy)), x, (x2, dx)), (dy, dx))""",
+    "rows from data": """axis bag = 100, item = 3, row = 9, dim = 24
+def f(table: bf16[row, dim], ids: i32[bag, item]) -> f32[bag, dim]:
+    return sum(Gather(table, ids - 1, row) * 1.0, item)""",
+    "a total": """axis n = 130, kind = 20
+def f(z: f32[n, kind], label: i32[n]) -> f32:
+    return sum(where(index(kind) == label, 3 * z, z * z), (n, kind))""",
+    "sums around a kept axis": """axis n = 12, c = 3, pixel = 44
+def f(x: f32[n, c, pixel]) -> f32[c]:
+    return sum(x * x, (n, pixel))""",
+    "small products": """axis n = 40, i = 4, j = 4, k = 3
+def f(a: f32[n, i, k], b: f32[n, k, j]) -> f32[n, i, j]:
+    return MM(a, b, k) + 1""",
+    "integer products": """axis i = 70, j = 20, k = 5
+def f(a: i32[i, k], b: i32[k, j]) -> i32[i, j]:
+    return MM(a - 4, b, k)""",
+    "a permutation": """axis n = 9, one = 1, pixel = 52, c = 3
+def f(x: bf16[n, one, pixel, c]) -> bf16[n, c, one, pixel]:
+    return x""",
+    "shifts past the ends": """axis y = 33, x = 36
+def f(a: f32[y, x]) -> f32[y, x]:
+    return Gather(a, index(x) + 4, x) - Gather(a, index(y) - 1, y) + Gather(a, index(x) // 2, x)""",
+    "distances": """axis q = 70, p = 40, dim = 5
+def f(a: f32[q, dim], b: f32[p, dim]) -> f32[q, p]:
+    return sum(abs(a - b), dim)""",
+}
+PADDED = {
+    "every side": """axis m = 70, k = 77, n = 67
+def f(x: bf16[m, k], w: bf16[k, n], bias: bf16[n]) -> bf16[m, n]:
+    return relu(MM(x, w, k) + bias + index(n) / 64)""",
+    "operands that are not 0 at 0": """axis m = 64, k = 35, n = 64
+def f(x: bf16[m, k], w: bf16[n, k]) -> f32[m, n]:
+    return MM(exp(x), 1 / (2 + abs(w)), k)""",
+    "f32": """axis m = 64, k = 33, n = 65
+def f(x: f32[m, k], w: f32[k, n]) -> f32[m, n]:
+    return MM(x, w, k) - 1""",
+    "attention": """axis s = 64, t = 128, d = 36
+def f(q: bf16[s, d], k: bf16[t, d], v: bf16[t, d]) -> bf16[s, d]:
+    return MM(softmax(MM(q, k, d) / 6, t), v, t)""",
+}
+CONVOLUTION = """axis n = 2, t = 110, t2 = 108, tap = 3, c_in = 64, c_out = 64
+def f(a: bf16[n, t, c_in], w: bf16[tap, c_in, c_out]) -> bf16[n, t2, c_out]:
+    return relu(MM(Gather(a, index(t2) + index(tap), t), w, (tap, c_in)))
+"""
+
+
+def force_layout(monkeypatch, number):
+    """Of those that can be generated. The last is the flat one."""
+
+    def pick(layouts):
+        possible = [each for each in layouts if not each.estimate.falls_back] or layouts
+        return possible[number % len(possible)]
+
+    monkeypatch.setattr(estimates, "_may_gain_by_flattening", lambda _: True)
+    monkeypatch.setattr(estimates, "_best", pick)
+
+
+def interpreted(text):
+    arrays, schedule = draw_inputs(program := graph(text)), scheduled(graph(text), HOPPER)
+    assert_agrees(interpret(schedule, arrays, HOPPER)[0], program, arrays)
+    return schedule
+
+
+def generated(text, **options):
+    arrays = draw_inputs(program := graph(text))
+    assert_agrees(run_generated(text, arrays, **options), program, arrays)
+
+
+@pytest.mark.parametrize("case", FLAT)
+def test_flattening_keeps_the_meaning(monkeypatch, case):
+    force_layout(monkeypatch, -1)
+    kernel = interpreted(FLAT[case]).kernels[0]
+    assert any("_" in axis.name for axis in tiles_in(kernel))
+
+
+@runs
+@pytest.mark.parametrize("number", [-1, pytest.param(-2, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("case", FLAT)
+def test_a_layout_is_generated(monkeypatch, case, number):
+    force_layout(monkeypatch, number)
+    generated(FLAT[case])
+
+
+@pytest.mark.parametrize("case", PADDED)
+def test_padding_keeps_the_meaning(monkeypatch, case):
+    monkeypatch.setattr(packing, "MODEL_ERROR", 0)
+    assert any(axis.name.endswith("_padded") for axis in interpreted(PADDED[case]).axes)
+
+
+@runs
+@pytest.mark.parametrize("case", PADDED)
+def test_a_padded_product_is_generated(monkeypatch, case):
+    monkeypatch.setattr(packing, "MODEL_ERROR", 0)
+    generated(PADDED[case])
+
+
+def test_an_axis_with_a_given_tile_is_not_padded(monkeypatch):
+    monkeypatch.setattr(packing, "MODEL_ERROR", 0)
+    schedule = scheduled(graph(PADDED["every side"]), HOPPER, tile={"n": 64})
+    assert [axis.name for axis in schedule.axes if "padded" in axis.name] == ["k_padded"]
+
+
+@runs
+def test_the_copy_engine_brings_rows_at_an_offset():
+    assert "shared a_tile" in hr.jit(hr.parse(CONVOLUTION), target="hopper").lower().plan()
+    generated(CONVOLUTION)
+
+
+OWN_COMBINERS = {
+    "one part": "Reduce(logaddexp, x, c, init=-inf)",
+    "three parts": "moments(x + 100)",
+    "integers": "Reduce(bits, cast(100 * x, i32), c, init=0) * 1.0",
+}
+_COMBINING = """axis r = 3, c = 200
+def logaddexp(a, b):
+    return max(a, b) + log1p(exp(-abs(a - b)))
+def bits(a, b):
+    return a ^ b
+def chan(one, other):
+    (n, m, s), (n2, m2, s2) = one, other
+    return n + n2, m + (m2 - m) * n2 / (n + n2), s + s2 + (m2 - m) ** 2 * n * n2 / (n + n2)
+def moments(x):
+    n, m, s = Reduce(chan, (1 + 0 * x, x, 0 * x), c, init=(0, 0, 0))
+    return s / n
+def f(x: f32[r, c]) -> f32[r]:
+    return """
+
+
+@runs
+@pytest.mark.parametrize("width", [7, 200, 5000])
+@pytest.mark.parametrize("case", OWN_COMBINERS)
+def test_a_combiner_of_ones_own(case, width):
+    text = _COMBINING + OWN_COMBINERS[case]
+    arrays = draw_inputs(program := graph(text, sizes={"c": width}))
+    assert_agrees(run_generated(text, arrays), program, arrays)

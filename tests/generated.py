@@ -1,0 +1,24 @@
+"""Runs generated GPU kernels: on a GPU, or else in Mosaic's interpreter."""
+
+import headrace as hr
+import jax
+import pytest
+
+HAS_MOSAIC = jax.__version_info__ >= (0, 11, 2)
+HAS_GPU = jax.default_backend() == "gpu"
+lowers = pytest.mark.skipif(not HAS_MOSAIC, reason="needs JAX 0.11.2")
+runs = pytest.mark.skipif(
+    not (HAS_MOSAIC and HAS_GPU) and jax.__version_info__ < (0, 12), reason="needs a GPU or JAX 0.12"
+)
+
+
+def run_generated(text, arrays, entry=None, may_race=False, **options):
+    """On a GPU, or else in the interpreter, where a race is an error. Nothing may fall back."""
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    interpreter = None if HAS_GPU else plgpu.InterpretGPUParams(detect_races=not may_race, on_race="raise")
+    with plgpu.force_gpu_interpret_mode(interpreter):
+        function = hr.jit(hr.parse(text, entry=entry), target="hopper", **options)
+        lowered = function.lower(*arrays)
+        assert {kernel.emitter for kernel in lowered.kernels} == {"mosaic_gpu"}, lowered.remarks
+        return function(*arrays)
