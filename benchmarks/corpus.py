@@ -28,7 +28,8 @@ def main() -> int:
     arguments = parser.parse_args()
     chosen = [each for each in PROGRAMS if not arguments.names or {each.stem, each.parent.name} & {*arguments.names}]
     jobs = [Job(each.stem, each.read_text(encoding="utf-8"), has_peer=True) for each in chosen]
-    results = dict(zip(chosen, run_jobs(jobs), strict=True))
+    by_name = {each.name: each for each in run_jobs(jobs)}
+    results = {each: by_name[each.stem] for each in chosen}
     if arguments.json:
         arguments.json.write_text(json.dumps([dataclasses.asdict(each) for each in results.values()]))
 
@@ -38,6 +39,8 @@ def main() -> int:
         + "|"
     )
     for path, result in results.items():
+        if not result.failure and not result.peer_seconds:
+            result.failure = f"{result.seconds * 1e6:,.0f} | not compiled in time"
         if not result.failure and not result.error <= tolerance(hr.load(path).elaborate()):
             result.failure = f"its error is {result.error:.1e}"
         print(f"| `{path.stem}` | {result.failure[:200] or _row(result)} |")

@@ -11,7 +11,8 @@ import queue
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +24,7 @@ from headrace.passes.fuse.rounding import retyped
 
 CALLS = 5
 _PATIENCE = 20  # seconds for one program to be timed
+_PEER_PATIENCE = 40  # and for its peer to be compiled: XLA takes minutes over some reductions
 _MOST_PROCESSES = 15
 _LONGEST_CALL = 0.02  # seconds; a slower one is made just once
 
@@ -43,12 +45,13 @@ class Result:
     device: str = ""
     kernels: list[dict[str, Any]] = field(default_factory=list)  # their reports, and the `seconds` of generated ones
     seconds: float = 0
-    peer_seconds: float = 0
+    peer_seconds: float = 0  # stays 0 without a peer
     compile_seconds: float = 0
     error: float = 0
 
 
-def run_jobs(jobs: Sequence[Job]) -> list[Result]:
+def run_jobs(jobs: Sequence[Job]) -> Iterator[Result]:
+    """Gives a result for each, as it comes."""
     os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"  # or each process would keep its largest arrays' memory
     context, count = multiprocessing.get_context("spawn"), min(len(os.sched_getaffinity(0)), _MOST_PROCESSES, len(jobs))
     waiting, results, compiled, turn = context.Queue(), context.Queue(), context.Barrier(count), context.Lock()
@@ -57,14 +60,17 @@ def run_jobs(jobs: Sequence[Job]) -> list[Result]:
     workers = [context.Process(target=_work, args=(waiting, results, compiled, turn)) for _ in range(count)]
     for each in workers:
         each.start()
-    by_name = {job.name: Result(job.name, failure="it hung, or its process died") for job in jobs}
-    with contextlib.suppress(queue.Empty):
-        for number in range(len(jobs)):
-            result = results.get(timeout=_PATIENCE * (1 if number else 10))
-            by_name[result.name] = result
-    for each in workers:
-        each.kill()
-    return list(by_name.values())
+    missing = {job.name for job in jobs}
+    try:
+        while missing:
+            result = results.get(timeout=_PATIENCE * (1 if len(missing) < len(jobs) else 20))
+            missing.remove(result.name)
+            yield result
+    except queue.Empty:
+        yield from (Result(name, failure="it hung, or its process died") for name in missing)
+    finally:
+        for each in workers:
+            each.kill()
 
 
 def _work(waiting: Any, results: Any, compiled: Any, turn: Any) -> None:
@@ -96,10 +102,16 @@ def _compiled(job: Job, result: Result) -> tuple[Result, Callable[[], None]]:
     result.compile_seconds, result.device = time.perf_counter() - start, jax.devices()[0].device_kind
     graph, ours = lowered._compilation.first, lowered._compilation.executable
     make_inputs = jax.jit(functools.partial(_inputs, graph)).lower(0).compile()
-    if job.has_peer:
+
+    def peers() -> tuple[Any, Any, Any]:
         shapes = make_inputs.out_info
         peer, wide = (jax.jit(Tracing(each, {}).run).lower(*shapes).compile() for each in (graph, _widened(graph)))
-        distance = jax.jit(_distance).lower(*[wide.out_info[0]] * 2).compile()
+        return peer, wide, jax.jit(_distance).lower(*[wide.out_info[0]] * 2).compile()
+
+    peer = wide = distance = None
+    with contextlib.suppress(TimeoutError):
+        if job.has_peer:
+            peer, wide, distance = ThreadPoolExecutor(1).submit(peers).result(_PEER_PATIENCE)
 
     def measure() -> None:
         inputs = make_inputs(0)
@@ -107,7 +119,7 @@ def _compiled(job: Job, result: Result) -> tuple[Result, Callable[[], None]]:
         result.seconds = sum(times.values())
         for kernel in result.kernels:
             kernel["seconds"] = times.get(f"headrace_{kernel['name']}")
-        if job.has_peer:
+        if peer:
             result.peer_seconds = sum(_kernel_seconds(lambda: peer(*inputs)).values())
             result.error = float(distance(ours(inputs), wide(*inputs)[0]))
 

@@ -5,20 +5,29 @@ from __future__ import annotations
 from ...ir.analysis.products import Product
 from ...ir.expr import Read, free_in, positions_in
 from ...ir.target import Target
+from ...ir.types import Tensor
 from .block_time import norm
+
+_TILE = 128  # each side of its tiles, about
 
 
 def library_seconds(product: Product, target: Target) -> float:
-    """It runs near the roofline at any shape, once the arrays whose rows are not aligned have been padded."""
+    """It runs near the roofline at any shape. But where rows are not aligned, its threads move every element."""
     timings, dot = target.timings, product.dot
     assert timings
-    arrays = [each.tensor for each in (*dot.args, product.result) if isinstance(each, Read)]
-    rate = timings.matrix_flops_per_second if dot.precision.is_narrow else 2 * timings.instructions_per_second
-    times = (
-        2 * positions_in(free_in(dot.args)) / rate,
-        sum(each.size_bytes for each in arrays) / target.dram_bytes_per_second,
+    arrays, terms = (
+        [each for each in (*dot.args, product.result) if isinstance(each, Read)],
+        positions_in(free_in(dot.args)),
     )
-    alignment = target.staging.row_alignment_bytes
-    padded = [each for each in arrays if each.shape and each.shape[-1] * each.dtype.size_bytes % alignment]
-    copying = sum(target.launch_seconds + 2 * each.size_bytes / target.dram_bytes_per_second for each in padded)
-    return target.launch_seconds + norm(timings.overlap * 2, *times) + copying
+    odd = [each for each in arrays if _row_bytes(each.tensor) % target.staging.row_alignment_bytes]
+    moves = sum(max(positions_in(each.free), 0 if each is product.result else terms / _TILE) for each in odd)
+    rate = timings.matrix_flops_per_second if dot.precision.is_narrow else 2 * timings.instructions_per_second
+    computing = norm(
+        timings.overlap, 2 * terms / rate, moves * timings.unstaged_instructions / timings.instructions_per_second
+    )
+    moving = sum(each.tensor.size_bytes for each in arrays) / target.dram_bytes_per_second
+    return target.launch_seconds + norm(2 * timings.overlap, computing, moving)
+
+
+def _row_bytes(tensor: Tensor) -> int:
+    return tensor.shape[-1] * tensor.dtype.size_bytes if tensor.shape else 0

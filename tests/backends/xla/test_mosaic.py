@@ -471,7 +471,7 @@ def test_the_code_follows_the_schedule():
 
 def test_a_fall_back_is_in_the_report_and_gives_the_meaning():
     text = matmul("m, k", "k, n", "m, n", "i32")
-    function = hr.jit(hr.parse(text), target="hopper")
+    function = hr.jit(hr.parse(text), target="hopper", tile={"m": 64})
     lowered, arrays = function.lower(), draw_inputs(graph(text))
     assert [kernel.emitter for kernel in lowered.kernels] == ["lax"]
     assert ("at full precision" if HAS_MOSAIC else "takes JAX 0.11.2") in lowered.remarks[0]

@@ -52,14 +52,22 @@ class Places:
     row_length: int
     offsets: Array
     layout: Any
-    are_runs: bool  # whether the neighbours that a thread holds together are aligned neighbours in the array too
-    are_same: bool  # or all the same element
+    held: int  # the neighbours along the last side that a thread holds together
+    step: int | None  # between their offsets, if it is always 0 or always 1; then only the first is looked at
+
+    @property
+    def as_followed(self) -> Array:
+        """The offsets that the threads use."""
+        if self.step is None:
+            return self.offsets
+        firsts = self.offsets.reshape(-1, self.held)[:, :1]
+        return jnp.where(firsts < 0, -1, firsts + self.step * jnp.arange(self.held)).reshape(self.offsets.shape)
 
 
 def gather(array: Any, places: Places) -> Array:
     """The elements at these places, which must all lie inside the array."""
     if is_interpreted():
-        return array[...].reshape(-1, places.row_length)[places.row, places.offsets]
+        return array[...].reshape(-1, places.row_length)[places.row, places.as_followed]
 
     @plgpu.inline_mgpu(  # type: ignore[untyped-decorator]
         arg_types=(_READ_ONLY, plgpu.Layout.WG_SPLAT(()), places.layout),
@@ -71,9 +79,9 @@ def gather(array: Any, places: Places) -> Array:
 
         def run(register: Any) -> Any:
             kind = ir.VectorType.get(register.type.shape, line.type.element_type)
-            if places.are_runs:
+            if places.step == 1:
                 return vector.load(kind, line, [_index(lanes(register)[0])])
-            if places.are_same:
+            if places.step == 0:
                 return vector.broadcast(kind, memref.load(line, [_index(lanes(register)[0])]))
             return vector.from_elements(kind, [memref.load(line, [_index(each)]) for each in lanes(register)])
 
@@ -86,7 +94,7 @@ def gather(array: Any, places: Places) -> Array:
 def scatter(array: Any, places: Places, values: Array, atomic: str | None) -> None:
     """Stores the values whose offsets are not negative, or has the memory combine them with its own."""
     if is_interpreted():
-        offsets, values = places.offsets.reshape(-1), values.reshape(-1)
+        offsets, values = places.as_followed.reshape(-1), values.reshape(-1)
         order = jnp.argsort(offsets < 0)
 
         def store_one(number: Array, _: None) -> None:
@@ -104,13 +112,13 @@ def scatter(array: Any, places: Places, values: Array, atomic: str | None) -> No
         line = _line(target, row, places.row_length)
         salts = itertools.count()
         for where, what in zip(offsets.registers.flat, elements.registers.flat, strict=True):
-            for offset, value in zip(lanes(where), [what] if places.are_runs else lanes(what), strict=False):
+            for offset, value in zip(lanes(where), [what] if places.step == 1 else lanes(what), strict=False):
                 with mosaic.when(arith.cmpi(arith.CmpIPredicate.sge, offset, mosaic.c(0, offset.type))):
                     if atomic and atomic != "replace":
                         pointer = mosaic.utils.memref_ptr(mosaic.memref_slice(line, mosaic.ds(_index(offset), 1)))
-                        combine(atomic, pointer, lanes(value) if places.are_runs else [value], next(salts))
+                        combine(atomic, pointer, lanes(value) if places.step == 1 else [value], next(salts))
                     else:
-                        (vector.store if places.are_runs else memref.store)(value, line, [_index(offset)])
+                        (vector.store if places.step == 1 else memref.store)(value, line, [_index(offset)])
 
     store(array, places.row, *(plgpu.layout_cast(each, places.layout) for each in (places.offsets, values)))
 

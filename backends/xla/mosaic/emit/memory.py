@@ -123,5 +123,6 @@ def _places(transfer: Transfer, here: Registers) -> Places:
         padded, offsets = dims, here.apply("where", [is_inside, offsets, Tile((), jnp.int32(-1))], dims)
     offsets = here.covering(offsets, padded, Const(-1 if transfer.is_store else 0))
     row = row_major(transfer.positions[:leading], shape[:leading]).array
-    are_same = bool(here.plan.held_among(transfer.repeats, transfer.dims[-1], here.rows))
-    return Places(row, math.prod(shape[leading:]), offsets.array, here.layout(dims), run > 1, are_same)
+    are_same = (here.plan.held_among(transfer.repeats, transfer.dims[-1], here.rows) or 1) > 1
+    step, held = 1 if run > 1 else 0 if are_same else None, here.plan.held_together(dims[-1], here.rows)
+    return Places(row, math.prod(shape[leading:]), offsets.array, here.layout(dims), held, step)

@@ -146,9 +146,13 @@ class Plan:
         is_even = math.gcd(transfer.pitch, dims[-1].axis.size, self.shapes.tiles[dims[-1]]) % 2 == 0  # pairs align
         return 2 if transfer.is_contiguous and dims[-1] is not rows and is_even else None
 
+    def held_together(self, index: Index, rows: Index | None) -> int:
+        """How many neighbours along an index lie in one of a thread's registers."""
+        return self.vector_width(index) if rows is None else 1 if index is rows else 2
+
     def held_among(self, run: int, index: Index, rows: Index | None) -> int | None:
-        """How many neighbours a thread holds together, if they always lie within one run of this length."""
-        held = self.vector_width(index) if rows is None else 1 if index is rows else 2
+        """As many, if they always lie within one run of this length."""
+        held = self.held_together(index, rows)
         return None if math.gcd(run, index.axis.size, self.shapes.tiles[index]) % held else held
 
     def _can_prefetch(self, load: Transfer) -> bool:
