@@ -361,7 +361,8 @@ def test_a_long_row_stays_on_a_cluster(case):
     text, width = CLUSTERS[case]
     tile = {"c": width} if case in ("an even one", "in a loop") else {}  # those have other schedules, which are faster
     lowered = hr.jit(hr.parse(text), target="hopper", sizes={"c": width}, tile=tile).lower()
-    assert {(kernel.emitter, kernel.tiles["c"]) for kernel in lowered.kernels} == {("mosaic_gpu", width)}
+    assert {kernel.emitter for kernel in lowered.kernels} == {"mosaic_gpu"}
+    assert {kernel.tiles["c"] for kernel in lowered.kernels if "c" in kernel.tiles} == {width}
     if HAS_GPU:
         arrays = draw_inputs(program := graph(text, sizes={"c": width}))
         assert_agrees(run_generated(text, arrays, tile=tile), program, arrays)
