@@ -3,6 +3,7 @@
 import headrace as hr
 import jax
 import pytest
+from headrace.passes.tile import estimates
 
 HAS_MOSAIC = jax.__version_info__ >= (0, 11, 2)
 HAS_GPU = jax.default_backend() == "gpu"
@@ -22,3 +23,14 @@ def run_generated(text, arrays, entry=None, may_race=False, **options):
         lowered = function.lower(*arrays)
         assert {kernel.emitter for kernel in lowered.kernels} == {"mosaic_gpu"}, lowered.remarks
         return function(*arrays)
+
+
+def force_layout(monkeypatch, number):
+    """Of those that can be generated. The last is the flat one."""
+
+    def pick(layouts):
+        possible = [each for each in layouts if not each.estimate.falls_back] or layouts
+        return possible[number % len(possible)]
+
+    monkeypatch.setattr(estimates, "_may_gain_by_flattening", lambda _: True)
+    monkeypatch.setattr(estimates, "_best", pick)

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from ...ir.analysis.counts import Work
+from ...ir.analysis.summation import is_long_sum
 from ...ir.errors import Error
 from ...ir.expr import Apply, Expr, Index, Ref
 from ...ir.schedule import Assign, Buffer, Combine, Engine, Interval, Kernel, Range, Send, Statement, Store
-from ...ir.summation import is_long_sum
 from ...ir.types import DType, Tensor
 from ..evaluator import Array, Tile, Window
 from ..memory import UNCHECKED_BYTES, require_memory

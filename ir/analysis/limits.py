@@ -9,10 +9,10 @@ from ..errors import Refusal, Unsupported
 from ..expr import Apply, Dot, Index, Reduce, positions_in
 from ..graph import Nest
 from ..schedule import Combine, Control, Controller, Kernel, Stage, Store, extents_under
-from ..summation import MOST_DITHERED_TERMS, terms_of
 from ..target import Limits, Target
 from ..types import LARGEST_SIZE, DType
 from ..walk import postorder, reads_in
+from .summation import MOST_DITHERED_TERMS, terms_of
 from .tile_shapes import TileShapes
 
 
@@ -40,10 +40,10 @@ def is_atomic(nest: Nest, target: Target) -> bool:
     return not (is_plain or (store.is_slice and store.op == "replace") or _atomic_refusal(store, target.limits))
 
 
-def _atomic_refusal(scatter: Combine, limits: Limits) -> str | None:
+def _atomic_refusal(scatter: Combine, limits: Limits, kernel: Kernel | None = None) -> str | None:
     if scatter.op != "replace" and scatter.tensor.dtype not in limits.atomic_types:
         return f"it scatters by '{scatter.op}' into {scatter.tensor.dtype}, which the memory cannot do itself"
-    if terms_of(scatter) > MOST_DITHERED_TERMS:
+    if terms_of(scatter, kernel) > MOST_DITHERED_TERMS:
         return f"it may add over {MOST_DITHERED_TERMS:,} terms to one element, too many for f32"
     return (
         None if scatter.op != "replace" or positions_in(scatter.indices) <= LARGEST_SIZE else "it has too many updates"
@@ -58,7 +58,7 @@ def _check_contents(kernel: Kernel, limits: Limits) -> None:
         if not limits.atomic_types:
             raise Unsupported("it scatters")
         is_slice = scatter.is_slice and scatter.op == "replace"
-        if not is_slice and (refusal := _atomic_refusal(scatter, limits)):
+        if not is_slice and (refusal := _atomic_refusal(scatter, limits, kernel)):
             raise Unsupported(refusal)
         if not is_slice and kernel.top.control is not Control.PARALLEL:
             raise Unsupported("its schedule scatters in order")

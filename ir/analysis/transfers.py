@@ -8,10 +8,12 @@ from dataclasses import dataclass, replace
 from ..errors import Unsupported
 from ..expr import Expr, Index, Read, Ref
 from ..schedule import Buffer, Combine, Control, Engine, Kernel, Stage, Store
-from ..summation import is_long_sum
 from ..target import Target
 from ..types import Tensor
 from .positions import Runs, row_shift
+from .summation import is_long_sum
+
+WARP = 32  # threads that make one access together
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +79,7 @@ def transfers_of(kernel: Kernel, tiles: Mapping[Index, int], target: Target) -> 
                 transfer = replace(transfer, run=run, repeats=repeats, shift=shift)
             if isinstance(each, Combine) and not (each.is_slice and each.op == "replace"):
                 is_narrow = {load.dtype.is_narrow for load in kernel.loads if load.dtype.is_float} == {True}
-                atomic = "dithered" if is_long_sum(each, is_narrow) else each.op
+                atomic = "dithered" if is_long_sum(each, kernel, is_narrow) else each.op
                 transfer = replace(transfer, atomic=atomic, is_staged=False)
             yield transfer
 

@@ -12,8 +12,8 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from ...ir.analysis.summation import most_plain_terms
 from ...ir.expr import Const, Dot, Expr, Index, Reduction, apply, apply_all, combiner_of, positions_in
-from ...ir.summation import most_plain_terms
 from ...ir.types import Axis, DType
 from ...ir.walk import postorder
 from ..cost.kernel_time import Tiles

@@ -6,7 +6,7 @@ import functools
 import math
 from dataclasses import dataclass, field
 
-from ...ir.analysis.limits import beyond_limits
+from ...ir.analysis.limits import beyond_limits, is_atomic
 from ...ir.expr import positions_in
 from ...ir.graph import Nest
 from ...ir.options import Options
@@ -73,7 +73,8 @@ def cheapest_layout(
 
     is_free = not any(axis.name in options.tile for axis in formulas.axes)
     found = [tiled(formulas, roles) for roles in layouts_of(formulas, target)[: None if is_free else 1]]
-    if is_free and is_alone and _may_gain_by_flattening(found[0]) and (flat := formulas.flattened()):
+    may_flatten = is_free and (is_atomic(formulas.nest, target) if formulas.nest.scatter else is_alone)
+    if may_flatten and _may_gain_by_flattening(found[0]) and (flat := formulas.flattened()):
         found += [tiled(flat, roles) for roles in layouts_of(flat, target)]
     chosen = _best(found)
     chosen.others.extend(each for each in found if each is not chosen)

@@ -79,8 +79,11 @@ class Formulas:
             if node in self.substitute.origins and new[node].args:
                 self.substitute.origins.setdefault(new[node], self.substitute.origins[node])
         other.lanes, other.results, other.result_views = flattening.flat, [], []
+        other.positions = [new[each] for each in self.positions]
         for result in (dataclasses.replace(each, body=new[each.body]) for each in self.results):
-            if result.indices == parts:
+            if result.indices == parts and self.nest.scatter:
+                result = dataclasses.replace(result, indices=(flattening.flat,))
+            elif result.indices == parts:
                 flat = Tensor(self._names.fresh(f"{result.tensor.name}_flat"), result.tensor.dtype, (axis,))
                 other.result_views.append(View(result.tensor, flat, result.span))
                 result = dataclasses.replace(result, tensor=flat, indices=(flattening.flat,))
@@ -91,7 +94,7 @@ class Formulas:
     def _to_flatten(self) -> tuple[Index, ...]:
         """None, if a reduction would then be repeated for positions that now share it."""
         kept, *others = {each.indices for each in self.results}
-        if others or self.nest.scatter or self.strict_axes:
+        if others or self.is_in_order or self.nest.scatters_a_slice or self.strict_axes:
             return ()
         if any(not set(kept) <= set(each.free) for each in self.reductions):
             return ()

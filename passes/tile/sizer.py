@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from ...ir.analysis.transfers import WARP
 from ...ir.decisions import Decision
 from ...ir.expr import Dot, Ref
 from ...ir.options import Options
@@ -150,19 +151,18 @@ class Sizer:
             self._drafts[key] = _Draft(self.staged(loops), loops.remarks)
         return self._drafts[key]
 
-    def _is_staged(self, ref: Ref, is_copied: bool) -> bool:
+    def _is_staged(self, ref: Ref, is_loaded: bool, is_stored: bool) -> bool:
         """A matrix that is loaded or stored, or a computed operand without the rows, which all the units need."""
         roles = [self._roles.get(index.axis, {Role.BATCH}) for index in ref.indices]
         if sum(Role.BATCH not in each for each in roles) < 2:
             return False
-        if not self._has_products:
-            row_bytes = ref.indices[-1].axis.size * ref.stored.size_bytes
-            return (
-                is_copied
-                and self._target.timings is not None
-                and row_bytes % self._target.staging.row_alignment_bytes == 0
-            )
-        return is_copied or (ref.stored.is_narrow and not any(Role.ROWS in each for each in roles))
+        if self._has_products:
+            return is_loaded or is_stored or (ref.stored.is_narrow and not any(Role.ROWS in each for each in roles))
+        if self._target.timings is None or (is_stored and self.formulas.nest.scatter):
+            return False
+        width = ref.indices[-1].axis.size
+        is_aligned = width * ref.stored.size_bytes % self._target.staging.row_alignment_bytes == 0
+        return (is_loaded and is_aligned) or (is_stored and (is_aligned or width >= WARP))
 
     def _is_split(self, dot: Dot) -> bool:
         limits, axes = self._target.limits, (index.axis for index in (*dot.free, *dot.over))

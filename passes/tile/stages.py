@@ -30,12 +30,12 @@ class StageCutter:
     """Every stage gets the same worker and every buffer one slot; `metapipeline` changes that."""
 
     def __init__(
-        self, loops: LoopBuilder, target: Target, is_staged: Callable[[Ref, bool], bool], has_matrices: bool
+        self, loops: LoopBuilder, target: Target, is_staged: Callable[[Ref, bool, bool], bool], has_matrices: bool
     ) -> None:
         self._has_matrices = has_matrices
         self._loops = loops
         self._target = target
-        self._is_staged = is_staged  # of a buffer, given whether the copy engine fills or empties it
+        self._is_staged = is_staged  # of a buffer, given whether it is loaded, and whether it is stored
         self._stage_names = Names(loops.taken)
 
     def controller(self, block: Block) -> Controller:
@@ -46,10 +46,12 @@ class StageCutter:
         labels = self._hand_over([run for run in runs if isinstance(run, list) and engine_for(run[0]) is Engine.VECTOR])
         body = tuple(self.controller(run) if isinstance(run, Block) else self._stage(run, labels) for run in runs)
         statements = [statement for run in runs if isinstance(run, list) for statement in run]
-        copied = {each.value if isinstance(each, Store) else each.target for each in statements if _is_copy(each)}
+        stored = {each.value for each in statements if isinstance(each, Store)}
+        loaded = {each.target for each in statements if _is_copy(each) and not isinstance(each, Store)}
 
         def space(ref: Ref) -> str:
-            return (self._target.staging if self._is_staged(ref, ref in copied) else self._target.local).name
+            is_staged = self._is_staged(ref, ref in loaded, ref in stored)
+            return (self._target.staging if is_staged else self._target.local).name
 
         states = tuple(Buffer(ref, space(ref), initial=initial) for ref, initial in block.states.items())
         buffers = tuple(Buffer(each.target, space(each.target)) for each in statements if isinstance(each, Assign))

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ....ir.analysis.summation import is_long_sum, most_plain_terms
 from ....ir.expr import Apply, Combiner, Const, Dot, Expr, Index, Read, Ref
 from ....ir.schedule import Assign, Combine, Control, Controller, Kernel, Stage, Store
-from ....ir.summation import is_long_sum, most_plain_terms
 from ....ir.types import DType, Tensor
 from ....ir.walk import postorder
 from ...evaluator import Array, Tile, Window, aligned, split_dot

@@ -2,11 +2,11 @@
 
 import headrace as hr
 import pytest
-from generated import run_generated, runs
+from generated import force_layout, run_generated, runs
 from headrace.backends.reference.interpreter import interpret
 from headrace.backends.xla.targets import HOPPER
 from headrace.passes.cost import tiles_in
-from headrace.passes.tile import estimates, packing
+from headrace.passes.tile import packing
 from support import assert_agrees, draw_inputs, graph, scheduled
 
 FLAT = {
@@ -61,17 +61,6 @@ def f(a: bf16[n, t, c_in], w: bf16[tap, c_in, c_out]) -> bf16[n, t2, c_out]:
 """
 
 
-def force_layout(monkeypatch, number):
-    """Of those that can be generated. The last is the flat one."""
-
-    def pick(layouts):
-        possible = [each for each in layouts if not each.estimate.falls_back] or layouts
-        return possible[number % len(possible)]
-
-    monkeypatch.setattr(estimates, "_may_gain_by_flattening", lambda _: True)
-    monkeypatch.setattr(estimates, "_best", pick)
-
-
 def interpreted(text):
     arrays, schedule = draw_inputs(program := graph(text)), scheduled(graph(text), HOPPER)
     assert_agrees(interpret(schedule, arrays, HOPPER)[0], program, arrays)
@@ -121,6 +110,26 @@ def test_an_axis_with_a_given_tile_is_not_padded(monkeypatch):
 def test_the_copy_engine_brings_rows_at_an_offset():
     assert "shared a_tile" in hr.jit(hr.parse(CONVOLUTION), target="hopper").lower().plan()
     generated(CONVOLUTION)
+
+
+UNALIGNED = {
+    "a product": ("MM(x, w, k)", "bf16[m, n]", {"n": 128}),
+    "a product, transposed": ("MM(x, w, k)", "f32[n, m]", {"n": 128}),
+    "an axis in between": ("MM(x, w, k) + index(two)", "f16[m, two, n]", {"n": 64}),
+    "bools": ("MM(floor(x), floor(w), k) > 16", "bool[m, n]", {"n": 128}),
+    "a transpose": ("x", "bf16[k, m]", {"k": 64}),
+}
+
+
+@runs
+@pytest.mark.parametrize("case", UNALIGNED)
+def test_unaligned_rows_are_stored_through_shared_memory(case):
+    formula, result, tile = UNALIGNED[case]
+    text = f"""axis m = 9, k = 32, n = 67, two = 2
+def f(x: bf16[m, k], w: bf16[n, k]) -> {result}:
+    return {formula}"""
+    assert "stored by threads" in hr.jit(hr.parse(text), target="hopper", tile=tile).lower().plan()
+    generated(text, tile=tile)
 
 
 OWN_COMBINERS = {

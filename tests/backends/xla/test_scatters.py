@@ -3,7 +3,7 @@
 import headrace as hr
 import numpy as np
 import pytest
-from generated import HAS_GPU, lowers, run_generated, runs
+from generated import HAS_GPU, force_layout, lowers, run_generated, runs
 from headrace.backends.reference.interpreter import interpret
 from headrace.backends.reference.meaning import evaluate
 from headrace.backends.xla.targets import HOPPER
@@ -28,12 +28,17 @@ def f(base: {dtype}[row, c], x: {dtype}[token, c], at: i32[token] = index(token)
 """
 
 
+@pytest.fixture(params=[0, -1], ids=["usual", "flat"])
+def layout(request, monkeypatch):
+    force_layout(monkeypatch, request.param)
+
+
 def by(op):
     return f"Scatter({op}, base, at, x, row)"
 
 
 @pytest.mark.parametrize("text", [*(scatter(by(op), dtype) for op, dtype in KINDS), *map(scatter, OTHERS.values())])
-def test_the_schedule_keeps_the_meaning(text):
+def test_the_schedule_keeps_the_meaning(text, layout):
     arrays, schedule = draw_inputs(program := graph(text)), scheduled(graph(text), HOPPER)
     assert all(kernel.top.control.value == "parallel" for kernel in schedule.kernels)
     assert_agrees(interpret(schedule, arrays, HOPPER)[0], program, arrays)
@@ -41,7 +46,7 @@ def test_the_schedule_keeps_the_meaning(text):
 
 @runs
 @pytest.mark.parametrize("case", OTHERS)
-def test_other_positions_and_updates(case):
+def test_other_positions_and_updates(case, layout):
     arrays = draw_inputs(program := graph(text := scatter(OTHERS[case], width=8)))
     assert_agrees(run_generated(text, arrays, may_race=True), program, arrays)
 
@@ -49,7 +54,7 @@ def test_other_positions_and_updates(case):
 @lowers
 @pytest.mark.parametrize(("tokens", "width"), [(300, 1), (700, 20), (90, 1001), (600, 768)])
 @pytest.mark.parametrize(("op", "dtype"), KINDS)
-def test_each_operation_is_generated(op, dtype, tokens, width):
+def test_each_operation_is_generated(op, dtype, tokens, width, layout):
     text = scatter(by(op), dtype, tokens, width)
     assert {kernel.emitter for kernel in hr.jit(hr.parse(text), target="hopper").lower().kernels} == {"mosaic_gpu"}
     if HAS_GPU:  # the interpreter takes one element at a time
@@ -59,15 +64,15 @@ def test_each_operation_is_generated(op, dtype, tokens, width):
 
 @pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 @pytest.mark.parametrize("op", ["max", "min"])
-def test_a_nan_stays(op):
+def test_a_nan_stays(op, layout):
     base, x, at = draw_inputs(program := graph(text := scatter(by(op))))
-    base[3, 4], base[5, 6], x[7, 8] = np.nan, -np.nan, np.nan
+    base[3, 4], base[5, 6], x[8, 8], x[9, 9] = np.nan, -np.nan, np.nan, -np.nan
     np.testing.assert_array_equal(run_generated(text, [base, x, at]), evaluate(program, [base, x, at])[0])
 
 
 @pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 @pytest.mark.parametrize(("tokens", "width"), [(2**20, 1), (2**20, 8), (2**15, 512)])
-def test_many_like_terms_in_one_place_keep_their_digits(tokens, width):
+def test_many_like_terms_in_one_place_keep_their_digits(tokens, width, layout):
     text = scatter(by("add"), "f32", tokens, width)
     arrays = [np.zeros((37, width), np.float32), np.full((tokens, width), 0.1, np.float32), np.ones(tokens, np.int32)]
     assert worst_error([np.asarray(run_generated(text, arrays))[1]], [np.full(width, tokens / 10)]) < 1e-4

@@ -8,7 +8,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith
 from jaxlib.mlir.dialects import llvm
 
-from .....ir.summation import most_plain_terms
+from .....ir.analysis.summation import most_plain_terms
 from ....evaluator import Array
 from ...common.scalars import OPERATIONS
 
@@ -26,6 +26,21 @@ setp.ne.b{bits} is_pending, wanted, known;
 setp.ne.b{bits} is_pending, seen, known;
 @is_pending bra again;
 }}"""
+
+# Floats are ordered as their bits are: upwards among the positive ones, and downwards among the others. Whoever sees
+# a NaN, or brings one, sends the NaN that wins by this order.
+_EXTREME = """{{
+.reg .b32 wanted;
+.reg .pred is_due, is_nan, is_positive, is_negative;
+{op}.NaN.f32 wanted, {old}, {value};
+setp.nan.f32 is_nan, wanted, wanted;
+selp.b32 wanted, {nan}, wanted, is_nan;
+setp.ne.b32 is_due, wanted, {old};
+setp.ge.and.s32 is_positive|is_negative, wanted, 0, is_due;
+@is_positive red.global.{op}.s32 {at}, wanted;
+@is_negative red.global.{other}.u32 {at}, wanted;
+}}"""
+_EXTREMES = {"max": {"other": "min", "nan": "0x7FFFFFFF"}, "min": {"other": "max", "nan": "0xFFFFFFFF"}}
 
 # Rounding a term that is far smaller than the sum loses a share of the sum's last place, and the same share each
 # time if the terms are alike. So with that probability, a whole last place is added back: then the errors cancel.
@@ -62,8 +77,9 @@ def combine(op: str, pointer: Any, run: list[Any], salt: int) -> None:
     kind, bits = str(run[0].type).replace("i", "s"), run[0].type.width
     values = {f"[$0+{bits // 8 * place}]": f"${place + 1}" for place in range(len(run))}
     vector, terms = f".v{len(run)}" * (len(run) > 1), _listed([*values.values()])
+    olds = [f"old{place}" for place in range(len(run))]
     if op == "dithered":
-        olds, ratio = [f"old{place}" for place in range(len(run))], float(most_plain_terms(is_narrow=False))
+        ratio = float(most_plain_terms(is_narrow=False))
         lines = [f".reg .f32 {', '.join(olds)};", f"atom.global.add{vector}.f32 {_listed(olds)}, [$0], {terms};"]
         lines.append(_DICE.format(salt=salt * 0xC2B2AE35 % 2**32))
         lines += (
@@ -71,6 +87,12 @@ def combine(op: str, pointer: Any, run: list[Any], salt: int) -> None:
         )
     elif (op, kind) == ("add", "f32"):
         lines = [f"red.global.add{vector}.f32 [$0], {terms};"]
+    elif kind == "f32" and op in _EXTREMES:
+        lines = [f".reg .b32 {', '.join(olds)};", f"ld.relaxed.gpu.global{vector}.b32 {_listed(olds)}, [$0];"]
+        lines += (
+            _EXTREME.format(op=op, at=at, value=values[at], old=old, **_EXTREMES[op])
+            for at, old in zip(values, olds, strict=True)
+        )
     elif kind == "s32" and op != "mul":
         lines = [f"red.global.{op}.s32 {at}, {value};" for at, value in values.items()]
     else:

@@ -21,6 +21,7 @@ from ..plan import Plan
 from . import memory
 from .channels import Inbound, Outbound
 from .cluster import Cluster
+from .elements import array_dtype
 from .grid import GridWalk
 from .layouts import tile_windows
 from .loops import Loop
@@ -37,6 +38,10 @@ def shared_memory(plan: Plan) -> dict[str, Any]:
             ref.name: Inbound.allocations(forms[ref], plan.loads[ref].slots, plan.workers) for ref in plan.inbound
         },
         "outbound": {tensor.name: allocation(form, plan.workers) for tensor, form in plan.outbound.items()},
+        "relays": {
+            tensor.name: plgpu.SMEM((plan.workers, each.height, each.pitch), array_dtype(tensor.dtype))
+            for tensor, each in plan.relays.items()
+        },
         "prepared": {ref.name: _room_to_prepare(ref, plan) for ref in plan.prepared},
         "meeting": plgpu.Barrier(num_arrivals=plan.workers) if plan.workers > 1 else None,
         "cluster": Cluster.allocations() if plan.shapes.spread else None,
@@ -54,7 +59,8 @@ def laid_out(plan: Plan, number: Array, arrays: Mapping[Tensor, Any], room: Mapp
     }
     rooms = {ref: room["prepared"][ref.name][0] for ref in plan.prepared}
     peers = Cluster(plan.shapes.blocks, room["cluster"]) if plan.shapes.spread else None
-    return Block(plan, number, arrays, ins, outs, rooms, room["meeting"], peers)
+    relays = {tensor: room["relays"][tensor.name] for tensor in plan.relays}
+    return Block(plan, number, arrays, ins, outs, relays, rooms, room["meeting"], peers)
 
 
 def _room_to_prepare(ref: Ref, plan: Plan) -> Any:

@@ -80,7 +80,7 @@ def gather(array: Any, places: Places) -> Array:
         def run(register: Any) -> Any:
             kind = ir.VectorType.get(register.type.shape, line.type.element_type)
             if places.step == 1:
-                return vector.load(kind, line, [_index(lanes(register)[0])])
+                return vector.load(kind, line, [_index(lanes(register)[0])], alignment=_bytes(kind))
             if places.step == 0:
                 return vector.broadcast(kind, memref.load(line, [_index(lanes(register)[0])]))
             return vector.from_elements(kind, [memref.load(line, [_index(each)]) for each in lanes(register)])
@@ -117,8 +117,10 @@ def scatter(array: Any, places: Places, values: Array, atomic: str | None) -> No
                     if atomic and atomic != "replace":
                         pointer = mosaic.utils.memref_ptr(mosaic.memref_slice(line, mosaic.ds(_index(offset), 1)))
                         combine(atomic, pointer, lanes(value) if places.step == 1 else [value], next(salts))
+                    elif places.step == 1:
+                        vector.store(value, line, [_index(offset)], alignment=_bytes(value.type))
                     else:
-                        (vector.store if places.step == 1 else memref.store)(value, line, [_index(offset)])
+                        memref.store(value, line, [_index(offset)])
 
     store(array, places.row, *(plgpu.layout_cast(each, places.layout) for each in (places.offsets, values)))
 
@@ -172,6 +174,11 @@ def _line(array: Any, row: Any, length: int) -> Any:
 def lanes(register: Any) -> list[Any]:
     (count,) = register.type.shape
     return [vector.extract(register, dynamic_position=[], static_position=[lane]) for lane in range(count)]
+
+
+def _bytes(kind: Any) -> int:
+    """Of a run, which is aligned to them. Unless the compiler is told so, it moves the elements one by one."""
+    return int(mosaic.utils.bitwidth(kind)) // 8
 
 
 def _index(offset: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,11 +11,12 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from .....ir.analysis.transfers import Transfer
+from .....ir.analysis.transfers import WARP, Transfer
 from .....ir.expr import Const, Expr, Index, Read, apply, apply_all
 from ....evaluator import Array, Tile
 from ..plan.shared import BLOCK_ROWS, SharedForm
 from .elements import Places, gather, into_cache, scatter
+from .layouts import columns_of
 from .registers import Registers
 
 
@@ -33,16 +34,40 @@ def prefetch(array: Any, transfer: Transfer, here: Registers) -> None:
 
 def store(array: Any, transfer: Transfer, here: Registers, tile: Tile) -> None:
     dims = here.dims(transfer.dims)
-    value = here.spread(tile, dims)
-    if value.dtype == jnp.bool_:
-        value = jnp.where(value, 1, 0).astype(array.dtype)
-    value = here.laid_out(value, dims)
+    value = _stored_form(tile, dims, here, array.dtype)
     if transfer.atomic or not _is_plain(transfer, here):
         scatter(array, _places(transfer, here), value, transfer.atomic)
     elif dims and here.rows:
         write(_slice(array, transfer, here), value)
     else:
         _slice(array, transfer, here)[...] = value
+
+
+def relay(array: Any, transfer: Transfer, here: Registers, tile: Tile, room: Any) -> None:
+    """Stores a tile piece by piece. Each comes back from the `room` with a warp's threads along the array's rows."""
+    dims, form, shape = here.dims(transfer.dims), here.plan.relays[transfer.tensor], transfer.tensor.shape
+    value, leading = _stored_form(tile, dims, here, array.dtype), transfer.leading
+    tiling, warps, lanes = ((WARP, 4), -2, -3) if form.is_transposed else ((4, WARP), -3, -2)
+    layout = plgpu.Layout.TILED(plgpu.Tiling((tiling, (1,))), warp_dims=(warps,), lane_dims=(lanes,), vector_dim=-1)
+    corner = [Const(0) if each in dims else each for each in transfer.positions]
+    row, start = (_row_major(corner[part], shape[part], here).array for part in (slice(leading), slice(leading, None)))
+    for left in range(0, value.shape[1], form.width):
+        write(room.at[:, : form.width], columns_of(value, left, form.width))
+        piece = plgpu.load(room.at[:, : form.width], layout=layout, optimized=False)
+        offsets, counts = start, True
+        for side, (index, first) in enumerate(zip(dims, (0, left), strict=True)):
+            window = here.window(index)
+            places = plgpu.broadcasted_iota(jnp.int32, piece.shape, side, layout=layout) + (window.start + first)
+            offsets += places * math.prod(shape[transfer.positions.index(index) + 1 :])
+            if window.valid_stop is not None:
+                counts = (places < window.valid_stop) if counts is True else counts & (places < window.valid_stop)
+        offsets = offsets if counts is True else jnp.where(counts, offsets, -1)
+        scatter(array, Places(row, math.prod(shape[leading:]), offsets, layout, held=1, step=None), piece, None)
+
+
+def _stored_form(tile: Tile, dims: tuple[Index, ...], here: Registers, dtype: Any) -> Array:
+    value = here.spread(tile, dims)
+    return here.laid_out(jnp.where(value, 1, 0).astype(dtype) if value.dtype == jnp.bool_ else value, dims)
 
 
 def write(target: Any, value: Array) -> None:
@@ -103,26 +128,28 @@ def _sliced(array: Any, transfer: Transfer, here: Registers, slices: dict[Index,
     return array.at[tuple(places) or (0,)]
 
 
+def _row_major(
+    positions: Sequence[Expr], sizes: Sequence[int], here: Registers, inside: Collection[Index] = ()
+) -> Tile:
+    """Positions are clamped, but for those that are known to be `inside`."""
+    offset: Expr = Const(0)
+    for position, size in zip(positions, sizes, strict=True):
+        safe = position if position in inside else apply("min", apply("max", position, Const(0)), Const(size - 1))
+        offset = apply("add", apply("mul", offset, Const(size)), safe)
+    return here.evaluate([offset])[0]
+
+
 def _places(transfer: Transfer, here: Registers) -> Places:
     """For any index map. No access may fault, so padding is loaded from offset 0, and not stored."""
     dims, shape, run = here.dims(transfer.dims), transfer.tensor.shape, here.plan.run_length(transfer, here.rows) or 1
-    leading = transfer.leading
-
-    def row_major(positions: Sequence[Expr], sizes: Sequence[int]) -> Tile:
-        offset: Expr = Const(0)
-        for position, size in zip(positions, sizes, strict=True):
-            is_inside = transfer.is_sliced and position in dims  # or else it is padding
-            inside = position if is_inside else apply("min", apply("max", position, Const(0)), Const(size - 1))
-            offset = apply("add", apply("mul", offset, Const(size)), inside)
-        return here.evaluate([offset])[0]
-
+    leading, inside = transfer.leading, dims if transfer.is_sliced else ()  # or else in the padding
     padded = tuple(index for index in dims if here.window(index).valid_stop is not None)
-    offsets = Tile(dims, here.spread(row_major(transfer.positions[leading:], shape[leading:]), dims))
+    offsets = Tile(dims, here.spread(_row_major(transfer.positions[leading:], shape[leading:], here, inside), dims))
     if transfer.atomic:  # it must not be repeated where tiles overlap, and may fall outside the array
         is_inside = here.evaluate([_all_inside(zip(transfer.positions, shape, strict=True))])[0]
         padded, offsets = dims, here.apply("where", [is_inside, offsets, Tile((), jnp.int32(-1))], dims)
     offsets = here.covering(offsets, padded, Const(-1 if transfer.is_store else 0))
-    row = row_major(transfer.positions[:leading], shape[:leading]).array
+    row = _row_major(transfer.positions[:leading], shape[:leading], here).array
     are_same = (here.plan.held_among(transfer.repeats, transfer.dims[-1], here.rows) or 1) > 1
     step, held = 1 if run > 1 else 0 if are_same else None, here.plan.held_together(dims[-1], here.rows)
     return Places(row, math.prod(shape[leading:]), offsets.array, here.layout(dims), held, step)

@@ -58,7 +58,8 @@ class Block:
     arrays: Mapping[Tensor, Any]
     inbound: Mapping[Ref, Inbound]
     outbound: Mapping[Tensor, Outbound]
-    prepared: Mapping[Ref, Any]  # the shared memory of each
+    relays: Mapping[Tensor, Any]  # the shared memory of each
+    prepared: Mapping[Ref, Any]  # likewise
     meeting: Any  # the barrier at which the compute warpgroups wait for each other
     cluster: Cluster | None
 
@@ -198,6 +199,9 @@ class Worker:
             tile = here.held(transfer.ref, here.widen(tile))
         if statement.tensor in self._block.outbound:
             self._block.outbound[statement.tensor].send(tile, here, self._number)
+        elif statement.tensor in self._block.relays:
+            room = self._block.relays[statement.tensor].at[self._number]
+            memory.relay(self._block.arrays[statement.tensor], transfer, here, tile, room)
         else:
             write = functools.partial(memory.store, self._block.arrays[statement.tensor], transfer, here, tile)
             # What is not divided between the warpgroups, or the blocks of a cluster, is stored by the first of them.

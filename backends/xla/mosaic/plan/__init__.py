@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import os
 from collections.abc import Iterable, Iterator
 
 from .....ir.analysis.horizontal_fusion import horizontal_refusal
@@ -25,7 +24,7 @@ from .barriers import Barriers
 from .grid import Shares, Way
 from .padding import MATRIX_ROWS, THREADS, PaddedShapes
 from .routes import routes
-from .shared import SharedForm, bulk_form
+from .shared import SharedForm, bulk_form, relay_for
 from .shortcuts import Shortcuts
 from .vectors import with_vectors_apart
 
@@ -68,6 +67,8 @@ class Plan:
         self.workers = shapes.row_workers(self.in_registers)
         self.registers = _REGISTERS.get(self.workers) if self.has_loader else None
         self.outbound = self._outbound()
+        direct = (each for each in self.stores.values() if each.tensor not in self.outbound)
+        self.relays = {each.tensor: relay for each in direct if (relay := relay_for(each, shapes, self.workers))}
         self._check_tiles()
         for transfer in shapes.transfers:
             self._check_transfer(transfer)
@@ -123,9 +124,7 @@ class Plan:
         slices = [each for each in along if each.is_sliced]
         # Where most data lies at a stride or an offset, a warp's access is densest if its threads hold neighbours.
         strided = [each for each in along if not each.is_sliced and each.run == each.repeats == 1]
-        if not all(each.is_contiguous for each in slices) or (
-            _array_bytes(strided) > _array_bytes(slices) and not os.environ.get("WIDE")
-        ):
+        if not all(each.is_contiguous for each in slices) or _array_bytes(strided) > _array_bytes(slices):
             return 1
         in_runs = [*slices, *(each for each in along if each.run > 1)]
         widest = _WIDEST_ACCESS_BYTES // max((each.tensor.dtype.size_bytes for each in in_runs), default=4)
@@ -171,7 +170,7 @@ class Plan:
         return node in self.forms or node in self.prepared
 
     def _outbound(self) -> dict[Tensor, SharedForm]:
-        """Each warpgroup sends its own rows. What the copy engine cannot move goes straight from the registers."""
+        """Each warpgroup sends its own rows. What the copy engine cannot move, its threads store."""
         forms = {}
         for tensor, store in self.stores.items():
             if isinstance(form := bulk_form(store, self.shapes), SharedForm):
@@ -242,7 +241,8 @@ class Plan:
             runs = [self.run_length(transfer, rows) for rows in (shapes.rows, *(each.dims[0] for each in users))]
             parts = tensor.shape[: transfer.leading], tensor.shape[transfer.leading :]
             is_plain = transfer.is_sliced and None not in runs and not any(map(shapes.may_overhang, transfer.dims))
-            if (transfer.atomic or not is_plain) and max(map(math.prod, parts)) > LARGEST_SIZE:
+            is_relayed = transfer.is_store and tensor in self.relays
+            if (transfer.atomic or is_relayed or not is_plain) and max(map(math.prod, parts)) > LARGEST_SIZE:
                 raise Unsupported(f"'{tensor.name}' is too large to be addressed element by element")
 
     def _pipelined_if_ready(self, loop: Controller) -> Controller:

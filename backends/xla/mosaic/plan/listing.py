@@ -45,6 +45,9 @@ def _resources(plan: Plan) -> Iterator[str]:
     yield from (f"shared {ref.name}: {_form(plan.forms[ref])}, slots: {plan.loads[ref].slots}" for ref in plan.inbound)
     yield from (f"shared {ref.name}: {_form(plan.forms.get(ref))}, prepared by threads" for ref in plan.prepared)
     yield from (f"shared {each.name}: {_form(form)}, for each warpgroup" for each, form in plan.outbound.items())
+    yield from (
+        f"shared {each.name}: {relay.width} columns at a time, stored by threads" for each, relay in plan.relays.items()
+    )
 
 
 def _form(form: SharedForm | None) -> str:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from .....ir.analysis.transfers import Transfer
+from .....ir.analysis.transfers import WARP, Transfer
 from .....ir.expr import Index
 from .....ir.types import DType
 from .padding import MATRIX_ROWS, PaddedShapes
@@ -40,6 +40,31 @@ class SharedForm:
     @property
     def slabs(self) -> int:
         return self.shape[1] // self.slab_columns
+
+
+@dataclass(frozen=True)
+class Relay:
+    """Room in which a warpgroup turns a piece of a tile, so that each warp can then store a run of neighbours."""
+
+    height: int
+    width: int  # of a piece
+    is_transposed: bool  # whether the array's rows run down the tile
+
+    @property
+    def pitch(self) -> int:
+        """A little longer, so that the threads of a warp meet different banks."""
+        return self.width + (2 if self.is_transposed else 8)
+
+
+def relay_for(store: Transfer, shapes: PaddedShapes, workers: int) -> Relay | None:
+    """In the tensor cores' layout a warp has bits of 8 rows, and would make a request of the cache for each."""
+    if not (store.is_staged and store.is_sliced and store.is_contiguous and shapes.rows):
+        return None
+    (columns,) = (index for index in store.dims if index is not shapes.rows)
+    width, is_transposed = math.gcd(shapes.extents[columns], 2 * WARP), store.dims[1] is shapes.rows
+    return (
+        Relay(shapes.extents[shapes.rows] // workers, width, is_transposed) if is_transposed or width >= WARP else None
+    )
 
 
 def operand_form(
