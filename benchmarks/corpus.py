@@ -39,8 +39,6 @@ def main() -> int:
         + "|"
     )
     for path, result in results.items():
-        if not result.failure and not result.peer_seconds:
-            result.failure = f"{result.seconds * 1e6:,.0f} | not compiled in time"
         if not result.failure and not result.error <= tolerance(hr.load(path).elaborate()):
             result.failure = f"its error is {result.error:.1e}"
         print(f"| `{path.stem}` | {result.failure[:200] or _row(result)} |")
@@ -54,12 +52,14 @@ def _row(result: Result) -> str:
     kernels = ", ".join(f"{emitters.count(each)} `{each}`" for each in dict.fromkeys(emitters))
     predicted = sum(each["predicted_seconds"] for each in result.kernels)
     times = f"{result.seconds * 1e6:,.0f} | {result.peer_seconds * 1e6:,.0f}"
+    if not result.peer_seconds:
+        return f"{result.seconds * 1e6:,.0f} | not compiled in time | | {predicted * 1e6:,.0f} | {kernels} | unchecked"
     ratio = result.peer_seconds / result.seconds
     return f"{times} | {ratio:.2f} | {predicted * 1e6:,.0f} | {kernels} | {result.error:.0e}"
 
 
 def _summary(results: list[Result]) -> str:
-    ratios = {each.name: each.peer_seconds / each.seconds for each in results if not each.failure}
+    ratios = {each.name: each.peer_seconds / each.seconds for each in results if each.peer_seconds}
     means = (
         statistics.geometric_mean([ratio for name, ratio in ratios.items() if skipped not in name] or [1])
         for skipped in ("?", "attention")

@@ -57,6 +57,7 @@ class TileRule:
     multiple: int = 1
     most: int = LARGEST_SIZE
     whole_multiple: int = 1  # takes the place of `multiple` for a tile that covers its axis
+    best_multiple: int = 1  # a tile that is a multiple of this too may be faster, though it leaves more over
     reduced_whole: int = 0  # an axis that is reduced may be one tile up to this size, whatever the rest says
 
 
@@ -105,22 +106,33 @@ class Timings:
     block_seconds: float  # to start a block, or a persistent block's next tile
     trip_seconds: float  # for the waits of a trip that takes a loader's tiles through a vector stage
     load_seconds: float  # from asking for a tile until it arrives
+    cached_load_seconds: float  # likewise from an array that fits in the cache
     bulk_seconds: float  # likewise through the copy engine
     meeting_seconds: float  # for a block's warps to reduce a tile together, or to hand one over
     across_rows_seconds: float  # likewise to reduce 64 columns of a two-sided tile
     cluster_seconds: float  # likewise for a cluster's blocks
     unit_bytes_per_second: float  # that one unit can load and store
+    lone_sector_slowdown: float  # of that, when a block has no use for the rest of each sector
+    shared_sector_share: float  # of the rest that is moved all the same, when it has
+    missed_share: float  # of what threads load from an array that fits in the cache: what the unit's own cache lacks
+    padding_bytes_per_second: float  # that the copy engine fills with zeros, on all units together
+    request_seconds: float  # for each line of the cache that a warp's store touches
+    atomic_bytes_per_second: float  # that the cache can combine
+    conflict_seconds: float  # between two such updates of one sector
     matrix_flops_per_second: float
     instructions_per_second: float  # each for one element
     block_instructions: float  # of each thread, to find its tiles
     cached_instructions: float  # a block whose code is longer waits for it to be fetched
     lone_slowdown: float  # of a warpgroup's instructions, when no other fills their gaps
     shared_slowdown: float  # of instructions, beside the tensor cores
+    two_sided_slowdown: float  # likewise on two-sided tiles without them
     crowded_slowdown: float  # of the engines, when several blocks take turns on them
     overlap: float  # of the tensor cores with vector work: their times add up as in a norm of this order
+    third_overlap: float  # the factor by which a third warpgroup raises that order
+    queueing: float  # likewise the order for a unit's engines and a block's path, for each block that the unit holds
     spill_slowdown: float  # of instructions, for each share of the registers that is lacking
     scattered_instructions: float  # to load or store an element at an address of its own
-    unstaged_instructions: float  # what an element of a two-sided tile takes besides, if the copy engine cannot move it
+    unstaged_instructions: float  # what an element of a two-sided tile takes besides, if threads load it
 
 
 @dataclass(frozen=True)

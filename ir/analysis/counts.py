@@ -204,6 +204,13 @@ def repeats(work: Work) -> int:
     return whole * int(np.sum(total))
 
 
+def trips_by_tile(inner: Range, outer: Range) -> Any:
+    """How many tiles a loop visits, for each tile of the one range that its bounds depend on."""
+    firsts = np.minimum(np.arange(outer.trips) * outer.tile, outer.index.axis.size - outer.extent)
+    start, pause, resume, stop = _visited(inner, {outer.index: (firsts, outer)})
+    return np.broadcast_to(pause - start + stop - resume, outer.trips)
+
+
 def _visited(each: Range, firsts: Mapping[Index, tuple[Any, Range]]) -> list[Any]:
     """The numbers of the tiles at which the loop starts, pauses for its gap, resumes and stops."""
     values: dict[Expr, Any] = {}

@@ -13,43 +13,26 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from ...ir.analysis.positions import Runs, row_shift
+from ...ir.analysis.positions import Runs
 from ...ir.expr import Dot, Expr, Index, Read, Reduce, Ref, free_in
-from ...ir.schedule import Assign, Buffer, Combine, Control, Controller, Engine, Kernel, Range, Stage, Store
+from ...ir.schedule import Assign, Controller, Engine, Kernel, Range, Stage
 from ...ir.target import Role, Target, Timings
 from ...ir.types import Axis
-from ...ir.walk import postorder, reads_in
+from ...ir.walk import postorder
+from .accesses import SECTOR_BYTES, THREADS, Access, accesses_of
 from .instructions import addressing, held_values, instructions, narrowing
 from .kernel_time import Model, Tiles, all_trips, axes_of, room_for_parts
 
-_THREADS = 128  # of a warpgroup
 _MOST_WARPGROUPS = 16  # on a unit
 _UNIT_REGISTERS = 512  # for each thread of a warpgroup, between all of them
 _THREAD_REGISTERS = 255
 _SPARE_REGISTERS = 24  # for addresses and temporaries
-_SECTOR_BYTES = 32
-_LONGEST_RUN = 4  # of words that a thread moves in one access
 _FULL_WIDTH = 64  # of a product; a narrower one waits for its operands to come from the staging memory
+_NARROWEST_SIDE = 32  # to which a tile's columns are padded
 _SHARPNESS = 10  # the order of the norm of limits, which slow each other down only when they are close
 _COPIES_OF_A_VECTOR = 8  # beside two-sided tiles, several threads each compute the same element of one
 
 _Loops = tuple[Range, ...]
-
-
-@dataclass(frozen=True)
-class _Access:
-    place: Read
-    loops: _Loops
-    buffer: Buffer
-    is_store: bool
-    is_ahead: bool
-    is_scatter: bool
-    is_computed: bool  # whether it has positions that come of arithmetic, and none that come from data
-
-    @property
-    def is_rigid(self) -> bool:
-        """Threads transpose only 16-bit elements on their way out of the staging memory."""
-        return not self.is_store and self.place.tensor.dtype.size_bytes != 2
 
 
 @dataclass
@@ -63,7 +46,11 @@ class _Block:
     instructions: float = 0
     code: float = 0  # its length: the work of a thread on a tile is unrolled
     moved_bytes: float = 0
+    padding_bytes: float = 0
+    requests: float = 0  # of its threads' stores
+    combining: float = 0  # the time for its atomic updates, of the cache that all blocks share
     waits: float = 0
+    crossing: float = 0  # to reduce across the rows of two-sided tiles, which other blocks cannot hide
     has_loader: bool = False
     fed_trips: float = 0  # of the loops whose tiles a loader brings
     slots: int = 1  # of those tiles
@@ -84,7 +71,7 @@ class BlockModel(Model):
         self._timings, self._cache_bytes = target.timings, target.ordering.cache_bytes // 2  # each half has a copy
         self._coarsening, buffers = kernel.grid.coarsening, kernel.buffers
         self._runs, self._addresses = Runs(kernel), set[Expr]()
-        self._accesses: list[_Access] = []
+        self._accesses = list(accesses_of(kernel, self._runs, target))
         self._instructions = defaultdict[tuple[tuple[Axis, ...], _Loops], float](float)
         self._products: list[tuple[Dot, _Loops]] = []
         self._meetings: list[tuple[tuple[Axis, ...], _Loops]] = []  # over these axes, or for an operand
@@ -92,22 +79,12 @@ class BlockModel(Model):
         self._kept = {buffer.ref for buffer in buffers.values() if buffer.space == target.local.name} - stored
         self._known: dict[frozenset[tuple[Axis, int]], float] = {}
         self._held: list[list[Expr]] = []
-        for stage, around in ((node, around) for node, around in kernel.walk() if isinstance(node, Stage)):
-            loops = tuple(each for loop in around[1:] for each in loop.ranges)
-            if stage.engine is Engine.COPY:
-                is_ahead = stage.worker == target.workers[Engine.COPY] and around[-1].control is not Control.SEQUENTIAL
-                for each in stage.statements:
-                    ref, place = (each.value, each.place) if isinstance(each, Store) else (each.target, each.value)
-                    assert isinstance(ref, Ref) and isinstance(place, Read)
-                    positions = [self._runs.written_out(arg) for arg in place.args]
-                    is_computed = any(arg.args for arg in positions) and not reads_in(positions)
-                    is_store, is_scatter = isinstance(each, Store), isinstance(each, Combine) and not each.is_slice
-                    self._accesses.append(
-                        _Access(place, loops, buffers[ref], is_store, is_ahead, is_scatter, is_computed)
-                    )
-                    self._add_addressing(place, loops)
-            else:
-                self._add_arithmetic(stage, loops, kernel, stored)
+        self._read_by_threads: list[tuple[Ref, ...]] = []
+        for access in self._accesses:
+            self._add_addressing(access.place, access.loops)
+        for stage, around in kernel.walk():
+            if isinstance(stage, Stage) and stage.engine is not Engine.COPY:
+                self._add_arithmetic(stage, tuple(each for loop in around[1:] for each in loop.ranges), kernel, stored)
         sweeps = [child for child in kernel.top.body if isinstance(child, Controller)]
         self._sweep = sweeps[0] if len(sweeps) == 1 and sweeps[0].states and len(sweeps[0].ranges) == 1 else None
         self._room_for_parts = room_for_parts(kernel)
@@ -115,7 +92,8 @@ class BlockModel(Model):
 
     def _add_addressing(self, place: Read, loops: _Loops) -> None:
         """The compiler computes a position once, outside the loops that it does not vary with, and once for a run."""
-        run = math.gcd(self._runs.contiguous(place, place.free[-1]), _LONGEST_RUN) if place.free else 1
+        longest = self._target.staging.row_alignment_bytes // place.tensor.dtype.size_bytes
+        run = math.gcd(self._runs.contiguous(place, place.free[-1]), longest) if place.free else 1
         for node in postorder(place.args, skip=lambda node: node in self._addresses or not node.args):
             self._addresses.add(node)
             own = loops if any(each.index in node.free for each in loops) else ()
@@ -136,6 +114,7 @@ class BlockModel(Model):
             self._held += held_values(stage.statements)
             for ref in stage.consumes:
                 self._instructions[axes_of(ref.indices), loops] += ref.stored.is_narrow
+        self._read_by_threads.append(tuple(ref for ref in stage.consumes if ref not in self._kept))
         self._held.append(
             [
                 ref
@@ -155,7 +134,7 @@ class BlockModel(Model):
         merging = 2 * part_bytes / self._target.dram_bytes_per_second
         fixed = self._target.launch_seconds + self._timings.start_seconds
         most = min(all_trips(self._sweep.ranges, tiles), self._room_for_parts // part_bytes)
-        counts = {min(units * depth // cells, most) for depth in (1, 2, 4, 8)}
+        counts = {min(units * depth // cells, most) for depth in (1, 2, 3, 4, 8)}
         times = ((self._seconds(tiles, count) + count * merging + fixed, count) for count in counts if count > 1)
         return min(times, default=(math.inf, 1))
 
@@ -180,26 +159,30 @@ class BlockModel(Model):
             return math.ceil(count / dealt) if loops and dealt > 1 else count
 
         block, cells = self._block(tiles, trips), all_trips(self._grid, tiles) * parts
-        cluster = block.threads // (_THREADS * block.warpgroups)
+        cluster = block.threads // (THREADS * block.warpgroups)
         each_unit = math.ceil(cells * cluster / units)
         registers, most = self._registers(tiles, block), min(_UNIT_REGISTERS // block.warpgroups, _THREAD_REGISTERS)
         together = max(min(self._room(tiles, block, min(registers, most)), each_unit), 1)
 
         matrix = block.flops * units / timings.matrix_flops_per_second
         vector = block.instructions * units / timings.instructions_per_second / cluster
-        vector *= timings.shared_slowdown if matrix else 1
+        vector *= timings.shared_slowdown if matrix else timings.two_sided_slowdown if block.is_two_sided else 1
         vector *= 1 + timings.spill_slowdown * max(registers / most - 1, 0)
-        vector *= math.sqrt(max(block.code / timings.cached_instructions, 1))
+        vector *= math.sqrt(norm(2, block.code / timings.cached_instructions, 1))
         moving = block.moved_bytes / timings.unit_bytes_per_second / cluster
+        storing = block.requests * timings.request_seconds / cluster
         busy = max(
             norm(timings.overlap, matrix, vector) * (timings.crowded_slowdown if matrix else 1),
             moving,
+            storing,
+            block.crossing,
             timings.dispatch_seconds,
         )
         alone = vector * (timings.lone_slowdown if block.warpgroups == 1 else 1)
         is_overlapped = not block.prepares and (block.warpgroups > 1 or self._readers > 1)
-        computing = norm(timings.overlap if is_overlapped else 1, matrix, alone)
-        path = computing + block.waits + timings.block_seconds
+        overlap = timings.overlap * (timings.third_overlap if block.warpgroups > 2 else 1)
+        computing = norm(overlap if is_overlapped else 1, matrix, alone)
+        path = computing + storing + block.crossing + block.waits + timings.block_seconds
         if block.fed_trips:  # a slot is asked for, filled and used in turn, and all the slots go round together
             slots = self._slots(tiles) if self._may_deepen and together == 1 else block.slots
             round_trips = (block.fed_trips * timings.bulk_seconds + moving + path) / (slots * self._readers)
@@ -207,8 +190,9 @@ class BlockModel(Model):
         else:
             path = norm(_SHARPNESS, path, moving) if block.slots > 1 else path + moving
         dram = self._dram_bytes(tiles, trips, cells, together * units // cluster) / self._target.dram_bytes_per_second
-        limits = each_unit * busy * (together > 1), max(each_unit / together, 1) * path, dram
-        return timings.start_seconds + norm(_SHARPNESS, *limits)
+        memory = max(dram + cells * block.padding_bytes / timings.padding_bytes_per_second, cells * block.combining)
+        queues = each_unit * busy * (together > 1), math.ceil(each_unit / together) * path
+        return timings.start_seconds + norm(_SHARPNESS, norm(1 + timings.queueing * together, *queues), memory)
 
     def _block(self, tiles: Tiles, trips: Callable[[_Loops], float]) -> _Block:
         timings, rule = self._timings, self._target.rule(Role.ROWS)
@@ -216,10 +200,14 @@ class BlockModel(Model):
         is_two_sided = any(len(sides) > 1 for sides in shapes)
         rows = self._rows(tiles) if is_two_sided else None
         groups = -(-tiles[rows] // rule.multiple) if rows else 1
-        is_divided = rows and all(rows not in axes for axes, _ in self._meetings)
+        is_matrix = {
+            dot: sum(tiles[index.axis] > 1 for index in (*dot.free, *dot.over)) > 2 for dot, _ in self._products
+        }
+        meetings = self._meetings + [(axes_of(dot.over), loops) for dot, loops in self._products if not is_matrix[dot]]
+        is_divided = rows and all(rows not in axes for axes, _ in meetings)
         warpgroups = next(count for count in (3, 2, 1) if groups % count == 0) if is_divided else 1
         cluster = 1 if is_two_sided else self._target.local.units_for(max(map(math.prod, shapes), default=1))
-        block = _Block(warpgroups, _THREADS * warpgroups * cluster, is_two_sided)
+        block = _Block(warpgroups, THREADS * warpgroups * cluster, is_two_sided)
         varying = {each.index.axis for each in self._grid if each.index.axis.size > tiles[each.index.axis]}
 
         def done(axes: tuple[Axis, ...], loops: _Loops) -> float:
@@ -233,50 +221,74 @@ class BlockModel(Model):
             count * done(*key) for key, count in self._instructions.items()
         )
         block.code = sum(count * done(axes, ()) for (axes, _), count in self._instructions.items()) / block.threads
-        meetings = list(self._meetings)
         for dot, loops in self._products:
             axes = axes_of(free_in([*dot.args, *dot.over]))
-            if sum(tiles[axis] > 1 for axis in axes) > 2:
+            if is_matrix[dot]:
                 columns = math.prod(tiles[index.axis] for index in dot.free) / tiles[rows] if rows else _FULL_WIDTH
                 block.flops += 2 * done(axes, loops) * max(1, (1 + _FULL_WIDTH / max(columns, 8)) / 2)
             else:
                 block.instructions += 2 * done(axes, loops)
-                meetings.append((axes_of(dot.over), loops))
         for axes, loops in meetings:
             block.prepares |= not axes
             if not axes or (any(tiles[axis] > 1 for axis in axes) and (rows is None or rows in axes)):
-                each = timings.cluster_seconds if cluster > 1 else timings.meeting_seconds
-                across = (
-                    timings.across_rows_seconds * max(map(math.prod, shapes)) / tiles[rows] / 64 if axes and rows else 0
-                )
-                block.waits += trips(loops) * (across or each)
+                if axes and rows:
+                    block.crossing += (
+                        trips(loops) * timings.across_rows_seconds * max(map(math.prod, shapes)) / tiles[rows] / 64
+                    )
+                else:
+                    block.waits += trips(loops) * (timings.cluster_seconds if cluster > 1 else timings.meeting_seconds)
 
         waits: dict[_Loops, float] = {}
         for access in self._accesses:
-            axes, (moved, run_bytes) = axes_of(access.place.free), self._moved(access, tiles)
-            block.moved_bytes += moved * trips(access.loops)
-            is_bulk = self._is_bulk(access, tiles, run_bytes) and not (access.is_rigid and axes[-1] == rows)
+            times, axes = trips(access.loops), axes_of(access.place.free)
+            is_bulk = self._add_traffic(block, access, tiles, rows, times)
             if not is_bulk:
-                run_bytes *= len(axes) < 2 or axes[-1] != rows
-                each = access.place.tensor.dtype.size_bytes / run_bytes if run_bytes else timings.scattered_instructions
-                is_matrix = sum(tiles[axis] > 1 for axis in axes) > 1
-                block.instructions += (each + is_matrix * timings.unstaged_instructions) * done(axes, access.loops)
-                block.waits += timings.load_seconds * trips(access.loops) * (is_matrix and not access.is_store)
-            block.prepares |= (
-                not is_bulk
-                and any(access.buffer.ref in dot.args and rows not in axes for dot, _ in self._products)
-                and bool(block.flops)
-            )
-            block.has_loader |= is_bulk and access.is_ahead
+                block.instructions += self._moving_instructions(access, tiles, rows, block) * done(axes, access.loops)
+                is_right = any(access.buffer.ref in dot.args and is_matrix[dot] for dot in is_matrix)
+                block.prepares |= is_right and rows not in axes
+            block.has_loader |= (is_fed := is_bulk and access.is_ahead)
             if not access.is_store:
-                is_fed = is_bulk and access.is_ahead
                 if is_fed and (access.loops or not block.fed_trips):
-                    block.slots, block.fed_trips = access.buffer.slots, trips(access.loops) * bool(access.loops)
+                    block.slots, block.fed_trips = access.buffer.slots, times * bool(access.loops)
                 is_hidden = is_fed and (access.loops or access.buffer.slots > 1)
-                waits[access.loops] = max(waits.get(access.loops, 0), 0 if is_hidden else trips(access.loops))
-        block.waits += timings.load_seconds * sum(waits.values())
+                is_cached = access.place.tensor.size_bytes <= self._cache_bytes
+                wait = 0 if is_hidden else timings.cached_load_seconds if is_cached else timings.load_seconds
+                waits[access.loops] = max(waits.get(access.loops, 0), wait * times)
+        block.waits += sum(waits.values())
         block.waits += timings.trip_seconds * sum(map(trips, self._mixed_loops)) * block.has_loader
         return block
+
+    def _add_traffic(self, block: _Block, access: Access, tiles: Tiles, rows: Axis | None, times: float) -> bool:
+        """Returns whether the copy engine moves the tile."""
+        timings, footprint, sides = self._timings, access.footprint(tiles), axes_of(access.sides(tiles))
+        if footprint.is_bulk and not (access.is_rigid and sides[-1] == rows):
+            multiples = (self._target.rule(Role.ROWS).multiple if axis == rows else _NARROWEST_SIDE for axis in sides)
+            padded = math.prod(-(-tiles[axis] // each) * each for axis, each in zip(sides, multiples, strict=True))
+            block.moved_bytes += footprint.sector_bytes * times
+            block.padding_bytes += (
+                footprint.useful_bytes * (padded / footprint.elements - 1) * times * (not access.is_store)
+            )
+            return True
+        wasted = max(footprint.sector_bytes - footprint.useful_bytes, 0)
+        share = timings.shared_sector_share if footprint.is_dense else timings.lone_sector_slowdown
+        is_near = not access.is_store and access.place.tensor.size_bytes <= self._cache_bytes
+        block.moved_bytes += (
+            (footprint.useful_bytes + wasted * share) * times * (timings.missed_share if is_near else 1)
+        )
+        if access.is_store:
+            block.requests += access.requests(tiles, rows, footprint) * times
+        if access.combines:
+            conflict = timings.conflict_seconds / max(access.place.tensor.size_bytes, SECTOR_BYTES)
+            block.combining += footprint.sector_bytes * times * max(1 / timings.atomic_bytes_per_second, conflict)
+        return False
+
+    def _moving_instructions(self, access: Access, tiles: Tiles, rows: Axis | None, block: _Block) -> float:
+        """For each element that threads load or store."""
+        sides, size = axes_of(access.sides(tiles)), access.place.tensor.dtype.size_bytes
+        is_matrix, is_across = len(sides) > 1, len(sides) > 1 and sides[-1] == rows
+        run_bytes = 0 if is_across else access.footprint(tiles, None if rows else block.threads).run_bytes
+        each = size / run_bytes if run_bytes else self._timings.scattered_instructions
+        return each + is_matrix * self._timings.unstaged_instructions
 
     def _rows(self, tiles: Tiles) -> Axis | None:
         """The side that most two-sided tiles have. Of two, one that is not reduced, and then the outer one."""
@@ -289,41 +301,13 @@ class BlockModel(Model):
         results = [each for dot, _ in self._products if len(each := sides(dot.free)) > 1]
         pairs = results or [each for access in self._accesses if len(each := sides(access.place.free)) > 1]
         votes, most = Counter(axis for each in pairs for axis in each), self._target.rule(Role.ROWS).most
-        rigid = (
-            each for each in self._accesses if each.is_rigid and self._is_bulk(each, tiles, self._moved(each, tiles)[1])
-        )
+        rigid = (each for each in self._accesses if each.is_rigid and each.footprint(tiles).is_bulk)
         across = set() if results else {each.place.free[-1].axis for each in rigid}
         return max(
             votes,
             key=lambda axis: (votes[axis], tiles[axis] <= most, axis not in across, axis not in reduced),
             default=None,
         )
-
-    def _is_bulk(self, access: _Access, tiles: Tiles, run_bytes: int) -> bool:
-        is_two_sided = sum(tiles[index.axis] > 1 for index in access.place.free) == 2
-        is_aligned = run_bytes >= self._target.staging.row_alignment_bytes
-        if not (access.buffer.space == self._target.staging.name and is_two_sided and is_aligned):
-            return False
-        sides = tuple(index for index in access.place.free if tiles[index.axis] > 1)
-        return not access.is_scatter and row_shift(access.place, sides) is not None
-
-    def _moved(self, access: _Access, tiles: Tiles) -> tuple[float, int]:
-        """The bytes of a tile, in whole sectors; and how many of them one instruction can move, if it has runs."""
-        place, size = access.place, access.place.tensor.dtype.size_bytes
-        sides = [index for index in place.free if tiles[index.axis] > 1]
-        if not sides:
-            return _SECTOR_BYTES, size * (size > 2)
-        varying = [number for number, each in enumerate(place.args) if not set(sides).isdisjoint(each.free)]
-        *others, last = (place.args[number] for number in varying)
-        along = max(sides, key=lambda index: (index in last.free, tiles[index.axis]))
-        tile, elements = tiles[along.axis], math.prod(tiles[index.axis] for index in sides)
-        row, equal = (min(self._runs.equal(each, along) or tile, tile) for each in (others, place.args))
-        is_scattered = along not in last.free or reads_in([self._runs.written_out(last)])
-        stride = _SECTOR_BYTES if is_scattered else size * math.prod(place.tensor.shape[varying[-1] + 1 :])
-        sectors = math.ceil(row / equal * min(stride, _SECTOR_BYTES) / _SECTOR_BYTES)
-        run = math.gcd(max(self._runs.contiguous(place, along), equal), tile)
-        widest = math.gcd(run * size, self._target.staging.row_alignment_bytes)
-        return elements / row * sectors * _SECTOR_BYTES, widest * (widest > size or size > 2)
 
     def _dram_bytes(self, tiles: Tiles, trips: Callable[[_Loops], float], cells: int, running: int) -> float:
         """A tile comes from the cache if its array fits there, or if a block that runs beside this one loads it."""
@@ -336,14 +320,11 @@ class BlockModel(Model):
             if tensor in seen and min(own * running, distinct) <= self._cache_bytes:
                 continue
             seen.add(tensor)
-            once = min(distinct, own * cells)
+            once, every_time = min(distinct, own * cells), own * cells / max(min(sharers, running), 1)
             # Where arithmetic maps neighbours to one element, they read it at about the same time.
-            is_local = sharers == 1 and access.is_computed
-            total += (
-                once
-                if distinct <= self._cache_bytes or is_local
-                else max(once, own * cells / max(min(sharers, running), 1))
-            )
+            is_cached = distinct <= self._cache_bytes or (sharers == 1 and access.is_computed)
+            missed = 0 if is_cached else 1 - self._cache_bytes / distinct if access.is_indirect else 1
+            total += (1 + access.combines) * max(once, missed * every_time)
         return total
 
     def _registers(self, tiles: Tiles, block: _Block) -> float:
@@ -359,9 +340,14 @@ class BlockModel(Model):
                 if not isinstance(each, Ref) or each in self._kept
             )
 
+        # Threads fetch the whole of a staged tile before they start on it.
+        fetched = (
+            sum(math.prod(tiles[index.axis] for index in ref.indices) * ref.stored.size_bytes / 4 for ref in each)
+            for each in (() if block.flops else self._read_by_threads)
+        )
         least, pipelined = (
             _SPARE_REGISTERS + each / block.threads
-            for each in (max(map(words, self._held), default=0), words(self._kept))
+            for each in (max(map(words, self._held), default=0) + max(fetched, default=0), words(self._kept))
         )
         return pipelined if self._readers > 1 and pipelined <= _THREAD_REGISTERS and block.warpgroups == 1 else least
 
@@ -372,8 +358,8 @@ class BlockModel(Model):
         slots = (self._target.staging.capacity_bytes - rest) // max(swept, 1)
         return min(max(slots, 1), 2 + self._target.spare_slots)
 
-    def _staged_bytes(self, accesses: Iterable[_Access], tiles: Tiles, slots: int | None = None) -> int:
-        staged = (each.buffer for each in accesses if each.buffer.space == self._target.staging.name)
+    def _staged_bytes(self, accesses: Iterable[Access], tiles: Tiles, slots: int | None = None) -> int:
+        staged = (each.buffer for each in accesses if each.is_staged)
         return sum(
             (slots or each.slots)
             * each.ref.stored.size_bytes

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from ...ir.analysis.streaming import passes_over_tile
-from ...ir.expr import Apply, Const, Dot, Expr, Index, Reduce, free_in
+from ...ir.expr import Apply, Combiner, Const, Dot, Expr, Index, Reduce, free_in
 from ...ir.ops import COMPARISONS
 from ...ir.schedule import Statement
 from ...ir.types import DType
@@ -46,12 +46,16 @@ def instructions(values: Iterable[Expr], is_narrow: bool) -> dict[tuple[Index, .
                 counts[node.free] += addressing(node)
             case Apply(op):
                 counts[node.free] += _INSTRUCTIONS.get(op, 1)
-            case Reduce(combiner, over, args) if combiner.is_predefined:
-                each = _INSTRUCTIONS.get(combiner.name, 1) if combiner.is_builtin else _WITH_A_POSITION
-                counts[free_in([*args, *over])] += each
-            case Reduce(combiner, over, args):  # each part has a node, and they share the work
-                counts[free_in([*args, *over])] += sum(instructions(combiner.merged, is_narrow).values()) / len(args)
+            case Reduce(combiner, over, args):  # n terms take n - 1 steps
+                counts[free_in([*args, *over])] += (step := _merging(combiner, is_narrow))
+                counts[node.free] -= step
     return counts
+
+
+def _merging(combiner: Combiner, is_narrow: bool) -> float:
+    if combiner.is_predefined:
+        return _INSTRUCTIONS.get(combiner.name, 1) if combiner.is_builtin else _WITH_A_POSITION
+    return sum(instructions(combiner.merged, is_narrow).values()) / len(combiner.merged)  # each part has a node
 
 
 def addressing(node: Expr) -> float:

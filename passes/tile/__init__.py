@@ -27,7 +27,7 @@ from ...ir.program import Program, Step, all_steps, map_regions
 from ...ir.schedule import Grid, Kernel
 from ...ir.target import Role, Target
 from ...ir.types import LARGEST_SIZE, Axis, Names, Tensor
-from ..cost import MODEL_ERROR, tiles_in
+from ..cost import tiles_in
 from ..cost.library_time import library_seconds
 from .estimates import Estimate, Tiled, cheapest_layout
 from .grid import with_ordered_grids
@@ -149,10 +149,7 @@ class _Tiling:
         tiled = self._cheapest(nest, {}, (), is_alone=True)
         plain = Packing({}, nest, [], tiled.estimate)
         packing = cheapest_packing(plain, self._target, self._names, self._merged_axis, self._options.tile)
-        if gain := self._library_gain(tiled, packing.estimate):
-            reason = f"generated, it would take {gain:.3g} times as long"
-            self.decisions.append(on_kernel(nest.name, "goes to XLA's library", reason, nest.span))
-            self._steps.append(dataclasses.replace(self._finished(tiled), grid=Grid(is_library=True)))
+        if self._add_if_the_library_is_faster(tiled, packing.estimate):
             return
         otherwise = f"which would otherwise take {plain.estimate.seconds / packing.estimate.seconds:.3g} times as long"
         for tensor, pack in packing.packs.items():
@@ -163,7 +160,9 @@ class _Tiling:
                 goes_off_chip(each.name, reason, pack.nest.span or nest.span, is_remark=each is first)
                 for each in pack.nest.writes
             )
-        self._add_plain(tiled if packing is plain else self._cheapest(packing.nest, {}, (), is_alone=True))
+        main = tiled if packing is plain else self._cheapest(packing.nest, {}, (), is_alone=True)
+        if main is tiled or not self._add_if_the_library_is_faster(main, main.estimate):
+            self._add_plain(main)
         for trim in packing.trims:
             self._add_helper(trim)
             reason = f"it is '{trim.writes[0].name}' with aligned rows for a product, {otherwise}"
@@ -184,16 +183,19 @@ class _Tiling:
         self.decisions += split.decisions
         return self._finished(merging)
 
-    def _library_gain(self, tiled: Tiled, generated: Estimate) -> float | None:
+    def _add_if_the_library_is_faster(self, tiled: Tiled, generated: Estimate) -> bool:
         """Not if the user has asked for anything of the schedule, which the library would not follow."""
         target, options, formulas = self._target, self._options, tiled.sizer.formulas
         is_free = not (options.tile or options.buffers) and options.pipeline
-        if not (is_free and target.limits and target.limits.has_library) or formulas.lanes:
-            return None
-        if not (product := lone_product(tiled.sizer.kernel(tiled.choice.tiles))) or generated.falls_back:
-            return None
-        gain = generated.seconds / (library_seconds(product, target) + target.launch_seconds)
-        return gain if gain > MODEL_ERROR else None
+        if not (is_free and target.limits and target.limits.has_library) or formulas.lanes or generated.falls_back:
+            return False
+        product = lone_product(tiled.sizer.kernel(tiled.choice.tiles))
+        if not product or (gain := generated.seconds / (library_seconds(product, target) + target.launch_seconds)) <= 1:
+            return False
+        reason = f"generated, it would take {gain:.3g} times as long"
+        self.decisions.append(on_kernel(formulas.nest.name, "goes to XLA's library", reason, formulas.nest.span))
+        self._steps.append(dataclasses.replace(self._finished(tiled), grid=Grid(is_library=True)))
+        return True
 
 
 def _against(other: Estimate, chosen: Estimate) -> str:

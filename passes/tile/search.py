@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -69,7 +70,11 @@ def candidates(axis: Axis, by_role: Mapping[Role, TileRule], is_reduced: bool) -
     for limit in (*(multiple << doublings for doublings in range(axis.size.bit_length())), most // multiple * multiple):
         if 0 < limit < axis.size and limit <= most:
             trips = -(-axis.size // limit)
-            sizes.add(-(-axis.size // (trips * multiple)) * multiple)
+            steps = {
+                multiple,
+                *(math.gcd(limit, rule.best_multiple) for rule in rules if rule.best_multiple > multiple),
+            }
+            sizes.update(-(-axis.size // (trips * step)) * step for step in steps)
     is_regular = axis.size <= most and all(axis.size % rule.whole_multiple == 0 for rule in rules)
     if not sizes or is_regular or (is_reduced and all(axis.size <= rule.reduced_whole for rule in rules)):
         sizes.add(max(axis.size, 1))
