@@ -100,9 +100,8 @@ class Access:
         is_block = self.is_staged and len(sides) == 2 and not self.is_scatter and row_shift(place, sides) is not None
         run_bytes, is_bulk = widest * (widest > size or size > 2), is_block and widest == alignment
         useful, moved = elements / equal * size, sectors * SECTOR_BYTES
-        return Footprint(
-            elements, useful, moved, run_bytes, moved <= useful or self._uses_whole_sectors(tiles), is_bulk
-        )
+        is_dense = moved <= useful or self.is_indirect or self._uses_whole_sectors(tiles)
+        return Footprint(elements, useful, moved, run_bytes, is_dense, is_bulk)
 
     def requests(self, tiles: Tiles, rows: Axis | None, footprint: Footprint) -> float:
         """That its warps make of the cache to store a tile: one for each line that an instruction touches."""

@@ -10,7 +10,7 @@ from ...ir.target import Target
 from .block_time import norm
 
 _SHARE = 0.93
-_UNALIGNED_SHARE = 0.3  # if any array's rows are not aligned, threads move every element of them all
+_UNALIGNED_SHARE = 0.16  # at worst, if any array's rows are not aligned: threads then move every element
 
 
 def library_seconds(product: Product, target: Target) -> float:
