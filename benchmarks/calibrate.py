@@ -26,7 +26,9 @@ from headrace.passes.cost.block_time import BlockModel
 from scipy.optimize import least_squares
 
 SHORTEST = 5e-6  # seconds; a shorter kernel finds all its data in the cache
-ANCHOR = 0.3
+ANCHOR = 1  # the weight of a constant's change, against that of a kernel's error
+CHOOSING = 6  # likewise of a wrong order between two schedules
+NOISE, CLEAR = 0.04, 0.15  # differences between the logarithms of two times
 
 
 def _example(name: str) -> str:
@@ -86,7 +88,7 @@ def jobs() -> Iterator[Job]:
 def fit(results: list[dict[str, Any]]) -> None:
     """By least squares on the logarithms of the times, so that every kernel counts alike."""
     measured = [
-        (BlockModel(launch, hopper_card(result["device"])), tiles_in(launch), kernel["seconds"])
+        (BlockModel(launch, hopper_card(result["device"])), tiles_in(launch), kernel["seconds"], result["name"], launch)
         for result in results
         if not result["failure"]
         for launch, kernel in zip(
@@ -94,10 +96,18 @@ def fit(results: list[dict[str, Any]]) -> None:
         )
         if (kernel["seconds"] or 0) > SHORTEST and isinstance(launch, Kernel)
     ]
+    times = np.log([each[2] for each in measured])
+    kinds = np.array([f"{name.split()[0]} {launch.name}" for *_, name, launch in measured])
+    fastest = [min(np.flatnonzero(kinds == each), key=times.__getitem__) for each in kinds]
 
     def misses(logarithms: Any) -> Any:
         timings = Timings(*np.exp(logarithms))
-        return np.log([model.seconds_with(timings, tiles) / seconds for model, tiles, seconds in measured])
+        return np.log([model.seconds_with(timings, tiles) for model, tiles, *_ in measured]) - times
+
+    def wrong_choices(missed: Any) -> Any:
+        """By how much a schedule is thought closer to the fastest one of its kernel than half the truth, or `CLEAR`."""
+        behind = times - times[fastest]
+        return np.maximum(np.minimum(behind / 2, CLEAR) - (behind + missed - missed[fastest]), 0) * (behind > NOISE)
 
     assert HOPPER.timings
     start = np.log(dataclasses.astuple(HOPPER.timings))
@@ -106,10 +116,12 @@ def fit(results: list[dict[str, Any]]) -> None:
     anchors = ANCHOR * np.array([100 if "flops" in each.name else 1 for each in dataclasses.fields(Timings)])
 
     def anchored(logarithms: Any) -> Any:
-        """Far misses count for less. A constant that hardly matters stays put."""
-        return np.concatenate([np.arcsinh(5 * misses(logarithms)) / 5, anchors * (logarithms - start)])
+        """Far misses count for less, and so do slow schedules. A constant that hardly matters stays put."""
+        missed = misses(logarithms)
+        errors = np.concatenate([missed * np.exp(times[fastest] - times), CHOOSING * wrong_choices(missed)])
+        return np.concatenate([np.arcsinh(5 * errors) / 5, anchors * (logarithms - start)])
 
-    best = least_squares(anchored, start, max_nfev=30)
+    best = least_squares(anchored, start, max_nfev=15)
     for each, value in zip(dataclasses.fields(Timings), np.exp(best.x), strict=True):
         print(f"{each.name}={value:.3g},")
     errors = np.abs(np.exp(misses(best.x)) - 1)

@@ -125,10 +125,10 @@ class Timings:
     cached_instructions: float  # a block whose code is longer waits for it to be fetched
     lone_slowdown: float  # of a warpgroup's instructions, when no other fills their gaps
     shared_slowdown: float  # of instructions, beside the tensor cores
-    two_sided_slowdown: float  # likewise on two-sided tiles without them
     crowded_slowdown: float  # of the engines, when several blocks take turns on them
     overlap: float  # of the tensor cores with vector work: their times add up as in a norm of this order
-    third_overlap: float  # the factor by which a third warpgroup raises that order
+    pipelined_overlap: float  # likewise in a loop that has two products in turn
+    third_overlap: float  # the factor by which a third warpgroup raises either order, in a loop with vector work
     queueing: float  # likewise the order for a unit's engines and a block's path, for each block that the unit holds
     spill_slowdown: float  # of instructions, for each share of the registers that is lacking
     scattered_instructions: float  # to load or store an element at an address of its own

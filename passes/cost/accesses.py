@@ -69,6 +69,11 @@ class Access:
     def sides(self, tiles: Tiles) -> tuple[Index, ...]:
         return tuple(index for index in self.place.free if tiles[index.axis] > 1)
 
+    def tile_bytes(self, tiles: Tiles) -> float:
+        """On average: what hangs over the array's edge is not fetched again."""
+        sides = (index.axis.size / max(-(-index.axis.size // tiles[index.axis]), 1) for index in self.place.free)
+        return math.prod(sides) * self.place.tensor.dtype.size_bytes
+
     def _uses_whole_sectors(self, tiles: Tiles) -> bool:
         pairs = zip(self.place.args, self.place.tensor.shape, strict=True)
         last, pitch = next(((each, size) for each, size in reversed(list(pairs)) if size > 1), (Const(0), 1))

@@ -12,6 +12,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ...ir.analysis.positions import Runs
 from ...ir.expr import Dot, Expr, Index, Read, Reduce, Ref, free_in
@@ -28,11 +29,25 @@ _UNIT_REGISTERS = 512  # for each thread of a warpgroup, between all of them
 _THREAD_REGISTERS = 255
 _SPARE_REGISTERS = 24  # for addresses and temporaries
 _FULL_WIDTH = 64  # of a product; a narrower one waits for its operands to come from the staging memory
+_RELOAD_COLUMNS = 8  # to read a left operand from there costs as much as so many more columns would
 _NARROWEST_SIDE = 32  # to which a tile's columns are padded
+_REQUEST_BYTES = 16  # that an atomic request costs, beside its data
 _SHARPNESS = 10  # the order of the norm of limits, which slow each other down only when they are close
 _COPIES_OF_A_VECTOR = 8  # beside two-sided tiles, several threads each compute the same element of one
 
 _Loops = tuple[Range, ...]
+
+
+class _Meeting(NamedTuple):
+    """Of a block's warps: to reduce a tile `over` some axes, or with none to hand an operand over."""
+
+    over: tuple[Axis, ...]
+    kept: tuple[Axis, ...]
+    loops: _Loops
+
+    @staticmethod
+    def of(node: Reduce | Dot, loops: _Loops) -> _Meeting:
+        return _Meeting(axes_of(node.over), axes_of(node.free), loops)
 
 
 @dataclass
@@ -74,7 +89,7 @@ class BlockModel(Model):
         self._accesses = list(accesses_of(kernel, self._runs, target))
         self._instructions = defaultdict[tuple[tuple[Axis, ...], _Loops], float](float)
         self._products: list[tuple[Dot, _Loops]] = []
-        self._meetings: list[tuple[tuple[Axis, ...], _Loops]] = []  # over these axes, or for an operand
+        self._meetings: list[_Meeting] = []
         stored = {each.value for each in kernel.top.stores}
         self._kept = {buffer.ref for buffer in buffers.values() if buffer.space == target.local.name} - stored
         self._known: dict[frozenset[tuple[Axis, int]], float] = {}
@@ -104,12 +119,12 @@ class BlockModel(Model):
         for indices, count in instructions(stage.values, is_narrow).items():
             self._instructions[axes_of(indices), loops] += count
         self._products += [(node, loops) for node in nodes if isinstance(node, Dot)]
-        self._meetings += [(axes_of(node.over), loops) for node in nodes if isinstance(node, Reduce)]
+        self._meetings += [_Meeting.of(node, loops) for node in nodes if isinstance(node, Reduce)]
         for ref in stage.produces:
             self._instructions[axes_of(ref.indices), loops] += narrowing(ref.stored)
             if ref not in self._kept and ref not in stored:  # an operand, which threads write to the staging memory
                 self._instructions[axes_of(ref.indices), loops] += 2
-                self._meetings += [((), loops)] * 2
+                self._meetings += [_Meeting((), (), loops)] * 2
         if stage.engine is Engine.VECTOR:
             self._held += held_values(stage.statements)
             for ref in stage.consumes:
@@ -161,12 +176,15 @@ class BlockModel(Model):
         block, cells = self._block(tiles, trips), all_trips(self._grid, tiles) * parts
         cluster = block.threads // (THREADS * block.warpgroups)
         each_unit = math.ceil(cells * cluster / units)
-        registers, most = self._registers(tiles, block), min(_UNIT_REGISTERS // block.warpgroups, _THREAD_REGISTERS)
-        together = max(min(self._room(tiles, block, min(registers, most)), each_unit), 1)
+        (registers, taken), most = (
+            self._registers(tiles, block),
+            min(_UNIT_REGISTERS // block.warpgroups, _THREAD_REGISTERS),
+        )
+        together = max(min(self._room(tiles, block, min(taken, most)), each_unit), 1)
 
         matrix = block.flops * units / timings.matrix_flops_per_second
         vector = block.instructions * units / timings.instructions_per_second / cluster
-        vector *= timings.shared_slowdown if matrix else timings.two_sided_slowdown if block.is_two_sided else 1
+        vector *= timings.shared_slowdown if matrix else 1
         vector *= 1 + timings.spill_slowdown * max(registers / most - 1, 0)
         vector *= math.sqrt(norm(2, block.code / timings.cached_instructions, 1))
         moving = block.moved_bytes / timings.unit_bytes_per_second / cluster
@@ -180,7 +198,8 @@ class BlockModel(Model):
         )
         alone = vector * (timings.lone_slowdown if block.warpgroups == 1 else 1)
         is_overlapped = not block.prepares and (block.warpgroups > 1 or self._readers > 1)
-        overlap = timings.overlap * (timings.third_overlap if block.warpgroups > 2 else 1)
+        overlap = timings.pipelined_overlap if self._readers > 1 else timings.overlap
+        overlap *= timings.third_overlap if block.warpgroups > 2 and self._mixed_loops else 1
         computing = norm(overlap if is_overlapped else 1, matrix, alone)
         path = computing + storing + block.crossing + block.waits + timings.block_seconds
         if block.fed_trips:  # a slot is asked for, filled and used in turn, and all the slots go round together
@@ -203,8 +222,8 @@ class BlockModel(Model):
         is_matrix = {
             dot: sum(tiles[index.axis] > 1 for index in (*dot.free, *dot.over)) > 2 for dot, _ in self._products
         }
-        meetings = self._meetings + [(axes_of(dot.over), loops) for dot, loops in self._products if not is_matrix[dot]]
-        is_divided = rows and all(rows not in axes for axes, _ in meetings)
+        meetings = self._meetings + [_Meeting.of(dot, loops) for dot, loops in self._products if not is_matrix[dot]]
+        is_divided = rows and all(rows not in each.over for each in meetings)
         warpgroups = next(count for count in (3, 2, 1) if groups % count == 0) if is_divided else 1
         cluster = 1 if is_two_sided else self._target.local.units_for(max(map(math.prod, shapes), default=1))
         block = _Block(warpgroups, THREADS * warpgroups * cluster, is_two_sided)
@@ -221,22 +240,22 @@ class BlockModel(Model):
             count * done(*key) for key, count in self._instructions.items()
         )
         block.code = sum(count * done(axes, ()) for (axes, _), count in self._instructions.items()) / block.threads
+        widest = self._target.rule(Role.COLUMNS).most
         for dot, loops in self._products:
             axes = axes_of(free_in([*dot.args, *dot.over]))
             if is_matrix[dot]:
                 columns = math.prod(tiles[index.axis] for index in dot.free) / tiles[rows] if rows else _FULL_WIDTH
-                block.flops += 2 * done(axes, loops) * max(1, (1 + _FULL_WIDTH / max(columns, 8)) / 2)
+                reloads = _RELOAD_COLUMNS * (1 / max(columns, _FULL_WIDTH) - 1 / widest) * (self._readers == 1)
+                block.flops += 2 * done(axes, loops) * max(1 + reloads, (1 + _FULL_WIDTH / max(columns, 8)) / 2)
             else:
                 block.instructions += 2 * done(axes, loops)
-        for axes, loops in meetings:
-            block.prepares |= not axes
-            if not axes or (any(tiles[axis] > 1 for axis in axes) and (rows is None or rows in axes)):
-                if axes and rows:
-                    block.crossing += (
-                        trips(loops) * timings.across_rows_seconds * max(map(math.prod, shapes)) / tiles[rows] / 64
-                    )
-                else:
-                    block.waits += trips(loops) * (timings.cluster_seconds if cluster > 1 else timings.meeting_seconds)
+        for over, kept, loops in meetings:
+            block.prepares |= not over
+            if rows in over:
+                columns = math.prod(tiles[axis] for axis in kept)
+                block.crossing += trips(loops) * timings.across_rows_seconds * max(columns, 8) / 64
+            elif not over or (rows is None and any(tiles[axis] > 1 for axis in over)):
+                block.waits += trips(loops) * (timings.cluster_seconds if cluster > 1 else timings.meeting_seconds)
 
         waits: dict[_Loops, float] = {}
         for access in self._accesses:
@@ -276,10 +295,11 @@ class BlockModel(Model):
             (footprint.useful_bytes + wasted * share) * times * (timings.missed_share if is_near else 1)
         )
         if access.is_store:
-            block.requests += access.requests(tiles, rows, footprint) * times
-        if access.combines:
-            conflict = timings.conflict_seconds / max(access.place.tensor.size_bytes, SECTOR_BYTES)
-            block.combining += footprint.sector_bytes * times * max(1 / timings.atomic_bytes_per_second, conflict)
+            block.requests += (requests := access.requests(tiles, rows, footprint)) * times
+        if access.is_store and access.combines:
+            throughput = (footprint.sector_bytes + _REQUEST_BYTES * requests) / timings.atomic_bytes_per_second
+            conflicts = footprint.sector_bytes / max(access.place.tensor.size_bytes, SECTOR_BYTES)
+            block.combining += max(throughput, conflicts * timings.conflict_seconds) * times
         return False
 
     def _moving_instructions(self, access: Access, tiles: Tiles, rows: Axis | None, block: _Block) -> float:
@@ -292,7 +312,7 @@ class BlockModel(Model):
 
     def _rows(self, tiles: Tiles) -> Axis | None:
         """The side that most two-sided tiles have. Of two, one that is not reduced, and then the outer one."""
-        reduced = {axis for axes, _ in self._meetings for axis in axes}
+        reduced = {axis for each in self._meetings for axis in each.over}
         reduced |= {index.axis for dot, _ in self._products for index in dot.over}
 
         def sides(indices: Iterable[Index]) -> list[Axis]:
@@ -311,13 +331,14 @@ class BlockModel(Model):
 
     def _dram_bytes(self, tiles: Tiles, trips: Callable[[_Loops], float], cells: int, running: int) -> float:
         """A tile comes from the cache if its array fits there, or if a block that runs beside this one loads it."""
-        total, seen = 0.0, set()
-        for access in self._accesses:
+        total, seen, owns = 0.0, set(), [each.tile_bytes(tiles) * trips(each.loops) for each in self._accesses]
+        passing = {each.place.tensor: own for each, own in zip(self._accesses, owns, strict=True)}
+        stays = sum(min(own * running, tensor.size_bytes) for tensor, own in passing.items()) <= self._cache_bytes
+        for access, own in zip(self._accesses, owns, strict=True):
             axes, tensor = axes_of(access.place.free), access.place.tensor
-            own = math.prod(tiles[axis] for axis in axes) * tensor.dtype.size_bytes * trips(access.loops)
             sharers = all_trips((each for each in self._grid if each.index.axis not in axes), tiles)
             distinct = min(math.prod(axis.size for axis in axes) * tensor.dtype.size_bytes, tensor.size_bytes)
-            if tensor in seen and min(own * running, distinct) <= self._cache_bytes:
+            if tensor in seen and (stays or not access.loops or distinct <= self._cache_bytes):
                 continue
             seen.add(tensor)
             once, every_time = min(distinct, own * cells), own * cells / max(min(sharers, running), 1)
@@ -327,8 +348,8 @@ class BlockModel(Model):
             total += (1 + access.combines) * max(once, missed * every_time)
         return total
 
-    def _registers(self, tiles: Tiles, block: _Block) -> float:
-        """Of a thread. A loaded tile may stay narrow, but a value that waits for a reduction is in f32."""
+    def _registers(self, tiles: Tiles, block: _Block) -> tuple[float, float]:
+        """That a thread needs, and that the compiler takes if it may. Only a loaded tile stays narrow."""
 
         def words(values: Iterable[Expr]) -> float:
             sizes = (
@@ -340,16 +361,18 @@ class BlockModel(Model):
                 if not isinstance(each, Ref) or each in self._kept
             )
 
-        # Threads fetch the whole of a staged tile before they start on it.
+        # Given the room, threads fetch the whole of a staged tile, and compute a tile as large, before they go on.
         fetched = (
             sum(math.prod(tiles[index.axis] for index in ref.indices) * ref.stored.size_bytes / 4 for ref in each)
             for each in (() if block.flops else self._read_by_threads)
         )
         least, pipelined = (
             _SPARE_REGISTERS + each / block.threads
-            for each in (max(map(words, self._held), default=0) + max(fetched, default=0), words(self._kept))
+            for each in (max(map(words, self._held), default=0), words(self._kept))
         )
-        return pipelined if self._readers > 1 and pipelined <= _THREAD_REGISTERS and block.warpgroups == 1 else least
+        if self._readers > 1 and pipelined <= _THREAD_REGISTERS and block.warpgroups == 1:
+            return pipelined, pipelined
+        return least, least + 2 * max(fetched, default=0) / block.threads
 
     def _slots(self, tiles: Tiles) -> int:
         """As many as have room."""

@@ -82,9 +82,11 @@ def cheapest_layout(
 
 
 def _best(layouts: list[Tiled]) -> Tiled:
+    """Lanes are no less plain than tiles of two sides."""
     usual, *others = layouts
     best = min(others, key=lambda each: each.estimate, default=None)
-    return best if best and best.estimate.beats(usual.estimate, MODEL_ERROR) else usual
+    is_plainer = best and best.sizer.formulas.lanes and usual.sizer.is_two_sided
+    return best if best and best.estimate.beats(usual.estimate, 1 if is_plainer else MODEL_ERROR) else usual
 
 
 def _may_gain_by_flattening(usual: Tiled) -> bool:

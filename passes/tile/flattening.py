@@ -10,10 +10,11 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from ...ir.expr import Const, Dot, Expr, Index, Read, Reduce, apply, positions_in
+from ...ir.types import Tensor
 from ...ir.walk import rebuild_reduction, with_args
 from .views import Views
 
@@ -23,12 +24,13 @@ class Flattening:
     parts: tuple[Index, ...]
     flat: Index
     views: Views
+    reread: Collection[Tensor]  # these keep their shapes, so that the model sees that the reads share the cache
 
     def node(self, old: Expr, args: list[Expr]) -> Expr:
         """What a node becomes, given its new operands."""
         if old in self.parts:
             return self._digit(self.parts.index(old), 1)
-        if isinstance(old, Read):
+        if isinstance(old, Read) and old.tensor not in self.reread:
             return self._read(old, args)
         if isinstance(old, Reduce | Dot) and set(old.over) == set(self.parts):
             return rebuild_reduction(old, (self.flat,), args)

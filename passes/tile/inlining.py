@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import math
+from collections import Counter
 
 from ...ir.analysis.limits import is_atomic
 from ...ir.errors import Span
@@ -72,7 +73,9 @@ class Formulas:
         """With one index for those of the results, or for those that are reduced if they are more."""
         if not (parts := self._to_flatten()) or not (axis := self._views.merged_axis(tuple(i.axis for i in parts))):
             return None
-        other, flattening = copy.copy(self), Flattening(parts, Index(axis, 0), self._views)
+        reads = Counter(node.tensor for node in self.nodes if isinstance(node, Read))
+        reread = {tensor for tensor, count in reads.items() if count > 1}
+        other, flattening = copy.copy(self), Flattening(parts, Index(axis, 0), self._views, reread)
         new: dict[Expr, Expr] = {}
         for node in self.nodes:
             new[node] = flattening.node(node, [new[arg] for arg in node.args])

@@ -15,7 +15,7 @@ from ...ir.options import Options
 from ...ir.schedule import Kernel
 from ...ir.target import Role, Target
 from ...ir.types import Axis, DType
-from ..cost import model_for
+from ..cost import MODEL_ERROR, model_for
 from ..cost.block_time import BlockModel
 from ..cost.kernel_time import Model, Tiles
 from ..metapipeline.workers import overlapped
@@ -77,8 +77,12 @@ class Sizer:
         if target.timings and slots is None and choice.fits and self._products > 1 and not is_split:
             # The operands of two products overlap with one slot each, which leaves room for larger tiles.
             larger = self._search(target, 1, True, is_split)
-            choice = larger if larger.fits and larger.seconds + target.launch_seconds < choice.seconds else choice
+            choice = larger if larger.fits and MODEL_ERROR * larger.seconds < choice.seconds else choice
         return choice
+
+    @property
+    def is_two_sided(self) -> bool:
+        return any(Role.ROWS in each for each in self._roles.values())
 
     @property
     def layout(self) -> str:

@@ -2,7 +2,7 @@
 
 import headrace as hr
 import pytest
-from generated import force_layout, run_generated, runs
+from generated import HAS_GPU, force_layout, run_generated, runs
 from headrace.backends.reference.interpreter import interpret
 from headrace.backends.xla.targets import HOPPER
 from headrace.passes.cost import tiles_in
@@ -113,22 +113,23 @@ def test_the_copy_engine_brings_rows_at_an_offset():
 
 
 UNALIGNED = {
-    "a product": ("MM(x, w, k)", "bf16[m, n]", {"n": 128}),
-    "a product, transposed": ("MM(x, w, k)", "f32[n, m]", {"n": 128}),
-    "an axis in between": ("MM(x, w, k) + index(two)", "f16[m, two, n]", {"n": 64}),
-    "bools": ("MM(floor(x), floor(w), k) > 16", "bool[m, n]", {"n": 128}),
-    "a transpose": ("x", "bf16[k, m]", {"k": 64}),
+    "a product": ("MM(x, w, k)", "bf16[m, n]", "across"),
+    "a product, transposed": ("MM(softmax(MM(x, w, k), n), w, n)", "f32[k, m]", "down"),
+    "an axis in between": ("MM(x, w, k) + index(two)", "f16[m, two, n]", "across"),
+    "bools": ("MM(floor(x), floor(w), k) > 16", "bool[m, n]", "across"),
+    "narrow, and transposed": ("MM(softmax(MM(x, w, k), n), w, n)", "bf16[k, m]", "down"),
 }
 
 
 @runs
 @pytest.mark.parametrize("case", UNALIGNED)
 def test_unaligned_rows_are_stored_through_shared_memory(case):
-    formula, result, tile = UNALIGNED[case]
-    text = f"""axis m = 9, k = 32, n = 67, two = 2
+    formula, result, way = UNALIGNED[case]
+    text = f"""axis m = {133 if HAS_GPU else 67 if way == "down" else 9}, k = 16, n = 67, two = 2
 def f(x: bf16[m, k], w: bf16[n, k]) -> {result}:
     return {formula}"""
-    assert "stored by threads" in hr.jit(hr.parse(text), target="hopper", tile=tile).lower().plan()
+    tile = {"m": 128, "n": 128}
+    assert f"stored {way}" in hr.jit(hr.parse(text), target="hopper", tile=tile).lower().plan()
     generated(text, tile=tile)
 
 

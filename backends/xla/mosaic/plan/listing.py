@@ -45,9 +45,9 @@ def _resources(plan: Plan) -> Iterator[str]:
     yield from (f"shared {ref.name}: {_form(plan.forms[ref])}, slots: {plan.loads[ref].slots}" for ref in plan.inbound)
     yield from (f"shared {ref.name}: {_form(plan.forms.get(ref))}, prepared by threads" for ref in plan.prepared)
     yield from (f"shared {each.name}: {_form(form)}, for each warpgroup" for each, form in plan.outbound.items())
-    yield from (
-        f"shared {each.name}: {relay.width} columns at a time, stored by threads" for each, relay in plan.relays.items()
-    )
+    for tensor, relay in plan.relays.items():
+        way = "down" if relay.is_transposed else "across"
+        yield f"shared {tensor.name}: {relay.width} columns at a time, stored {way} by threads"
 
 
 def _form(form: SharedForm | None) -> str:

@@ -48,12 +48,8 @@ class Relay:
 
     height: int
     width: int  # of a piece
+    pitch: int  # a little more, so that the threads of a warp meet different banks
     is_transposed: bool  # whether the array's rows run down the tile
-
-    @property
-    def pitch(self) -> int:
-        """A little longer, so that the threads of a warp meet different banks."""
-        return self.width + (2 if self.is_transposed else 8)
 
 
 def relay_for(store: Transfer, shapes: PaddedShapes, workers: int) -> Relay | None:
@@ -62,9 +58,10 @@ def relay_for(store: Transfer, shapes: PaddedShapes, workers: int) -> Relay | No
         return None
     (columns,) = (index for index in store.dims if index is not shapes.rows)
     width, is_transposed = math.gcd(shapes.extents[columns], 2 * WARP), store.dims[1] is shapes.rows
-    return (
-        Relay(shapes.extents[shapes.rows] // workers, width, is_transposed) if is_transposed or width >= WARP else None
-    )
+    # Mosaic writes whole blocks of a tile at once, and does not check that their rows are aligned.
+    pitch = width + max(BLOCK_ROWS, store.alignment_bytes // store.tensor.dtype.size_bytes)
+    relay = Relay(shapes.extents[shapes.rows] // workers, width, pitch, is_transposed)
+    return relay if is_transposed or width >= WARP else None
 
 
 def operand_form(
