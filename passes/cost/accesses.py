@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ...ir.analysis.positions import Runs, range_of, row_shift
 from ...ir.analysis.transfers import WARP
-from ...ir.expr import Const, Index, Read, Ref
+from ...ir.expr import Const, Expr, Index, Read, Ref
 from ...ir.schedule import Buffer, Combine, Control, Engine, Kernel, Range, Stage, Store
 from ...ir.target import Target
 from ...ir.types import Axis
@@ -78,8 +78,8 @@ class Access:
         pairs = zip(self.place.args, self.place.tensor.shape, strict=True)
         last, pitch = next(((each, size) for each, size in reversed(list(pairs)) if size > 1), (Const(0), 1))
         last, swept = self.runs.written_out(last), {each.index for each in self.loops}
-        own = {i: Index(Axis(i.axis.name, tiles[i.axis]), 0) for i in last.free if i not in swept}
-        low, high = range_of(replace([last], {**own})[last]) or (0, 0)
+        own: dict[Expr, Expr] = {i: Index(Axis(i.axis.name, tiles[i.axis]), 0) for i in last.free if i not in swept}
+        low, high = range_of(replace([last], own)[last]) or (0, 0)
         return high - low + 1 >= min(pitch, SECTOR_BYTES // self.place.tensor.dtype.size_bytes)
 
     def footprint(self, tiles: Tiles, lanes: int | None = None) -> Footprint:

@@ -66,7 +66,7 @@ def candidates(axis: Axis, by_role: Mapping[Role, TileRule], is_reduced: bool) -
     rules = list(by_role.values())
     multiple = max((rule.multiple for rule in rules), default=1)
     most = min((rule.most for rule in rules), default=axis.size)
-    sizes = set()
+    sizes = set[int]()
     for limit in (*(multiple << doublings for doublings in range(axis.size.bit_length())), most // multiple * multiple):
         if 0 < limit < axis.size and limit <= most:
             trips = -(-axis.size // limit)

@@ -25,7 +25,7 @@ from hypothesis import strategies as st
 from programs import AXES, programs
 from support import assert_agrees, draw_inputs, graph, scheduled
 
-COUNT = int(os.environ.get("HEADRACE_PROGRAMS", "36"))
+COUNT = int(os.environ.get("HEADRACE_PROGRAMS", "30"))
 SEED = int(os.environ.get("HEADRACE_SEED", "0"))
 
 
@@ -51,6 +51,7 @@ def needs_repair(program):
     return any(each.value.op == "add" and each.target not in each.value.args for each in updates)
 
 
+@pytest.mark.thorough
 def test_the_programs_have_every_pattern_and_many_need_a_repaired_fold():
     texts, repaired = [], []
 

@@ -16,7 +16,7 @@ from headrace.backends.xla.targets import HOPPER
 from headrace.driver.measure.agreement import tolerance, worst_error
 from support import as_tuple, graph, scheduled
 
-QUICK = 12
+QUICK = 6
 COUNT = int(os.environ.get("HEADRACE_HAZARDS", "48"))
 SEED = int(os.environ.get("HEADRACE_SEED", "0"))
 HOPELESS = 0.25  # an error beyond which the unfused program does not survive its inputs

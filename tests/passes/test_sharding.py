@@ -210,6 +210,7 @@ np.save(f"{folder}/profiled{number}.npy", function.profile(x).outputs[0])
 """
 
 
+@pytest.mark.thorough
 def test_two_processes_give_the_same_values(tmp_path):
     text = rows("return softmax(softmax(x, c) * 9, r)")
     arrays = draw_inputs(graph(text))

@@ -114,7 +114,14 @@ def test_generated_kernels_give_the_meaning(case):
     check_generated(text, sizes, **options)
 
 
-@pytest.mark.parametrize(("buffers", "copies"), [(1, "on_wait"), (2, "eager"), (5, "on_wait")])
+@pytest.mark.parametrize(
+    ("buffers", "copies"),
+    [
+        pytest.param(1, "on_wait", marks=pytest.mark.thorough),
+        pytest.param(2, "eager", marks=pytest.mark.thorough),
+        (5, "on_wait"),
+    ],
+)
 def test_any_number_of_slots_gives_the_meaning(buffers, copies):
     check_generated(ATTENTION, {"head": 1, "seq": 56}, copies, tile=SMALL_TILES, buffers=buffers)
 
