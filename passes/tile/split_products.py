@@ -35,9 +35,10 @@ def operand_pairs(dot: Dot) -> list[tuple[Expr, Expr]]:
 
 def _nearest_terms(x: Expr) -> list[Expr]:
     """An infinity goes in the last, which meets only the other operand's first: a later one may be 0, or negative."""
-    is_plain = apply("le", apply("abs", x), Const(_LARGEST))
-    first = _rounded(apply("where", is_plain, x, apply("min", apply("max", x, Const(-1.0)), Const(1.0))))
-    second = _rounded(apply("where", is_plain, rest := apply("sub", x, first), Const(0.0)))
+    is_finite = apply("lt", apply("abs", x), Const(math.inf))
+    most = apply("where", is_finite, Const(_LARGEST), Const(1.0))
+    first = _rounded(apply("min", apply("max", x, apply("neg", most)), most))
+    second = _rounded(apply("where", is_finite, rest := apply("sub", x, first), Const(0.0)))
     return [first, second, apply("sub", rest, second)]
 
 
