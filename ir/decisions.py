@@ -50,3 +50,9 @@ def on_order(kernel: str, choice: str, reason: str, *rejected: tuple[str, str]) 
 
 def on_kernel(name: str, choice: str, reason: str, span: Span | None) -> Decision:
     return Decision(f"kernel '{name}' {choice}", reason, span, kernel=name)
+
+
+def times_as_long(seconds: float, than: float) -> str:
+    """To three digits."""
+    ratio = float(f"{seconds / than:.3g}")
+    return "about as long" if ratio == 1 else f"{ratio:,g} times as long"

@@ -176,6 +176,12 @@ class Dot(_Node):
             raise TypeError(f"a {self.precision} dot takes two numbers of type {self.precision.computed}")
         self._derive(self.precision.computed, (index for index in free_in(self.args) if index not in self.over))
 
+    @property
+    def is_matrix(self) -> bool:
+        """Whether each operand has an index that the other lacks. Its tiles may still be vectors."""
+        ours, theirs = (set(arg.free) for arg in self.args)
+        return bool(ours - theirs and theirs - ours)
+
 
 Expr: TypeAlias = Const | Index | Ref | TileEnd | Read | Apply | Reduce | Dot
 Reduction: TypeAlias = Reduce | Dot

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from ...backends import get_backend
 from ...ir.analysis.counts import tiles_of
+from ...ir.analysis.limits import beyond_limits
 from ...ir.decisions import Decision, Topic
 from ...ir.errors import Error, Span
-from ...ir.program import Loop, SpatialKernel, all_steps
+from ...ir.program import Launch, Loop, Program, SpatialKernel, all_steps, prepared
 from ...ir.schedule import Kernel
 from ...ir.target import Target
 from ..compilation import Compilation
@@ -35,6 +36,7 @@ def _sections(compilation: Compilation, target: Target) -> Iterator[Point]:
     kernels, launches, boundaries = program.kernels, program.launches, Boundaries(compilation)
     recorded = _by_kernel(executable.program.decisions, kernels)
     as_run = {kernel.name: kernel for kernel in executable.program.kernels}
+    counted = {each: as_run.get(each.name, each) if _is_set_aside(each, target) else each for each in launches}
     before = dict(zip(kernels[1:], kernels, strict=False))
 
     def about(topic: Topic, kernel: Kernel | None) -> list[Point]:
@@ -42,15 +44,19 @@ def _sections(compilation: Compilation, target: Target) -> Iterator[Point]:
 
     def details(kernel: Kernel) -> Iterator[Point]:
         yield boundaries.explain(kernel, before.get(kernel), recorded[kernel])
-        if remarks := [*about(Topic.OTHER, kernel), *_retiled(kernel, as_run.get(kernel.name, kernel))]:
+        retiled = [] if kernel.grid.is_library else _retiled(kernel, as_run.get(kernel.name, kernel))
+        if remarks := [*about(Topic.OTHER, kernel), *retiled]:
             yield Point("Remarks", details=remarks)
+        if kernel.grid.is_library:
+            return
         yield from explain_folds(kernel)
         yield explain_tiles(kernel, recorded[kernel])
         yield from explain_buffers(kernel, target, recorded[kernel])
         if order := about(Topic.ORDER, kernel) or [Point("as the file has it")] * kernel.has_own_order:
             yield Point("Order", details=order)
 
-    yield Point(_summary(compilation, target), details=about(Topic.OTHER, None))
+    totalled = program.with_body(prepared(program.body, counted.get))
+    yield Point(_summary(totalled, target), details=about(Topic.OTHER, None))
     if program.mesh:
         yield explain_mesh(program)
     for position, launch in enumerate(launches):
@@ -61,7 +67,7 @@ def _sections(compilation: Compilation, target: Target) -> Iterator[Point]:
             points = [*_joined(launch), *nests]
         emitter = executable.emitters.get(launch.name, compilation.backend)
         heading = f"Kernel {position + 1} of {len(launches)}: '{launch.name}', emitted by {emitter}"
-        yield Point(heading, details=[*points, explain_roofline(launch, target)])
+        yield Point(heading, details=[*points, explain_roofline(counted[launch], target)])
 
 
 def _joined(kernel: SpatialKernel) -> Iterator[Point]:
@@ -72,8 +78,12 @@ def _joined(kernel: SpatialKernel) -> Iterator[Point]:
         yield Point("This loop runs inside it, with no launch between trips", loop.span)
 
 
-def _summary(compilation: Compilation, target: Target) -> str:
-    program = compilation.last
+def _is_set_aside(launch: Launch, target: Target) -> bool:
+    """Whether no device would run its tiles as they are scheduled."""
+    return isinstance(launch, Kernel) and bool(launch.grid.is_library or beyond_limits(launch, target))
+
+
+def _summary(program: Program, target: Target) -> str:
     origin = f" in {program.span.source.name}" if program.span else ""
     return f"'{program.name}'{origin}, for {target.name}: {format_totals(program)}"
 
@@ -94,5 +104,5 @@ def _retiled(scheduled: Kernel, as_run: Kernel) -> list[Point]:
     """A back end that falls back may widen the tiles."""
     before = tiles_of(scheduled)
     changed = [f"{axis} = {tile}" for axis, tile in tiles_of(as_run).items() if tile != before.get(axis)]
-    text = f"it runs with the tiles {', '.join(changed)}; the figures below are those of the schedule"
+    text = f"it runs with the tiles {', '.join(changed)}; the tiles and buffers below are those of the schedule"
     return [Point(text)] if changed else []

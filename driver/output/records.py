@@ -133,7 +133,7 @@ def describe_kernels(compilation: Compilation, runs: Mapping[str, KernelRun]) ->
         lines, emitter = _lines_of(kernel, program), emitters.get(kernel.name)
         report = KernelReport(kernel.name, lines, emitter, tiles_of(kernel), cost.dram_bytes, cost.flops)
         if target:
-            times = predicted_seconds(kernel, target), floor_of(kernel, target).seconds
+            times = predicted_seconds(kernel, target, falls_back=emitter == "lax"), floor_of(kernel, target).seconds
             report = replace(report, predicted_seconds=times[0], bound_seconds=times[1], grid=grids.get(kernel.name))
         reports.append(_with_run(report, runs[kernel.name]) if kernel.name in runs else report)
     return reports

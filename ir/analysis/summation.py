@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 from ..expr import Apply, Const, Expr, Index
 from ..schedule import Combine, Kernel, Store
@@ -23,15 +24,27 @@ def terms_of(store: Store, kernel: Kernel | None = None) -> int:
     if not (isinstance(store, Combine) and store.op == "add" and store.tensor.dtype is DType.F32):
         return 0
     positions = list(map(Runs(kernel).written_out, store.positions)) if kernel else store.positions
-    return math.prod(min(_meeting(index, each) for each in positions) for index in store.indices)
+    return math.prod(_meeting(index, positions) for index in store.indices)
 
 
-def _meeting(index: Index, position: Expr) -> int:
-    """How many of the index's values can share one value of the position."""
+def _meeting(index: Index, positions: Iterable[Expr]) -> int:
+    """How many of the index's values can share one place. Each digit of it among the positions leaves fewer."""
+    digits = filter(None, (_digit(index, each) for each in positions))
+    top = told_apart = 1
+    for stride, radix in sorted(digits, key=lambda digit: (digit[0], -digit[1])):
+        if stride % top == 0:
+            top, told_apart = stride * radix, told_apart * radix
+    return -(-index.axis.size // top) * top // told_apart
+
+
+def _digit(index: Index, position: Expr) -> tuple[int, int] | None:
+    """The stride and the radix, if the position is `index // stride % radix`."""
     match position:
-        case Apply("mod", (dividend, Const(int(period)))) if dividend is index and period > 0:
-            return -(-index.axis.size // period)
-    return 1 if position is index else index.axis.size
+        case Apply("floordiv" | "mod" as op, (inner, Const(int(by)))) if by > 0 and (digit := _digit(index, inner)):
+            stride, radix = digit
+            if radix % by == 0 or stride * radix >= index.axis.size:
+                return (stride * by, -(-radix // by)) if op == "floordiv" else (stride, min(by, radix))
+    return (1, max(index.axis.size, 1)) if position is index else None
 
 
 def is_long_sum(store: Store, kernel: Kernel | None = None, is_narrow: bool = False) -> bool:

@@ -24,17 +24,18 @@ def model_for(kernel: Kernel, target: Target, may_deepen: bool = False) -> Model
     return BlockModel(kernel, target, may_deepen) if target.timings else Model(kernel, target)
 
 
-def predicted_seconds(launch: Launch, target: Target) -> float:
+def predicted_seconds(launch: Launch, target: Target, falls_back: bool = False) -> float:
     """Of one call, without the host's share of its launch. A `while` inside it counts for one trip."""
     nests = [(step, times) for step, times in runs_of([launch]) if isinstance(step, Kernel)]
     starts_saved = (len(nests) - 1) * target.timings.start_seconds if target.timings else 0
-    return sum(times * _seconds(nest, target) for nest, times in nests) - starts_saved
+    return sum(times * _seconds(nest, target, falls_back) for nest, times in nests) - starts_saved
 
 
-def _seconds(kernel: Kernel, target: Target) -> float:
+def _seconds(kernel: Kernel, target: Target, falls_back: bool) -> float:
     if kernel.grid.is_library and (product := lone_product(kernel)):
         return library_seconds(product, target)
-    if target.timings and beyond_limits(kernel, target):  # a launch for each stage of each trip, on the whole device
+    if target.timings and (falls_back or beyond_limits(kernel, target)):
+        # Each stage of each trip is a launch, on the whole device.
         alone = dataclasses.replace(target, parallel_units=1, trip_seconds=target.launch_seconds * len(kernel.stages))
         return Model(kernel, alone).seconds(tiles_in(kernel))
     return model_for(kernel, target).seconds(tiles_in(kernel))

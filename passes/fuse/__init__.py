@@ -33,6 +33,8 @@ from .early_reads import with_early_reads
 from .fission import Cut, Fission, as_operands
 from .grouping import Group
 from .materialisation import later_cuts
+from .privatisation import privatised
+from .products import with_products
 from .repeats import without_repeats
 from .rounding import reconciled, retyped
 from .totals import with_totals_by_rows
@@ -46,12 +48,12 @@ _OPAQUE_READERS: dict[type, str] = {
 
 
 def fuse(program: Program, target: Target, options: Options) -> Program:
-    program, decisions, cut_for_speed = without_repeats(program), list[Decision](), set[Tensor]()
+    program, decisions, cut_for_speed = privatised(without_repeats(program), target), list[Decision](), set[Tensor]()
     kept, tensor_names = set(program.inputs).difference(program.donated), program.unused_names()
     fission = Fission(target)
 
     def fused(steps: list[Step], results: set[Tensor]) -> list[Step]:
-        steps = with_early_reads(steps, kept | results, tensor_names)
+        steps = with_early_reads(with_products(steps, results, target), kept | results, tensor_names)
         if target.limits and target.limits.shares_rows:
             steps = list(with_totals_by_rows(steps, tensor_names))
         region = _Region(steps, results, kept, target, cuts={}, apart={})

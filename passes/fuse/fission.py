@@ -18,6 +18,7 @@ from dataclasses import dataclass
 import networkx as nx
 
 from ...ir.analysis.lineage import Lineage
+from ...ir.decisions import times_as_long
 from ...ir.errors import Refusal
 from ...ir.expr import Dot, Read, positions_in
 from ...ir.graph import Definition, Nest
@@ -115,8 +116,8 @@ class _Trial:
 
     def _refusal(self, value: Tensor, stored: Collection[Tensor]) -> Refusal:
         without = self._cost([each for each in stored if each != value])
-        times = float(f"{without.seconds / self._cost(stored).seconds:.3g}")
-        outcome = "fall back" if without.falls_back else f"take about {times:,g} times as long"
+        slower = times_as_long(without.seconds, self._cost(stored).seconds)
+        outcome = "fall back" if without.falls_back else f"take {slower}"
         return Refusal(f"computed where it is read, the work would {outcome}")
 
     def _cost(self, values: Collection[Tensor]) -> Estimate:

@@ -70,12 +70,12 @@ def _with_slots(kernel: Kernel, target: Target, given: int | None) -> tuple[Kern
 def _deepest_first(kernel: Kernel, target: Target) -> Iterator[tuple[str, Kernel]]:
     """Room that is left over goes first to a second slot for the grid's loads, then to more for those in loops."""
     deepened = {
-        "enough to overlap" + f", with up to {spare} to spare" * bool(spare): overlapped(kernel, target, None, spare)
+        "as many as overlap" + f", and up to {spare} more" * bool(spare): overlapped(kernel, target, None, spare)
         for spare in range(target.spare_slots, -1, -1)
     }
     if target.loads_ahead and kernel.top.trips > target.parallel_units > 1:
         for depth, each in deepened.items():
-            yield f"{depth}, and across the grid", each.rebuilt(lambda loop: _fed_ahead(loop, target))
+            yield f"{depth}, across the grid too", each.rebuilt(lambda loop: _fed_ahead(loop, target))
     yield from deepened.items()
     yield "the fewest that overlap at all", overlapped(kernel, target, slots=2)
 

@@ -19,7 +19,7 @@ from collections.abc import Mapping
 from ...ir.analysis.capacity import require_fit
 from ...ir.analysis.limits import is_atomic
 from ...ir.analysis.products import lone_product
-from ...ir.decisions import Decision, Topic, goes_off_chip, on_kernel
+from ...ir.decisions import Decision, Topic, goes_off_chip, on_kernel, times_as_long
 from ...ir.graph import Nest
 from ...ir.mesh import Collective, Piece
 from ...ir.options import Options
@@ -151,7 +151,7 @@ class _Tiling:
         packing = cheapest_packing(plain, self._target, self._names, self._merged_axis, self._options.tile)
         if self._add_if_the_library_is_faster(tiled, packing.estimate):
             return
-        otherwise = f"which would otherwise take {plain.estimate.seconds / packing.estimate.seconds:.3g} times as long"
+        otherwise = f"which would otherwise take {times_as_long(plain.estimate.seconds, packing.estimate.seconds)}"
         for tensor, pack in packing.packs.items():
             self._add_helper(pack.nest)
             self._steps += pack.views
@@ -190,17 +190,13 @@ class _Tiling:
         if not (is_free and target.limits and target.limits.has_library) or formulas.lanes or generated.falls_back:
             return False
         product = lone_product(tiled.sizer.kernel(tiled.choice.tiles))
-        if not product or (gain := generated.seconds / (library_seconds(product, target) + target.launch_seconds)) <= 1:
+        if not product or generated.seconds <= (theirs := library_seconds(product, target) + target.launch_seconds):
             return False
-        reason = f"generated, it would take {gain:.3g} times as long"
+        reason = f"generated, it would take {times_as_long(generated.seconds, theirs)}"
         self.decisions.append(on_kernel(formulas.nest.name, "goes to XLA's library", reason, formulas.nest.span))
         self._steps.append(dataclasses.replace(self._finished(tiled), grid=Grid(is_library=True)))
         return True
 
 
 def _against(other: Estimate, chosen: Estimate) -> str:
-    return (
-        "it would fall back"
-        if other.falls_back
-        else f"it would take {other.seconds / chosen.seconds:.3g} times as long"
-    )
+    return "it would fall back" if other.falls_back else f"it would take {times_as_long(other.seconds, chosen.seconds)}"

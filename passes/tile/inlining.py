@@ -120,14 +120,8 @@ class Formulas:
         return new
 
     def _as_product(self, node: Expr) -> Expr:
-        """sum(q * k, d) = MM(q, k, d) if each has an index of its own: no tile then needs all three."""
-        match node:
-            case Reduce(combiner, over, (Apply("mul", (left, right)) as product,)) if combiner.name == "add":
-                ours, theirs = set(left.free), set(right.free)
-                if node.dtype is DType.F32 and ours - theirs and theirs - ours and set(over) <= ours & theirs:
-                    origin = self.substitute.origins.get(product)
-                    return Dot(origin.dtype if origin else DType.F32, over, (left, right))
-        return node
+        origin = self.substitute.origins.get(node.args[0]) if isinstance(node, Reduce) else None
+        return as_product(node, origin.dtype if origin else DType.F32) or node
 
     def _picked(self, read: Read) -> Expr | None:
         """x[t, label[t]] = sum(j) where(j == label[t], x[t, j], 0), which is free in a sweep that passes x anyway."""
@@ -153,3 +147,13 @@ class Formulas:
     def span(self, node: Expr) -> Span | None:
         origin = self.substitute.origins.get(node)
         return self._definitions[origin].span if origin else self.nest.span
+
+
+def as_product(node: Expr, precision: DType) -> Dot | None:
+    """sum(q * k, d) = MM(q, k, d) if each has an index of its own: no tile then needs all three."""
+    match node:
+        case Reduce(combiner, over, (Apply("mul", (left, right)),)) if combiner.name == "add":
+            ours, theirs = set(left.free), set(right.free)
+            if node.dtype is DType.F32 and ours - theirs and theirs - ours and set(over) <= ours & theirs:
+                return Dot(precision, over, (left, right))
+    return None

@@ -56,7 +56,7 @@ class Choice:
         theirs, ours = (self.model_for(each).seconds(each, self.link_bytes) for each in (other, self.tiles))
         return (
             f"the model predicts {theirs / ours - 1:.1%} more time"
-            if theirs > ours > 0
+            if ours > 0 and round(theirs / ours, 3) > 1
             else "the model predicts no gain"
         )
 

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ...ir.analysis.capacity import overflow
-from ...ir.decisions import Decision, Topic, goes_off_chip
+from ...ir.decisions import Decision, Topic, goes_off_chip, times_as_long
 from ...ir.expr import Expr, Index, Read, Ref, positions_in
 from ...ir.graph import Definition, Nest
 from ...ir.schedule import Controller, Kernel, Store
@@ -84,8 +84,8 @@ def split_sweep(sizer: Sizer, whole: Choice, target: Target, tensor_names: Names
         return None
     merging = Nest(other_names.fresh(f"{nest.name}_merge"), _merged(sizer.formulas, fold, part, stores))
     text = f"the sweep over '{swept.index}' is split into {count} parts, which a second kernel merges"
-    reason = f"the other axes give only {grid.trips} tiles of work to {target.parallel_units} units"
-    unsplit_time = ("one kernel", f"the model predicts {seconds / split_seconds:.2g} times as long")
+    reason = f"the other axes give work to only {grid.trips} of {target.parallel_units} units"
+    unsplit_time = ("one kernel", f"it would take {times_as_long(seconds, split_seconds)}")
     decisions = [*loops.remarks, Decision(text, reason, nest.span, kernel=nest.name, rejected=(unsplit_time,))]
     held = "it holds the partial states of a split sweep"
     decisions += (goes_off_chip(each.name, held, nest.span, is_remark=False) for each in first.writes)

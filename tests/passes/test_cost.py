@@ -9,8 +9,10 @@ from headrace.backends.reference.interpreter import interpret
 from headrace.backends.reference.meaning import evaluate
 from headrace.backends.xla.targets import HOPPER
 from headrace.driver.measure.agreement import worst_error
+from headrace.driver.output.layout import BYTES, scaled
 from headrace.ir.analysis.counts import program_cost, tiles_of
 from headrace.ir.analysis.limits import beyond_limits
+from headrace.ir.schedule import Engine
 from headrace.passes.cost import predicted_seconds
 from headrace.passes.cost.roofline import floor_of
 from support import assert_agrees, draw_inputs, example, graph, scheduled
@@ -87,6 +89,51 @@ def test_and_its_infinities(right, side):
     arrays = draw_inputs(program)
     arrays[side][3, 5], arrays[side][7, 9] = np.inf, -np.inf
     assert_agrees(interpret(scheduled(program, HOPPER, tile={"m": 64}), arrays, HOPPER)[0], program, arrays)
+
+
+@pytest.mark.parametrize("side", [0, 1])
+def test_and_values_beyond_the_largest_bf16(side):
+    program = graph(PRODUCT)
+    arrays = [each / 100 for each in draw_inputs(program)]
+    arrays[side][3, 5], arrays[side][7, 9] = np.finfo(np.float32).min, 3.39e38
+    (result,), _ = interpret(scheduled(program, HOPPER, tile={"m": 64}), arrays, HOPPER)
+    np.testing.assert_allclose(result, evaluate(program, arrays)[0], rtol=1e-5, atol=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("spelling", "usual", "sizes"),
+    [
+        ("sum(a * b, k)", "MM(a, b, k)", {"m": 4096, "k": 1001, "n": 2003}),
+        ("relu(sum(b * a / 8, k))", "relu(MM(b, a, k) / 8)", {"m": 4096, "k": 1024, "n": 3000}),
+    ],
+)
+def test_a_sum_of_products_is_scheduled_as_the_product(spelling, usual, sizes):
+    def seconds(formula):
+        program = scheduled(graph(PRODUCT.replace("MM(a, b, k)", formula), sizes=sizes), HOPPER)
+        return [predicted_seconds(each, HOPPER) for each in program.launches]
+
+    assert seconds(spelling) == pytest.approx(seconds(usual))
+    arrays = draw_inputs(program := graph(PRODUCT.replace("MM(a, b, k)", spelling)))
+    assert_agrees(interpret(scheduled(program, HOPPER), arrays, HOPPER)[0], program, arrays)
+
+
+def test_a_product_of_bools_is_counted_exactly_on_the_tensor_cores():
+    text = PRODUCT.replace("MM(a, b, k)", "MM(a > 0, b > 0, k)").replace("-> f32", "-> i32")
+    arrays, schedule = draw_inputs(program := graph(text)), scheduled(graph(text), HOPPER)
+    assert any(stage.engine is Engine.MATRIX for stage in schedule.kernels[-1].stages)
+    assert not any(beyond_limits(kernel, HOPPER) for kernel in schedule.kernels)
+    np.testing.assert_array_equal(interpret(schedule, arrays, HOPPER)[0][0], evaluate(program, arrays)[0])
+
+
+def test_a_histogram_is_privatised():
+    program = planned("histogram")
+    assert any("copies first" in each.text for each in program.remarks)
+
+
+def test_explain_counts_what_runs_where_the_schedule_is_set_aside():
+    lowered = hr.jit(hr.load(CORPUS["product_deep"]), target="hopper").lower()
+    (kernel,), text = lowered.kernels, lowered.explain()
+    assert f"{scaled(kernel.dram_bytes, BYTES)}" in " ".join(text.split("\n\n")[0].split()) and "Buffers" not in text
 
 
 def test_a_lone_product_of_an_odd_size_goes_to_the_library_from_a_file_too():

@@ -1,6 +1,7 @@
 """Brings a product's arrays into the forms that the engines take, where the model says that this is faster.
 
-`operands.py` packs an operand ahead of the product, and `padding.py` lengthens the axes that leave rows unaligned.
+`operands.py` packs an operand ahead of the product. Before that, `padding.py` may lengthen the axes that leave rows
+unaligned, or `im2col.py` make one of those that are summed.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from ....ir.types import Names, Tensor
 from ...cost import MODEL_ERROR
 from ..estimates import Estimate, estimate
 from ..views import MergedAxis
+from .im2col import with_one_depth
 from .operands import Pack, possible_packs, reading
 from .padding import padded
 
@@ -51,8 +53,10 @@ def cheapest_packing(
             best = without if without.estimate <= best.estimate else best
         return best
 
-    best = plain
-    for nest, trims in filter(None, [(plain.nest, []), padded(plain.nest, target, names, merged_axis, tiled)]):
+    best, forms = plain, [(plain.nest, []), padded(plain.nest, target, names, merged_axis, tiled)]
+    if unrolled := with_one_depth(plain.nest, target, names, merged_axis, tiled):
+        forms.append((unrolled, []))
+    for nest, trims in filter(None, forms):
         if (other := with_packs(nest, trims)).estimate.beats(best.estimate, MODEL_ERROR):
             best = other
     return best

@@ -14,7 +14,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from ....ir.expr import Const, Dot, Expr, Index, Read, apply, apply_all, free_in, indices_of
+from ....ir.expr import Const, Dot, Expr, Index, Read, apply, apply_all, indices_of
 from ....ir.graph import Definition, Nest
 from ....ir.program import View
 from ....ir.target import Target
@@ -39,8 +39,7 @@ def possible_packs(nest: Nest, target: Target, names: Names, merged_axis: Merged
     uses: dict[Tensor, list[tuple[Dot, Read, Expr]]] = {}
     for dot in (node for node in postorder(nest.expressions) if isinstance(node, Dot) and node.precision.is_float):
         for operand, partner in (dot.args, dot.args[::-1]):
-            has_own_sides = set(operand.free) - set(partner.free) and set(partner.free) - set(operand.free)
-            if isinstance(operand, Read) and has_own_sides and len(operand.free) == len(operand.args):
+            if isinstance(operand, Read) and dot.is_matrix and len(operand.free) == len(operand.args):
                 uses.setdefault(operand.tensor, []).append((dot, operand, partner))
     for tensor, ((dot, read, partner), *others) in uses.items():
         cone = _cone(tensor, made)
@@ -77,7 +76,7 @@ def _pack(
     positions: list[Expr] = list(indices := indices_of(axes))
     if not is_aligned(order[-1:]) and order[-len(summed) :] == summed and (flat := merged_axis(axes[-len(summed) :])):
         indices = indices_of(stored_axes := (*axes[: -len(summed)], flat))
-        positions = [*indices[:-1], *_unmerged(indices[-1], axes[-len(summed) :])]
+        positions = [*indices[:-1], *unmerged(indices[-1], axes[-len(summed) :])]
 
     value = Read(tensor, tuple(positions[order.index(place)] for place in range(len(order))))
     bodies = [value] if dot.precision.is_narrow else terms_of(value, partner)
@@ -92,7 +91,7 @@ def _pack(
     return Pack(Nest(f"pack_{tensor.name}", (*cone, *definitions)), views, terms, order)
 
 
-def _unmerged(index: Index, axes: tuple[Axis, ...]) -> list[Expr]:
+def unmerged(index: Index, axes: tuple[Axis, ...]) -> list[Expr]:
     strides = (math.prod(each.size for each in axes[place + 1 :]) for place in range(len(axes)))
     return [
         apply("mod", apply("floordiv", index, Const(stride)), Const(axis.size))
@@ -114,8 +113,7 @@ def reading(nest: Nest, packs: Mapping[Tensor, Pack]) -> Nest:
         return apply_all("add", [Read(each, tuple(node.args[place] for place in pack.order)) for each in pack.terms])
 
     def product(node: Expr) -> Expr:
-        is_matrix = isinstance(node, Dot) and all(set(one.free) < set(free_in(node.args)) for one in node.args)
-        return with_args(node, map(operand, node.args)) if is_matrix else node
+        return with_args(node, map(operand, node.args)) if isinstance(node, Dot) and node.is_matrix else node
 
     nest = nest.with_expressions(rewrite(nest.expressions, product))
     wanted = set(nest.writes)

@@ -55,7 +55,7 @@ def _unaligned(nest: Nest, target: Target) -> list[Axis]:
 
 
 def _is_matrix(dot: Dot) -> bool:
-    return dot.precision.is_float and all(set(arg.free) < set(free_in(dot.args)) for arg in dot.args)
+    return dot.precision.is_float and dot.is_matrix
 
 
 class _Padding:

@@ -54,6 +54,12 @@ def f(x: f32[m, k], w: f32[k, n]) -> f32[m, n]:
     "attention": """axis s = 64, t = 128, d = 36
 def f(q: bf16[s, d], k: bf16[t, d], v: bf16[t, d]) -> bf16[s, d]:
     return MM(softmax(MM(q, k, d) / 6, t), v, t)""",
+    "patches": """axis n = 16, c = 3, y = 28, p = 4, i = 7, d = 64
+def f(a: bf16[n, c, y], w: bf16[d, c, i]) -> bf16[n, p, d]:
+    return relu(MM(split(a, y, (p, i)), w, (c, i)))""",
+    "two summed axes, of operands that are not 0 at 0": """axis m = 64, i = 5, j = 3, n = 64
+def f(x: f32[m, i, j], w: f32[j, n, i]) -> f32[m, n]:
+    return MM(exp(x), 1 + w, (i, j))""",
 }
 CONVOLUTION = """axis n = 2, t = 110, t2 = 108, tap = 3, c_in = 64, c_out = 64
 def f(a: bf16[n, t, c_in], w: bf16[tap, c_in, c_out]) -> bf16[n, t2, c_out]:

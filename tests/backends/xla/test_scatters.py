@@ -1,5 +1,8 @@
 """Scatters whose updates a GPU's memory combines, in any order."""
 
+import dataclasses
+from collections import Counter
+
 import headrace as hr
 import numpy as np
 import pytest
@@ -8,6 +11,11 @@ from headrace.backends.reference.interpreter import interpret
 from headrace.backends.reference.meaning import evaluate
 from headrace.backends.xla.targets import HOPPER
 from headrace.driver.measure.agreement import worst_error
+from headrace.ir.analysis.summation import terms_of
+from headrace.ir.expr import Const, Index, apply
+from headrace.ir.schedule import Combine
+from headrace.ir.types import Axis, DType, Tensor
+from headrace.passes.fuse import privatisation
 from support import assert_agrees, draw_inputs, graph, scheduled
 
 KINDS = [(op, dtype) for op in ("add", "mul", "max", "min", "replace") for dtype in ("f32", "i32", "bf16")]
@@ -79,6 +87,53 @@ def test_many_like_terms_in_one_place_keep_their_digits(tokens, width, layout):
 
 
 @lowers
-def test_more_terms_than_that_keep_them_by_falling_back():
-    lowered = hr.jit(hr.parse(scatter(by("add"), "f32", 2**21, 1)), target="hopper").lower()
+@pytest.mark.parametrize(("rows", "width"), [(37, 1), (200_000, 64)])
+def test_more_terms_than_that_go_to_several_copies(rows, width):
+    function = hr.jit(hr.parse(scatter(by("add"), "f32", 3 * 2**20 + 5, width)), sizes={"row": rows}, target="hopper")
+    lowered = function.lower()
+    assert {kernel.emitter for kernel in lowered.kernels} == {"mosaic_gpu"}
+    assert any("copies first: one array would take too many terms" in remark for remark in lowered.remarks)
+
+
+@lowers
+def test_unfused_they_keep_their_digits_by_falling_back():
+    lowered = hr.jit(hr.parse(scatter(by("add"), "f32", 2**21, 1)), target="hopper", fuse=False).lower()
     assert any("too many for f32" in remark for remark in lowered.remarks)
+
+
+@pytest.fixture(params=[2**30, 0], ids=["round", "in turn"])
+def in_copies(request, monkeypatch):
+    """A target on which even a small scatter is privatised."""
+    monkeypatch.setattr(privatisation, "MODEL_ERROR", 0)
+    return dataclasses.replace(HOPPER, ordering=dataclasses.replace(HOPPER.ordering, cache_bytes=request.param))
+
+
+@pytest.mark.parametrize("formula", [*map(by, ("add", "mul", "max", "min")), *OTHERS.values()][::2])
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_copies_keep_the_meaning(formula, dtype, in_copies):
+    arrays = draw_inputs(program := graph(text := scatter(formula, dtype, tokens=301, width=3)))
+    schedule = scheduled(graph(text), in_copies)
+    assert any(axis.name == "copy" for axis in schedule.axes) == ("replace" not in formula)
+    assert_agrees(interpret(schedule, arrays, in_copies)[0], program, arrays)
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+@pytest.mark.parametrize(("rows", "width"), [(37, 1), (200_000, 64)])
+def test_the_copies_keep_their_digits(rows, width):
+    tokens = 3 * 2**20 + 5
+    text = scatter(by("add"), "f32", tokens, width).replace("row = 37", f"row = {rows}")
+    arrays = [np.ones((rows, width), np.float32), np.full((tokens, width), 0.1, np.float32), np.ones(tokens, np.int32)]
+    expected = np.ones((3, width)) + np.array([[0], [tokens / 10], [0]])
+    np.testing.assert_allclose(np.asarray(run_generated(text, arrays))[:3], expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("size", [96, 101])
+@pytest.mark.parametrize(
+    "digits", [[(1, 4)], [(4, 3), (1, 4)], [(24, 99), (1, 4)], [(4, 6), (6, 2)], [(1, 4), (1, 101)]]
+)
+def test_the_terms_that_can_meet_are_never_undercounted(size, digits):
+    index = Index(Axis("n", size), 0)
+    positions = [apply("mod", apply("floordiv", index, Const(stride)), Const(radix)) for stride, radix in digits]
+    tensor = Tensor("y", DType.F32, tuple(Axis(f"a{place}", radix) for place, (_, radix) in enumerate(digits)))
+    most = max(Counter(tuple(n // stride % radix for stride, radix in digits) for n in range(size)).values())
+    assert most <= terms_of(Combine(tensor, (index,), Const(1.0), "add", tuple(positions))) <= 2 * most
