@@ -20,10 +20,10 @@ _COPIES_IN_A_LAUNCH = 16  # of a value that is small enough for every reader to 
 
 
 def is_cheaper_than_its_value(definition: Definition, producers: Mapping[Tensor, Definition], target: Target) -> bool:
-    """Whether it comes, cheaply, from less than it would write, as a mask or a matrix of scores does."""
+    """Whether it comes, cheaply, from no more than it would write, as a mask or a matrix of scores does."""
     seconds, source_bytes = _from_sources(definition, producers, target)
     value = definition.tensor
-    return source_bytes < value.size_bytes and seconds <= storing_seconds(value, source_bytes, target)
+    return source_bytes <= value.size_bytes and seconds <= storing_seconds(value, source_bytes, target)
 
 
 def is_cheaper_than_a_launch(definition: Definition, producers: Mapping[Tensor, Definition], target: Target) -> bool:

@@ -61,11 +61,11 @@ def fuse(program: Program, target: Target, options: Options) -> Program:
             again = _Region(steps, results, kept, target, cuts, apart={})
             region = again if len(again.steps) <= len(region.steps) else region
         parted: dict[Tensor, Cut] = {}
-        while (more := fission.cuts(region.steps)).keys() - parted.keys():
+        while (more := fission.cuts(region.steps, results)).keys() - parted.keys():
             parted |= more
             region = _Region(steps, results, kept, target, region.cuts, parted)
         decisions.extend(region.decisions)
-        cut_for_speed.update(parted)
+        cut_for_speed.update(parted.keys() - results)
         narrower = as_operands(region.steps, parted.keys() - results)
         return [retyped(step, narrower) if narrower and isinstance(step, Nest) else step for step in region.steps]
 
@@ -179,6 +179,11 @@ class _Region:
         self._flow.add_edges_from((home, reader) for reader in readers if reader is not home)
         if definition.tensor not in self._results:
             self._record_stored(definition, next(filter(None, verdicts.values()), None), readers)
+        elif cut := self._apart.get(definition.tensor):
+            choice, name = "apart from the other results", definition.tensor.name
+            self.decisions.append(
+                Decision(choice, cut.refusal.reason, definition.span, Topic.APART, name, is_remark=False)
+            )
 
     def _refusal(self, group: Group, definition: Definition) -> Refusal | None:
         for tensor in definition.reads:

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import networkx as nx
@@ -20,7 +20,7 @@ import networkx as nx
 from ...ir.analysis.lineage import Lineage
 from ...ir.decisions import times_as_long
 from ...ir.errors import Refusal
-from ...ir.expr import Dot, Read, positions_in
+from ...ir.expr import Dot, Read, Reduce, positions_in
 from ...ir.graph import Definition, Nest
 from ...ir.program import Program, Step
 from ...ir.target import Target
@@ -52,13 +52,13 @@ class Fission:
         self._target = target
         self._estimates: dict[_Members, Estimate] = {}
 
-    def cuts(self, steps: Iterable[Step]) -> dict[Tensor, Cut]:
+    def cuts(self, steps: Iterable[Step], results: Collection[Tensor]) -> dict[Tensor, Cut]:
         """A nest with a copy of a value that is cut is about to change, so it is left for the next call."""
         cuts: dict[Tensor, Cut] = {}
         for nest in (step for step in steps if self._target.limits and isinstance(step, Nest)):
             if all(each.tensor not in cuts for each in nest.definitions):
                 plain = _without_scatter(nest)
-                if candidates := _candidates(plain):
+                if candidates := _candidates(plain, results):
                     cuts |= _Trial(plain, candidates, self._target, self._estimates).cuts()
         return cuts
 
@@ -69,7 +69,8 @@ class _Trial:
     def __init__(
         self, nest: Nest, candidates: list[Tensor], target: Target, estimates: dict[_Members, Estimate]
     ) -> None:
-        wider = _wider(nest, candidates) | as_operands([nest], candidates)
+        local = [each for each in candidates if each not in nest.writes]
+        wider = _wider(nest, local) | as_operands([nest], local)
         self._nest = retyped(nest, wider)
         self._candidates = {wider.get(each, each): each for each in candidates}  # by how each would be stored
         self._target = target
@@ -118,7 +119,8 @@ class _Trial:
         without = self._cost([each for each in stored if each != value])
         slower = times_as_long(without.seconds, self._cost(stored).seconds)
         outcome = "fall back" if without.falls_back else f"take {slower}"
-        return Refusal(f"computed where it is read, the work would {outcome}")
+        place = "in the same kernel" if value in self._nest.writes else "computed where it is read"
+        return Refusal(f"{place}, the work would {outcome}")
 
     def _cost(self, values: Collection[Tensor]) -> Estimate:
         return min(map(self._parted, self._partings(values)))
@@ -139,7 +141,8 @@ class _Trial:
 
     def _parted(self, parting: _Parting) -> Estimate:
         values = {each for part in parting for each in part}
-        return sum((self._part(part, values) for part in parting), start=self._part(self._nest.writes, values))
+        rest = tuple(each for each in self._nest.writes if each not in values)
+        return sum((self._part(part, values) for part in (*parting, rest) if part), start=Estimate(False, 0))
 
     def _part(self, results: Collection[Tensor], loaded: Collection[Tensor]) -> Estimate:
         kept = self._members(results, loaded)
@@ -171,11 +174,11 @@ def _without_scatter(nest: Nest) -> Nest:
     return Nest(nest.name, (*nest.definitions[:-1], Definition(updates, scatter.indices, scatter.value)))
 
 
-def _candidates(nest: Nest) -> list[Tensor]:
+def _candidates(nest: Nest, results: Collection[Tensor]) -> list[Tensor]:
     """Each reduction, or better the end of the elementwise work that follows it; and each operand that comes of one.
 
-    So is a function such as `sin` that is repeated along another axis. The other operands of products are left to
-    `tile/packing/`.
+    So is a function such as `sin` that is repeated along another axis, and each of several `results` or stored
+    reductions. The other operands of products are left to `tile/packing/`.
     """
     local = [each for each in nest.definitions if not each.stored]
     reductions = [each.tensor for each in local if each.reduces]
@@ -185,6 +188,7 @@ def _candidates(nest: Nest) -> list[Tensor]:
     for each in (each for each in local if each.reduces or not reduced.isdisjoint(each.reads)):
         reduced.add(each.tensor)
     wanted = {*(later.get(each, each) for each in reductions), *(reduced & {read.tensor for read in reads_in(dots)})}
+    wanted.update(_unlike_sweeps(local, later))
     spread = {
         read.tensor
         for each in nest.definitions
@@ -192,7 +196,23 @@ def _candidates(nest: Nest) -> list[Tensor]:
         if 1 < positions_in(read.free) < positions_in(each.indices)
     }
     wanted.update(each.tensor for each in local if each.tensor in spread and has_subroutine(each.body))
-    return [each.tensor for each in local if each.tensor in wanted]
+    if len(stored := [each for each in nest.definitions if each.stored]) > 1:
+        wanted.update(each.tensor for each in stored if each.reduces or each.tensor in results)
+    return [each.tensor for each in nest.definitions if each.tensor in wanted]
+
+
+def _unlike_sweeps(definitions: Iterable[Definition], later: Mapping[Tensor, Tensor]) -> Iterator[Tensor]:
+    """Reductions along different axes that lead to one `later` value, as the terms of a loss do.
+
+    A kernel can deal out only one sweep among its units. Matrix products need not be dealt out: they have many rows.
+    """
+    meeting: defaultdict[Tensor, dict[Tensor, frozenset[Axis]]] = defaultdict(dict)
+    for each in (each for each in definitions if each.tensor in later):
+        nodes = postorder([each.body])
+        sweeps = [node for node in nodes if isinstance(node, Reduce) or (isinstance(node, Dot) and not node.is_matrix)]
+        if axes := frozenset(index.axis for node in sweeps for index in node.over):
+            meeting[later[each.tensor]][each.tensor] = axes
+    yield from (tensor for group in meeting.values() if len(set(group.values())) > 1 for tensor in group)
 
 
 def _wider(nest: Nest, values: Collection[Tensor]) -> dict[Tensor, Tensor]:

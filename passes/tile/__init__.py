@@ -187,7 +187,7 @@ class _Tiling:
         """Not if the user has asked for anything of the schedule, which the library would not follow."""
         target, options, formulas = self._target, self._options, tiled.sizer.formulas
         is_free = not (options.tile or options.buffers) and options.pipeline
-        if not (is_free and target.limits and target.limits.has_library) or formulas.lanes or generated.falls_back:
+        if not (is_free and target.limits and target.limits.has_library) or formulas.flat or generated.falls_back:
             return False
         product = lone_product(tiled.sizer.kernel(tiled.choice.tiles))
         if not product or generated.seconds <= (theirs := library_seconds(product, target) + target.launch_seconds):

@@ -51,7 +51,8 @@ class Tiled:
         split = split_sweep(sizer, self.choice, target, Names(), Names()) if self.may_split else None
         kernel, seconds = (split.first, split.seconds) if split else (sizer.kernel(tiles), sizer.seconds(self.choice))
         falls_back = not self.choice.fits or beyond_limits(kernel, target) is not None
-        return Estimate(falls_back, seconds + target.launch_seconds)
+        found = Estimate(falls_back, seconds + target.launch_seconds)
+        return found + estimate(split.merging, target, is_alone=False) if split and split.sweeps_again else found
 
 
 def cheapest_layout(
@@ -85,7 +86,7 @@ def _best(layouts: list[Tiled]) -> Tiled:
     """Lanes are no less plain than tiles of two sides."""
     usual, *others = layouts
     best = min(others, key=lambda each: each.estimate, default=None)
-    is_plainer = best and best.sizer.formulas.lanes and usual.sizer.is_two_sided
+    is_plainer = best and best.sizer.formulas.flat and usual.sizer.is_two_sided and not best.sizer.is_two_sided
     return best if best and best.estimate.beats(usual.estimate, 1 if is_plainer else MODEL_ERROR) else usual
 
 
@@ -100,7 +101,7 @@ def _may_gain_by_flattening(usual: Tiled) -> bool:
     return Estimate(falls_back=False, seconds=least).beats(usual.estimate, MODEL_ERROR)
 
 
-def estimate(nest: Nest, target: Target) -> Estimate:
+def estimate(nest: Nest, target: Target, is_alone: bool = True) -> Estimate:
     """With default options, so that trying other tiles or buffers does not change what is fused."""
     merged_axis = functools.cache(lambda axes: Axis("_".join(a.name for a in axes), math.prod(a.size for a in axes)))
-    return cheapest_layout(Formulas(nest, Names(), merged_axis, target), target, Options(), is_alone=True).estimate
+    return cheapest_layout(Formulas(nest, Names(), merged_axis, target), target, Options(), is_alone).estimate

@@ -52,7 +52,7 @@ class Formulas:
         new = self._rewritten([*inlined.values(), *positions])
         self.results = [dataclasses.replace(each, body=new[body]) for each, body in inlined.items()]
         self.positions = [new[each] for each in positions]
-        self.lanes: Index | None = None  # if it is flattened
+        self.flat: Index | None = None  # the index that stands for several, if it is flattened
         self.result_views: list[View] = []
         self._survey()
 
@@ -81,7 +81,7 @@ class Formulas:
             new[node] = flattening.node(node, [new[arg] for arg in node.args])
             if node in self.substitute.origins and new[node].args:
                 self.substitute.origins.setdefault(new[node], self.substitute.origins[node])
-        other.lanes, other.results, other.result_views = flattening.flat, [], []
+        other.flat, other.results, other.result_views = flattening.flat, [], []
         other.positions = [new[each] for each in self.positions]
         for result in (dataclasses.replace(each, body=new[each.body]) for each in self.results):
             if result.indices == parts and self.nest.scatter:
@@ -103,8 +103,9 @@ class Formulas:
             return ()
         parts, sweeps = kept, {frozenset(each.over) for each in self.reductions}
         if len(sweeps) == 1 and positions_in(over := sweeps.pop()) > positions_in(kept):
-            arrays = [node.free for node in self.nodes if isinstance(node, Read) and over <= set(node.free)]
-            parts = tuple(each for each in max(arrays, key=positions_in, default=()) if each in over)
+            arrays = ([each for each in node.free if each in over] for node in self.nodes if isinstance(node, Read))
+            largest = max(arrays, key=positions_in, default=[])
+            parts = (*(each for each in self.reductions[0].over if each not in largest), *largest)
         return parts if sum(each.axis.size > 1 for each in parts) > 1 and positions_in(parts) else ()
 
     def _rewritten(self, roots: list[Expr]) -> dict[Expr, Expr]:

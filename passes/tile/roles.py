@@ -19,14 +19,19 @@ Roles = dict[Axis, set[Role]]
 
 def layouts_of(formulas: Formulas, target: Target) -> list[Roles]:
     """The usual one, and then the others that are worth a trial, on a target whose model can tell them apart."""
-    if formulas.lanes:
-        return [_by_axis([(formulas.lanes, Role.LANES)], formulas)]
     dots = [node for node in formulas.reductions if isinstance(node, Dot)]
-    is_vector = all(_is_along_long_rows(dot, target) for dot in dots)
-    layouts = [_vector_roles(formulas, target) if is_vector else _matrix_roles(formulas, dots)]
-    if target.timings and all(_has_a_vector(dot) or not dot.precision.is_float for dot in dots):
+    may_vary = target.timings and all(_has_a_vector(dot) or not dot.precision.is_float for dot in dots)
+    layouts: list[Iterable[tuple[Index, Role]]]
+    if formulas.flat:
+        layouts = [[(formulas.flat, Role.LANES)]]
+        may_vary = may_vary and all(formulas.flat not in each.indices for each in formulas.results)
+    elif all(_is_along_long_rows(dot, target) for dot in dots):
+        layouts = [_vector_roles(formulas, target)]
+    else:
+        layouts = [_matrix_roles(formulas, dots)]
+    if may_vary:
         layouts += _vector_layouts(formulas)
-    found = [_by_axis(each, formulas) for each in layouts]
+    found = [_by_axis(_with_other_lanes(list(each), formulas), formulas) for each in layouts]
     return [each for place, each in enumerate(found) if each not in found[:place]]
 
 
@@ -53,6 +58,23 @@ def _vector_layouts(formulas: Formulas) -> Iterator[list[tuple[Index, Role]]]:
             yield [(contiguous, Role.COLUMNS), (_longest(group), Role.ROWS)]
     if reduced and len(kept := _wide(max((each.indices for each in formulas.results), key=positions_in))) > 1:
         yield [(kept[-1], Role.COLUMNS), (_longest(kept[:-1]), Role.ROWS)]
+    pairs = max((_wide(node.free) for node in formulas.reductions), key=positions_in, default=[])
+    if positions_in(pairs) > positions_in(largest):
+        yield from ([(each, Role.LANES)] for each in pairs)
+
+
+def _with_other_lanes(layout: list[tuple[Index, Role]], formulas: Formulas) -> list[tuple[Index, Role]]:
+    """An array that never meets the lanes, such as another sweep's, has lanes along its own rows."""
+    if not any(role is Role.LANES for _, role in layout):
+        return layout
+    domains = [
+        {index.axis for index in each} for each in (*(node.free for node in formulas.nodes), *_accesses(formulas))
+    ]
+    for access in filter(None, map(_wide, sorted(_accesses(formulas), key=positions_in, reverse=True))):
+        met = set[Axis]().union(*(each for each in domains if access[-1].axis in each))
+        if not any(index.axis in met for index, role in layout if role is Role.LANES or index.axis == access[-1].axis):
+            layout = [*layout, (access[-1], Role.LANES)]
+    return layout
 
 
 def _accesses(formulas: Formulas) -> list[tuple[Index, ...]]:

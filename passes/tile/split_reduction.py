@@ -14,12 +14,12 @@ from dataclasses import dataclass
 
 from ...ir.analysis.capacity import overflow
 from ...ir.decisions import Decision, Topic, goes_off_chip, times_as_long
-from ...ir.expr import Expr, Index, Read, Ref, positions_in
+from ...ir.expr import Dot, Expr, Index, Read, Reduce, Ref, positions_in
 from ...ir.graph import Definition, Nest
 from ...ir.schedule import Controller, Kernel, Store
 from ...ir.target import Target
 from ...ir.types import Axis, Names
-from ...ir.walk import replace
+from ...ir.walk import postorder, replace
 from ..algebra.fold import Fold
 from ..cost import MODEL_ERROR
 from ..cost.block_time import BlockModel
@@ -42,7 +42,13 @@ class Split:
     first: Kernel
     merging: Nest
     decisions: list[Decision]
-    seconds: float  # predicted, with what the second kernel adds
+    seconds: float  # predicted, with what the second kernel adds to merge the parts
+
+    @property
+    def sweeps_again(self) -> bool:
+        """Whether the second kernel has other reductions too."""
+        nodes = postorder(self.merging.expressions)
+        return any(isinstance(node, Reduce | Dot) and self.part not in node.over for node in nodes)
 
 
 def split_sweep(sizer: Sizer, whole: Choice, target: Target, tensor_names: Names, other_names: Names) -> Split | None:
