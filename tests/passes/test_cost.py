@@ -41,6 +41,22 @@ def test_a_reduction_with_few_results_fills_the_card(name):
     assert first.top.trips > HOPPER.parallel_units / 2
 
 
+@pytest.mark.parametrize("name", ["global_norm", "ridge_loss", "two_towers", "masked_mean"])
+def test_unlike_sweeps_each_run_at_about_the_speed_of_the_memory(name):
+    program = planned(name)
+    reading = sum(each.size_bytes for each in program.inputs) / HOPPER.dram_bytes_per_second
+    assert sum(predicted_seconds(each, HOPPER) for each in program.launches) < 1.3 * reading
+
+
+def test_results_are_parted_if_one_sweep_would_hold_up_another():
+    text = """axis a = 8192, b = 4096, c = 3000
+def f(x: f32[a, b], y: f32[c, b]) -> (f32, f32[b]):
+    return Reduce(max, abs(x), (a, b)), sum(x, a) * sum(y, c)"""
+    program = scheduled(graph(text), HOPPER)
+    sweeping = [each for each in program.kernels if not set(program.inputs).isdisjoint(each.reads)]
+    assert len(sweeping) > 1 and all(each.top.trips > HOPPER.parallel_units / 4 for each in sweeping)
+
+
 def test_a_sum_of_all_of_a_product_keeps_its_meaning():
     program = graph(CORPUS["pairwise_sigmoid_loss"].read_text(encoding="utf-8"), sizes={"image": 700, "dim": 64})
     arrays = draw_inputs(program)

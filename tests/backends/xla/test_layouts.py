@@ -25,6 +25,9 @@ def f(z: f32[n, kind], label: i32[n]) -> f32:
     "sums around a kept axis": """axis n = 12, c = 3, pixel = 44
 def f(x: f32[n, c, pixel]) -> f32[c]:
     return sum(x * x, (n, pixel))""",
+    "sums over axes that no array spans": """axis i = 9, j = 30, k = 12
+def f(a: f32[i, j], b: f32[k]) -> f32:
+    return sum(abs(a - b), (i, j, k))""",
     "small products": """axis n = 40, i = 4, j = 4, k = 3
 def f(a: f32[n, i, k], b: f32[n, k, j]) -> f32[n, i, j]:
     return MM(a, b, k) + 1""",
@@ -61,6 +64,20 @@ def f(a: bf16[n, c, y], w: bf16[d, c, i]) -> bf16[n, p, d]:
 def f(x: f32[m, i, j], w: f32[j, n, i]) -> f32[m, n]:
     return MM(exp(x), 1 + w, (i, j))""",
 }
+SWEEPS = {
+    "rows of two lengths": """axis r = 3, a = 300, b = 520
+def f(x: f32[r, a], y: f32[r, b]) -> f32[r]:
+    return sum(x * x, a) - Reduce(max, y, b)""",
+    "a vector beside a matrix": """axis n = 20, k = 260, m = 140
+def f(x: f32[n, k], w: f32[k], v: f32[m]) -> f32:
+    return sum(MM(x, w, k) ** 2, n) + sum(v * v, m)""",
+    "two axes down the columns": """axis n = 7, t = 21, d = 40
+def f(x: f32[n, t, d], keep: bool[n, t]) -> f32[d]:
+    return sum(where(keep, x, 0), (n, t)) / sum(where(keep, 1.0, 0), (n, t))""",
+    "all pairs": """axis p = 20, q = 150, d = 3
+def f(a: f32[p, d], b: f32[q, d]) -> f32[p]:
+    return Reduce(min, sum((a - b) ** 2, d), q)""",
+}
 CONVOLUTION = """axis n = 2, t = 110, t2 = 108, tap = 3, c_in = 64, c_out = 64
 def f(a: bf16[n, t, c_in], w: bf16[tap, c_in, c_out]) -> bf16[n, t2, c_out]:
     return relu(MM(Gather(a, index(t2) + index(tap), t), w, (tap, c_in)))
@@ -91,6 +108,21 @@ def test_flattening_keeps_the_meaning(monkeypatch, case):
 def test_a_layout_is_generated(monkeypatch, case, number):
     force_layout(monkeypatch, number)
     generated(FLAT[case])
+
+
+@pytest.mark.parametrize("number", range(4))
+@pytest.mark.parametrize("case", SWEEPS)
+def test_a_layout_of_several_sweeps_keeps_the_meaning(monkeypatch, case, number):
+    force_layout(monkeypatch, number)
+    interpreted(SWEEPS[case])
+
+
+@runs
+@pytest.mark.parametrize("number", [0, pytest.param(-1, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("case", SWEEPS)
+def test_and_is_generated(monkeypatch, case, number):
+    force_layout(monkeypatch, number)
+    generated(SWEEPS[case])
 
 
 @pytest.mark.parametrize("case", PADDED)
