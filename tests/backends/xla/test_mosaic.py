@@ -162,6 +162,7 @@ CASES = {
     "softmax of an odd width": (example("softmax"), {"rows": 3, "cols": 1001}, {}),
     "softmax of narrow rows": (example("softmax"), {"rows": 128, "cols": 40}, {}),
     "narrow rows, ragged": (example("softmax"), {"rows": 200, "cols": 40}, {"tile": {"rows": 128}}),
+    "unaligned rows, ragged": (example("softmax"), {"rows": 200, "cols": 3}, {"tile": {"rows": 128}}),
     "softmax down the columns": (rows("softmax(x, over=r)"), {}, {}),
     "softmax of large products": (rows("softmax(1e12 * x * y, over=c)"), {}, {}),
     "softmax of large products, in tiles": (rows("softmax(1e12 * x * y, over=c)"), {}, {"tile": {"c": 128}}),
@@ -308,10 +309,11 @@ def test_a_choice_of_integers_keeps_its_sign(formula):
 
 @runs
 @pytest.mark.parametrize("dtype", ["f32", "bf16"])
-def test_a_transpose(dtype):
-    text = f"axis r = 200, c = 328\ndef f(x: {dtype}[r, c]) -> {dtype}[c, r]:\n    return x\n"
+@pytest.mark.parametrize(("sizes", "tile"), [("r = 200, c = 328", {"r": 64, "c": 64}), ("r = 5, c = 130", {})], ids=str)
+def test_a_transpose(dtype, sizes, tile):
+    text = f"axis {sizes}\ndef f(x: {dtype}[r, c]) -> {dtype}[c, r]:\n    return x\n"
     (array,) = draw_inputs(graph(text))
-    np.testing.assert_array_equal(run_generated(text, [array]), array.T)
+    np.testing.assert_array_equal(run_generated(text, [array], tile=tile), array.T)
 
 
 @runs
@@ -376,7 +378,7 @@ def test_the_interpreter_would_see_a_race(monkeypatch):
 
     # With no barrier between them, the two warpgroups' stores of a ragged tile and its neighbour overlap.
     monkeypatch.setattr(Worker, "finish_stores", lambda *_: None)
-    text, sizes, options = CASES["narrow rows, ragged"]
+    text, sizes, options = CASES["unaligned rows, ragged"]
     with pytest.raises(hr.Error) as caught:
         run_generated(text, draw_inputs(graph(text, sizes=sizes)), **options)
     gpu_callbacks.reset_gpu_interpret_mode_state()
