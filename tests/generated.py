@@ -1,5 +1,7 @@
 """Runs generated GPU kernels: on a GPU, or else in Mosaic's interpreter."""
 
+from unittest import mock
+
 import headrace as hr
 import jax
 import pytest
@@ -15,10 +17,13 @@ runs = pytest.mark.skipif(
 
 def run_generated(text, arrays, entry=None, may_race=False, **options):
     """On a GPU, or else in the interpreter, where a race is an error. Nothing may fall back."""
+    from jax.experimental import pallas as pl
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
     interpreter = None if HAS_GPU else plgpu.InterpretGPUParams(detect_races=not may_race, on_race="raise")
-    with plgpu.force_gpu_interpret_mode(interpreter):
+    # The interpreter ignores a promise that an offset is aligned. Mosaic relies on it, so here it is made to come true.
+    promise = pl.multiple_of if HAS_GPU else lambda offset, multiple: offset - offset % multiple
+    with plgpu.force_gpu_interpret_mode(interpreter), mock.patch.object(pl, "multiple_of", promise):
         function = hr.jit(hr.parse(text, entry=entry), target="hopper", **options)
         lowered = function.lower(*arrays)
         assert {kernel.emitter for kernel in lowered.kernels} == {"mosaic_gpu"}, lowered.remarks

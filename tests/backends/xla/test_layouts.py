@@ -150,6 +150,16 @@ def test_the_copy_engine_brings_rows_at_an_offset():
     generated(CONVOLUTION)
 
 
+@runs
+@pytest.mark.parametrize("dtype", ["bf16", "f32"])
+@pytest.mark.parametrize("tile", [{"m": 20}, {"m": 24}, {"n": 20}, {"n": 24}, {"k": 11}, {"k": 20}], ids=str)
+def test_a_tile_may_start_inside_a_block_of_the_copy_engine(tile, dtype):
+    text = f"""axis m = 48, k = 32, n = 64
+def f(x: {dtype}[m, k], w: {dtype}[n, k], bias: f32[m, n]) -> f32[m]:
+    return sum(abs(MM(x, w, k) + bias), n)"""
+    generated(text, tile=tile)
+
+
 UNALIGNED = {
     "a product": ("MM(x, w, k)", "bf16[m, n]", "across"),
     "a product, transposed": ("MM(softmax(MM(x, w, k), n), w, n)", "f32[k, m]", "down"),

@@ -87,8 +87,12 @@ def bulk_form(transfer: Transfer, shapes: PaddedShapes, widest_bytes: int = WIDE
     is_overhanging = any(_overhangs_data(transfer, index, shapes) for index in transfer.dims)
     if is_overhanging or (form := operand_form(transfer.dims, dtype, shapes, widest_bytes)) is None:
         return "cannot pad a tile of this size"
+    # A padded tile starts at multiples of its unpadded size. Only slabs can start at any row.
+    down, across = (shapes.tiles[index] if index in shapes.cut else 0 for index in transfer.dims)
+    if across % form.block_columns:
+        return f"starts a tile only at a multiple of {form.block_columns} columns"
     rows, columns = map(transfer.length, transfer.dims)
-    if transfer.is_sliced and rows % BLOCK_ROWS == 0 and columns % form.block_columns == 0:
+    if transfer.is_sliced and math.gcd(rows, down) % BLOCK_ROWS == 0 and columns % form.block_columns == 0:
         return form
     splits_rows = transfer.dims[1] is shapes.rows and form.block_columns != MATRIX_ROWS
     if splits_rows or form.shape[0] > _LONGEST_SIDE:
