@@ -10,10 +10,10 @@ demo: $(VENV)/installed
 	$(BIN)/headrace compare attention
 
 test: $(VENV)/installed-test
-	$(BIN)/pytest -n auto -m 'not thorough'
+	$(BIN)/pytest -n auto --dist worksteal -m 'not thorough'
 
 thorough: $(VENV)/installed-test
-	$(BIN)/pytest -n auto -m thorough
+	$(BIN)/pytest -n auto --dist worksteal -m thorough
 
 # mypy takes a package's name from its folder, so it reads the source through a link called headrace.
 lint: $(VENV)/installed-lint

@@ -15,7 +15,9 @@ def llama(backend, **options):
     return hr.jit(hr.load("llama"), backend, donate=CACHES, **options)
 
 
-@pytest.mark.parametrize("options", [{"donate": CACHES}, {"fuse": False}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"donate": CACHES}, pytest.param({"fuse": False}, marks=pytest.mark.thorough)], ids=str
+)
 def test_it_gives_the_meaning(options):
     check(LLAMA, llama_inputs(TINY_LLAMA), sizes=TINY_LLAMA, **options)
 
@@ -47,6 +49,7 @@ def test_the_real_sizes_on_an_sn40l():
     assert report.dram_bytes / report.seconds >= 0.85 * hr.load_chip("sn40l").dram.peak_bytes_per_second
 
 
+@pytest.mark.thorough
 def test_the_real_sizes_on_hopper():
     lowered = llama("xla", target="hopper").lower()
     assert (lowered.kernel_calls - len(lowered.kernels)) / 31 <= 8  # a kernel in the loop is called 31 more times
@@ -55,6 +58,7 @@ def test_the_real_sizes_on_hopper():
         assert {kernel.emitter for kernel in lowered.kernels} == {"mosaic_gpu"}, lowered.remarks
 
 
+@pytest.mark.thorough
 def test_a_second_token_reads_the_cache_that_the_first_left():
     program, arrays = graph(LLAMA, sizes=TINY_LLAMA), llama_inputs(TINY_LLAMA)
     function, (_, *weights, keys, values, _, frequency) = llama("xla"), arrays

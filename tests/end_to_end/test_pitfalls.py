@@ -126,7 +126,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("tile", [None, 1, 2, pytest.param(3, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("tile", [None, 2, *(pytest.param(each, marks=pytest.mark.thorough) for each in (1, 3))])
 @pytest.mark.parametrize("case", CASES)
 def test_pitfall(case, tile):
     text, inputs, expected = CASES[case]

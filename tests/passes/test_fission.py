@@ -120,8 +120,9 @@ def test_scores_that_dwarf_their_sources_are_never_stored(dim):
     assert program_cost(scheduled(program, HOPPER)).temporary_bytes == 0
 
 
-@pytest.mark.parametrize("kv", [36, pytest.param(1000, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("kv", [36, 1000])
 @pytest.mark.parametrize("sizes", SMALL_LLAMAS)
+@pytest.mark.thorough
 def test_a_small_llama_spreads_every_projection_over_the_gpu(sizes, kv):
     kernels = scheduled(graph(example("llama"), sizes=sizes | {"kv": kv}), HOPPER).kernels
     weights = {"wq_blocks", "wo", "wo_merged", "gate", "down"}

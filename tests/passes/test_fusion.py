@@ -195,12 +195,14 @@ def f(x: f32[n], w: f32[n, m], u: f32[m, n]) -> f32[n]:
     assert check(text).kernel_calls >= 2
 
 
+@pytest.mark.thorough
 def test_a_stencil_does_not_multiply_its_reads_without_end():
     steps = "".join("    x = x + Gather(x, index(n) + 1, over=n) / 2\n" for _ in range(30))
     lowered = check(f"axis n = 40\ndef f(x: f32[n]) -> f32[n]:\n{steps}    return x\n")
     assert 1 < lowered.kernel_calls < 30
 
 
+@pytest.mark.thorough
 def test_a_chain_thousands_deep_is_one_kernel():
     text = "axis n = 9\ndef f(x: f32[n]) -> f32[n]:\n" + "    x = sin(x)\n" * 3000 + "    return x\n"
     (kernel,) = scheduled(graph(text)).kernels

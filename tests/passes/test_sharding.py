@@ -78,6 +78,7 @@ def test_it_gives_the_meaning_with_these_collectives(case, backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.thorough
 def test_a_decoder_has_two_all_reduces(backend):
     sizes = TINY_LLAMA | {"head": 4, "layer": 2}
     options = {"shard": {("head", "hidden"): 4}, "donate": ("keys", "values")}

@@ -296,6 +296,7 @@ def test_an_index_without_names(tmp_path, refusal):
     assert "does not give the names of files" in refusal(save(tmp_path), TEXT)
 
 
+@pytest.mark.thorough
 def test_weights_that_are_nan(tmp_path, capsys):
     folder = save(tmp_path, WEIGHTS | {"model.norm.weight": WEIGHTS["model.norm.weight"] * np.nan})
     assert generate.main([folder, TEXT]) == 1

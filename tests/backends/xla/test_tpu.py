@@ -100,6 +100,7 @@ def test_every_example_lowers_to_generated_kernels(name):
     assert text.count("@tpu_custom_call") == len(lowered.kernels)
 
 
+@pytest.mark.thorough
 def test_llama_lowers():
     function = hr.jit(hr.load("llama"), target="tpu", donate=("keys", "values"))
     shapes = [jax.ShapeDtypeStruct(each.shape, each.dtype.numpy) for each in graph(example("llama")).inputs]
