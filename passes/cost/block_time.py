@@ -21,7 +21,7 @@ from ...ir.target import Role, Target, Timings
 from ...ir.types import Axis
 from ...ir.walk import postorder
 from .accesses import SECTOR_BYTES, THREADS, Access, accesses_of
-from .instructions import addressing, held_values, instructions, narrowing
+from .instructions import addressing, held_values, instructions, merges, narrowing
 from .kernel_time import Model, Tiles, all_trips, axes_of, room_for_parts
 
 _MOST_WARPGROUPS = 16  # on a unit
@@ -48,6 +48,15 @@ class _Meeting(NamedTuple):
     @staticmethod
     def of(node: Reduce | Dot, loops: _Loops) -> _Meeting:
         return _Meeting(axes_of(node.over), axes_of(node.free), loops)
+
+
+class _Merge(NamedTuple):
+    """A reduction within a tile, which takes a step for each of its terms but the first of each result."""
+
+    instructions: float  # of a step
+    terms: tuple[Axis, ...]
+    results: tuple[Axis, ...]
+    loops: _Loops
 
 
 @dataclass
@@ -90,6 +99,7 @@ class BlockModel(Model):
         self._instructions = defaultdict[tuple[tuple[Axis, ...], _Loops], float](float)
         self._products: list[tuple[Dot, _Loops]] = []
         self._meetings: list[_Meeting] = []
+        self._merges: list[_Merge] = []
         stored = {each.value for each in kernel.top.stores}
         self._kept = {buffer.ref for buffer in buffers.values() if buffer.space == target.local.name} - stored
         self._known: dict[frozenset[tuple[Axis, int]], float] = {}
@@ -118,6 +128,8 @@ class BlockModel(Model):
         is_narrow, nodes = all(each.dtype.is_narrow for each in kernel.writes), list(postorder(stage.values))
         for indices, count in instructions(stage.values, is_narrow).items():
             self._instructions[axes_of(indices), loops] += count
+        for each, count in merges(stage.values, is_narrow).items():
+            self._merges.append(_Merge(count, axes_of(free_in([*each.args, *each.over])), axes_of(each.free), loops))
         self._products += [(node, loops) for node in nodes if isinstance(node, Dot)]
         self._meetings += [_Meeting.of(node, loops) for node in nodes if isinstance(node, Reduce)]
         for ref in stage.produces:
@@ -240,6 +252,9 @@ class BlockModel(Model):
             count * done(*key) for key, count in self._instructions.items()
         )
         block.code = sum(count * done(axes, ()) for (axes, _), count in self._instructions.items()) / block.threads
+        for count, terms, results, loops in self._merges:  # the copies of a vector may outnumber a short side's terms
+            block.instructions += count * max(done(terms, loops) - done(results, loops), 0)
+            block.code += count * max(done(terms, ()) - done(results, ()), 0) / block.threads
         widest = self._target.rule(Role.COLUMNS).most
         for dot, loops in self._products:
             axes = axes_of(free_in([*dot.args, *dot.over]))

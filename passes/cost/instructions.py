@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from ...ir.analysis.streaming import passes_over_tile
-from ...ir.expr import Apply, Combiner, Const, Dot, Expr, Index, Reduce, free_in
+from ...ir.expr import Apply, Combiner, Const, Dot, Expr, Index, Reduce
 from ...ir.ops import COMPARISONS
 from ...ir.schedule import Statement
 from ...ir.types import DType
@@ -29,12 +29,9 @@ _WITH_A_POSITION = 5  # to take an element into an argmax
 
 
 def instructions(values: Iterable[Expr], is_narrow: bool) -> dict[tuple[Index, ...], float]:
-    """For each position of some indices. Masks are left out, since most tiles that run need none."""
-    values = list(values)
-    edges = (node for node in postorder(values) if isinstance(node, Apply) and node.op == "edge")
-    unmasked = replace(values, dict.fromkeys(edges, Const(True)))
+    """For each position of some indices. Reductions are counted apart, by `merges`."""
     counts = defaultdict[tuple[Index, ...], float](float)
-    for node in postorder(unmasked[each] for each in values):
+    for node in _unmasked(values):
         match node:
             case Apply("div", (_, divisor)) if len(divisor.free) < len(node.free):
                 counts[node.free] += _BY_A_RECIPROCAL[is_narrow]
@@ -46,10 +43,20 @@ def instructions(values: Iterable[Expr], is_narrow: bool) -> dict[tuple[Index, .
                 counts[node.free] += addressing(node)
             case Apply(op):
                 counts[node.free] += _INSTRUCTIONS.get(op, 1)
-            case Reduce(combiner, over, args):  # n terms take n - 1 steps
-                counts[free_in([*args, *over])] += (step := _merging(combiner, is_narrow))
-                counts[node.free] -= step
     return counts
+
+
+def merges(values: Iterable[Expr], is_narrow: bool) -> dict[Reduce, float]:
+    """For one step of each reduction."""
+    return {node: _merging(node.combiner, is_narrow) for node in _unmasked(values) if isinstance(node, Reduce)}
+
+
+def _unmasked(values: Iterable[Expr]) -> Iterable[Expr]:
+    """Their nodes without the masks, since most tiles that run need none."""
+    values = list(values)
+    edges = (node for node in postorder(values) if isinstance(node, Apply) and node.op == "edge")
+    unmasked = replace(values, dict.fromkeys(edges, Const(True)))
+    return postorder(unmasked[each] for each in values)
 
 
 def _merging(combiner: Combiner, is_narrow: bool) -> float:

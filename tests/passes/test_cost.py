@@ -176,3 +176,16 @@ def test_the_roofline_counts_each_array_once():
     assert "compute-bound" in lowered.explain()
     assert kernel.bound_seconds == pytest.approx(2 * 8192 * 4096 * 8192 / HOPPER.peaks.matrix_flops_per_second)
     assert kernel.bound_seconds < kernel.predicted_seconds
+
+
+@pytest.mark.parametrize("width", [2, 3, 4])
+def test_a_reduction_of_a_short_axis_costs_no_less_than_nothing(width):
+    meaning = graph(
+        f"axis a = 3000, b = {width}, d = 8\n"
+        "def f(p: f16[a, d], q: f16[b, d], bias: f16[b]) -> f32[b]:\n"
+        "    s = MM(p, q, d) / 3 + bias\n"
+        "    return sum(exp(s - Reduce(lambda i, j: where(i > j, i, j), s, b, init=-inf)), a)\n"
+    )
+    program, arrays = scheduled(meaning, HOPPER), draw_inputs(meaning)
+    assert all(floor_of(each, HOPPER).seconds <= predicted_seconds(each, HOPPER) for each in program.launches)
+    assert_agrees(interpret(program, arrays, HOPPER)[0], meaning, arrays)
