@@ -21,7 +21,7 @@ from ...ir.target import Role, Target, Timings
 from ...ir.types import Axis
 from ...ir.walk import postorder
 from .accesses import SECTOR_BYTES, THREADS, Access, accesses_of
-from .instructions import addressing, held_values, instructions, merges, narrowing
+from .instructions import addressing, held_values, instructions, merging, narrowing, unmasked_nodes
 from .kernel_time import Model, Tiles, all_trips, axes_of, room_for_parts
 
 _MOST_WARPGROUPS = 16  # on a unit
@@ -57,6 +57,11 @@ class _Merge(NamedTuple):
     terms: tuple[Axis, ...]
     results: tuple[Axis, ...]
     loops: _Loops
+
+    @staticmethod
+    def of(node: Reduce, loops: _Loops, is_narrow: bool) -> _Merge:
+        terms = axes_of(free_in([*node.args, *node.over]))
+        return _Merge(merging(node.combiner, is_narrow), terms, axes_of(node.free), loops)
 
 
 @dataclass
@@ -126,10 +131,10 @@ class BlockModel(Model):
 
     def _add_arithmetic(self, stage: Stage, loops: _Loops, kernel: Kernel, stored: set[Expr]) -> None:
         is_narrow, nodes = all(each.dtype.is_narrow for each in kernel.writes), list(postorder(stage.values))
-        for indices, count in instructions(stage.values, is_narrow).items():
+        unmasked = unmasked_nodes(stage.values)
+        for indices, count in instructions(unmasked, is_narrow).items():
             self._instructions[axes_of(indices), loops] += count
-        for each, count in merges(stage.values, is_narrow).items():
-            self._merges.append(_Merge(count, axes_of(free_in([*each.args, *each.over])), axes_of(each.free), loops))
+        self._merges += [_Merge.of(node, loops, is_narrow) for node in unmasked if isinstance(node, Reduce)]
         self._products += [(node, loops) for node in nodes if isinstance(node, Dot)]
         self._meetings += [_Meeting.of(node, loops) for node in nodes if isinstance(node, Reduce)]
         for ref in stage.produces:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from ...ir.analysis.streaming import passes_over_tile
-from ...ir.expr import Apply, Combiner, Const, Dot, Expr, Index, Reduce
+from ...ir.expr import Apply, Combiner, Const, Dot, Expr, Index
 from ...ir.ops import COMPARISONS
 from ...ir.schedule import Statement
 from ...ir.types import DType
@@ -28,10 +28,10 @@ _BY_A_RECIPROCAL = {True: 1, False: 6}  # a division, by whether narrow results 
 _WITH_A_POSITION = 5  # to take an element into an argmax
 
 
-def instructions(values: Iterable[Expr], is_narrow: bool) -> dict[tuple[Index, ...], float]:
-    """For each position of some indices. Reductions are counted apart, by `merges`."""
+def instructions(nodes: Iterable[Expr], is_narrow: bool) -> dict[tuple[Index, ...], float]:
+    """For each position of some indices. Reductions are counted apart, by `merging`."""
     counts = defaultdict[tuple[Index, ...], float](float)
-    for node in _unmasked(values):
+    for node in nodes:
         match node:
             case Apply("div", (_, divisor)) if len(divisor.free) < len(node.free):
                 counts[node.free] += _BY_A_RECIPROCAL[is_narrow]
@@ -46,23 +46,20 @@ def instructions(values: Iterable[Expr], is_narrow: bool) -> dict[tuple[Index, .
     return counts
 
 
-def merges(values: Iterable[Expr], is_narrow: bool) -> dict[Reduce, float]:
-    """For one step of each reduction."""
-    return {node: _merging(node.combiner, is_narrow) for node in _unmasked(values) if isinstance(node, Reduce)}
-
-
-def _unmasked(values: Iterable[Expr]) -> Iterable[Expr]:
+def unmasked_nodes(values: Iterable[Expr]) -> list[Expr]:
     """Their nodes without the masks, since most tiles that run need none."""
     values = list(values)
     edges = (node for node in postorder(values) if isinstance(node, Apply) and node.op == "edge")
     unmasked = replace(values, dict.fromkeys(edges, Const(True)))
-    return postorder(unmasked[each] for each in values)
+    return list(postorder(unmasked[each] for each in values))
 
 
-def _merging(combiner: Combiner, is_narrow: bool) -> float:
+def merging(combiner: Combiner, is_narrow: bool) -> float:
+    """For one step of a reduction."""
     if combiner.is_predefined:
         return _INSTRUCTIONS.get(combiner.name, 1) if combiner.is_builtin else _WITH_A_POSITION
-    return sum(instructions(combiner.merged, is_narrow).values()) / len(combiner.merged)  # each part has a node
+    counts = instructions(postorder(combiner.merged), is_narrow)
+    return sum(counts.values()) / len(combiner.merged)  # each part has a node
 
 
 def addressing(node: Expr) -> float:
