@@ -68,7 +68,7 @@ class Limits:
     product_types: tuple[DType, ...]  # that the matrix engine multiplies
     combiners: tuple[str, ...]  # that can reduce a tile
     shares_rows: bool = False  # whether two-sided tiles must have a side in common, and a right operand may lack it
-    merges_lanes: bool = False  # whether any other can reduce a one-sided tile
+    merges_lanes: bool = False  # whether any other can reduce a one-sided tile, or each row of a two-sided one
     atomic_types: tuple[DType, ...] = ()  # that the memory can combine updates in; with none, no kernel may scatter
     gathers: bool = True
     most_scalars: int = LARGEST_SIZE  # without gathers, the size of an array that is read one element at a time
@@ -118,7 +118,7 @@ class Timings:
     padding_bytes_per_second: float  # that the copy engine fills with zeros, on all units together
     request_seconds: float  # for each line of the cache that a warp's store touches
     atomic_bytes_per_second: float  # that the cache can combine
-    conflict_seconds: float  # between two such updates of one sector
+    conflict_seconds: float  # between two such updates of one line
     matrix_flops_per_second: float
     instructions_per_second: float  # each for one element
     block_instructions: float  # of each thread, to find its tiles

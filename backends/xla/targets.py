@@ -47,7 +47,7 @@ HOPPER = Target(
     ),
     workers={Engine.COPY: "loader", Engine.MATRIX: "compute", Engine.VECTOR: "compute"},
     parallel_units=132,
-    dram_bytes_per_second=3e12,
+    dram_bytes_per_second=4.3e12,
     matrix_flops_per_second=750e12,
     vector_flops_per_second=30e12,
     launch_seconds=4e-6,
@@ -97,7 +97,7 @@ HOPPER = Target(
         missed_share=0.554,
         padding_bytes_per_second=3.82e12,
         request_seconds=1.79e-09,
-        atomic_bytes_per_second=1.67e12,
+        atomic_bytes_per_second=1.8e12,
         conflict_seconds=6.26e-09,
         matrix_flops_per_second=8.5e14,
         instructions_per_second=2.35e13,
@@ -120,8 +120,8 @@ HOPPER = Target(
 
 
 def hopper_card(kind: str) -> Target:
-    """Cards differ most in their memory. Schedules are made for an H100's, and predictions for the card at hand."""
-    return dataclasses.replace(HOPPER, dram_bytes_per_second=4.3e12) if "H200" in kind else HOPPER
+    """Predictions are for the card at hand. Schedules are for an H200's memory: they keep up with a slower one too."""
+    return dataclasses.replace(HOPPER, dram_bytes_per_second=3e12) if "H100" in kind else HOPPER
 
 
 # A TPU v5e, whose one core has 128 MiB. Mosaic keeps a stage's intermediate values there too, so most is left to it.

@@ -34,7 +34,7 @@ def explain(compilation: Compilation) -> str:
 def _sections(compilation: Compilation, target: Target) -> Iterator[Point]:
     program, executable = compilation.last, compilation.executable
     kernels, launches, boundaries = program.kernels, program.launches, Boundaries(compilation)
-    recorded = _by_kernel(executable.program.decisions, kernels)
+    recorded = _by_kernel(executable.program.decisions, kernels, boundaries)
     as_run = {kernel.name: kernel for kernel in executable.program.kernels}
     counted = {each: as_run.get(each.name, each) if _is_set_aside(each, target) else each for each in launches}
     before = dict(zip(kernels[1:], kernels, strict=False))
@@ -88,10 +88,12 @@ def _summary(program: Program, target: Target) -> str:
     return f"'{program.name}'{origin}, for {target.name}: {format_totals(program)}"
 
 
-def _by_kernel(decisions: Iterable[Decision], kernels: Sequence[Kernel]) -> defaultdict[Kernel | None, list[Decision]]:
+def _by_kernel(
+    decisions: Iterable[Decision], kernels: Sequence[Kernel], boundaries: Boundaries
+) -> defaultdict[Kernel | None, list[Decision]]:
     """Each goes to its own kernel, or to the one that writes its subject or comes from its line, or else to None."""
     named = {kernel.name: kernel for kernel in kernels}
-    writers = {tensor.name: kernel for kernel in kernels for tensor in kernel.writes}
+    writers = {name: kernel for kernel in kernels for tensor in kernel.writes for name in boundaries.names(tensor)}
     placed: dict[Span | None, Kernel] = {span: kernel for kernel in reversed(kernels) for span in kernel.spans}
     recorded: defaultdict[Kernel | None, list[Decision]] = defaultdict(list)
     for each in decisions:

@@ -50,12 +50,17 @@ class Boundaries:
                 self._survey(step.body, step)
                 self._carried |= {self._owner(each) for carry in step.carried for each in (carry.initial, carry.next)}
 
+    def names(self, tensor: Tensor) -> list[str]:
+        """Its own, and those of its views. A flattened kernel writes the tensor that a decision knows as a view."""
+        return [each.name for each in (tensor, *self._sources) if tensor in (each, self._owner(each))]
+
     def explain(self, kernel: Kernel, previous: Kernel | None, decisions: Sequence[Decision]) -> Point:
         points = [Point(each.text, each.span) for each in decisions if each.topic is Topic.APART]
         if previous and self._launches[previous] is not self._launches[kernel]:
             points += self._parting(previous, kernel)
         for tensor in kernel.writes:
-            reasons = [each.reason for each in decisions if each.topic is Topic.STORED and each.subject == tensor.name]
+            names = self.names(tensor)
+            reasons = [each.reason for each in decisions if each.topic is Topic.STORED and each.subject in names]
             text = f"'{tensor.name}' goes off chip: {'; '.join(reasons) or self._necessity(tensor, kernel)}"
             if tensor in self._resident:
                 text = f"'{tensor.name}' stays on chip"

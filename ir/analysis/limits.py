@@ -103,7 +103,8 @@ def _require_known(node: Reduce, limits: Limits, what: str) -> None:
 
 def _check_rows(shapes: TileShapes, limits: Limits) -> None:
     for node in (each for each in shapes.values if isinstance(each, Reduce) and shapes.wide(each.over) and shapes.rows):
-        _require_known(node, limits, "beside two-sided tiles")
+        if shapes.wide(node.free) != (shapes.rows,):
+            _require_known(node, limits, "across the rows of two-sided tiles, or beside them,")
     if any(each.atomic and len(each.dims) != 1 + bool(shapes.rows) for each in shapes.transfers):
         raise Unsupported("several threads would hold each update of its scatter")
     for dot in shapes.products:

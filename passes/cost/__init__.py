@@ -13,11 +13,10 @@ from ...ir.target import Target
 from ...ir.types import Axis
 from ...ir.walk import postorder
 from .block_time import BlockModel
-from .kernel_time import Model
+from .kernel_time import MODEL_ERROR, Model
 from .library_time import library_seconds
 
-# The factor by which a prediction is typically off. To depart from the plainest schedule, a choice must gain more.
-MODEL_ERROR = 1.1
+__all__ = ["MODEL_ERROR", "model_for", "predicted_seconds", "tiles_in"]
 
 
 def model_for(kernel: Kernel, target: Target, may_deepen: bool = False) -> Model:

@@ -19,7 +19,7 @@ from .kernel_time import Tiles
 
 THREADS = 128  # of a warpgroup
 SECTOR_BYTES = 32
-_LINE_BYTES = 128
+LINE_BYTES = 128
 _LANES_IN_A_ROW, _ROWS_IN_A_WARP = 4, 8  # in the tensor cores' layout
 
 
@@ -114,9 +114,9 @@ class Access:
         if footprint.sector_bytes >= elements * SECTOR_BYTES:
             return elements
         if len(sides) < 2:
-            return footprint.sector_bytes / _LINE_BYTES
+            return footprint.sector_bytes / LINE_BYTES
         if self.is_staged and not self.is_scatter and tiles[sides[-1].axis] >= WARP:
-            return elements / WARP + footprint.useful_bytes / _LINE_BYTES  # it is turned in the staging memory
+            return elements / WARP + footprint.useful_bytes / LINE_BYTES  # it is turned in the staging memory
         has_pairs = footprint.run_bytes > self.place.tensor.dtype.size_bytes
         return elements / (_ROWS_IN_A_WARP if sides[-1].axis == rows else _LANES_IN_A_ROW * (1 + has_pairs))
 

@@ -20,9 +20,9 @@ from ...ir.schedule import Assign, Controller, Engine, Kernel, Range, Stage
 from ...ir.target import Role, Target, Timings
 from ...ir.types import Axis
 from ...ir.walk import postorder
-from .accesses import SECTOR_BYTES, THREADS, Access, accesses_of
+from .accesses import LINE_BYTES, SECTOR_BYTES, THREADS, Access, accesses_of
 from .instructions import addressing, held_values, instructions, merging, narrowing, unmasked_nodes
-from .kernel_time import Model, Tiles, all_trips, axes_of, room_for_parts
+from .kernel_time import MODEL_ERROR, Model, Tiles, all_trips, axes_of, room_for_parts
 
 _MOST_WARPGROUPS = 16  # on a unit
 _UNIT_REGISTERS = 512  # for each thread of a warpgroup, between all of them
@@ -31,9 +31,10 @@ _SPARE_REGISTERS = 24  # for addresses and temporaries
 _FULL_WIDTH = 64  # of a product; a narrower one waits for its operands to come from the staging memory
 _RELOAD_COLUMNS = 8  # to read a left operand from there costs as much as so many more columns would
 _NARROWEST_SIDE = 32  # to which a tile's columns are padded
-_REQUEST_BYTES = 16  # that an atomic request costs, beside its data
 _SHARPNESS = 10  # the order of the norm of limits, which slow each other down only when they are close
 _COPIES_OF_A_VECTOR = 8  # beside two-sided tiles, several threads each compute the same element of one
+_COPIES_OF_A_COLUMN = 32  # and so many load the same element of one that lies along the columns
+_TREE_STEPS = 8  # of a user's combiner: five within a warp, and three for the four warps
 
 _Loops = tuple[Range, ...]
 
@@ -57,11 +58,13 @@ class _Merge(NamedTuple):
     terms: tuple[Axis, ...]
     results: tuple[Axis, ...]
     loops: _Loops
+    shared_steps: int  # that every thread takes besides, to merge its own result with the others'
 
     @staticmethod
     def of(node: Reduce, loops: _Loops, is_narrow: bool) -> _Merge:
         terms = axes_of(free_in([*node.args, *node.over]))
-        return _Merge(merging(node.combiner, is_narrow), terms, axes_of(node.free), loops)
+        shared_steps = 0 if node.combiner.is_predefined else _TREE_STEPS
+        return _Merge(merging(node.combiner, is_narrow), terms, axes_of(node.free), loops, shared_steps)
 
 
 @dataclass
@@ -166,9 +169,15 @@ class BlockModel(Model):
         merging = 2 * part_bytes / self._target.dram_bytes_per_second
         fixed = self._target.launch_seconds + self._timings.start_seconds
         most = min(all_trips(self._sweep.ranges, tiles), self._room_for_parts // part_bytes)
-        counts = {min(units * depth // cells, most) for depth in (1, 2, 3, 4, 8)}
+        counts = {min(units * depth // cells, most) for depth in (1, 2, 3, 4, 8, 16)}
         times = ((self._seconds(tiles, count) + count * merging + fixed, count) for count in counts if count > 1)
-        return min(times, default=(math.inf, 1))
+        # The tensor cores share the card's power, so idle units lose less than it seems: a second wave must gain more.
+        doubt = MODEL_ERROR if any(dot.is_matrix for dot, _ in self._products) else 1
+        return min(
+            times,
+            key=lambda each: (each[0] * (doubt if each[1] * cells > units else 1), each[1]),
+            default=(math.inf, 1),
+        )
 
     def seconds(self, tiles: Tiles, link_bytes: int = 0) -> float:
         if (key := frozenset(tiles.items())) not in self._known:
@@ -186,9 +195,10 @@ class BlockModel(Model):
 
         @functools.cache
         def trips(loops: _Loops) -> float:
-            count = self._trips(loops, tiles)
+            """In the block that has the most. Only an outermost loop is dealt out."""
+            count, outer = self._trips(loops, tiles), self._trips(loops[:1], tiles)
             dealt = math.prod(each.part.axis.size for each in loops if each.part) * parts
-            return math.ceil(count / dealt) if loops and dealt > 1 else count
+            return math.ceil(outer / dealt) * count / outer if loops and count and dealt > 1 else count
 
         block, cells = self._block(tiles, trips), all_trips(self._grid, tiles) * parts
         cluster = block.threads // (THREADS * block.warpgroups)
@@ -257,8 +267,10 @@ class BlockModel(Model):
             count * done(*key) for key, count in self._instructions.items()
         )
         block.code = sum(count * done(axes, ()) for (axes, _), count in self._instructions.items()) / block.threads
-        for count, terms, results, loops in self._merges:  # the copies of a vector may outnumber a short side's terms
-            block.instructions += count * max(done(terms, loops) - done(results, loops), 0)
+        for count, terms, results, loops, shared_steps in self._merges:
+            steps = max(done(terms, loops) - done(results, loops), 0)  # a vector's copies may outnumber the terms
+            is_shared = any(tiles[axis] > 1 for axis in terms if axis not in results)
+            block.instructions += count * (steps + is_shared * shared_steps * block.threads * trips(loops))
             block.code += count * max(done(terms, ()) - done(results, ()), 0) / block.threads
         widest = self._target.rule(Role.COLUMNS).most
         for dot, loops in self._products:
@@ -315,11 +327,13 @@ class BlockModel(Model):
             (footprint.useful_bytes + wasted * share) * times * (timings.missed_share if is_near else 1)
         )
         if access.is_store:
-            block.requests += (requests := access.requests(tiles, rows, footprint)) * times
+            block.requests += access.requests(tiles, rows, footprint) * times
         if access.is_store and access.combines:
-            throughput = (footprint.sector_bytes + _REQUEST_BYTES * requests) / timings.atomic_bytes_per_second
-            conflicts = footprint.sector_bytes / max(access.place.tensor.size_bytes, SECTOR_BYTES)
-            block.combining += max(throughput, conflicts * timings.conflict_seconds) * times
+            throughput = (footprint.sector_bytes + footprint.useful_bytes) / 2 / timings.atomic_bytes_per_second
+            conflicts = (
+                footprint.sector_bytes / SECTOR_BYTES / math.ceil(access.place.tensor.size_bytes / LINE_BYTES or 1)
+            )
+            block.combining += (throughput + conflicts * timings.conflict_seconds) * times
         return False
 
     def _moving_instructions(self, access: Access, tiles: Tiles, rows: Axis | None, block: _Block) -> float:
@@ -328,6 +342,8 @@ class BlockModel(Model):
         is_matrix, is_across = len(sides) > 1, len(sides) > 1 and sides[-1] == rows
         run_bytes = 0 if is_across else access.footprint(tiles, None if rows else block.threads).run_bytes
         each = size / run_bytes if run_bytes else self._timings.scattered_instructions
+        if rows and len(sides) == 1 and rows not in sides and not block.flops:
+            return each * _COPIES_OF_A_COLUMN / _COPIES_OF_A_VECTOR
         return each + is_matrix * self._timings.unstaged_instructions
 
     def _rows(self, tiles: Tiles) -> Axis | None:

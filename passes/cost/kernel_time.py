@@ -18,6 +18,9 @@ from ...ir.types import Axis
 
 Tiles = Mapping[Axis, int]
 
+# The factor by which a prediction is typically off. To depart from the plainest schedule, a choice must gain more.
+MODEL_ERROR = 1.1
+
 # Engines overlap, but never perfectly. This also lets a gain on an idle engine break a tie.
 _UNHIDDEN_SHARE = 0.25
 _MOST_COUNTED = 2048  # combinations of the outer tiles that bounds depend on

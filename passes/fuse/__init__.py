@@ -86,7 +86,7 @@ class _Region:
     """The steps between loops' boundaries. A loop, a view or a scatter that runs in order is opaque here.
 
     Nothing may overwrite the `kept` tensors. Those in `cuts` go off chip, for the reasons given, and the nest that
-    stores one of those `apart` is joined to no other.
+    stores one of those `apart` is joined only to those of its own part.
     """
 
     def __init__(
@@ -212,13 +212,12 @@ class _Region:
     def _join_siblings(self, tensor: Tensor) -> list[Group | Step]:
         """Merges the readers of a tensor as far as they go together, and returns those that remain."""
         kept: list[Group] = []
-        groups = (reader for reader in self._readers[tensor] if isinstance(reader, Group))
-        for group in [each for each in groups if not any(value.tensor in self._apart for value in each.stored)]:
-            for partner in kept:
+        for group in [reader for reader in self._readers[tensor] if isinstance(reader, Group)]:
+            for partner in (partners := [each for each in kept if self._part(each) == self._part(group)]):
                 if (refusal := partner.merge_refusal(group) or self._dependence(partner, group)) is None:
                     break
             else:
-                if kept and refusal:
+                if partners and refusal:
                     self._unmerged[partner.result, group.result] = f"both read '{tensor.name}', but {refusal.reason}"
                 kept.append(group)
                 continue
@@ -229,6 +228,10 @@ class _Region:
             partner.merge(group)
             nx.contracted_nodes(self._flow, partner, group, copy=False)
         return list(self._readers[tensor])
+
+    def _part(self, group: Group) -> set[frozenset[Tensor]]:
+        """What fission has it store, if anything."""
+        return {self._apart[each.tensor].beside for each in group.stored if each.tensor in self._apart}
 
     def _dependence(self, one: Group, other: Group) -> Refusal | None:
         """Merging two nests of which one waits for the other would make a cycle."""

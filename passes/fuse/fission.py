@@ -126,7 +126,7 @@ class _Trial:
         return min(map(self._parted, self._partings(values)))
 
     def _partings(self, values: Collection[Tensor]) -> Iterator[_Parting]:
-        """A kernel for each value; or one for all with the same axes, if one needs another and no cycle comes of it."""
+        """A kernel for each value; or one for all with the same axes, if they read alike and no cycle comes of it."""
         yield tuple((each,) for each in values)
         flow = nx.DiGraph((read, tensor) for tensor, reads in self._reads.items() for read in reads)
         parts: list[tuple[Tensor, ...]] = []
@@ -134,7 +134,11 @@ class _Trial:
             before, after = (
                 {other for each in group for other in kin(flow, each)} for kin in (nx.ancestors, nx.descendants)
             )
-            is_joined = after.issuperset(group[1:]) and (before & after).intersection(values) <= set(group)
+            sources = [{read for one in self._members([each], values) for read in one.reads} for each in group]
+            is_related = after.issuperset(group[1:]) or any(
+                each.size_bytes > group[0].size_bytes for each in set.intersection(*sources)
+            )
+            is_joined = is_related and (before & after).intersection(values) <= set(group)
             parts += [group] if is_joined else [(each,) for each in group]
         if len(parts) < len(values):
             yield tuple(parts)

@@ -61,9 +61,10 @@ def _cheapest(nest: Nest, target: Target) -> tuple[int, Decision] | None:
     plain, best, costs = cost(nest), 1, dict[int, Estimate]()
     for count in counts:
         costs[count] = cost(*_in_copies(nest, Axis("#copy", count), "#copies", target))
-        if not costs[count].beats(costs.get(best, plain), MODEL_ERROR):
+        if costs[count].beats(costs.get(best, plain), MODEL_ERROR):
+            best = count
+        elif costs.get(best, plain).beats(costs[count], MODEL_ERROR) or costs[count].falls_back:
             break
-        best = count
     if best == 1:
         return None
 

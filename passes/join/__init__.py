@@ -72,7 +72,7 @@ class _Joiner:
                 large = (
                     each
                     for each in may_be_resident(kernel.body)
-                    if each in kernel.writes and each not in wanted(start, stop)
+                    if self._target.chains_nests and each in kernel.writes and each not in wanted(start, stop)
                 )
                 self.decisions += (goes_off_chip(each.name, reason, kernel.span, is_remark=False) for each in large)
             else:

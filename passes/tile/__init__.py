@@ -165,8 +165,9 @@ class _Tiling:
             self._add_plain(main)
         for trim in packing.trims:
             self._add_helper(trim)
-            reason = f"it is '{trim.writes[0].name}' with aligned rows for a product, {otherwise}"
-            self.decisions.append(goes_off_chip(trim.reads[0].name, reason, trim.span))
+            reason = f"'{trim.writes[0].name}' comes from it, and its shape suits a product, {otherwise}"
+            made = (each for each in trim.reads if each in packing.nest.writes)
+            self.decisions += (goes_off_chip(each.name, reason, trim.span) for each in made)
 
     def _add_helper(self, nest: Nest) -> None:
         named = dataclasses.replace(nest, name=self._other_names.fresh(nest.name))
@@ -194,9 +195,13 @@ class _Tiling:
             return False
         reason = f"generated, it would take {times_as_long(generated.seconds, theirs)}"
         self.decisions.append(on_kernel(formulas.nest.name, "goes to XLA's library", reason, formulas.nest.span))
-        self._steps.append(dataclasses.replace(self._finished(tiled), grid=Grid(is_library=True)))
+        kernel = dataclasses.replace(self._finished(tiled), grid=Grid(is_library=True))
+        self._steps += [kernel, *formulas.result_views]
         return True
 
 
 def _against(other: Estimate, chosen: Estimate) -> str:
-    return "it would fall back" if other.falls_back else f"it would take {times_as_long(other.seconds, chosen.seconds)}"
+    if other.falls_back:
+        return "it would fall back"
+    margin = ", a gain within the model's error" if other.seconds < chosen.seconds else ""
+    return f"it would take {times_as_long(other.seconds, chosen.seconds)}{margin}"

@@ -12,7 +12,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ...ir.analysis.summation import most_plain_terms
+from ...ir.analysis.summation import FEW_TERMS, most_plain_terms
 from ...ir.expr import Const, Dot, Expr, Index, Reduction, apply, apply_all, combiner_of, positions_in
 from ...ir.types import Axis, DType
 from ...ir.walk import postorder
@@ -38,8 +38,8 @@ class Lengths:
             trips = math.prod(-(-index.axis.size // tiles[index.axis]) for index in cut)
             if trips > most_plain_terms(is_narrow):
                 long.add(_axes(cut))
-            elif not is_narrow and trips > math.log2(positions_in(node.over)) and not isinstance(node, Dot):
-                deep.add(_axes(cut))  # a tree over the whole axis would round fewer times
+            elif not (is_narrow or isinstance(node, Dot)) and trips > _most_trips(positions_in(node.over)):
+                deep.add(_axes(cut))
         return Lengths(frozenset(long), frozenset(deep))
 
     def is_long(self, over: Iterable[Index]) -> bool:
@@ -56,6 +56,11 @@ def compensated(total: Expr, residue: Expr, terms: Iterable[Expr]) -> tuple[Expr
     new = apply("add", total, term)
     lost = apply("sub", term, apply("sub", new, total))
     return new, apply("where", apply("lt", apply("abs", lost), Const(math.inf)), lost, Const(0.0))
+
+
+def _most_trips(terms: int) -> float:
+    """Beyond them, a tree over the whole axis would round clearly less."""
+    return terms if terms <= FEW_TERMS else math.log2(terms)
 
 
 def _is_float_sum(node: Reduction) -> bool:

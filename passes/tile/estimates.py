@@ -77,6 +77,9 @@ def cheapest_layout(
     may_flatten = is_free and (is_atomic(formulas.nest, target) if formulas.nest.scatter else is_alone)
     if may_flatten and _may_gain_by_flattening(found[0]) and (flat := formulas.flattened()):
         found += [tiled(flat, roles) for roles in layouts_of(flat, target)]
+    may_merge = is_free and is_alone and target.timings and not formulas.nest.scatter
+    if may_merge and (merged := formulas.with_merged_sides(target.widest_tile)):
+        found.append(tiled(merged, layouts_of(merged, target)[0]))
     chosen = _best(found)
     chosen.others.extend(each for each in found if each is not chosen)
     return chosen

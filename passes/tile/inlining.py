@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import itertools
 import math
 from collections import Counter
+from collections.abc import Iterator
 
 from ...ir.analysis.limits import is_atomic
 from ...ir.errors import Span
@@ -16,6 +18,7 @@ from ...ir.target import Target
 from ...ir.types import Axis, DType, Names, Tensor
 from ...ir.walk import Substitution, postorder, reads_in, unused_indices, with_args
 from ..algebra.scales import pull_scale_out
+from ..cost.kernel_time import axes_of
 from ..simplify.identities import simplified
 from .flattening import Flattening
 from .views import MergedAxis, Views
@@ -75,21 +78,46 @@ class Formulas:
             return None
         reads = Counter(node.tensor for node in self.nodes if isinstance(node, Read))
         reread = {tensor for tensor, count in reads.items() if count > 1}
-        other, flattening = copy.copy(self), Flattening(parts, Index(axis, 0), self._views, reread)
+        other = self._under(Flattening(parts, flat := Index(axis, 0), self._views, reread))
+        other.flat = flat
+        return other
+
+    def with_merged_sides(self, full: int) -> Formulas | None:
+        """With one index for all the rows of its products, and one for their columns, if none fills `full` tiles."""
+        merged = self
+        for parts in self._sides():
+            is_short = max(each.axis.size for each in parts) % full
+            if is_short and (axis := self._views.merged_axis(tuple(each.axis for each in parts))):
+                merged = merged._under(Flattening(parts, Index(axis, 0), self._views, reread=()))
+        return None if merged is self else merged
+
+    def _sides(self) -> Iterator[tuple[Index, ...]]:
+        """Neighbouring indices of all the results that come from the same operands, and are alike to each reduction."""
+        kept, *others = {each.indices for each in self.results}
+        dots = [each for each in self.reductions if isinstance(each, Dot) and each.is_matrix]
+        users = [*self.reductions, *(arg for dot in dots for arg in dot.args)]
+        for _, group in itertools.groupby(() if others else kept, key=lambda i: [i in each.free for each in users]):
+            first, *rest = group
+            if rest and any(sum(first in arg.free for arg in dot.args) == 1 for dot in dots):
+                yield first, *rest
+
+    def _under(self, flattening: Flattening) -> Formulas:
+        other, parts = copy.copy(self), flattening.parts
         new: dict[Expr, Expr] = {}
         for node in self.nodes:
             new[node] = flattening.node(node, [new[arg] for arg in node.args])
             if node in self.substitute.origins and new[node].args:
                 self.substitute.origins.setdefault(new[node], self.substitute.origins[node])
-        other.flat, other.results, other.result_views = flattening.flat, [], []
+        other.results, other.result_views = [], list(self.result_views)
         other.positions = [new[each] for each in self.positions]
         for result in (dataclasses.replace(each, body=new[each.body]) for each in self.results):
-            if result.indices == parts and self.nest.scatter:
-                result = dataclasses.replace(result, indices=(flattening.flat,))
-            elif result.indices == parts:
-                flat = Tensor(self._names.fresh(f"{result.tensor.name}_flat"), result.tensor.dtype, (axis,))
-                other.result_views.append(View(result.tensor, flat, result.span))
-                result = dataclasses.replace(result, tensor=flat, indices=(flattening.flat,))
+            if parts[0] in result.indices:
+                first, tensor = result.indices.index(parts[0]), result.tensor
+                indices = (*result.indices[:first], flattening.flat, *result.indices[first + len(parts) :])
+                if not self.nest.scatter:
+                    tensor = Tensor(self._names.fresh(f"{tensor.name}_flat"), tensor.dtype, axes_of(indices))
+                    other.result_views.insert(len(other.results), View(result.tensor, tensor, result.span))
+                result = dataclasses.replace(result, tensor=tensor, indices=indices)
             other.results.append(result)
         other._survey()
         return other

@@ -38,7 +38,8 @@ def layouts_of(formulas: Formulas, target: Target) -> list[Roles]:
 def _vector_layouts(formulas: Formulas) -> Iterator[list[tuple[Index, Role]]]:
     """Lanes along the largest array's rows, or down its columns; or many rows, transposed, reduced or kept.
 
-    The last is a block of the results, which takes a reduction's terms one at a time, as in an outer product.
+    The last ones are blocks of the results, or of a table of pairs that is reduced further. They take a reduction's
+    terms one at a time, as in an outer product.
     """
     accesses = [_wide(each) for each in _accesses(formulas)]
     if not (largest := max(accesses, key=positions_in)):
@@ -61,6 +62,8 @@ def _vector_layouts(formulas: Formulas) -> Iterator[list[tuple[Index, Role]]]:
     pairs = max((_wide(node.free) for node in formulas.reductions), key=positions_in, default=[])
     if positions_in(pairs) > positions_in(largest):
         yield from ([(each, Role.LANES)] for each in pairs)
+        if (inner := [each for each in pairs if each in reduced]) and pairs[1:]:
+            yield [(inner[-1], Role.COLUMNS), (_longest(each for each in pairs if each is not inner[-1]), Role.ROWS)]
 
 
 def _with_other_lanes(layout: list[tuple[Index, Role]], formulas: Formulas) -> list[tuple[Index, Role]]:

@@ -91,6 +91,8 @@ def split_sweep(sizer: Sizer, whole: Choice, target: Target, tensor_names: Names
     merging = Nest(other_names.fresh(f"{nest.name}_merge"), _merged(sizer.formulas, fold, part, stores))
     text = f"the sweep over '{swept.index}' is split into {count} parts, which a second kernel merges"
     reason = f"the other axes give work to only {grid.trips} of {target.parallel_units} units"
+    if grid.trips >= target.parallel_units:
+        reason = f"the other axes give only {grid.trips} tiles, too few to keep {target.parallel_units} units busy"
     unsplit_time = ("one kernel", f"it would take {times_as_long(seconds, split_seconds)}")
     decisions = [*loops.remarks, Decision(text, reason, nest.span, kernel=nest.name, rejected=(unsplit_time,))]
     held = "it holds the partial states of a split sweep"

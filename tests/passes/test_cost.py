@@ -57,6 +57,14 @@ def f(x: f32[a, b], y: f32[c, b]) -> (f32, f32[b]):
     assert len(sweeping) > 1 and all(each.top.trips > HOPPER.parallel_units / 4 for each in sweeping)
 
 
+def test_sums_of_the_same_data_are_parted_from_their_reader_together():
+    text = """axis r = 8, c = 2000000
+def f(x: f32[r, c], y: f32[r, c]) -> f32[r]:
+    return sum(abs(x - y * sum(x * y, c) / sum(y * y, c)), c)"""
+    program = scheduled(graph(text), HOPPER)
+    assert program_cost(program).dram_bytes < 2.1 * sum(each.size_bytes for each in program.inputs)
+
+
 def test_a_sum_of_all_of_a_product_keeps_its_meaning():
     program = graph(CORPUS["pairwise_sigmoid_loss"].read_text(encoding="utf-8"), sizes={"image": 700, "dim": 64})
     arrays = draw_inputs(program)
@@ -189,3 +197,12 @@ def test_a_reduction_of_a_short_axis_costs_no_less_than_nothing(width):
     program, arrays = scheduled(meaning, HOPPER), draw_inputs(meaning)
     assert all(floor_of(each, HOPPER).seconds <= predicted_seconds(each, HOPPER) for each in program.launches)
     assert_agrees(interpret(program, arrays, HOPPER)[0], meaning, arrays)
+
+
+def test_explain_knows_why_a_flattened_value_is_stored():
+    text = """axis edge = 5000, node = 300, head = 8
+def f(score: f32[edge, head], to: i32[edge]) -> f32[edge, head]:
+    e = exp(score - Gather(Scatter(max, full(-inf, (node, head)), to, score, node), to, node))
+    return e / Gather(Scatter(add, full(0.0, (node, head)), to, e, node), to, node)"""
+    explained = " ".join(hr.jit(hr.parse(text), target="hopper").lower().explain().split())
+    assert "_start_flat' goes off chip: the scatter into" in explained and "gave no reason" not in explained

@@ -1,7 +1,7 @@
 """Brings a product's arrays into the forms that the engines take, where the model says that this is faster.
 
 `operands.py` packs an operand ahead of the product. Before that, `padding.py` may lengthen the axes that leave rows
-unaligned, or `im2col.py` make one of those that are summed.
+unaligned, `im2col.py` make one of those that are summed, or `turning.py` move those of the batch to the front.
 """
 
 from __future__ import annotations
@@ -19,13 +19,14 @@ from ..views import MergedAxis
 from .im2col import with_one_depth
 from .operands import Pack, possible_packs, reading
 from .padding import padded
+from .turning import turned
 
 
 @dataclass(frozen=True)
 class Packing:
     packs: Mapping[Tensor, Pack]
     nest: Nest  # that reads them
-    trims: list[Nest]  # that cut the padding off its results
+    trims: list[Nest]  # that give its results their own shapes again
     estimate: Estimate  # of them all
 
 
@@ -53,7 +54,8 @@ def cheapest_packing(
             best = without if without.estimate <= best.estimate else best
         return best
 
-    best, forms = plain, [(plain.nest, []), padded(plain.nest, target, names, merged_axis, tiled)]
+    best = plain
+    forms = [(plain.nest, []), padded(plain.nest, target, names, merged_axis, tiled), turned(plain.nest, names)]
     if unrolled := with_one_depth(plain.nest, target, names, merged_axis, tiled):
         forms.append((unrolled, []))
     for nest, trims in filter(None, forms):

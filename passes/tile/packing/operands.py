@@ -4,7 +4,7 @@ before:  nest:  local k2 = rotate(k);  out = attention(q, k2)       every tile o
 after:   nest:  k2_packed = rotate(k)                               nest:  out = attention(q, k2_packed)
 
 A packed operand is what the copy engine can bring straight to the matrix engine: computed or gathered already, in its
-type, with aligned rows, and with the summed axes side by side. One in f32 becomes three terms of bf16.
+type, with aligned rows, the summed axes side by side, and no batch axis last. One in f32 becomes three terms of bf16.
 """
 
 from __future__ import annotations
@@ -46,13 +46,13 @@ def possible_packs(nest: Nest, target: Target, names: Names, merged_axis: Merged
         is_alike = all((one.precision, is_bf16(its)) == (dot.precision, is_bf16(partner)) for one, _, its in others)
         if is_alike and tensor.size_bytes <= room and not any(each.reduces or each.stored for each in cone):
             summed = [place for place, position in enumerate(read.args) if position in dot.over]
-            pack = _pack(tensor, cone, dot, partner, summed, target, names, merged_axis)
+            pack = _pack(read, cone, dot, partner, summed, target, names, merged_axis)
             is_ready = not cone and pack.order == sorted(pack.order) and pack.terms[0].dtype is tensor.dtype
             yield from [] if is_ready else [(tensor, pack)]
 
 
 def _pack(
-    tensor: Tensor,
+    read: Read,
     cone: list[Definition],
     dot: Dot,
     partner: Expr,
@@ -61,7 +61,10 @@ def _pack(
     names: Names,
     merged_axis: MergedAxis,
 ) -> Pack:
-    dtype, order = dot.precision if dot.precision.is_narrow else DType.BF16, list(range(len(tensor.axes)))
+    tensor, dtype = read.tensor, dot.precision if dot.precision.is_narrow else DType.BF16
+    order = list(range(len(tensor.axes)))
+    if read.args[-1] in (batch := batch_of(dot)):
+        order.sort(key=lambda place: read.args[place] not in batch)
 
     def is_aligned(places: list[int]) -> bool:
         return (
@@ -91,6 +94,10 @@ def _pack(
     return Pack(Nest(f"pack_{tensor.name}", (*cone, *definitions)), views, terms, order)
 
 
+def batch_of(dot: Dot) -> list[Index]:
+    return [index for index in dot.free if index.axis.size > 1 and all(index in arg.free for arg in dot.args)]
+
+
 def unmerged(index: Index, axes: tuple[Axis, ...]) -> list[Expr]:
     strides = (math.prod(each.size for each in axes[place + 1 :]) for place in range(len(axes)))
     return [
@@ -115,7 +122,10 @@ def reading(nest: Nest, packs: Mapping[Tensor, Pack]) -> Nest:
     def product(node: Expr) -> Expr:
         return with_args(node, map(operand, node.args)) if isinstance(node, Dot) and node.is_matrix else node
 
-    nest = nest.with_expressions(rewrite(nest.expressions, product))
+    return without_dead(nest.with_expressions(rewrite(nest.expressions, product)))
+
+
+def without_dead(nest: Nest) -> Nest:
     wanted = set(nest.writes)
     for each in reversed(nest.definitions):
         wanted.update(each.reads if each.tensor in wanted else ())

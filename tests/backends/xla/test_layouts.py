@@ -78,6 +78,23 @@ def f(x: f32[n, t, d], keep: bool[n, t]) -> f32[d]:
 def f(a: f32[p, d], b: f32[q, d]) -> f32[p]:
     return Reduce(min, sum((a - b) ** 2, d), q)""",
 }
+SIDES = {
+    "rows": """axis n = 5, t = 21, k = 64, c = 64
+def f(x: bf16[n, t, k], w: bf16[k, c], place: bf16[t, c]) -> bf16[n, t, c]:
+    return relu(MM(x, w, k)) + place * index(n)""",
+    "both sides, and two results": """axis n = 3, t = 20, k = 32, head = 4, d = 16
+def f(x: bf16[n, t, k], w: bf16[k, head, d], bias: f32[head, d]) -> (f32[n, t, head, d], bf16[n, t, head, d]):
+    y = MM(x, w, k) + bias
+    return y, y * y""",
+    "beside a batch, under a softmax": """axis b = 2, group = 3, s = 10, t = 64, d = 32
+def f(q: bf16[b, group, s, d], k: bf16[b, t, d], v: bf16[b, t, d]) -> bf16[b, group, s, d]:
+    return MM(softmax(where(index(t) <= index(s) + 9, MM(q, k, d) / 6, -inf), t), v, t)""",
+}
+BATCH_LAST = {
+    "alone": ("MM(a, b, k)", "bf16[i, j, c]"),
+    "among other work": ("sigmoid(gate) * MM(relu(a), b, k)", "f32[i, j, c]"),
+    "with a sum of it": ("sum(abs(MM(a, b, k) + gate), j)", "f32[i, c]"),
+}
 CONVOLUTION = """axis n = 2, t = 110, t2 = 108, tap = 3, c_in = 64, c_out = 64
 def f(a: bf16[n, t, c_in], w: bf16[tap, c_in, c_out]) -> bf16[n, t2, c_out]:
     return relu(MM(Gather(a, index(t2) + index(tap), t), w, (tap, c_in)))
@@ -136,6 +153,38 @@ def test_padding_keeps_the_meaning(monkeypatch, case):
 def test_a_padded_product_is_generated(monkeypatch, case):
     monkeypatch.setattr(packing, "MODEL_ERROR", 0)
     generated(PADDED[case])
+
+
+@pytest.mark.parametrize("check", [interpreted, pytest.param(generated, marks=runs)])
+@pytest.mark.parametrize("case", SIDES)
+def test_several_axes_may_be_one_side_of_a_product(monkeypatch, case, check):
+    force_layout(monkeypatch, -1)
+    assert {"n_t", "group_s"} & {axis.name for axis in scheduled(graph(SIDES[case]), HOPPER).axes}
+    check(SIDES[case])
+
+
+@pytest.mark.parametrize("check", [interpreted, pytest.param(generated, marks=runs)])
+@pytest.mark.parametrize("case", BATCH_LAST)
+def test_a_product_whose_batch_is_last_is_turned(monkeypatch, case, check):
+    monkeypatch.setattr(packing, "MODEL_ERROR", 0)
+    formula, result = BATCH_LAST[case]
+    text = f"""axis i = 40, j = 24, k = 32, c = 3
+def f(a: bf16[i, k, c], b: bf16[j, k, c], gate: bf16[i, j, c]) -> {result}:
+    return {formula}"""
+    assert any("turned" in each.name for kernel in scheduled(graph(text), HOPPER).kernels for each in kernel.writes)
+    check(text)
+
+
+@runs
+@pytest.mark.parametrize("width", [7, 256, 1001])
+def test_threads_move_bools_as_they_are(width):
+    text = f"""axis r = 2, c = {width}
+def f(x: bf16[r, c], keep: bool[r, c]) -> (f32[r], bool[r, c]):
+    return sum(where(keep, x, 0), c), keep ^ (x > 0)"""
+    assert not any(
+        "converted" in each for each in hr.jit(hr.parse(text), target="hopper", tile={"r": 1}).lower().remarks
+    )
+    generated(text, tile={"r": 1})
 
 
 def test_an_axis_with_a_given_tile_is_not_padded(monkeypatch):
@@ -208,3 +257,14 @@ def test_a_combiner_of_ones_own(case, width):
     text = _COMBINING + OWN_COMBINERS[case]
     arrays = draw_inputs(program := graph(text, sizes={"c": width}))
     assert_agrees(run_generated(text, arrays), program, arrays)
+
+
+@runs
+@pytest.mark.parametrize("tile", [{"r": 64, "c": 64}, {"r": 128, "c": 24}], ids=str)
+@pytest.mark.parametrize("case", OWN_COMBINERS)
+def test_and_along_the_rows_of_a_product(case, tile):
+    text = _COMBINING.replace("r = 3, c = 200", "r = 130, c = 70, k = 16").replace(
+        "x: f32[r, c]) -> f32[r]:",
+        "a: bf16[r, k], b: bf16[c, k]) -> f32[r]:\n    x = cast(MM(floor(a), floor(b), k), f32)",
+    )
+    generated(text + OWN_COMBINERS[case], tile=tile)

@@ -1,6 +1,7 @@
 """Scatters whose updates a GPU's memory combines, in any order."""
 
 import dataclasses
+import math
 from collections import Counter
 
 import headrace as hr
@@ -84,6 +85,17 @@ def test_many_like_terms_in_one_place_keep_their_digits(tokens, width, layout):
     text = scatter(by("add"), "f32", tokens, width)
     arrays = [np.zeros((37, width), np.float32), np.full((tokens, width), 0.1, np.float32), np.ones(tokens, np.int32)]
     assert worst_error([np.asarray(run_generated(text, arrays))[1]], [np.full(width, tokens / 10)]) < 1e-4
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+@pytest.mark.parametrize("width", [1, 4])
+@pytest.mark.parametrize("tokens", [2**16, 2**18, 2**20])
+def test_and_so_they_do_without_copies_when_all_arrive_at_once(tokens, width, monkeypatch):
+    """The sum then grows a thousandfold while what was lost from its first terms is still on its way."""
+    monkeypatch.setattr(privatisation, "MODEL_ERROR", math.inf)
+    text = scatter(by("add"), "f32", tokens, width)
+    arrays = [np.zeros((37, width), np.float32), np.full((tokens, width), 0.1, np.float32), np.ones(tokens, np.int32)]
+    np.testing.assert_allclose(np.asarray(run_generated(text, arrays))[1], tokens / 10, rtol=tokens**0.5 * 2**-23)
 
 
 @lowers

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -34,18 +34,17 @@ def generate(launch: Launch, plans: list[Plan], try_out: bool) -> Emitted | Refu
     written = [tensor for nest in nests if not nest.overwrites for tensor in nest.writes]
     # Unless it is inlined, XLA aborts where the interpreter runs a kernel that has no operands.
     call = jax.jit(functools.partial(_call, launch.name, plans, [*loads, *updated], written), inline=True)
-    types = list(map(_array_type, loads)), list(map(_array_type, updated))
+    types = _array_types(loads, plans), _array_types(updated, plans)
     # It is the real lowering even where the caller will use Mosaic's interpreter, which accepts more.
     with plgpu.force_gpu_interpret_mode(None):
         if try_out and (refusal := compiler_refusal(call.trace(*types), "cuda")):
             return refusal
 
     def trace(tensors: Mapping[Tensor, Array]) -> Mapping[Tensor, Array]:
-        def passed(array: Array, like: Tensor) -> Array:
-            return array.reshape(array_shape(like.shape)).astype(array_dtype(like.dtype))
+        def passed(source: Tensor, like: Any) -> Array:
+            return tensors[source].reshape(like.shape).astype(like.dtype)
 
-        operands = [passed(tensors[each], each) for each in loads]
-        results = call(operands, [passed(tensors[source], each) for each, source in updated.items()])
+        results = call(list(map(passed, loads, types[0])), list(map(passed, updated.values(), types[1])))
         pairs = zip([*written, *updated], results, strict=True)
         return {each: result.reshape(each.shape).astype(each.dtype.numpy) for each, result in pairs}
 
@@ -54,8 +53,14 @@ def generate(launch: Launch, plans: list[Plan], try_out: bool) -> Emitted | Refu
     return Emitted("mosaic_gpu", trace, remarks, sum(plan.shares.blocks * plan.shapes.blocks for plan in plans))
 
 
-def _array_type(tensor: Tensor) -> Any:
-    return jax.ShapeDtypeStruct(array_shape(tensor.shape), array_dtype(tensor.dtype))
+def _array_types(tensors: Iterable[Tensor], plans: list[Plan]) -> list[Any]:
+    converted = {each for plan in plans for each in plan.converted}
+    return [
+        jax.ShapeDtypeStruct(
+            array_shape(each.shape), array_dtype(each.dtype) if each in converted else each.dtype.numpy
+        )
+        for each in tensors
+    ]
 
 
 def _call(
@@ -70,7 +75,7 @@ def _call(
                 target[...] = array
 
         # Under `vmap` a base is a slice. Without barriers, XLA would pass its address and lose the update.
-        blank = [lax.empty(each.shape, each.dtype) for each in map(_array_type, written)]
+        blank = [lax.empty(each.shape, each.dtype) for each in _array_types(written, plans)]
         updated, new = pl.run_state(into)((lax.optimization_barrier(bases), blank))
         return [*new, *lax.optimization_barrier(updated)]
 
@@ -91,7 +96,7 @@ def _kernel(name: str, plans: list[Plan], given: list[Tensor], written: list[Ten
 
     return plgpu.kernel(
         body,
-        out_type=tuple(map(_array_type, written)),
+        out_type=tuple(_array_types(written, plans)),
         scratch_types={"rooms": list(map(shared_memory, plans))},
         grid=(starts[-1],),
         grid_names=("block",),

@@ -9,6 +9,7 @@ from jax.extend.mlir.dialects import arith
 from jaxlib.mlir.dialects import llvm
 
 from .....ir.analysis.summation import most_plain_terms
+from .....ir.analysis.transfers import Atomic
 from ....evaluator import Array
 from ...common.scalars import OPERATIONS
 
@@ -44,49 +45,69 @@ _EXTREMES = {"max": {"other": "min", "nan": "0x7FFFFFFF"}, "min": {"other": "max
 
 # Rounding a term that is far smaller than the sum loses a share of the sum's last place, and the same share each
 # time if the terms are alike. So with that probability, a whole last place is added back: then the errors cancel.
+# The share is at most a half. Where the dice show more, the sum need not be seen, which saves the cache an answer.
 _DICE = """.reg .b32 dice, thread;
 .reg .f32 share;
 mov.u32 dice, %ctaid.x;
 mov.u32 thread, %tid.x;
+div.u32 thread, thread, {together};
 mad.lo.u32 dice, dice, 0x9E3779B1, {salt};
 mad.lo.u32 dice, thread, 0x85EBCA6B, dice;
 cvt.rn.f32.u32 share, dice;
 mul.rn.f32 share, share, 0f2F800000;"""
+_UNSEEN = """.reg .pred is_unseen;
+setp.gt.f32 is_unseen, share, 0.5;
+@is_unseen {addition}
+@is_unseen bra done;"""
+_LANES_IN_A_LINE = 8  # with runs of 16 bytes. They throw the same dice, so that their request stays whole.
+_PLAIN_PART = 16  # of a sum's terms: until it has one in so many, it is too small to lose what would show
+# By the time that a last place arrives, the sum may have outgrown it. So it is dithered in its turn, by what is left of
+# the dice.
 _DITHER = """{{
-.reg .f32 sum, lost, place, one, other;
+.reg .f32 term, chance, sum, lost, place, one, other;
 .reg .pred is_due;
-add.rn.f32 sum, {old}, {value};
+mov.f32 term, {value};
+mov.f32 chance, share;
+again:
+add.rn.f32 sum, {old}, term;
 sub.rn.f32 lost, sum, {old};
-sub.rn.f32 lost, {value}, lost;
+sub.rn.f32 lost, term, lost;
 and.b32 place, sum, 0x7F800000;
 mul.rn.f32 place, place, 0f34000000;
 abs.f32 one, {old};
-abs.f32 other, {value};
+abs.f32 other, term;
 mul.rn.f32 other, other, {ratio};
 setp.gt.f32 is_due, one, other;
 abs.f32 one, lost;
-mul.rn.f32 other, share, place;
+mul.rn.f32 other, chance, place;
 setp.gt.and.f32 is_due, one, other, is_due;
-copysign.f32 place, lost, place;
-@is_due red.global.add.f32 {at}, place;
+@!is_due bra settled;
+div.approx.f32 chance, other, one;
+copysign.f32 term, lost, place;
+atom.global.add.f32 {old}, {at}, term;
+bra again;
+settled:
 }}"""
 
 
-def combine(op: str, pointer: Any, run: list[Any], salt: int) -> None:
+def combine(atomic: Atomic, pointer: Any, run: list[Any], salt: int) -> None:
     """The values are neighbours. `salt` tells a thread's runs apart."""
-    kind, bits = str(run[0].type).replace("i", "s"), run[0].type.width
+    op, kind, bits = atomic.op, str(run[0].type).replace("i", "s"), run[0].type.width
     values = {f"[$0+{bits // 8 * place}]": f"${place + 1}" for place in range(len(run))}
     vector, terms = f".v{len(run)}" * (len(run) > 1), _listed([*values.values()])
     olds = [f"old{place}" for place in range(len(run))]
-    if op == "dithered":
-        ratio = float(most_plain_terms(is_narrow=False))
-        lines = [f".reg .f32 {', '.join(olds)};", f"atom.global.add{vector}.f32 {_listed(olds)}, [$0], {terms};"]
-        lines.append(_DICE.format(salt=salt * 0xC2B2AE35 % 2**32))
+    addition = f"red.global.add{vector}.f32 [$0], {terms};"
+    if atomic.dithered_terms:
+        ratio = float(min(atomic.dithered_terms // _PLAIN_PART, most_plain_terms(is_narrow=False)))
+        lines = [_DICE.format(salt=salt * 0xC2B2AE35 % 2**32, together=_LANES_IN_A_LINE if vector else 1)]
+        lines += [_UNSEEN.format(addition=addition)] if vector else []
+        lines += [f".reg .f32 {', '.join(olds)};", f"atom.global.add{vector}.f32 {_listed(olds)}, [$0], {terms};"]
         lines += (
             _DITHER.format(at=at, value=values[at], old=old, ratio=ratio) for at, old in zip(values, olds, strict=True)
         )
+        lines.append("done:")
     elif (op, kind) == ("add", "f32"):
-        lines = [f"red.global.add{vector}.f32 [$0], {terms};"]
+        lines = [addition]
     elif kind == "f32" and op in _EXTREMES:
         lines = [f".reg .b32 {', '.join(olds)};", f"ld.relaxed.gpu.global{vector}.b32 {_listed(olds)}, [$0];"]
         lines += (
@@ -106,7 +127,7 @@ def combine(op: str, pointer: Any, run: list[Any], salt: int) -> None:
 
 def combined(op: str, old: Array, value: Array) -> Array:
     """The plain form, for Mosaic's interpreter."""
-    return value if op == "replace" else OPERATIONS["add" if op == "dithered" else op](old, value)
+    return value if op == "replace" else OPERATIONS[op](old, value)
 
 
 def _listed(registers: list[str]) -> str:

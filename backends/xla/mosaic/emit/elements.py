@@ -21,6 +21,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, memref, vector
 from jaxlib.mlir.dialects import llvm
 
+from .....ir.analysis.transfers import Atomic
 from .....ir.types import DType
 from ....evaluator import Array
 from .atomics import combine, combined
@@ -35,7 +36,7 @@ def array_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def array_dtype(dtype: DType) -> Any:
-    """Mosaic cannot move a bool, so it is given bytes."""
+    """Of the elements that are moved. Mosaic has no bools in memory, so it is given bytes."""
     return jnp.int8 if dtype is DType.BOOL else dtype.numpy
 
 
@@ -69,13 +70,15 @@ def gather(array: Any, places: Places) -> Array:
     if is_interpreted():
         return array[...].reshape(-1, places.row_length)[places.row, places.as_followed]
 
+    dtype = jnp.int8 if array.dtype == jnp.bool_ else array.dtype
+
     @plgpu.inline_mgpu(  # type: ignore[untyped-decorator]
         arg_types=(_READ_ONLY, plgpu.Layout.WG_SPLAT(()), places.layout),
-        return_type=plgpu.ShapeDtypeStruct(places.offsets.shape, array.dtype, layout=places.layout),
+        return_type=plgpu.ShapeDtypeStruct(places.offsets.shape, dtype, layout=places.layout),
     )
     def load(_: Any, source: Any, row: Any, offsets: Any) -> Any:
         line = _line(source, row, places.row_length)
-        is_signed = True if jnp.issubdtype(array.dtype, jnp.integer) else None
+        is_signed = True if jnp.issubdtype(dtype, jnp.integer) else None
 
         def run(register: Any) -> Any:
             kind = ir.VectorType.get(register.type.shape, line.type.element_type)
@@ -91,16 +94,16 @@ def gather(array: Any, places: Places) -> Array:
     return load(array, places.row, plgpu.layout_cast(places.offsets, places.layout))
 
 
-def scatter(array: Any, places: Places, values: Array, atomic: str | None) -> None:
+def scatter(array: Any, places: Places, values: Array, atomic: Atomic | None) -> None:
     """Stores the values whose offsets are not negative, or has the memory combine them with its own."""
     if is_interpreted():
-        offsets, values = places.as_followed.reshape(-1), values.reshape(-1)
+        offsets, values = places.as_followed.reshape(-1), values.reshape(-1).astype(array.dtype)
         order = jnp.argsort(offsets < 0)
 
         def store_one(number: Array, _: None) -> None:
             address = places.row * places.row_length + offsets[order[number]]
             place, value = jnp.unravel_index(address, array.shape), values[order[number]]
-            array[place] = combined(atomic, array[place], value) if atomic else value
+            array[place] = combined(atomic.op, array[place], value) if atomic else value
 
         lax.fori_loop(0, jnp.sum(offsets >= 0), store_one, None)
         return
@@ -114,7 +117,7 @@ def scatter(array: Any, places: Places, values: Array, atomic: str | None) -> No
         for where, what in zip(offsets.registers.flat, elements.registers.flat, strict=True):
             for offset, value in zip(lanes(where), [what] if places.step == 1 else lanes(what), strict=False):
                 with mosaic.when(arith.cmpi(arith.CmpIPredicate.sge, offset, mosaic.c(0, offset.type))):
-                    if atomic and atomic != "replace":
+                    if atomic and atomic.op != "replace":
                         pointer = mosaic.utils.memref_ptr(mosaic.memref_slice(line, mosaic.ds(_index(offset), 1)))
                         combine(atomic, pointer, lanes(value) if places.step == 1 else [value], next(salts))
                     elif places.step == 1:
@@ -167,6 +170,9 @@ def packed(tile: Array, layout: Any) -> Array:
 
 
 def _line(array: Any, row: Any, length: int) -> Any:
+    if array.type.element_type == ir.IntegerType.get_signless(1):  # XLA keeps a bool in a byte
+        as_bytes = ir.MemRefType.get(array.type.shape, ir.IntegerType.get_signless(8))
+        array = mosaic.utils.ptr_as_memref(mosaic.utils.memref_ptr(array), as_bytes)
     rows = mosaic.memref_reshape(array, (math.prod(array.type.shape) // length, length))
     return mosaic.memref_slice(rows, _index(row.registers.item()))
 

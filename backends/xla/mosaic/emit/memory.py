@@ -22,7 +22,7 @@ from .registers import Registers
 
 def load(array: Any, transfer: Transfer, here: Registers) -> Tile:
     dims = here.dims(transfer.dims)
-    if not _is_plain(transfer, here):
+    if array.dtype == jnp.bool_ or not _is_plain(transfer, here):
         return Tile(dims, gather(array, _places(transfer, here)))
     source = _slice(array, transfer, here)
     return Tile(dims, plgpu.load(source, layout=here.layout(dims), optimized=False) if dims else source[...])
@@ -34,8 +34,8 @@ def prefetch(array: Any, transfer: Transfer, here: Registers) -> None:
 
 def store(array: Any, transfer: Transfer, here: Registers, tile: Tile) -> None:
     dims = here.dims(transfer.dims)
-    value = _stored_form(tile, dims, here, array.dtype)
-    if transfer.atomic or not _is_plain(transfer, here):
+    value = _stored_form(tile, dims, here)
+    if transfer.atomic or array.dtype == jnp.bool_ or not _is_plain(transfer, here):
         scatter(array, _places(transfer, here), value, transfer.atomic)
     elif dims and here.rows:
         write(_slice(array, transfer, here), value)
@@ -46,7 +46,7 @@ def store(array: Any, transfer: Transfer, here: Registers, tile: Tile) -> None:
 def relay(array: Any, transfer: Transfer, here: Registers, tile: Tile, room: Any) -> None:
     """Stores a tile piece by piece. Each comes back from the `room` with a warp's threads along the array's rows."""
     dims, form, shape = here.dims(transfer.dims), here.plan.relays[transfer.tensor], transfer.tensor.shape
-    value, leading = _stored_form(tile, dims, here, array.dtype), transfer.leading
+    value, leading = _stored_form(tile, dims, here), transfer.leading
     tiling, warps, lanes = ((WARP, 4), -2, -3) if form.is_transposed else ((4, WARP), -3, -2)
     layout = plgpu.Layout.TILED(plgpu.Tiling((tiling, (1,))), warp_dims=(warps,), lane_dims=(lanes,), vector_dim=-1)
     corner = [Const(0) if each in dims else each for each in transfer.positions]
@@ -65,9 +65,9 @@ def relay(array: Any, transfer: Transfer, here: Registers, tile: Tile, room: Any
         scatter(array, Places(row, math.prod(shape[leading:]), offsets, layout, held=1, step=None), piece, None)
 
 
-def _stored_form(tile: Tile, dims: tuple[Index, ...], here: Registers, dtype: Any) -> Array:
+def _stored_form(tile: Tile, dims: tuple[Index, ...], here: Registers) -> Array:
     value = here.spread(tile, dims)
-    return here.laid_out(jnp.where(value, 1, 0).astype(dtype) if value.dtype == jnp.bool_ else value, dims)
+    return here.laid_out(jnp.where(value, 1, 0).astype(jnp.int8) if value.dtype == jnp.bool_ else value, dims)
 
 
 def write(target: Any, value: Array) -> None:

@@ -27,7 +27,7 @@ from .layouts import Layouts, columns_of
 from .rewrites import as_exponential, as_multiply_add, in_base_two
 from .scalars import MOSAIC_OPERATIONS, natural_divmod
 from .shared import InShared
-from .trees import combining_step, reduced
+from .trees import combining_step, reduced, reduced_along_rows
 
 
 class Registers(Layouts):
@@ -118,10 +118,16 @@ class Registers(Layouts):
         return self._over_cluster(node, [tile])[0] if isinstance(node, Dot) else tile
 
     def reduction(self, node: Reduce, args: list[Tile]) -> list[Tile]:
-        if node.combiner.is_predefined or not (dims := self.dims(node.over)):
+        if node.combiner.is_predefined or not self.dims(node.over):
             return self._over_cluster(node, super().reduction(node, args))
-        pairs = zip(args, node.combiner.identity, strict=True)
+        pairs, dims = zip(args, node.combiner.identity, strict=True), self.dims([*node.free, *node.over])
         parts = [self.spread(self.covering(each, node.over, identity), dims) for each, identity in pairs]
+        if rows := self.dims(node.free):
+            step = functools.partial(combining_step, layout=self.layout(rows))
+            totals = reduced_along_rows(
+                functools.partial(self.merge, node.combiner, step=step), parts, self.layout(rows)
+            )
+            return [Tile(rows, each) for each in totals]
         totals = reduced(functools.partial(self.merge, node.combiner, step=combining_step), parts, self.layout(dims))
         return self._over_cluster(node, [Tile((), each) for each in totals])
 

@@ -83,10 +83,18 @@ class Plan:
         dots = (node for node in self.in_registers if isinstance(node, Dot) and node not in shapes.products)
         self.vector_operands = {arg for dot in dots for arg in dot.args}
 
+    @property
+    def converted(self) -> list[Tensor]:
+        """Mosaic takes bools for bits. Threads that work out their own addresses can move them all the same."""
+        kernel, transfers = self.shapes.kernel, self.shapes.transfers
+        others = {each.tensor for each in transfers if each.is_staged or not each.dims or kernel.overwrites}
+        bools = (each for each in (*kernel.reads, *kernel.writes) if each.dtype is DType.BOOL)
+        return [each for each in bools if each in others or each.size_bytes > LARGEST_SIZE]
+
     def departures(self) -> Iterator[tuple[str, str]]:
         """Where the generated kernel does other than its schedule shows, and why."""
         scheduled = self.shapes.kernel
-        for tensor in (each for each in (*scheduled.reads, *scheduled.writes) if each.dtype is DType.BOOL):
+        for tensor in self.converted:
             yield "takes one more launch", f"'{tensor.name}' is converted between bools and bytes"
         for load in (
             self.loads[ref] for ref in self._unloaded if self.loads[ref].is_ahead and self.loads[ref].is_staged
@@ -158,6 +166,7 @@ class Plan:
         """Only a row that starts and ends on the copy engine's alignment, and whose address plain loads give."""
         run_bytes = (self.run_length(load, None) or 1) * load.tensor.dtype.size_bytes
         is_aligned = load.is_sliced and load.is_contiguous and run_bytes % load.alignment_bytes == 0
+        is_aligned &= load.tensor.dtype is not DType.BOOL
         is_known = {ref for stage in self.first_loads for ref in stage.produces}.issuperset(refs_in(load.positions))
         return (
             self.kernel.grid.prefetches
