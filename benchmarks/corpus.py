@@ -28,7 +28,10 @@ def main() -> int:
     arguments = parser.parse_args()
     chosen = [each for each in PROGRAMS if not arguments.names or {each.stem, each.parent.name} & {*arguments.names}]
     jobs = [Job(each.stem, each.read_text(encoding="utf-8"), has_peer=True) for each in chosen]
-    by_name = {each.name: each for each in run_jobs(jobs)}
+    by_name = {}
+    for each in run_jobs(sorted(jobs, key=lambda job: -len(job.text))):  # long ones tend to compile longest
+        by_name[each.name] = each
+        print(f"{each.name}: {each.failure[:200] or _row(each)}", file=sys.stderr, flush=True)
     results = {each: by_name[each.stem] for each in chosen}
     if arguments.json:
         arguments.json.write_text(json.dumps([dataclasses.asdict(each) for each in results.values()]))

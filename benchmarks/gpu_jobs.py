@@ -9,10 +9,10 @@ import multiprocessing
 import os
 import queue
 import statistics
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -74,13 +74,17 @@ def run_jobs(jobs: Sequence[Job]) -> Iterator[Result]:
 
 
 def _work(waiting: Any, results: Any, compiled: Any, turn: Any) -> None:
-    ready, failed = [], []
+    """A peer that is still compiling can hold up all later compiling in its process, which so takes no more jobs."""
+    ready, failed, is_held_up = [], [], False
     for job in iter(waiting.get, None):
         try:
             ready.append(_compiled(job, Result(job.name)))
         except Exception as failure:  # one program's failure is a row of the table
             failed.append(Result(job.name, failure=repr(failure)))
-    compiled.wait()
+        if is_held_up := any(each.name == "peer" for each in threading.enumerate()):
+            break
+    with contextlib.suppress(threading.BrokenBarrierError):  # one that has hung or died must not stop the rest
+        compiled.wait(None if is_held_up else _PEER_PATIENCE + _PATIENCE)
     for result in failed:
         results.put(result)
     for result, measure in ready:
@@ -103,15 +107,16 @@ def _compiled(job: Job, result: Result) -> tuple[Result, Callable[[], None]]:
     graph, ours = lowered._compilation.first, lowered._compilation.executable
     make_inputs = jax.jit(functools.partial(_inputs, graph)).lower(0).compile()
 
-    def peers() -> tuple[Any, Any, Any]:
+    compiled: list[Any] = []
+
+    def compile_peers() -> None:
         shapes = make_inputs.out_info
         peer, wide = (jax.jit(Tracing(each, {}).run).lower(*shapes).compile() for each in (graph, _widened(graph)))
-        return peer, wide, jax.jit(_distance).lower(*[wide.out_info[0]] * 2).compile()
+        compiled.extend((peer, wide, jax.jit(_distance).lower(*[wide.out_info[0]] * 2).compile()))
 
-    peer = wide = distance = None
-    with contextlib.suppress(TimeoutError):
-        if job.has_peer:
-            peer, wide, distance = ThreadPoolExecutor(1).submit(peers).result(_PEER_PATIENCE)
+    if job.has_peer:
+        (thread := threading.Thread(target=compile_peers, name="peer", daemon=True)).start()
+        thread.join(_PEER_PATIENCE)
 
     def measure() -> None:
         inputs = make_inputs(0)
@@ -119,7 +124,8 @@ def _compiled(job: Job, result: Result) -> tuple[Result, Callable[[], None]]:
         result.seconds = sum(times.values())
         for kernel in result.kernels:
             kernel["seconds"] = times.get(f"headrace_{kernel['name']}")
-        if peer:
+        if compiled:
+            peer, wide, distance = compiled
             result.peer_seconds = sum(_kernel_seconds(lambda: peer(*inputs)).values())
             result.error = float(distance(ours(inputs), wide(*inputs)[0]))
 

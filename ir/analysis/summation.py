@@ -12,7 +12,6 @@ from .positions import Runs
 
 # A sum that rounds up or down at random, with no bias, errs by about sqrt(n) / 2**25 of its size.
 MOST_DITHERED_TERMS = 2**20
-FEW_TERMS = 64  # whose roundings come to little more than those of a tree
 
 
 def most_plain_terms(is_narrow: bool) -> int:

@@ -11,17 +11,9 @@ from ..schedule import Buffer, Combine, Control, Engine, Kernel, Stage, Store
 from ..target import Target
 from ..types import Tensor
 from .positions import Runs, row_shift
-from .summation import FEW_TERMS, most_plain_terms, terms_of
+from .summation import is_long_sum
 
 WARP = 32  # threads that make one access together
-
-
-@dataclass(frozen=True)
-class Atomic:
-    """How the memory takes in a scatter's updates."""
-
-    op: str
-    dithered_terms: int  # of a long sum, the most that can meet in one element; otherwise 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +33,7 @@ class Transfer:
     run: int = 1  # if it is no slice, how many neighbours along its last dimension are neighbours in the array
     repeats: int = 1  # likewise, how many are the same element
     shift: Expr | None = None  # of its rows, if only that keeps it from being a slice
-    atomic: Atomic | None = None
+    atomic: str | None = None  # a scatter's operation, or "dithered" for a long sum
 
     @property
     def pitch(self) -> int:
@@ -87,9 +79,8 @@ def transfers_of(kernel: Kernel, tiles: Mapping[Index, int], target: Target) -> 
                 transfer = replace(transfer, run=run, repeats=repeats, shift=shift)
             if isinstance(each, Combine) and not (each.is_slice and each.op == "replace"):
                 is_narrow = {load.dtype.is_narrow for load in kernel.loads if load.dtype.is_float} == {True}
-                terms = terms_of(each, kernel)
-                dithered = terms if terms > (most_plain_terms(is_narrow) if is_narrow else FEW_TERMS) else 0
-                transfer = replace(transfer, atomic=Atomic(each.op, dithered), is_staged=False)
+                atomic = "dithered" if is_long_sum(each, kernel, is_narrow) else each.op
+                transfer = replace(transfer, atomic=atomic, is_staged=False)
             yield transfer
 
 

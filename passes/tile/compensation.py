@@ -12,12 +12,14 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ...ir.analysis.summation import FEW_TERMS, most_plain_terms
+from ...ir.analysis.summation import most_plain_terms
 from ...ir.expr import Const, Dot, Expr, Index, Reduction, apply, apply_all, combiner_of, positions_in
 from ...ir.types import Axis, DType
 from ...ir.walk import postorder
 from ..cost.kernel_time import Tiles
 from .inlining import Formulas
+
+_FEW_TERMS = 64  # one after another, they round little more than in a tree
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ def compensated(total: Expr, residue: Expr, terms: Iterable[Expr]) -> tuple[Expr
 
 def _most_trips(terms: int) -> float:
     """Beyond them, a tree over the whole axis would round clearly less."""
-    return terms if terms <= FEW_TERMS else math.log2(terms)
+    return terms if terms <= _FEW_TERMS else math.log2(terms)
 
 
 def _is_float_sum(node: Reduction) -> bool:

@@ -9,7 +9,6 @@ from jax.extend.mlir.dialects import arith
 from jaxlib.mlir.dialects import llvm
 
 from .....ir.analysis.summation import most_plain_terms
-from .....ir.analysis.transfers import Atomic
 from ....evaluator import Array
 from ...common.scalars import OPERATIONS
 
@@ -60,7 +59,7 @@ setp.gt.f32 is_unseen, share, 0.5;
 @is_unseen {addition}
 @is_unseen bra done;"""
 _LANES_IN_A_LINE = 8  # with runs of 16 bytes. They throw the same dice, so that their request stays whole.
-_PLAIN_PART = 16  # of a sum's terms: until it has one in so many, it is too small to lose what would show
+
 # By the time that a last place arrives, the sum may have outgrown it. So it is dithered in its turn, by what is left of
 # the dice.
 _DITHER = """{{
@@ -90,15 +89,15 @@ settled:
 }}"""
 
 
-def combine(atomic: Atomic, pointer: Any, run: list[Any], salt: int) -> None:
+def combine(op: str, pointer: Any, run: list[Any], salt: int) -> None:
     """The values are neighbours. `salt` tells a thread's runs apart."""
-    op, kind, bits = atomic.op, str(run[0].type).replace("i", "s"), run[0].type.width
+    kind, bits = str(run[0].type).replace("i", "s"), run[0].type.width
     values = {f"[$0+{bits // 8 * place}]": f"${place + 1}" for place in range(len(run))}
     vector, terms = f".v{len(run)}" * (len(run) > 1), _listed([*values.values()])
     olds = [f"old{place}" for place in range(len(run))]
     addition = f"red.global.add{vector}.f32 [$0], {terms};"
-    if atomic.dithered_terms:
-        ratio = float(min(atomic.dithered_terms // _PLAIN_PART, most_plain_terms(is_narrow=False)))
+    if op == "dithered":
+        ratio = float(most_plain_terms(is_narrow=False))
         lines = [_DICE.format(salt=salt * 0xC2B2AE35 % 2**32, together=_LANES_IN_A_LINE if vector else 1)]
         lines += [_UNSEEN.format(addition=addition)] if vector else []
         lines += [f".reg .f32 {', '.join(olds)};", f"atom.global.add{vector}.f32 {_listed(olds)}, [$0], {terms};"]
@@ -127,7 +126,7 @@ def combine(atomic: Atomic, pointer: Any, run: list[Any], salt: int) -> None:
 
 def combined(op: str, old: Array, value: Array) -> Array:
     """The plain form, for Mosaic's interpreter."""
-    return value if op == "replace" else OPERATIONS[op](old, value)
+    return value if op == "replace" else OPERATIONS["add" if op == "dithered" else op](old, value)
 
 
 def _listed(registers: list[str]) -> str:

@@ -21,7 +21,6 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, memref, vector
 from jaxlib.mlir.dialects import llvm
 
-from .....ir.analysis.transfers import Atomic
 from .....ir.types import DType
 from ....evaluator import Array
 from .atomics import combine, combined
@@ -94,7 +93,7 @@ def gather(array: Any, places: Places) -> Array:
     return load(array, places.row, plgpu.layout_cast(places.offsets, places.layout))
 
 
-def scatter(array: Any, places: Places, values: Array, atomic: Atomic | None) -> None:
+def scatter(array: Any, places: Places, values: Array, atomic: str | None) -> None:
     """Stores the values whose offsets are not negative, or has the memory combine them with its own."""
     if is_interpreted():
         offsets, values = places.as_followed.reshape(-1), values.reshape(-1).astype(array.dtype)
@@ -103,7 +102,7 @@ def scatter(array: Any, places: Places, values: Array, atomic: Atomic | None) ->
         def store_one(number: Array, _: None) -> None:
             address = places.row * places.row_length + offsets[order[number]]
             place, value = jnp.unravel_index(address, array.shape), values[order[number]]
-            array[place] = combined(atomic.op, array[place], value) if atomic else value
+            array[place] = combined(atomic, array[place], value) if atomic else value
 
         lax.fori_loop(0, jnp.sum(offsets >= 0), store_one, None)
         return
@@ -117,7 +116,7 @@ def scatter(array: Any, places: Places, values: Array, atomic: Atomic | None) ->
         for where, what in zip(offsets.registers.flat, elements.registers.flat, strict=True):
             for offset, value in zip(lanes(where), [what] if places.step == 1 else lanes(what), strict=False):
                 with mosaic.when(arith.cmpi(arith.CmpIPredicate.sge, offset, mosaic.c(0, offset.type))):
-                    if atomic and atomic.op != "replace":
+                    if atomic and atomic != "replace":
                         pointer = mosaic.utils.memref_ptr(mosaic.memref_slice(line, mosaic.ds(_index(offset), 1)))
                         combine(atomic, pointer, lanes(value) if places.step == 1 else [value], next(salts))
                     elif places.step == 1:
