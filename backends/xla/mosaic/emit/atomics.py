@@ -60,12 +60,11 @@ setp.gt.f32 is_unseen, share, 0.5;
 @is_unseen bra done;"""
 _LANES_IN_A_LINE = 8  # with runs of 16 bytes. They throw the same dice, so that their request stays whole.
 
-# By the time that a last place arrives, the sum may have outgrown it. Once that could add up to much, the thread waits
-# to see, and dithers it in its turn by what is left of the dice.
-_FOLLOWED_FROM = 8  # times the plain number of terms
+# By the time that a last place arrives, the sum may have outgrown it. So it is dithered in its turn, by what is left of
+# the dice.
 _DITHER = """{{
 .reg .f32 term, chance, sum, lost, place, one, other;
-.reg .pred is_due, is_followed, is_sent;
+.reg .pred is_due;
 mov.f32 term, {value};
 mov.f32 chance, share;
 again:
@@ -78,17 +77,12 @@ abs.f32 one, {old};
 abs.f32 other, term;
 mul.rn.f32 other, other, {ratio};
 setp.gt.f32 is_due, one, other;
-mul.rn.f32 other, other, {followed};
-setp.gt.f32 is_followed, one, other;
 abs.f32 one, lost;
 mul.rn.f32 other, chance, place;
 setp.gt.and.f32 is_due, one, other, is_due;
-and.pred is_followed, is_followed, is_due;
-xor.pred is_sent, is_due, is_followed;
-copysign.f32 term, lost, place;
-@is_sent red.global.add.f32 {at}, term;
-@!is_followed bra settled;
+@!is_due bra settled;
 div.approx.f32 chance, other, one;
+copysign.f32 term, lost, place;
 atom.global.add.f32 {old}, {at}, term;
 bra again;
 settled:
@@ -108,8 +102,7 @@ def combine(op: str, pointer: Any, run: list[Any], salt: int) -> None:
         lines += [_UNSEEN.format(addition=addition)] if vector else []
         lines += [f".reg .f32 {', '.join(olds)};", f"atom.global.add{vector}.f32 {_listed(olds)}, [$0], {terms};"]
         lines += (
-            _DITHER.format(at=at, value=values[at], old=old, ratio=ratio, followed=float(_FOLLOWED_FROM))
-            for at, old in zip(values, olds, strict=True)
+            _DITHER.format(at=at, value=values[at], old=old, ratio=ratio) for at, old in zip(values, olds, strict=True)
         )
         lines.append("done:")
     elif (op, kind) == ("add", "f32"):
