@@ -206,13 +206,14 @@ class _Tiles(JaxEvaluator):
         array, dims = self._emitter.operands[node.tensor], self.dims(node.free)
         if array.size == 0 or 0 in self.shape(dims):
             return Tile(dims, jnp.zeros(self.shape(dims), node.tensor.dtype.numpy))
-        starts, extents, remaining = [], [], []
+        starts, extents, remaining, sliced = [], [], [], []
         for arg, position, size in zip(node.args, positions, array.shape, strict=True):
             if not position.dims:
                 start, extent = position.array, 1
             elif isinstance(arg, Index) and arg.axis.size <= size:
                 start, extent = self.integer(self.window(arg).start), self.window(arg).extent
                 remaining.append(Tile(position.dims, lax.iota(jnp.int32, extent)))
+                sliced.append(arg)
             else:
                 start, extent = self.integer(0), size
                 remaining.append(position)
@@ -220,8 +221,7 @@ class _Tiles(JaxEvaluator):
             extents.append(extent)
         tile = lax.dynamic_slice(array, starts, extents, allow_negative_indices=False)
         tile = tile.reshape([extent for extent, position in zip(extents, positions, strict=True) if position.dims])
-        sliced = [arg for arg, position in zip(node.args, positions, strict=True) if position.dims]
-        if sliced != list(dims) or tile.shape != self.shape(dims):
+        if sliced != list(dims) or len(remaining) > len(sliced):
             tile = tile.at[tuple(self.spread(each, dims) for each in remaining)].get(mode="clip")
         return Tile(dims, self._emitter.unpacked(tile, node.tensor))
 
