@@ -9,24 +9,28 @@
 import importlib
 
 __version__ = "0.1.0"
-__all__ = ["Error", "compare", "jit", "load", "load_chip", "parse"]
+__all__ = ["Error", "compare", "grad", "jit", "load", "load_chip", "parse", "to_torch"]
 
 TYPE_CHECKING = False  # not from `typing`: a command cannot handle Ctrl-C until this file has run
 if TYPE_CHECKING:
     from .backends.rdu.chip import load_chip
     from .driver.function import jit
+    from .driver.gradients import grad
     from .driver.loading import load, parse
     from .driver.measure.comparison import compare
+    from .driver.pytorch import to_torch
     from .ir.errors import Error
 else:
     # Imported at first use, so that `headrace --help` does not wait for NumPy, lark or JAX.
     _HOMES = {
         "Error": ".ir.errors",
         "compare": ".driver.measure.comparison",
+        "grad": ".driver.gradients",
         "jit": ".driver.function",
         "load": ".driver.loading",
         "load_chip": ".backends.rdu.chip",
         "parse": ".driver.loading",
+        "to_torch": ".driver.pytorch",
     }
 
     def __getattr__(name):

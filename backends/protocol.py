@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from ..ir.options import Options
 from ..ir.program import Program
@@ -110,6 +110,17 @@ class Executable(Protocol):
     def __call__(self, arrays: Sequence[Any]) -> tuple[Any, ...]: ...
 
     def measure(self, arrays: Sequence[Any], request: Request) -> Measurement: ...
+
+
+# From the inputs, the places of some of them, and the cotangents of some results by number, to those inputs' gradients.
+Pullback = Callable[[Sequence[Any], Sequence[int], Mapping[int, Any]], Mapping[int, Any]]
+
+
+@runtime_checkable
+class Differentiable(Protocol):
+    """An executable that another library can differentiate, once it has been given a way."""
+
+    def differentiate_by(self, pullback: Pullback) -> None: ...
 
 
 class Backend(Protocol):

@@ -9,11 +9,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ..backends import get_backend
-from ..backends.protocol import Executable
+from ..backends.protocol import Differentiable, Executable
 from ..ir.options import Options
 from ..ir.program import Loop, Program
 from ..ir.target import Target
 from ..passes import PASS_NAMES, run_passes
+from .pullbacks import Pullbacks
 
 
 @dataclass
@@ -27,8 +28,14 @@ class Compilation:
     def executable(self) -> Executable:
         start = time.perf_counter()
         executable = get_backend(self.backend).compile(self.last, self.options)
+        if isinstance(executable, Differentiable):
+            executable.differentiate_by(self.pullback)
         self.seconds += time.perf_counter() - start
         return executable
+
+    @functools.cached_property
+    def pullback(self) -> Pullbacks:
+        return Pullbacks(self.first, self.options, functools.partial(_executable, self.backend))
 
     @property
     def target_as_run(self) -> Target | None:
@@ -65,6 +72,10 @@ def compile_program(program: Program, backend_name: str, options: Options) -> Co
     if not backend.takes_jax_arrays:
         _ = compilation.executable
     return compilation
+
+
+def _executable(backend_name: str, program: Program, options: Options) -> Executable:
+    return compile_program(program, backend_name, options).executable
 
 
 def may_loop_kernels(program: Program, backend_name: str, options: Options) -> bool:

@@ -5,16 +5,17 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import operator
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ..backends import get_backend
-from ..backends.protocol import Executable, Request
+from ..backends.protocol import Executable, Pullback, Request
 from ..dsl import Parameter
 from ..ir.program import Program
 from ..ir.types import DType
-from .arguments.arrays import Array, as_array, convert, shape_of
+from .arguments.arrays import Array, as_array, convert, shape_of, wants_gradient
 from .arguments.binding import bind, elaborate
 from .arguments.inputs import make_inputs
 from .arguments.routing import require_capable, require_suitable
@@ -61,6 +62,7 @@ class _Specialisation:
     """All that a call needs once its shapes have been seen, in the order of the parameters."""
 
     executable: Executable
+    pullback: Pullback
     dtypes: tuple[DType, ...]
     samples: tuple[Array | None, ...]  # for the arguments that such a call leaves out
     last_use: int  # a stamp rather than a place in a queue, so that a warm call from any thread needs no lock
@@ -77,6 +79,7 @@ class Function:
         self._keep_jax = get_backend(settings.backend).takes_jax_arrays
         self._specialisations: dict[tuple[tuple[int, ...] | None, ...], _Specialisation] = {}
         self._latest: tuple[object, Compilation] | None = None
+        self._has_warned = False
         # By JAX's types of arguments that need no conversion.
         self._direct: dict[tuple[object, ...], _Specialisation] = {}
 
@@ -94,6 +97,7 @@ class Function:
                 self._arrays_in_order(positional, named)  # says which array is gone, if that is the cause
                 raise
         else:
+            self._warn_of_lost_gradients((*positional, *named.values()))
             known, arrays = self._prepared(positional, named)
             if len(arrays) == len(positional) and None not in types and all(map(operator.is_, arrays, positional)):
                 if len(self._direct) >= _MOST_DIRECT_CALLS:
@@ -133,6 +137,17 @@ class Function:
         require_capable(self._settings.backend, request)
         arguments = bind(self._program, positional, read_mapping("inputs", inputs), named)
         return profile(self._program, self._compile(arguments, sizes), arguments, request, seed=0, check=check)[0]
+
+    def _without_donations(self) -> Function:
+        options = dataclasses.replace(self._settings.options, donate=())
+        return Function(self._program, dataclasses.replace(self._settings, options=options))
+
+    def _warn_of_lost_gradients(self, values: Iterable[Any]) -> None:
+        if not self._has_warned and any(map(wants_gradient, values)):
+            self._has_warned = True
+            warnings.warn(
+                f"no gradient flows back to a tensor through '{self.__name__}': use hr.to_torch", stacklevel=3
+            )
 
     def _compile(self, arguments: Mapping[Parameter, Any], sizes: Mapping[str, int] | None) -> Compilation:
         settings = dataclasses.replace(self._settings, sizes={**self._settings.sizes, **read_mapping("sizes", sizes)})
@@ -179,8 +194,10 @@ class Function:
         program = elaborate(self._program, self._settings, arguments)
         missing = [each for each in self._parameters if each not in arguments]
         samples = make_inputs(self._program, program, missing, seed=None)
+        compilation = self._compiled(program, self._settings, arguments)
         return _Specialisation(
-            self._compiled(program, self._settings, arguments).executable,
+            compilation.executable,
+            compilation.pullback,
             tuple(tensor.dtype for tensor in program.inputs),
             tuple(samples.get(parameter) for parameter in self._parameters),
             next(_uses),

@@ -29,7 +29,7 @@ _ALONG = [
     "rmsnorm({x}, over={over}, eps=0.1)",
     "layernorm({x}, over={over}, eps=0.1)",
     "{x} - mean({x}, over={over})",
-    "Zip(lambda p, q: p * tanh(q), {x}, Map(lambda p: p + uniform(3, over={over}), {x}))",
+    "Zip(lambda p, q: p * tanh(q), {x}, Map(lambda p: p + stop_gradient(uniform(3, over={over})), {x}))",
     "softmax(where({x} > 1, -inf, {x}), over={over})",
     "{x} / (1 + Reduce(max, abs({x}), over={over}))",
     "masked_softmax({x}, {mask}, over={over})",

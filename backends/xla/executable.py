@@ -8,7 +8,7 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,9 @@ from ...ir.errors import Error
 from ...ir.program import Program
 from ..evaluator import Array
 from ..memory import require_memory
-from ..protocol import Measurement, Request
+from ..protocol import Measurement, Pullback, Request
+from .common.varying import varied, varying_like
+from .differentiable import differentiable
 from .refusals import compiler_refusal, is_hopper, summary_of
 from .spreading import Spread
 from .targets import HOPPER, hopper_card
@@ -36,20 +38,22 @@ class Compiled:
         self.target = hopper_card(self.device) if program.target == HOPPER.name else None
         self.timing_inputs = program.inputs
         self._spread, on_one_device = Spread(program) if program.mesh else None, Tracing(program, launches).run
-        self._trace = self._spread.on_wholes(on_one_device) if self._spread else on_one_device
+        # JAX's caches hold on to `results`, and must not keep this object alive through it.
+        self._trace = trace = self._spread.on_wholes(on_one_device) if self._spread else on_one_device
 
         def results(*arrays: Array) -> tuple[Array, ...]:
-            return self._trace(*arrays)[0]
-
-        def refuse_to_differentiate(*_: object) -> NoReturn:
-            raise Error(f"'{program.name}' cannot be differentiated: Headrace has no gradients", program.span)
+            with varying_like(arrays):
+                return varied(trace(*arrays)[0])
 
         results.__name__ = program.name
-        function = jax.custom_jvp(results)
-        function.defjvp(refuse_to_differentiate)
         self._donated = tuple(_reusable_inputs(program))
-        self._results, self._jitted = results, jax.jit(function, donate_argnums=self._donated)
+        self._results, self._jitted = results, jax.jit(results, donate_argnums=self._donated)
+        self._in_a_trace = jax.jit(results)  # it donates nothing: a backward pass will need the inputs
         self._has_run = False
+
+    def differentiate_by(self, pullback: Pullback) -> None:
+        function = differentiable(self._results, pullback)
+        self._jitted, self._in_a_trace = jax.jit(function, donate_argnums=self._donated), jax.jit(function)
 
     @property
     def device(self) -> str:
@@ -74,7 +78,9 @@ class Compiled:
             arrays = self._unshared(arrays)
         if self._spread:
             arrays = self._spread.placed(arrays)
-        if self._has_run or any(isinstance(array, jax.core.Tracer) for array in arrays):
+        if (self._donated or not self._has_run) and any(isinstance(array, jax.core.Tracer) for array in arrays):
+            return self._in_a_trace(*arrays)  # type: ignore[no-any-return]
+        if self._has_run:
             return self._jitted(*arrays)  # type: ignore[no-any-return]
         with self._first_run():
             outputs: tuple[Array, ...] = jax.block_until_ready(self._jitted(*arrays))

@@ -17,6 +17,7 @@ from ...ir.program import Loop, Program, Release, SpatialKernel, Step, View, all
 from ...ir.schedule import Kernel
 from ...ir.types import Tensor
 from ..evaluator import Array
+from .common.varying import varied
 from .plain import run_nest
 from .spreading import exchange
 
@@ -74,9 +75,9 @@ class Tracing:
             self._steps(loop.body, inside, counts)
             if not loop.over:
                 counts[loop.control.name] += 1
-            return [inside[carry.next] for carry in loop.carried], counts
+            return varied(([inside[carry.next] for carry in loop.carried], counts))
 
-        carried = [tensors[carry.initial] for carry in loop.carried], trips
+        carried = varied(([tensors[carry.initial] for carry in loop.carried], trips))
         if loop.over:
             bounds = jnp.int32(0), jnp.int32(loop.over.size)
             carried = lax.fori_loop(*bounds, lambda position, each: trip({loop.control: position}, each), carried)

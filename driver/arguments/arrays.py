@@ -96,6 +96,10 @@ def _range_of(dtype: DType) -> tuple[int, int]:
     return int(float(limits.min)), int(float(limits.max))  # before 0.7, ml_dtypes would convert through an int64
 
 
+def wants_gradient(value: Any) -> bool:
+    return _is_torch(value) and value.requires_grad and sys.modules["torch"].is_grad_enabled()
+
+
 def _from_torch(tensor: Any) -> Array:
     if tensor.is_floating_point() and tensor.element_size() < 4:
         tensor = tensor.detach().float()  # PyTorch cannot hand bf16 or 8-bit floats to NumPy; widening is exact

@@ -100,13 +100,12 @@ def compare(
     if common.sweeps_only_the_chip() and common.backend is None and common.target is None:
         common = dataclasses.replace(common, backend="rdu")  # the rows of xla would be the same at every point
     from ...backends.protocol import Request
-    from .. import loading
     from ..measure import comparison, sweep
     from ..output import files, spreadsheet
     from . import progress
     from .input_files import read_inputs
 
-    loaded = loading.load(common.file, common.entry)
+    loaded = common.load()
     if html is not None:
         files.require_writable(html, ".html")
     arrays = read_inputs(loaded, inputs or (), common.given_types())
@@ -146,7 +145,7 @@ def run(
     if timing_only and (check or output is not None):
         raise typer.BadParameter("it computes no results for --check or --output", param_hint="--timing-only")
     from ...backends.protocol import Request
-    from .. import compilation, loading
+    from .. import compilation
     from ..arguments import binding, routing, settings
     from ..measure import agreement, profiling
     from ..output import files
@@ -154,7 +153,7 @@ def run(
     from .input_files import read_inputs
 
     options = common.options()
-    loaded = loading.load(common.file, common.entry)
+    loaded = common.load()
     chosen = settings.read_settings(loaded, options)
     request = Request(timing_only=timing_only, trace=trace is not None)
     routing.require_suitable(chosen.backend, loaded, chosen.options)
@@ -197,30 +196,30 @@ def show(
     if (code or plan) and (after is not None or diff):
         flag, shown = "--diff" if diff else "--after", "code" if code else "plan"
         raise typer.BadParameter(f"the {shown} comes after every pass; drop {flag} or --{shown}", param_hint=flag)
-    from .. import function, loading
+    from .. import function
 
     options = common.options()
-    lowered = function.jit(loading.load(common.file, common.entry), **options).lower()
+    lowered = function.jit(common.load(), **options).lower()
     _print(lowered.plan() if plan else lowered.code() if code else lowered.diff(after) if diff else lowered.ir(after))
 
 
 @_command
 def explain(common: flags.Common) -> None:
     """Say why each kernel is as it is, and what bounds it."""
-    from .. import function, loading
+    from .. import function
 
     options = common.options()
-    _print(function.jit(loading.load(common.file, common.entry), **options).lower().explain())
+    _print(function.jit(common.load(), **options).lower().explain())
 
 
 @_command
 def draw(common: flags.Common, output: flags.Picture, view: flags.View = "graph", kernel: flags.Kernel = None) -> None:
     """Draw the graph, the schedule or the floor plan."""
-    from .. import function, loading
+    from .. import function
     from ..pictures.picture import writable_format
 
     if view == "floorplan" and common.backend is None:
         common = dataclasses.replace(common, backend="rdu")
     options = common.options()
     writable_format(output)
-    function.jit(loading.load(common.file, common.entry), **options).lower().draw(view, kernel).save(output)
+    function.jit(common.load(), **options).lower().draw(view, kernel).save(output)

@@ -6,11 +6,14 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import typer
 
 from ..output.terminal import printable
+
+if TYPE_CHECKING:
+    from ..loading import Loaded
 
 Value = TypeVar("Value")
 Setting = bool | int | float | str
@@ -59,6 +62,10 @@ class Common:
 
     file: Annotated[str, typer.Argument(metavar="FILE", help="A .hr or .hrir file, or the name of a bundled example.")]
     entry: Annotated[str | None, _flag("--entry", "NAME", "The function to compile; by default the last.")] = None
+    grad: Annotated[bool, _flag("--grad", None, "Take the program of its gradients instead.")] = False
+    wrt: Annotated[list[str] | None, _flag("--wrt", "A,B", "With --grad, the parameters; by default all floats.")] = (
+        None
+    )
     backend: Annotated[str | None, _flag("--backend", "NAME", "xla, rdu (the emulator) or numpy (the reference).")] = (
         None
     )
@@ -85,6 +92,15 @@ class Common:
     plugins: Annotated[list[str] | None, _flag("--plugin", "FILE.py", "Runs the passes in a file. Repeatable.")] = None
     passes: Annotated[str | None, _flag("--passes", "A,B,C", "The whole pipeline, with a plug-in's passes.")] = None
 
+    def load(self) -> "Loaded":
+        from ..gradients import grad  # not at the top, which `--help` waits for
+        from ..loading import load
+
+        if self.wrt and not self.grad:
+            raise typer.BadParameter("it chooses among gradients; add --grad", param_hint="--wrt")
+        loaded = load(self.file, self.entry)
+        return grad(loaded, _names(self.wrt) or None) if self.grad else loaded
+
     def options(self) -> dict[str, Any]:
         """The keyword arguments for `jit` or `compare`."""
         return {
@@ -98,7 +114,7 @@ class Common:
             "tile": _assignments(self.tile, int, "--tile", "kv=64"),
             "buffers": self.buffers,
             "loop_kernels": not self.no_loop_kernels,
-            "donate": [name.strip() for names in self.donate or () for name in names.split(",")],
+            "donate": _names(self.donate),
             "shard": {
                 tuple(axis.strip() for axis in axes.split(",")): devices
                 for axes, devices in _assignments(self.shard, int, "--shard", "head=4").items()
@@ -153,6 +169,10 @@ class Common:
         from ...backends.rdu.chip import load_chip  # not at the top, which `--help` waits for
 
         return load_chip("plasticine" if self.chip is None else self.chip, settings)
+
+
+def _names(texts: list[str] | None) -> list[str]:
+    return [name.strip() for text in texts or () for name in text.split(",")]
 
 
 def _assignments(texts: list[str] | None, read: Callable[[str], Value], flag: str, example: str) -> dict[str, Value]:

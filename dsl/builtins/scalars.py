@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 
 from ...ir.errors import Error, Span
@@ -83,6 +84,13 @@ def _stored_as(call: Call) -> Operand:
     return Operand(dtype, axes_of(x), element_as(x, dtype, call.span), any_from_inputs([x]))
 
 
+def _stop_gradient(call: Call) -> Number:
+    x = call["x"].number()
+    if not (isinstance(x, Operand) and x.dtype.is_float):
+        return x
+    return dataclasses.replace(x, element=apply("stop_gradient", x.element))
+
+
 def elementwise(call: Call, operands: Sequence[Number], dtype: DType, element: Expr) -> Number:
     """The pattern that computes `element` over every axis of the operands."""
     result = Operand(dtype, call.graph.joint_axes(operands, call.span), element, any_from_inputs(operands))
@@ -100,4 +108,5 @@ SCALAR_FUNCTIONS = (
     Builtin("where", ("condition", "x", "y"), _where, is_scalar=True),
     Builtin("cast", ("x", "type"), _cast, is_scalar=True),
     Builtin("stored_as", ("x", "like"), _stored_as, is_scalar=True),
+    Builtin("stop_gradient", ("x",), _stop_gradient, is_scalar=True),
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 
 from ...ir.analysis.positions import range_of
@@ -21,6 +22,7 @@ from ...ir.expr import (
     side,
 )
 from ...ir.types import DType
+from ...ir.walk import rewrite
 
 _HIGHEST_EXPANDED_POWER = 8
 
@@ -34,6 +36,29 @@ def neutral_operand(node: Expr) -> Expr | None:
             return x
         case Apply("sub", (x, zero)) if zero in (Const(0), Const(0.0)):
             return x
+    return None
+
+
+def without_stop(node: Expr) -> Expr | None:
+    """stop_gradient(x) = x, now that any gradients have been derived. A user's combiner may hold one too."""
+    match node:
+        case Apply("stop_gradient", (x,)):
+            return x
+        case Reduce(combiner) if not combiner.is_predefined:
+            new = rewrite(combiner.merged, lambda each: without_stop(each) or each)
+            if (merged := tuple(new[each] for each in combiner.merged)) != combiner.merged:
+                return simplified(Reduce(dataclasses.replace(combiner, merged=merged), node.over, node.args, node.part))
+    return None
+
+
+def chosen_maximum(node: Expr) -> Expr | None:
+    """where(x > y, x, max(x, y)) = max(x, y)"""
+    match node:
+        case Apply("where", (Apply("gt", (x, y)), chosen, Apply("max") as other)) if (chosen, other.args) == (
+            x,
+            (x, y),
+        ):
+            return other
     return None
 
 
@@ -113,6 +138,8 @@ def settled_comparison(node: Expr) -> Expr | None:
 
 
 RULES = (
+    without_stop,
+    chosen_maximum,
     neutral_operand,
     small_power,
     power_of_two,

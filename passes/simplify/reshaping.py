@@ -34,7 +34,7 @@ def split_merged_indices(steps: list[Step], results: set[Tensor], names: Names) 
             return node
         tensor, parts = changed[node.tensor]
         return Read(
-            tensor, tuple(digit for arg, axes in zip(node.args, parts, strict=True) for digit in _digits(arg, axes))
+            tensor, tuple(digit for arg, axes in zip(node.args, parts, strict=True) for digit in digits_of(arg, axes))
         )
 
     for step in steps:
@@ -119,7 +119,7 @@ def _splits(body: Expr, own: Sequence[Index]) -> dict[Index, tuple[Index, ...]]:
     for read in reads_in([body]):
         digits: dict[Index, list[tuple[int, Axis]]] = {}
         for arg, axis in zip(read.args, read.tensor.axes, strict=True):
-            if found := _digit_of(arg, axis):
+            if found := digit_of(arg, axis):
                 digits.setdefault(found[0], []).append((found[1], axis))
         for index, found_digits in digits.items():
             strides, axes = zip(*sorted(found_digits, key=lambda digit: (-digit[0], -digit[1].size)), strict=True)
@@ -145,7 +145,7 @@ def _with_splits(body: Expr, splits: Mapping[Index, tuple[Index, ...]]) -> Expr:
     return new[body]
 
 
-def _digit_of(position: Expr, axis: Axis) -> tuple[Index, int] | None:
+def digit_of(position: Expr, axis: Axis) -> tuple[Index, int] | None:
     """The index and the stride, for `index // stride % size` or a part of that form."""
     if isinstance(position, Apply) and position.op == "mod" and position.args[1] is Const(axis.size):
         position = position.args[0]
@@ -159,7 +159,7 @@ def _digit_of(position: Expr, axis: Axis) -> tuple[Index, int] | None:
     return None
 
 
-def _digits(position: Expr, axes: Parts) -> list[Expr]:
+def digits_of(position: Expr, axes: Parts) -> list[Expr]:
     if len(axes) == 1:
         return [position]
     digits = []

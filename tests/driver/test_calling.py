@@ -58,6 +58,8 @@ def test_any_array_is_converted(axpy, x):
 
 def test_torch_tensors_are_read_without_importing_torch(monkeypatch):
     class Tensor:
+        requires_grad = False
+
         def __init__(self, values):
             self.values = values
 

@@ -22,6 +22,7 @@ from headrace.ir.text.printer import format_program
 from headrace.passes import run_passes
 from hypothesis import HealthCheck, assume, event, given, seed, settings
 from hypothesis import strategies as st
+from judge import judged
 from programs import AXES, programs
 from support import assert_agrees, draw_inputs, graph, scheduled
 
@@ -34,9 +35,8 @@ def seeded(count):
     return lambda test: seed(SEED)(limits(test))
 
 
-def well_conditioned(generated):
+def well_conditioned(program):
     """A program whose result cancels to nothing is inaccurate in f32 as written, and says nothing about the passes."""
-    program = graph(generated.text)
     arrays = draw_inputs(program)
     as_written = interpret(scheduled(program, fuse=False), arrays)[0]
     meaning = evaluate(program, arrays)
@@ -70,7 +70,7 @@ def test_the_programs_have_every_pattern_and_many_need_a_repaired_fold():
 @seeded(COUNT)
 @given(programs())
 def test_every_pass_keeps_the_meaning_and_prints_what_parses_back(generated):
-    program, arrays = well_conditioned(generated)
+    program, arrays = well_conditioned(graph(generated.text))
     stages = run_passes(program, CPU, Options(**generated.options)).values()
     for after in {id(each.body): each for each in stages}.values():  # a pass that changed nothing keeps the body
         text = format_program(after)
@@ -91,9 +91,25 @@ def test_every_pass_keeps_the_meaning_and_prints_what_parses_back(generated):
 @seeded(COUNT)
 @given(programs())
 def test_the_back_ends_give_the_meaning(generated):
-    program, arrays = well_conditioned(generated)
+    program, arrays = well_conditioned(graph(generated.text))
     for backend in ("xla", "rdu"):
         assert_agrees(hr.jit(hr.parse(generated.text), backend, **generated.options)(*arrays), program, arrays)
+
+
+@seeded(COUNT // 2)
+@given(programs())
+def test_gradients_have_the_slope_of_the_meaning(generated):
+    event(f"smooth in some parameter: {judged(hr.parse(generated.text)) > 0}")
+
+
+@pytest.mark.thorough
+@seeded(COUNT)
+@given(programs())
+def test_the_back_ends_give_the_gradients(generated):
+    backward = hr.grad(hr.parse(generated.text))
+    program, arrays = well_conditioned(backward.elaborate())
+    for backend in ("xla", "rdu"):
+        assert_agrees(hr.jit(backward, backend, **generated.options)(*arrays), program, arrays)
 
 
 @st.composite
@@ -107,7 +123,7 @@ def meshes(draw):
 @seeded(COUNT // 4)
 @given(programs(), meshes(), st.booleans(), st.booleans())
 def test_sharding_keeps_the_meaning(generated, shard, fuse, overlap):
-    program, arrays = well_conditioned(generated)
+    program, arrays = well_conditioned(graph(generated.text))
     for backend in ("rdu", "xla") if jax.device_count() >= 4 else ("rdu",):
         options = generated.options | {"shard": shard, "fuse": fuse, "overlap": overlap}
         function = hr.jit(hr.parse(generated.text), backend, **options)

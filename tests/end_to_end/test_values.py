@@ -1,7 +1,6 @@
 """Results agree with the meaning at any size, tile and depth."""
 
 import headrace as hr
-import jax
 import numpy as np
 import pytest
 from headrace.ir.ops import OPS
@@ -108,13 +107,6 @@ def f(x: f32[n], at: i32[lo]) -> (f32[lo], f32[m], i32, f32):
     check(text, tile=dict.fromkeys(["n", "hi", "lo", "m"], tile))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_differentiating_is_an_error(dtype):
-    softmax = hr.jit(hr.load("softmax"), types={"x": "bf16"})
-    with pytest.raises(hr.Error, match="no gradients"):
-        jax.grad(lambda x: softmax(x)[0, 0])(jax.numpy.ones((2, 3), dtype))
-
-
 def test_a_masked_row_under_a_peak_that_is_clamped_to_the_lowest_float():
     text = """axis i = 3, j = 8
 def f(x: f32[i, j]) -> f32[i]:
@@ -122,3 +114,13 @@ def f(x: f32[i, j]) -> f32[i]:
     return sum(exp(s - max(Reduce(max, s, over=j), -3e38)), over=j)
 """
     check(text, tile={"j": 2})
+
+
+@pytest.mark.parametrize("tile", [2, 4, 5])
+def test_a_gather_by_the_index_of_a_longer_axis(tile):
+    """With a tile of 4, the whole array has just the shape of a tile, and yet is none."""
+    text = """axis r = 3, c = 6, k = 4
+def f(y: f32[k], x: f32[r, k]) -> (f32[c], f32[r, c]):
+    return Gather(y, index(c), k), Gather(x, index(c), k)
+"""
+    check(text, tile={"c": tile})

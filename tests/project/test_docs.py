@@ -1,5 +1,6 @@
 """The examples in the README and in the page on the IR, and the links between all pages."""
 
+import doctest
 import re
 import shlex
 from pathlib import Path
@@ -49,6 +50,11 @@ def test_the_walk_through_shows_what_the_passes_make():
     for excerpt, text in zip(blocks("docs/architecture.md", "text")[1:], made, strict=True):
         lines = iter(re.sub(r"batch( by 1)?, head( by 1)?, ", "", text).splitlines())
         assert [line for line in excerpt.splitlines() if line not in lines] == []
+
+
+def test_the_page_on_gradients():
+    results = doctest.testfile(str(ROOT / "docs/gradients.md"), module_relative=False)
+    assert results.attempted and not results.failed
 
 
 def test_the_reading_path_is_short():

@@ -155,6 +155,7 @@ OPERATIONS: Operations = {
     "mix": _mix,
     "unit": lambda x: _shift_right(x, 8).astype(jnp.float32) * 2.0**-24,
     "edge": _unchanged,
+    "stop_gradient": _unchanged,
 }
 
 REDUCERS: Operations = {"add": jnp.sum, "mul": jnp.prod, "max": jnp.max, "min": jnp.min}

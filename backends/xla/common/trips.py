@@ -19,6 +19,7 @@ from ....ir.expr import Const, Expr, Index
 from ....ir.schedule import Controller, Interval, Range
 from ....ir.types import LARGEST_SIZE
 from ...evaluator import Array, Evaluator, Window
+from .varying import varied
 
 Carried = TypeVar("Carried")
 Number = int | Array  # a Python integer wherever it is known while tracing
@@ -124,7 +125,9 @@ def repeat(start: Number, stop: Number, body: Callable[[Number, Carried], Carrie
     """`lax.fori_loop`, but with no loop for a count that is known to be 0 or 1."""
     if isinstance(start, int) and isinstance(stop, int) and stop - start <= 1:
         return body(start, carried) if stop > start else carried
-    result: Carried = lax.fori_loop(jnp.int32(start), jnp.int32(stop), body, carried)
+    result: Carried = lax.fori_loop(
+        jnp.int32(start), jnp.int32(stop), lambda *each: varied(body(*each)), varied(carried)
+    )
     return result
 
 

@@ -1,0 +1,97 @@
+"""Functions as operators of PyTorch's."""
+
+import gc
+
+import headrace as hr
+import jax
+import pytest
+
+torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.thorough
+
+LAYER = """axis r = 4, c = 6
+def layer(x: f32[r, c], w: bf16[c], at: i32[r] = 0, scale: f32 = 1) -> (f32[r, c], f32[r], i32[r]):
+    return softmax(x * w * scale, c), Gather(x, at, c), Reduce(argmax, x, c)
+"""
+
+
+def plain(x, w, at, scale):
+    return torch.softmax(x * w * scale, 1), x.gather(1, at[:, None])[:, 0], x.argmax(1)
+
+
+def inputs(rows=4, dtype=torch.float32):
+    """The first is transposed, and starts inside its storage."""
+    generator = torch.Generator().manual_seed(0)
+    x, w = torch.randn(7, rows, generator=generator, dtype=dtype)[1:].T, torch.randn(6, generator=generator).bfloat16()
+    return x.requires_grad_(), w.requires_grad_(), torch.arange(rows)
+
+
+def loss_of(layer):
+    def loss(x, w, at):
+        weights, picked, best = layer(x, w, at, scale=0.5)
+        return (weights * weights * best[:, None]).sum() + picked.sum()
+
+    return loss
+
+
+def assert_same_gradients(loss, **shape):
+    ours, theirs = (
+        torch.autograd.grad(each(*(given := inputs(**shape))), given[:2]) for each in (loss, loss_of(plain))
+    )
+    torch.testing.assert_close(ours[0], theirs[0], rtol=1e-4, atol=1e-6)
+    torch.testing.assert_close(ours[1], theirs[1])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("backend", ["xla", "rdu", "numpy"])
+def test_autograd(backend, dtype):
+    assert_same_gradients(loss_of(hr.to_torch(hr.jit(hr.parse(LAYER), backend))), dtype=dtype)
+
+
+def test_compiling_breaks_no_graph():
+    loss = torch.compile(loss_of(hr.to_torch(hr.jit(hr.parse(LAYER)))), fullgraph=True, backend="aot_eager")
+    for rows in (4, 5, 3):
+        assert_same_gradients(loss, rows=rows)
+
+
+def test_a_layer_may_be_gone_by_the_backward_pass_and_keeps_its_inputs():
+    x, w, _ = inputs()
+    picked = hr.to_torch(hr.jit(hr.parse(LAYER), donate="x"))(x, w)[1]
+    gc.collect()
+    picked.sum().backward()
+    assert x.grad.sum(0).tolist() == [4, 0, 0, 0, 0, 0] and not w.grad.any() and torch.equal(x, inputs()[0])
+
+
+def test_wrong_arguments_are_located_errors():
+    layer, (x, w, _) = hr.to_torch(hr.jit(hr.parse(LAYER))), inputs()
+    with pytest.raises(hr.Error, match="no parameter 'scales'"):
+        layer(x, w, scales=2.0)
+    with pytest.raises(hr.Error, match="axis 'c' is 5"):
+        layer(x, w[1:])
+    with pytest.raises(hr.Error, match="takes a function from jit"):
+        hr.to_torch(hr.parse(LAYER))
+
+
+def test_jit_warns_once_that_it_loses_the_gradient():
+    function = hr.jit(hr.parse(LAYER))
+    with pytest.warns(UserWarning, match="hr.to_torch") as caught:
+        function(*inputs()), function(*inputs())
+    assert len(caught) == 1
+
+
+def test_a_sharded_function():
+    if jax.device_count() < 2:
+        pytest.skip("needs two devices")
+    assert_same_gradients(loss_of(hr.to_torch(hr.jit(hr.parse(LAYER), shard={"r": 2}))))
+
+
+def test_forward_mode_is_refused_and_so_is_what_is_no_tensor():
+    layer, (x, w, _) = hr.to_torch(hr.jit(hr.parse(LAYER))), inputs()
+    with pytest.raises(hr.Error, match="no forward mode"):
+        torch.func.jvp(lambda x: layer(x, w)[0], (x,), (x,))
+    with pytest.raises(hr.Error, match="not NoneType"):
+        layer(x, None)
+
+
+def test_a_large_integer_for_a_float_keeps_its_value():
+    assert hr.to_torch(hr.jit(hr.parse("def f(x: f32) -> f32:\n    return x / 2\n")))(2**40).item() == 2**39
