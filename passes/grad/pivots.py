@@ -60,11 +60,31 @@ class Pivots:
                 is_peak = isinstance(each.body, Reduce) and operation_of(each.body) in ("max", "min")
                 is_as_small = any(read in peaks and read.shape == each.tensor.shape for read in each.reads)
                 peaks.update([each.tensor] if is_peak or (is_as_small and not each.reduces) else [])
+        self.exponentials.update(each.body for each in self._homes.values() if self._is_below_its_peak(each.body))
         for peak in peaks.difference(results):
             self._passed: list[Expr] = []  # the exponentials on its way
             if self._cancels(peak):
                 self.found.add(peak)
                 self.exponentials.update(self._passed)
+
+    def _is_below_its_peak(self, body: Expr) -> bool:
+        """exp(x - max(x)) is at most 1, whether that peak cancels or not. It may be replaced where it is infinite."""
+        match body:
+            case Apply("exp", (Apply("sub", (x, peak)),)):
+                while not isinstance(peak, Reduce):
+                    match peak:
+                        case Apply("stop_gradient", (inner,)):
+                            peak = inner
+                        case Apply("where", (test, _, inner)) if inner.dtype.is_float and test is apply(
+                            "eq", inner, Const(-math.inf)
+                        ):
+                            peak = inner
+                        case Read(tensor, args) if tensor in self._homes and args == self._homes[tensor].indices:
+                            peak = self._homes[tensor].body
+                        case _:
+                            return False
+                return operation_of(peak) == "max" and peak.args == (x,)
+        return False
 
     def _cancels(self, tensor: Tensor) -> bool:
         """Follows its rate forwards, until nothing has one."""

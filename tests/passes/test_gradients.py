@@ -5,8 +5,10 @@ import math
 import headrace as hr
 import numpy as np
 import pytest
+from headrace.backends.xla.targets import HOPPER
+from headrace.ir.analysis.counts import program_cost
 from judge import judged
-from support import EXAMPLES, TINY_LLAMA, as_tuple, assert_agrees, draw_inputs, example, llama_inputs
+from support import EXAMPLES, TINY_LLAMA, as_tuple, assert_agrees, draw_inputs, example, llama_inputs, scheduled
 
 everywhere = pytest.mark.parametrize("backend", ["numpy", "xla", "rdu"])
 inf = math.inf
@@ -234,3 +236,9 @@ def test_saved_ir_has_gradients_until_a_pass_has_run():
 def test_what_has_no_gradient_is_an_error(name, wrt, message):
     with pytest.raises(hr.Error, match=message):
         hr.jit(hr.grad(hr.load(name), wrt)).lower()
+
+
+@pytest.mark.parametrize("name", ["attention", "dropout_attention"])
+def test_on_a_gpu_attention_stores_no_scores(name):
+    schedule = scheduled(hr.grad(hr.load(name)).elaborate({"seq": 65536}), HOPPER)
+    assert program_cost(schedule).temporary_bytes < sum(each.size_bytes for each in schedule.inputs)
