@@ -62,6 +62,7 @@ def test_jax_differentiates_through_a_function(wrapping):
     assert_same_gradients(hr.jit(hr.parse(LAYER), tile={"r": 1, "c": 4}), WRAPPINGS[wrapping])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("options", [{"fuse": False}, {}, {"donate": "x"}, {"shard": {"c": 2}}], ids=str)
 def test_the_backward_pass_has_the_same_options(options):
     if "shard" in options and jax.device_count() < 2:
@@ -81,6 +82,7 @@ def test_forward_mode_is_refused():
         jax.jvp(hr.jit(hr.load("softmax")), [X], [X])
 
 
+@pytest.mark.thorough
 def test_every_command_takes_the_gradient(tmp_path):
     line = "attention --grad --wrt k,v --size seq=32 --size head=1"
     assert "input d_out0" in (shown := headrace(f"show {line}")) and "out2" not in shown
