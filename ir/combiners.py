@@ -35,12 +35,8 @@ def _unless_empty(combiner: Combiner, part: int, merged: Expr, flag: int) -> Exp
 
 def _is_plain(combiner: Combiner) -> bool:
     """Whether it merges each part by one built-in operation, which takes an identity like any other value."""
-    return all(
-        isinstance(value, Apply)
-        and value.op in (*BUILTIN_COMBINERS, "and", "or", "xor")
-        and set(value.args) == {side(which, part, value.dtype) for which in (0, 1)}
-        for part, value in enumerate(combiner.merged)
-    )
+    plain = (*BUILTIN_COMBINERS, "and", "or", "xor")
+    return all(combiner.operation(part) in plain for part in range(len(combiner.merged)))
 
 
 def _is_guarded(combiner: Combiner) -> bool:

@@ -141,6 +141,12 @@ class Combiner:
         """By the language, and not by a function of the user's."""
         return self.is_builtin or self.name in ("argmax", "argmin")
 
+    def operation(self, part: int) -> str | None:
+        """The one operation that merges this part of two tuples, if that is all that happens to it."""
+        merged = self.merged[part]
+        sides = {side(which, part, merged.dtype) for which in (0, 1)}
+        return merged.op if isinstance(merged, Apply) and set(merged.args) == sides else None
+
     @property
     def parameters(self) -> tuple[Ref, ...]:
         """The parts of the left tuple, and then those of the right."""

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ...ir.expr import Apply, Const, Expr, Index, Read, apply, apply_all, indices_of, positions_in
-from ...ir.packing import packed_indices, strides_of
+from ...ir.packing import pack, packed_indices, strides_of
 from ...ir.program import Step, is_plain_nest
 from ...ir.types import DType, Tensor
 from ...ir.walk import Substitution, unused_indices
@@ -50,9 +50,7 @@ def inverse_of(read: Read, arithmetic: Substitution) -> Inverse | None:
             del open_[place]
     for index in (each for each in read.free if each not in inverse.solved):
         if places := _holding_digits(index, open_):
-            strides = strides_of([each.axis for each in places])
-            terms = (apply("mul", each, Const(stride)) for each, stride in zip(places, strides, strict=True))
-            inverse.solved[index] = apply_all("add", terms)
+            inverse.solved[index] = pack(places)
             open_ = {place: position for place, position in open_.items() if place not in places}
     summed = set[Index]()
     for place, position in open_.items():

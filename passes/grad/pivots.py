@@ -62,10 +62,12 @@ class Pivots:
                 peaks.update([each.tensor] if is_peak or (is_as_small and not each.reduces) else [])
         self.exponentials.update(each.body for each in self._homes.values() if self._is_below_its_peak(each.body))
         for peak in peaks.difference(results):
-            self._passed: list[Expr] = []  # the exponentials on its way
-            if self._cancels(peak):
+            known: dict[Expr, _Rate | None] = {}
+            if self._cancels(peak, known):
                 self.found.add(peak)
-                self.exponentials.update(self._passed)
+                self.exponentials.update(
+                    node for node in known if isinstance(node, Apply) and node.op in ("exp", "exp2")
+                )
 
     def _is_below_its_peak(self, body: Expr) -> bool:
         """exp(x - max(x)) is at most 1, whether that peak cancels or not. It may be replaced where it is infinite."""
@@ -86,8 +88,8 @@ class Pivots:
                 return operation_of(peak) == "max" and peak.args == (x,)
         return False
 
-    def _cancels(self, tensor: Tensor) -> bool:
-        """Follows its rate forwards, until nothing has one."""
+    def _cancels(self, tensor: Tensor, known: dict[Expr, _Rate | None]) -> bool:
+        """Follows its rate forwards, until nothing has one. `known` is given those of the nodes on its way."""
         rates, pending = {tensor: _Rate(Const(1.0), False, self._homes[tensor].indices)}, list(self._readers[tensor])
         while pending:
             step = self._steps[heapq.heappop(pending)]
@@ -95,7 +97,7 @@ class Pivots:
                 return False
             (definition,) = step.definitions
             try:
-                rate = None if definition.tensor in rates else self._rate(definition.body, rates)
+                rate = None if definition.tensor in rates else self._rate(definition.body, rates, known)
             except _Irregular:
                 return False
             if rate and definition.tensor in self._results:
@@ -106,8 +108,7 @@ class Pivots:
                     heapq.heappush(pending, place)
         return True
 
-    def _rate(self, body: Expr, rates: dict[Tensor, _Rate]) -> _Rate | None:
-        known: dict[Expr, _Rate | None] = {}
+    def _rate(self, body: Expr, rates: dict[Tensor, _Rate], known: dict[Expr, _Rate | None]) -> _Rate | None:
         for node in postorder([body], skip=is_flat):
             if isinstance(node, Read):
                 known[node] = (
@@ -115,7 +116,6 @@ class Pivots:
                 )
             elif any(of_args := [known.get(arg) for arg in node.args]):
                 known[node] = _rate_of(node, of_args)
-                self._passed += [node] if isinstance(node, Apply) and node.op in ("exp", "exp2") else []
         return known.get(body)
 
 

@@ -14,7 +14,7 @@ import dataclasses
 from collections.abc import Collection
 
 from ...ir.errors import Span
-from ...ir.expr import Apply, Combiner, Const, Dot, Expr, Index, Read, Reduce, apply, free_in, side
+from ...ir.expr import Combiner, Const, Dot, Expr, Index, Read, Reduce, apply, free_in
 from ...ir.graph import Definition, Nest
 from ...ir.program import View
 from ...ir.types import Tensor
@@ -25,9 +25,8 @@ from .tape import Tape, moved
 
 def operation_of(node: Reduce) -> str | None:
     """`add`, `max` or `min`, if that is all that happens to this part of the tuple."""
-    merged, sides = node.combiner.merged[node.part], {side(which, node.part, node.dtype) for which in (0, 1)}
-    is_plain = isinstance(merged, Apply) and merged.op in ("add", "max", "min") and set(merged.args) == sides
-    return merged.op if isinstance(merged, Apply) and is_plain else None
+    op = node.combiner.operation(node.part)
+    return op if op in ("add", "max", "min") else None
 
 
 def add_primitives(tape: Tape, nest: Nest, active: set[Tensor]) -> None:

@@ -19,7 +19,6 @@ from ...ir.expr import (
     combiner_of,
     constant,
     reduce,
-    side,
 )
 from ...ir.types import DType
 from ...ir.walk import rewrite
@@ -114,10 +113,9 @@ def builtin_part(node: Expr) -> Expr | None:
     """A part of a user's reduction that only adds is a sum, which the algebra and the emitters know more about."""
     if not isinstance(node, Reduce) or node.combiner.is_predefined:
         return None
-    merged, sides = node.combiner.merged[node.part], {side(which, node.part, node.dtype) for which in (0, 1)}
-    if not (isinstance(merged, Apply) and merged.op in BUILTIN_COMBINERS and set(merged.args) == sides):
+    if not (op := node.combiner.operation(node.part)) or op not in BUILTIN_COMBINERS:
         return None
-    plain = reduce(merged.op, node.over, node.args[node.part])
+    plain = reduce(op, node.over, node.args[node.part])
     return plain if plain.combiner.identity[0] is node.combiner.identity[node.part] else None
 
 
