@@ -18,12 +18,13 @@ _INSTRUCTIONS: dict[str, float] = {
     "mul": 0.5,  # it often joins an addition
     **dict.fromkeys((*COMPARISONS, "max", "min", "where", "round_bf16", "round_f16"), 1.5),  # on half as many lanes
     **dict.fromkeys(("finite", "strict"), 3),
-    **dict.fromkeys(("exp", "exp2", "rsqrt", "sqrt", "tanh", "floor", "to_i32", "to_f32", "unit", "binade"), 4),
+    **dict.fromkeys(("exp", "exp2", "rsqrt", "sqrt", "floor", "to_i32", "to_f32", "unit", "binade"), 4),
     **dict.fromkeys(("div", "mix"), 10),
-    **dict.fromkeys(("erf", "log", "log2", "floordiv", "mod", "round_f8e4m3", "round_f8e5m2"), 16),
+    **dict.fromkeys(("erf", "tanh", "log", "log2", "floordiv", "mod", "round_f8e4m3", "round_f8e5m2"), 16),
     **dict.fromkeys(("log1p", "sin", "cos"), 28),
     "pow": 60,
 }
+_IF_ROUGH = {"erf": 12, "tanh": 4}  # where all results are narrow
 _BY_A_RECIPROCAL = {True: 1, False: 6}  # a division, by whether narrow results hide its last bits
 _WITH_A_POSITION = 5  # to take an element into an argmax
 
@@ -41,6 +42,8 @@ def instructions(nodes: Iterable[Expr], is_narrow: bool) -> dict[tuple[Index, ..
                 pass  # it joins an addition, or the scaling of an exponent
             case Apply("floordiv" | "mod", (_, Const(int()))):
                 counts[node.free] += addressing(node)
+            case Apply(op) if is_narrow and op in _IF_ROUGH:
+                counts[node.free] += _IF_ROUGH[op]
             case Apply(op):
                 counts[node.free] += _INSTRUCTIONS.get(op, 1)
     return counts

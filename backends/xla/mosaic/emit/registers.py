@@ -25,19 +25,18 @@ from ..plan import Plan
 from .instructions import WRITTEN_OUT, quotient
 from .layouts import Layouts, columns_of
 from .rewrites import as_exponential, as_multiply_add, in_base_two
-from .scalars import MOSAIC_OPERATIONS, natural_divmod
+from .scalars import MOSAIC_OPERATIONS, ROUGH_OPERATIONS, natural_divmod
 from .shared import InShared
 from .trees import combining_step, reduced, reduced_along_rows
 
 
 class Registers(Layouts):
-    operations = MOSAIC_OPERATIONS
-
     def __init__(
         self, plan: Plan, windows: Mapping[Index, Window], refs: dict[Ref, Tile], interior: bool | Array = False
     ) -> None:
         self._products: dict[Ref, Tile] = {}
         super().__init__(plan, windows, ChainMap(self._products, refs), interior is True)
+        self.operations = ROUGH_OPERATIONS if plan.shortcuts.is_narrow else MOSAIC_OPERATIONS
         self._is_interior = None if isinstance(interior, bool) else interior  # if that is known only at run time
         self._masks: dict[Expr, Expr] = {}  # the conditions with edges, by the names that stand in for them
         self._contracted: set[Expr] = set()  # the products that are meant to join a multiply-add

@@ -12,6 +12,23 @@ from jax import lax
 from ....evaluator import Array
 from ...common.scalars import OPERATIONS, Operations, binade, integer_power
 
+# Where the series ends, its terms, and a minimax fit of log2(1 - erf(x)) / x. The fits leave 2e-8 and 6e-7 in erf(x).
+_ERF = (
+    0.25,
+    4,
+    (
+        -1.62790859,
+        -0.918416396,
+        -0.148481598,
+        0.0282536365,
+        -7.74568743e-4,
+        -1.4894856e-3,
+        4.45523505e-4,
+        -4.53608377e-5,
+    ),
+)
+_ROUGH_ERF = 0.005, 1, (-1.62788901, -0.918509365, -0.148665627, 0.0295900401, -0.00294415716)
+
 
 def _not(x: Array) -> Array:
     """Mosaic's own goes through an integer, which it then cannot narrow to a bool."""
@@ -50,14 +67,20 @@ def _log1p(x: Array) -> Array:
     return jnp.where((rounded == 1.0) | (x == math.inf), x, _log(rounded) * (x / (rounded - 1.0)))
 
 
-def _erf(x: Array) -> Array:
-    """Formula 7.1.26 of Abramowitz and Stegun, good to 1.5e-7; near 0, where that is not enough, Taylor's series."""
-    t = 1.0 / (1.0 + 0.3275911 * jnp.abs(x))
-    tail = t * _polynomial(t, (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)) * jnp.exp(-x * x)
-    series = x * _polynomial(
-        x * x, [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(5)]
-    )
-    return jnp.where(jnp.abs(x) < 0.4, series, jnp.where(x < 0, tail - 1.0, 1.0 - tail))
+def _erf(x: Array, is_rough: bool = False) -> Array:
+    """One less an exponential. Near 0, where that cancels, Taylor's series."""
+    size, (least, terms, exponent) = jnp.abs(x), _ROUGH_ERF if is_rough else _ERF
+    far = 1.0 - jnp.exp2(size * _polynomial(size, exponent))
+    series = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(terms)]
+    return jnp.where(size < least, x * _polynomial(x * x, series), jnp.where(x < 0, -far, far))
+
+
+def _tanh(x: Array) -> Array:
+    """Likewise. The hardware's own has only eleven good bits."""
+    size = jnp.abs(x)
+    far = 1.0 - 2.0 / (1.0 + jnp.exp2(size * (2 * math.log2(math.e))))
+    near = x * _polynomial(x * x, (1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835))
+    return jnp.where(size < 0.3, near, jnp.where(x < 0, -far, far))
 
 
 def _polynomial(x: Array, coefficients: Sequence[float]) -> Array:
@@ -86,6 +109,7 @@ MOSAIC_OPERATIONS: Operations = {
     **OPERATIONS,
     "not": _not,
     "erf": _erf,
+    "tanh": _tanh,
     "floor": _floor,
     "where": _signed(OPERATIONS["where"]),
     "to_i32": _signed(OPERATIONS["to_i32"]),
@@ -96,3 +120,6 @@ MOSAIC_OPERATIONS: Operations = {
     "round_bf16": lambda x: x.astype(jnp.bfloat16).astype(jnp.float32),
     "round_f16": lambda x: x.astype(jnp.float16).astype(jnp.float32),
 }
+
+# For a kernel whose results are all narrow.
+ROUGH_OPERATIONS: Operations = {**MOSAIC_OPERATIONS, "erf": functools.partial(_erf, is_rough=True), "tanh": jnp.tanh}

@@ -9,6 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mosaic
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
@@ -88,8 +89,15 @@ def _from_partner(tile: Array, layout: Any, distance: int) -> list[Array]:
 
 
 def _first_of_each_warp(tile: Array, layout: Any) -> list[Array]:
-    thread = plgpu.layout_cast(lax.iota(jnp.int32, THREADS), layout)
-    return [jnp.sum(jnp.where(thread == first, tile, 0)) for first in range(0, THREADS, _WARP)]
+    """As scalars, which all the threads read from the shared memory."""
+    if is_interpreted():
+        return list(tile[::_WARP])
+
+    def through(board: Any) -> list[Array]:
+        board[...] = tile
+        return [board[first] for first in range(0, THREADS, _WARP)]
+
+    return list(pl.run_scoped(through, plgpu.SMEM(tile.shape, tile.dtype)))
 
 
 def _columns(tile: Array, layout: Any, row_layout: Any) -> list[Array]:

@@ -14,7 +14,6 @@ from .....ir.walk import postorder
 
 _NEVER_EXACT = {"exp", "log", "log1p", "tanh", "erf", "sin", "cos"}  # so nobody can count on their last bits
 _TOO_INEXACT = {"sin", "cos"}  # with `approx_math`, for any result
-_INEXACT = {"tanh"}  # with `approx_math`, for an f32 result
 
 
 class Shortcuts:
@@ -24,8 +23,8 @@ class Shortcuts:
         statements = [each for stage in kernel.stages for each in stage.statements]
         nodes = list(postorder(each.value for each in statements))
         operations = {node.op for node in nodes if isinstance(node, Apply)}
-        is_narrow = all(tensor.dtype.is_narrow for tensor in kernel.writes)
-        self.may_approximate = operations.isdisjoint(_TOO_INEXACT) and (is_narrow or operations.isdisjoint(_INEXACT))
+        self.is_narrow = all(tensor.dtype.is_narrow for tensor in kernel.writes)
+        self.may_approximate = operations.isdisjoint(_TOO_INEXACT)
 
         self._flow = nx.DiGraph((each.value, each.target) for each in statements if not isinstance(each, Store))
         self._flow.add_nodes_from(nodes)
@@ -33,7 +32,7 @@ class Shortcuts:
         self._reduced = self._reached_from([node for node in nodes if isinstance(node, Reduce)])
         rough = [node for node in nodes if isinstance(node, Apply) and node.op in ("div", "pow")]
         # Two sweeps that compute one value must do so alike, so all that share a divisor or a base go the same way.
-        seen = {_kind(node) for node in rough if not is_narrow or self._is_seen(node)}
+        seen = {_kind(node) for node in rough if not self.is_narrow or self._is_seen(node)}
         self._hidden = {_kind(node) for node in rough} - seen
 
         # An error that is common to a row's weights cancels, if one sweep both applies them and adds them up.
