@@ -36,8 +36,7 @@ def is_atomic(nest: Nest, target: Target) -> bool:
     if not (scatter := nest.scatter) or not target.limits:
         return False
     store = Combine(nest.writes[0], scatter.indices, scatter.value, scatter.op, scatter.positions)
-    is_plain = all(isinstance(each, Index) for each in scatter.positions)
-    return not (is_plain or (store.is_slice and store.op == "replace") or _atomic_refusal(store, target.limits))
+    return not ((store.is_slice and store.op == "replace") or _atomic_refusal(store, target.limits))
 
 
 def _atomic_refusal(scatter: Combine, limits: Limits, kernel: Kernel | None = None) -> str | None:

@@ -143,7 +143,8 @@ class _Verifier:
         require(nest.writes == (start.tensor,), "a nest with a scatter stores only its last definition", nest.span)
         require(nest.overwrites in (None, nest.base), "only a plain copy can be made in place", nest.span)
         check_scatter(start.tensor, scatter, nest.span)
-        for exprs, local in (([start.body, *scatter.positions], []), ([scatter.value], others)):
+        placing = [] if scatter.op == "replace" else others  # which update is the last is found out ahead of the nest
+        for exprs, local in (([start.body], []), (scatter.positions, placing), ([scatter.value], others)):
             for node in postorder(exprs):
                 require(not isinstance(node, Ref | TileEnd), "only a kernel has tiles", nest.span)
                 if not (isinstance(node, Read) and any(node.tensor == each.tensor for each in local)):

@@ -56,6 +56,10 @@ class _Use:
     levels: tuple[_Level, ...]
     swept: frozenset[int] = frozenset()  # the lengths of the reductions that it feeds, even from outside their loops
 
+    @staticmethod
+    def of_all(definition: Definition) -> _Use:
+        return _Use(definition.indices, _levels(definition.indices, depth=0))
+
     @property
     def depth(self) -> int:
         return max((level.depth for level in self.levels), default=0)
@@ -78,9 +82,10 @@ class Group:
         self._seconds = 0.0
         self._largest_domain = 0
         if scatter and (updates := scatter.scatter):
-            self.add(
-                dataclasses.replace(scatter.definitions[-1], indices=updates.indices, body=updates.value), store=True
-            )
+            result = dataclasses.replace(scatter.definitions[-1], indices=updates.indices, body=updates.value)
+            self.add(result, store=True)
+            for position in (each for each in updates.positions if each not in _in_memory(scatter)):
+                self._add_uses(dataclasses.replace(result, body=position), _Use.of_all(result))
 
     @property
     def reads(self) -> list[Tensor]:
@@ -98,10 +103,9 @@ class Group:
             self._parallel = self._parallel & indices if self.stored else indices
             self._shape |= indices
             self.stored.add(definition)
-            uses.append(_Use(definition.indices, _levels(definition.indices, depth=0)))
+            uses.append(_Use.of_all(definition))
         for use in dict.fromkeys(uses):
-            for tensor, inner in self._uses_inside(definition, use):
-                self._uses[tensor][inner] = None
+            self._add_uses(definition, use)
         self.members[definition] = None
         self._reductions += bool(_reduced(definition))
         self._operations += _operations(definition)
@@ -140,7 +144,7 @@ class Group:
 
     def refusal(self, definition: Definition, producers: Mapping[Tensor, Definition]) -> Refusal | None:
         """Why the nest should read this value from memory rather than compute it."""
-        if self.scatter and any(read.tensor == definition.tensor for read in reads_in(self.scatter.expressions[:-1])):
+        if self.scatter and any(read.tensor == definition.tensor for read in reads_in(_in_memory(self.scatter))):
             return Refusal("a scatter starts from it, or takes its position from it")
         if self.scatter and not self.scatter.scatters_a_slice and _reduced(definition):
             return Refusal("a scatter at positions from data takes in only elementwise work")
@@ -250,14 +254,14 @@ class Group:
         ]
         return _Use(use.positions, tuple(levels), use.swept)
 
-    def _uses_inside(self, definition: Definition, use: _Use) -> Iterator[tuple[Tensor, _Use]]:
+    def _add_uses(self, definition: Definition, use: _Use) -> None:
         mapping: dict[Index, Expr] = dict(zip(definition.indices, use.positions, strict=True))
         for read, bound in _reads_with_binders(definition.body):
             fresh = unused_indices(bound, taken=free_in(use.positions))
             inner = mapping | dict(zip(bound, fresh, strict=True))
             positions = tuple(self._substitute(arg, inner) for arg in read.args)
             swept = use.swept.union(filter(self._is_long, (index.axis.size for index in fresh)))
-            yield read.tensor, _Use(positions, use.levels + _levels(fresh, use.depth + 1), swept)
+            self._uses[read.tensor][_Use(positions, use.levels + _levels(fresh, use.depth + 1), swept)] = None
 
     def _evaluations(self, uses: list[_Use]) -> int:
         """How many elements would be computed. Reads at the same positions in the same sweep share theirs."""
@@ -272,6 +276,13 @@ class Group:
 
     def _is_long(self, size: int) -> bool:
         return size > self._target.widest_tile
+
+
+def _in_memory(nest: Nest) -> list[Expr]:
+    """What a scatter needs before its updates: its base, and positions that choose a slice or the last of several."""
+    assert nest.scatter
+    needs_positions = nest.scatters_a_slice or nest.scatter.op == "replace"
+    return [nest.definitions[-1].body, *(nest.scatter.positions if needs_positions else ())]
 
 
 def _levels(indices: Iterable[Index], depth: int) -> tuple[_Level, ...]:

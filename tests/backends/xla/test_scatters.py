@@ -25,7 +25,15 @@ OTHERS = {
     "a position for each column": "Scatter(replace, base, at + index(c) % 3, x, row)",
     "none that meet": "Scatter(replace, base, index(c) * 5 % 41, sum(x, token), row)",
     "computed updates": "Scatter(add, 2 * base, at, exp(x) * Gather(x, at, token), row)",
+    "positions from floats": "Scatter(add, base, cast(abs(x) * 20, i32) - 3, x, row)",
+    "shifted rows": "Scatter(add, base, index(token) - 5, x, row)",
     "a count": "base + Scatter(add, full(0.0, row), at, 1.0, row)",
+}
+AT_INDICES = {
+    "a longer axis": "Scatter(add, base, index(token), x, row)",
+    "a shorter axis": "Scatter(replace, base, index(c), sum(x, token), row)",
+    "a diagonal": "Scatter(max, base, (index(token), index(token)), sum(x, c), (row, c))",
+    "the last of many": "Scatter(replace, base, index(c) + 0 * index(token), x * sum(x, c), row)",
 }
 
 
@@ -46,7 +54,9 @@ def by(op):
     return f"Scatter({op}, base, at, x, row)"
 
 
-@pytest.mark.parametrize("text", [*(scatter(by(op), dtype) for op, dtype in KINDS), *map(scatter, OTHERS.values())])
+@pytest.mark.parametrize(
+    "text", [*(scatter(by(op), dtype) for op, dtype in KINDS), *map(scatter, (OTHERS | AT_INDICES).values())]
+)
 def test_the_schedule_keeps_the_meaning(text, layout):
     arrays, schedule = draw_inputs(program := graph(text)), scheduled(graph(text), HOPPER)
     assert all(kernel.top.control.value == "parallel" for kernel in schedule.kernels)
@@ -54,9 +64,9 @@ def test_the_schedule_keeps_the_meaning(text, layout):
 
 
 @runs
-@pytest.mark.parametrize("case", OTHERS)
+@pytest.mark.parametrize("case", OTHERS | AT_INDICES)
 def test_other_positions_and_updates(case, layout):
-    arrays = draw_inputs(program := graph(text := scatter(OTHERS[case], width=8)))
+    arrays = draw_inputs(program := graph(text := scatter((OTHERS | AT_INDICES)[case], width=8)))
     assert_agrees(run_generated(text, arrays, may_race=True), program, arrays)
 
 
