@@ -110,6 +110,8 @@ class Pivots:
 
         def mean(total: Expr, count: Expr, *ends: Expr) -> Expr:
             quotient = apply("div", total, apply("max", count, ONE))
+            if ends[1:] and len(count.free) < len(total.free):  # any pivot so near will do, and this one is less work
+                quotient = apply("round_f32", apply("mul", total, apply("div", ONE, apply("max", count, ONE))))
             return apply("where", apply("eq", *ends), ends[0], quotient) if len(ends) == 2 else quotient
 
         return self._labelled(Pivot.of(mean, total, count, *ends))
