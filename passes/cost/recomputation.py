@@ -19,11 +19,14 @@ _PRICE_OF_GROWTH = 4  # in times its traffic, for storing a value that is larger
 _COPIES_IN_A_LAUNCH = 16  # of a value that is small enough for every reader to compute
 
 
-def is_cheaper_than_its_value(definition: Definition, producers: Mapping[Tensor, Definition], target: Target) -> bool:
-    """Whether it comes, cheaply, from no more than it would write, as a mask or a matrix of scores does."""
+def is_cheaper_than_its_value(
+    definition: Definition, readers: int, producers: Mapping[Tensor, Definition], target: Target
+) -> bool:
+    """Whether its readers move less by each computing it, cheaply, as they can a mask or a matrix of scores."""
     seconds, source_bytes = _from_sources(definition, producers, target)
     value = definition.tensor
-    return source_bytes <= value.size_bytes and seconds <= storing_seconds(value, source_bytes, target)
+    moves_less = (readers - 1) * source_bytes < readers * value.size_bytes
+    return moves_less and seconds <= storing_seconds(value, source_bytes, target)
 
 
 def is_cheaper_than_a_launch(definition: Definition, producers: Mapping[Tensor, Definition], target: Target) -> bool:

@@ -38,6 +38,7 @@ from .products import with_products
 from .repeats import without_repeats
 from .rounding import reconciled, retyped
 from .totals import with_totals_by_rows
+from .transposition import transposed
 
 _OPAQUE_READERS: dict[type, str] = {
     Nest: "a scatter reads it",
@@ -48,7 +49,7 @@ _OPAQUE_READERS: dict[type, str] = {
 
 
 def fuse(program: Program, target: Target, options: Options) -> Program:
-    program, decisions, cut_for_speed = privatised(without_repeats(program), target), list[Decision](), set[Tensor]()
+    program, decisions, cut_for_speed = privatised(without_repeats(program), target), list[Decision](), set[str]()
     kept, tensor_names = set(program.inputs).difference(program.donated), program.unused_names()
     fission = Fission(target)
 
@@ -65,9 +66,12 @@ def fuse(program: Program, target: Target, options: Options) -> Program:
             parted |= more
             region = _Region(steps, results, kept, target, region.cuts, parted)
         decisions.extend(region.decisions)
-        cut_for_speed.update(parted.keys() - results)
+        cut_for_speed.update(each.name for each in parted.keys() - results)
         narrower = as_operands(region.steps, parted.keys() - results)
-        return [retyped(step, narrower) if narrower and isinstance(step, Nest) else step for step in region.steps]
+        steps = [retyped(step, narrower) if narrower and isinstance(step, Nest) else step for step in region.steps]
+        steps, turns = transposed(steps, results, target)
+        decisions.extend(turns)
+        return steps
 
     body = map_regions(program.body, program.outputs, fused)
     names = Names()
@@ -166,7 +170,7 @@ class _Region:
         must_store = definition.tensor in self._results or len(willing) < len(readers)
 
         is_shared = len(willing) > 1 and not any(definition.tensor in cut.copied for cut in self._apart.values())
-        is_shared = is_shared and not is_cheaper_than_its_value(definition, self._producers, self._target)
+        is_shared = is_shared and not is_cheaper_than_its_value(definition, len(willing), self._producers, self._target)
         home = self._earliest(definition, willing, readers) if must_store or is_shared else None
         is_copied = not is_shared or (not home and is_cheaper_than_a_launch(definition, self._producers, self._target))
         if is_copied and not must_store:

@@ -24,8 +24,8 @@ from ...ir.verify.rounding import Repetitions, Roundings, needs_mark
 from ...ir.walk import rewrite
 
 
-def reconciled(program: Program, tiled: Collection[str], to_widen: Collection[Tensor] | None = None) -> Program:
-    """The user has cut the `tiled` axes. Only `fuse` widens: its `to_widen` values, and any that a meeting sees."""
+def reconciled(program: Program, tiled: Collection[str], to_widen: Collection[str] | None = None) -> Program:
+    """The user has cut the `tiled` axes. Only `fuse` widens: those named `to_widen`, and any that a meeting sees."""
     lineage = Lineage(program)
     while (repetitions := Repetitions(lineage, tiled)).to_store:
         value, meeting = max(repetitions.to_store.items(), key=lambda item: item[0].bit)
@@ -95,7 +95,7 @@ def _needed(nest: Nest, wanted: set[Tensor]) -> list[Definition]:
     return [each for each in nest.definitions if each.tensor in wanted]
 
 
-def _wider(program: Program, lineage: Lineage, asked: Collection[Tensor]) -> dict[Tensor, Tensor]:
+def _wider(program: Program, lineage: Lineage, asked: Collection[str]) -> dict[Tensor, Tensor]:
     """An f32 tensor for each stored value that is worth it. What is passed on as it is changes with it."""
     roundings, aliases = Roundings(lineage), nx.utils.UnionFind()
     fixed = [*program.inputs, *program.outputs]
@@ -117,7 +117,7 @@ def _wider(program: Program, lineage: Lineage, asked: Collection[Tensor]) -> dic
     worthy = {
         aliases[value.tensor]
         for value in free
-        if value.bit & inexact & roundings.seen and (value.bit & watched or value.tensor in asked)
+        if value.bit & inexact & roundings.seen and (value.bit & watched or value.tensor.name in asked)
     }
     return {
         value.tensor: dataclasses.replace(value.tensor, dtype=DType.F32)

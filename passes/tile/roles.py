@@ -28,7 +28,7 @@ def layouts_of(formulas: Formulas, target: Target) -> list[Roles]:
     elif all(_is_along_long_rows(dot, target) for dot in dots):
         layouts = [_vector_roles(formulas, target)]
     else:
-        layouts = [_matrix_roles(formulas, dots)]
+        layouts = [_matrix_roles(dots, rows) for rows in _rows(formulas, dots)[: 2 if target.timings else 1]]
     if may_vary:
         layouts += _vector_layouts(formulas)
     found = [_by_axis(_with_other_lanes(list(each), formulas), formulas) for each in layouts]
@@ -104,8 +104,11 @@ def _is_along_long_rows(dot: Dot, target: Target) -> bool:
     return is_long and set(vector) <= set(matrix) and _wide(dot.over) == matrix[-1:]
 
 
-def _matrix_roles(formulas: Formulas, dots: list[Dot]) -> Iterable[tuple[Index, Role]]:
-    """All products share their rows: an index that runs through the whole nest, as the queries do in attention."""
+def _rows(formulas: Formulas, dots: list[Dot]) -> list[Index | None]:
+    """All products share their rows: an index that runs through the whole nest, as the queries do in attention.
+
+    The result's last index comes second if the same operands have it, since the result must then be turned.
+    """
     result = max(formulas.results, key=lambda each: len(each.indices))
 
     def is_one_sided(index: Index, dot: Dot) -> bool:
@@ -119,7 +122,12 @@ def _matrix_roles(formulas: Formulas, dots: list[Dot]) -> Iterable[tuple[Index, 
     if positions_in(result.indices) == 1:  # then the outermost sweep takes their place
         outer = (index for node in formulas.reductions if positions_in(node.free) == 1 for index in _wide(node.over))
         candidates = [index for index in outer if any(is_one_sided(index, dot) for dot in dots)]
-    rows = max(candidates, key=merit, default=None)
+    rows, operands = max(candidates, key=merit, default=None), [arg for dot in dots for arg in dot.args]
+    last = (index for index in result.indices[-1:] if index in candidates and index is not rows)
+    return [rows, *(index for index in last if all((index in each.free) == (rows in each.free) for each in operands))]
+
+
+def _matrix_roles(dots: list[Dot], rows: Index | None) -> Iterable[tuple[Index, Role]]:
     if rows:
         yield rows, Role.ROWS
     for dot in dots:
