@@ -14,6 +14,7 @@ from ..types import LARGEST_SIZE, DType
 from ..walk import postorder, reads_in
 from .summation import MOST_DITHERED_TERMS, terms_of
 from .tile_shapes import TileShapes
+from .vectors import with_vectors_apart
 
 
 def beyond_limits(kernel: Kernel, target: Target) -> Refusal | None:
@@ -111,6 +112,9 @@ def _check_rows(shapes: TileShapes, limits: Limits) -> None:
         if len(depth) != 1 or any(len(shapes.span(arg)) != 2 or depth[0] not in arg.free for arg in dot.args):
             raise Unsupported("a product is not one matrix by another")
         shapes.apart(shapes.operands(dot)[1], shapes.kernel)
+    kernel, vectors = with_vectors_apart(shapes.kernel, shapes)
+    for each in vectors:
+        shapes.apart(each, kernel)
     states = (state for loop in shapes.kernel.controllers for state in loop.produces)
     for ref in (*states, *(each.ref for each in shapes.transfers if each.is_store)):
         shapes.require_rows(shapes.span(ref), shapes.rows)

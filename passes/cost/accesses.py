@@ -62,6 +62,12 @@ class Access:
         return bool(reads_in(map(self.runs.written_out, self.place.args)))
 
     @functools.cached_property
+    def awaits_positions(self) -> bool:
+        """Whether each trip of its loop must first load those."""
+        sources = reads_in(map(self.runs.written_out, self.place.args))
+        return any(loop.index in each.free for each in sources for loop in self.loops[-1:])
+
+    @functools.cached_property
     def is_computed(self) -> bool:
         """Whether it has positions that come of arithmetic, and none that come from data."""
         return not self.is_indirect and any(self.runs.written_out(arg).args for arg in self.place.args)

@@ -304,6 +304,7 @@ class BlockModel(Model):
                 is_hidden = is_fed and (access.loops or access.buffer.slots > 1)
                 is_cached = access.place.tensor.size_bytes <= self._cache_bytes
                 wait = 0 if is_hidden else timings.cached_load_seconds if is_cached else timings.load_seconds
+                wait += timings.load_seconds * (access.awaits_positions and not is_hidden)
                 waits[access.loops] = max(waits.get(access.loops, 0), wait * times)
         block.waits += sum(waits.values())
         block.waits += timings.trip_seconds * sum(map(trips, self._mixed_loops)) * block.has_loader

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from .....ir.analysis.horizontal_fusion import horizontal_refusal
 from .....ir.analysis.limits import beyond_limits
 from .....ir.analysis.transfers import Transfer
+from .....ir.analysis.vectors import with_vectors_apart
 from .....ir.errors import Refusal, Unsupported
 from .....ir.expr import Dot, Expr, Index, Ref
 from .....ir.program import Launch, SpatialKernel, nests_of
@@ -26,7 +27,6 @@ from .padding import MATRIX_ROWS, THREADS, PaddedShapes
 from .routes import routes
 from .shared import SharedForm, bulk_form, relay_for
 from .shortcuts import Shortcuts
-from .vectors import with_vectors_apart
 
 # A multiprocessor has 512 registers for each thread of a warpgroup. The loader hands most of its share to the others.
 _REGISTERS = {2: (40, 232), 3: (32, 160)}  # by the number of compute warpgroups: the loader's, and each of theirs

@@ -2,7 +2,7 @@
 
 The tensor cores read a right operand only from shared memory. So the compute warpgroups *prepare* it: they run the
 statements that lead to it, with one of its own sides as the rows, and write the result there. The vectors of
-`vectors.py` are prepared likewise, and then every warpgroup reads the whole of each back.
+`ir/analysis/vectors.py` are prepared likewise, and then every warpgroup reads the whole of each back.
 """
 
 from __future__ import annotations

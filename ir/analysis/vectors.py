@@ -12,24 +12,26 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
-from .....ir.expr import Dot, Expr, Reduce, Ref, reduce
-from .....ir.schedule import Assign, Buffer, Controller, Engine, Kernel, Stage
-from .....ir.walk import rebuild_reduction, rewrite
-from ...targets import HOPPER
-from .padding import PaddedShapes
+from ..expr import Dot, Expr, Reduce, Ref, reduce
+from ..schedule import Assign, Buffer, Controller, Engine, Kernel, Stage
+from ..walk import rebuild_reduction, rewrite
+from .tile_shapes import TileShapes
 
 
-def with_vectors_apart(kernel: Kernel, shapes: PaddedShapes) -> tuple[Kernel, list[Ref]]:
+def with_vectors_apart(kernel: Kernel, shapes: TileShapes) -> tuple[Kernel, list[Ref]]:
     """The kernel, and its new buffers."""
     vectors: list[Ref] = []
+
+    def lacks_rows(node: Expr) -> bool:
+        if not isinstance(node, Reduce | Dot) or len(span := shapes.span(node)) != 2:
+            return False
+        return shapes.rows not in span and bool(shapes.wide(node.over)) and node not in shapes.products
 
     def stages_for(stage: Stage) -> Iterator[Stage]:
         assigns: list[Assign] = []
 
         def set_apart(node: Expr) -> Expr:
-            if not isinstance(node, Reduce | Dot) or len(span := shapes.span(node)) != 2:
-                return node
-            if shapes.rows in span or not shapes.wide(node.over) or node in shapes.products:
+            if not (isinstance(node, Reduce | Dot) and lacks_rows(node)):
                 return node
             if shapes.wide(node.free):
                 vectors.append(Ref(f"#vector{len(vectors)}", node.dtype, node.free))
@@ -37,6 +39,7 @@ def with_vectors_apart(kernel: Kernel, shapes: PaddedShapes) -> tuple[Kernel, li
                 return vectors[-1]
             if isinstance(node, Reduce) and not node.combiner.is_builtin:
                 return node
+            span = shapes.span(node)
             along_rows = rebuild_reduction(node, tuple(each for each in node.over if each is not span[0]), node.args)
             return reduce(node.combiner.name if isinstance(node, Reduce) else "add", span[:1], set_apart(along_rows))
 
@@ -50,7 +53,7 @@ def with_vectors_apart(kernel: Kernel, shapes: PaddedShapes) -> tuple[Kernel, li
         known, body = len(vectors), list[Stage | Controller]()
         for child in loop.body:
             body += stages_for(child) if isinstance(child, Stage) else [child]
-        buffers = (Buffer(ref, HOPPER.local.name) for ref in vectors[known:])
+        buffers = (Buffer(ref, shapes.target.local.name) for ref in vectors[known:])
         return dataclasses.replace(loop, buffers=(*loop.buffers, *buffers), body=tuple(body))
 
-    return kernel.rebuilt(change), vectors
+    return kernel.rebuilt(change) if any(map(lacks_rows, shapes.values)) else kernel, vectors
