@@ -112,8 +112,16 @@ class Executable(Protocol):
     def measure(self, arrays: Sequence[Any], request: Request) -> Measurement: ...
 
 
-# From the inputs, the places of some of them, and the cotangents of some results by number, to those inputs' gradients.
-Pullback = Callable[[Sequence[Any], Sequence[int], Mapping[int, Any]], Mapping[int, Any]]
+class Pullback(Protocol):
+    """The two passes that give the gradients of the inputs at the places `wrt`. Cotangents go by their results' numbers."""
+
+    def forward(self, arrays: Sequence[Any], wrt: Sequence[int]) -> Sequence[Any]: ...
+
+    def saved(self, outputs: Sequence[Any], wrt: Sequence[int]) -> list[Any]: ...
+
+    def backward(
+        self, arrays: Sequence[Any], saved: Sequence[Any], wrt: Sequence[int], cotangents: Mapping[int, Any]
+    ) -> Mapping[int, Any]: ...
 
 
 @runtime_checkable

@@ -35,7 +35,8 @@ class Compilation:
 
     @functools.cached_property
     def pullback(self) -> Pullbacks:
-        return Pullbacks(self.first, self.options, functools.partial(_executable, self.backend))
+        target = get_backend(self.backend).target(self.options)
+        return Pullbacks(self.first, target, self.options, functools.partial(_executable, self.backend))
 
     @property
     def target_as_run(self) -> Target | None:

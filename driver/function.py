@@ -8,10 +8,11 @@ import operator
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 from ..backends import get_backend
-from ..backends.protocol import Executable, Pullback, Request
+from ..backends.protocol import Executable, Request
 from ..dsl import Parameter
 from ..ir.program import Program
 from ..ir.types import DType
@@ -25,6 +26,7 @@ from .loading import Loaded, require_loaded
 from .lowered import Lowered
 from .measure.profiling import profile
 from .measure.report import Report
+from .pullbacks import Pullbacks
 
 _MOST_SPECIALISATIONS = 64  # each holds compiled code, about a megabyte even for a small program
 _MOST_DIRECT_CALLS = 4 * _MOST_SPECIALISATIONS  # one set of shapes has several of JAX's types: weak, or sharded
@@ -62,7 +64,7 @@ class _Specialisation:
     """All that a call needs once its shapes have been seen, in the order of the parameters."""
 
     executable: Executable
-    pullback: Pullback
+    pullback: Pullbacks
     dtypes: tuple[DType, ...]
     samples: tuple[Array | None, ...]  # for the arguments that such a call leaves out
     last_use: int  # a stamp rather than a place in a queue, so that a warm call from any thread needs no lock
@@ -137,6 +139,13 @@ class Function:
         require_capable(self._settings.backend, request)
         arguments = bind(self._program, positional, read_mapping("inputs", inputs), named)
         return profile(self._program, self._compile(arguments, sizes), arguments, request, seed=0, check=check)[0]
+
+    def _pullback(self, shapes: Mapping[str, tuple[int, ...]]) -> Pullbacks:
+        """For arguments of these shapes, by name."""
+        if known := self._specialisations.get(tuple(shapes.get(each.name) for each in self._parameters)):
+            return known.pullback
+        inputs = {name: SimpleNamespace(shape=shape) for name, shape in shapes.items()}
+        return self.lower(inputs=inputs)._compilation.pullback
 
     def _without_donations(self) -> Function:
         options = dataclasses.replace(self._settings.options, donate=())

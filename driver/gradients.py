@@ -66,8 +66,7 @@ class Gradient(WrittenProgram):
 
 
 def _differentiated(program: Program, places: Iterable[int]) -> Program:
-    floats = [each for each in program.outputs if each.dtype.is_float]
-    return differentiate(program, [program.inputs[place] for place in places], floats)
+    return differentiate(program, [program.inputs[place] for place in places])
 
 
 def _require_floats(program: Loaded, are_floats: list[bool]) -> None:

@@ -1,4 +1,4 @@
-"""The backward passes of one compiled program, each compiled when it is first asked for."""
+"""The forward and backward passes that train one compiled program, each compiled when it is first asked for."""
 
 from __future__ import annotations
 
@@ -8,27 +8,56 @@ from collections.abc import Callable, Mapping, Sequence
 from ..backends.protocol import Executable
 from ..ir.options import Options
 from ..ir.program import Program
-from ..passes.grad import differentiate
+from ..ir.target import Target
+from ..passes.grad.checkpoints import Checkpoints
 from .arguments.arrays import Array
+
+_Places = tuple[int, ...]
 
 
 class Pullbacks:
-    def __init__(self, program: Program, options: Options, build: Callable[[Program, Options], Executable]) -> None:
-        self._program = program
+    """`wrt` is always the places of the inputs whose gradients are wanted."""
+
+    def __init__(
+        self, program: Program, target: Target | None, options: Options, build: Callable[[Program, Options], Executable]
+    ) -> None:
+        self.program = program
+        self._target = target
         self._options = dataclasses.replace(options, donate=())
         self._build = build
-        self._executables: dict[tuple[tuple[int, ...], tuple[int, ...]], Executable] = {}
+        self._checkpoints: dict[_Places, Checkpoints] = {}
+        self._executables: dict[tuple[_Places, _Places | None], Executable] = {}
 
-    def __call__(
-        self, arrays: Sequence[Array], wrt: Sequence[int], cotangents: Mapping[int, Array]
+    def checkpoints(self, wrt: Sequence[int]) -> Checkpoints:
+        if (places := self._floats(wrt)) not in self._checkpoints:
+            inputs = [self.program.inputs[each] for each in places]
+            self._checkpoints[places] = Checkpoints(self.program, inputs, self._target, self._options.tile)
+        return self._checkpoints[places]
+
+    def forward(self, arrays: Sequence[Array], wrt: Sequence[int]) -> Sequence[Array]:
+        """The results, and then the further values that are saved."""
+        return self._executable(self._floats(wrt), None)(arrays)
+
+    def saved(self, outputs: Sequence[Array], wrt: Sequence[int]) -> list[Array]:
+        """Those of the forward pass's that the backward pass takes."""
+        return [outputs[each] for each in self.checkpoints(wrt).places]
+
+    def backward(
+        self, arrays: Sequence[Array], saved: Sequence[Array], wrt: Sequence[int], cotangents: Mapping[int, Array]
     ) -> dict[int, Array]:
-        """The gradients of the inputs at the places `wrt`. A result that is given no cotangent costs nothing."""
-        inputs, outputs = self._program.inputs, self._program.outputs
-        wrt = tuple(place for place in wrt if inputs[place].dtype.is_float)
-        of = tuple(number for number in sorted(cotangents) if outputs[number].dtype.is_float)
-        if not (wrt and of):
+        """A result that is given no cotangent costs nothing."""
+        of = tuple(number for number in sorted(cotangents) if self.program.outputs[number].dtype.is_float)
+        if not ((places := self._floats(wrt)) and of):
             return {}
+        gradients = self._executable(places, of)([*arrays, *saved, *map(cotangents.get, of)])
+        return dict(zip(places, gradients, strict=True))
+
+    def _floats(self, wrt: Sequence[int]) -> _Places:
+        return tuple(place for place in wrt if self.program.inputs[place].dtype.is_float)
+
+    def _executable(self, wrt: _Places, of: _Places | None) -> Executable:
         if (wrt, of) not in self._executables:
-            backward = differentiate(self._program, [inputs[each] for each in wrt], [outputs[each] for each in of])
-            self._executables[wrt, of] = self._build(backward, self._options)
-        return dict(zip(wrt, self._executables[wrt, of]([*arrays, *map(cotangents.get, of)]), strict=True))
+            chosen, results = self.checkpoints(wrt), self.program.outputs
+            program = chosen.forward if of is None else chosen.backward([results[each] for each in of])
+            self._executables[wrt, of] = self._build(program, self._options)
+        return self._executables[wrt, of]

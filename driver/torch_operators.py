@@ -9,17 +9,17 @@ from __future__ import annotations
 import uuid
 import weakref
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from ..backends.xla.torch_arrays import from_jax, to_jax
+from ..backends.xla.torch_arrays import await_readers, from_jax, to_jax
 from ..ir.errors import Error
 from ..ir.types import DType
 from .arguments.arrays import Array
 from .arguments.binding import bind
 from .function import Function
+from .pullbacks import Pullbacks
 
 _FUNCTIONS = weakref.WeakValueDictionary[str, Function]()
 
@@ -27,29 +27,33 @@ _FUNCTIONS = weakref.WeakValueDictionary[str, Function]()
 def layer(given: Function) -> Callable[..., Any]:
     key, function = uuid.uuid4().hex, given._without_donations()
     _FUNCTIONS[key], parameters = function, tuple(each.name for each in function._parameters)
+    count = len(function._program.results)
 
     def call(*positional: Any, **named: Any) -> Any:
         names = [*parameters[: len(positional)], *named]
         if len(set(names) & set(parameters)) < len(positional) + len(named):
             bind(function._program, positional, named)  # says what is wrong
         tensors = [_tensor(each, name) for each, name in zip((*positional, *named.values()), names, strict=True)]
-        outputs = _forward(tensors, key, " ".join(names))
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        wrt = [place for place, each in enumerate(tensors) if each.requires_grad and torch.is_grad_enabled()]
+        outputs = _forward(tensors, key, " ".join(names), wrt)[:count]
+        return outputs[0] if count == 1 else tuple(outputs)
 
     call.__name__ = function.__name__
     return call
 
 
 @torch.library.custom_op("headrace::forward", mutates_args=())
-def _forward(tensors: list[torch.Tensor], key: str, names: str) -> list[torch.Tensor]:
+def _forward(tensors: list[torch.Tensor], key: str, names: str, wrt: list[int]) -> list[torch.Tensor]:
+    """The results, and then the further values that are saved for the gradients of the `tensors` at the places `wrt`."""
     known, arrays = _prepared(tensors, key, names)
-    return [from_jax(each).to(_device(tensors)) for each in known.executable(arrays)]
+    outputs = known.pullback.forward(arrays, _places(key, names, wrt)) if wrt else known.executable(arrays)
+    return [from_jax(each).to(_device(tensors)) for each in outputs]
 
 
 @_forward.register_fake
-def _forward_types(tensors: list[torch.Tensor], key: str, names: str) -> list[torch.Tensor]:
-    shapes = (SimpleNamespace(shape=tuple(map(int, each.shape))) for each in tensors)
-    program = _FUNCTIONS[key].lower(inputs=dict(zip(names.split(), shapes, strict=True)))._compilation.first
+def _forward_types(tensors: list[torch.Tensor], key: str, names: str, wrt: list[int]) -> list[torch.Tensor]:
+    pullback = _pullback(tensors, key, names)
+    program = pullback.checkpoints(_places(key, names, wrt)).forward if wrt else pullback.program
     return [
         torch.empty(each.shape, dtype=getattr(torch, each.dtype.numpy.name), device=_device(tensors))
         for each in program.outputs
@@ -58,15 +62,18 @@ def _forward_types(tensors: list[torch.Tensor], key: str, names: str) -> list[to
 
 @torch.library.custom_op("headrace::backward", mutates_args=())
 def _backward(
-    tensors: list[torch.Tensor], cotangents: list[torch.Tensor], key: str, names: str, wrt: list[int], of: list[int]
+    tensors: list[torch.Tensor],
+    saved: list[torch.Tensor],
+    cotangents: list[torch.Tensor],
+    key: str,
+    names: str,
+    wrt: list[int],
+    of: list[int],
 ) -> list[torch.Tensor]:
-    """The gradients of the `tensors` at the places `wrt`, from the cotangents of the results `of`."""
-    function, given = _FUNCTIONS[key], names.split()
-    known, arrays = _prepared(tensors, key, names)
-    places = [[each.name for each in function._parameters].index(given[place]) for place in wrt]
-    gradients = known.pullback(
-        arrays, places, dict(zip(of, (to_jax(each, DType.F32) for each in cotangents), strict=True))
-    )
+    """From what the forward operator has `saved`, and the cotangents of the results `of`."""
+    (known, arrays), places = _prepared(tensors, key, names), _places(key, names, wrt)
+    given = dict(zip(of, (to_jax(each, DType.F32) for each in cotangents), strict=True))
+    gradients = known.pullback.backward(arrays, [to_jax(each, DType.F32) for each in saved], places, given)
     return [
         from_jax(gradients[place]).to(like) if place in gradients else like.new_zeros(like.shape)
         for place, like in zip(places, map(tensors.__getitem__, wrt), strict=True)
@@ -75,26 +82,32 @@ def _backward(
 
 @_backward.register_fake
 def _backward_types(
-    tensors: list[torch.Tensor], cotangents: list[torch.Tensor], key: str, names: str, wrt: list[int], of: list[int]
+    tensors: list[torch.Tensor],
+    saved: list[torch.Tensor],
+    cotangents: list[torch.Tensor],
+    key: str,
+    names: str,
+    wrt: list[int],
+    of: list[int],
 ) -> list[torch.Tensor]:
     return [tensors[place].new_empty(tensors[place].shape) for place in wrt]
 
 
-def _save(ctx: Any, inputs: tuple[list[torch.Tensor], str, str], output: list[torch.Tensor]) -> None:
-    tensors, ctx.key, ctx.names = inputs
+def _save(ctx: Any, inputs: tuple[list[torch.Tensor], str, str, list[int]], output: list[torch.Tensor]) -> None:
+    """A result that the backward pass has no use for is not held, and may be changed in place."""
+    tensors, ctx.key, ctx.names, ctx.wrt = inputs
     ctx.function = _FUNCTIONS[ctx.key]  # the layer may be gone by the backward pass
-    ctx.wrt = [place for place, each in enumerate(tensors) if each.requires_grad]
+    needed = _pullback(tensors, ctx.key, ctx.names).checkpoints(_places(ctx.key, ctx.names, ctx.wrt)).places
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*tensors)
+    ctx.save_for_backward(*tensors, *(output[each] for each in needed))
 
 
-def _gradients(ctx: Any, cotangents: list[torch.Tensor | None]) -> tuple[list[torch.Tensor | None], None, None]:
-    given = {number: each for number, each in enumerate(cotangents) if each is not None}
-    tensors = list(ctx.saved_tensors)
-    gradients = dict(
-        zip(ctx.wrt, _backward(tensors, [*given.values()], ctx.key, ctx.names, ctx.wrt, [*given]), strict=True)
-    )
-    return [gradients.get(place) for place in range(len(tensors))], None, None
+def _gradients(ctx: Any, cotangents: list[torch.Tensor | None]) -> tuple[list[torch.Tensor | None], None, None, Any]:
+    count, held = len(ctx.names.split()), list(ctx.saved_tensors)
+    results = cotangents[: len(ctx.function._program.results)]
+    given = {number: each for number, each in enumerate(results) if each is not None}
+    gradients = _backward(held[:count], held[count:], [*given.values()], ctx.key, ctx.names, ctx.wrt, [*given])
+    return list(map(dict(zip(ctx.wrt, gradients, strict=True)).get, range(count))), None, None, None
 
 
 _forward.register_autograd(_gradients, setup_context=_save)
@@ -105,9 +118,21 @@ def _device(tensors: list[torch.Tensor]) -> torch.device:
     return max((each.device for each in tensors), key=lambda each: each.type != "cpu", default=torch.device("cpu"))
 
 
+def _places(key: str, names: str, wrt: list[int]) -> list[int]:
+    """Among the function's parameters, of some of the tensors that were given."""
+    return [[each.name for each in _FUNCTIONS[key]._parameters].index(names.split()[place]) for place in wrt]
+
+
+def _pullback(tensors: list[torch.Tensor], key: str, names: str) -> Pullbacks:
+    """It takes only their shapes, which are all that PyTorch's compiler has."""
+    shapes = (tuple(map(int, each.shape)) for each in tensors)
+    return _FUNCTIONS[key]._pullback(dict(zip(names.split(), shapes, strict=True)))
+
+
 def _prepared(tensors: list[torch.Tensor], key: str, names: str) -> tuple[Any, list[Array]]:
     function, dtypes = _FUNCTIONS[key], {each.name: each.dtype for each in _FUNCTIONS[key]._parameters}
     pairs = zip(names.split(), tensors, strict=True)
+    await_readers()
     return function._prepared((), {name: to_jax(tensor, dtypes[name]) for name, tensor in pairs})
 
 

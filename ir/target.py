@@ -19,6 +19,7 @@ class Space:
     name: str
     capacity_bytes: int
     recycled: bool = False
+    overwrites_tiles: bool = False  # whether, if so, a stage can narrow a tile where it lies
     planned_share: float = 1.0  # how much `tile` fills by choice, where the back end has other uses for the rest
     share_beside_given_tiles: float = 0.0  # how much it may fill instead, if the user's tiles leave none of that
     largest_planned_tile: int | None = None  # likewise, the elements of any one tile

@@ -23,18 +23,22 @@ class _Wanted:
     places: tuple[int, ...]
 
 
-def differentiable(function: Results, pullback: Pullback) -> Results:
-    """Only the inputs are kept for the backward pass, which is compiled for just the gradients that are asked for."""
+def differentiable(function: Results, count: int, pullback: Pullback) -> Results:
+    """It has `count` results. Both passes are compiled for just the gradients that are asked for."""
     custom = jax.custom_vjp(function)
 
     def forward(*primals: CustomVJPPrimal) -> tuple[tuple[Array, ...], Any]:
         arrays = [each.value for each in primals]
-        return custom(*arrays), (arrays, _Wanted(tuple(place for place, each in enumerate(primals) if each.perturbed)))
+        wrt = tuple(place for place, each in enumerate(primals) if each.perturbed)
+        outputs = pullback.forward(arrays, wrt)
+        return tuple(outputs[:count]), (arrays, pullback.saved(outputs, wrt), _Wanted(wrt))
 
-    def backward(saved: tuple[Sequence[Array], _Wanted], cotangents: Sequence[Array]) -> tuple[Array | None, ...]:
-        arrays, wanted = saved
+    def backward(
+        residuals: tuple[list[Array], list[Array], _Wanted], cotangents: Sequence[Array]
+    ) -> tuple[Array | None, ...]:
+        arrays, saved, wanted = residuals
         given = {number: each for number, each in enumerate(cotangents) if not isinstance(each, SymbolicZero)}
-        gradients = pullback(arrays, wanted.places, given)
+        gradients = pullback.backward(arrays, saved, wanted.places, given)
         return tuple(map(gradients.get, range(len(arrays))))
 
     custom.defvjp(forward, backward, symbolic_zeros=True)

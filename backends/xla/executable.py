@@ -52,7 +52,7 @@ class Compiled:
         self._has_run = False
 
     def differentiate_by(self, pullback: Pullback) -> None:
-        function = differentiable(self._results, pullback)
+        function = differentiable(self._results, len(self.program.outputs), pullback)
         self._jitted, self._in_a_trace = jax.jit(function, donate_argnums=self._donated), jax.jit(function)
 
     @property

@@ -35,6 +35,7 @@ HOPPER = Target(
         "registers",
         198 * 2**10,  # of 256 KiB; the rest is for addresses and temporaries
         recycled=True,
+        overwrites_tiles=True,
         largest_planned_tile=128 * 256,  # three warpgroups have too few registers for the widest accumulator
         longest_side=_LONGEST_LANES,
         most_units=_CLUSTER,

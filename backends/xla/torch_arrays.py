@@ -12,6 +12,7 @@ from ...ir.types import DType
 from ..evaluator import Array
 
 _I32 = torch.iinfo(torch.int32)
+_READERS: set[torch.cuda.Stream] = set()  # that have been handed results
 
 
 def to_jax(tensor: torch.Tensor, wanted: DType) -> Array:
@@ -25,11 +26,19 @@ def to_jax(tensor: torch.Tensor, wanted: DType) -> Array:
 
 
 def from_jax(array: Array) -> Any:
-    """A GPU's tensor is copied, since JAX would reuse its memory without waiting for PyTorch's stream."""
+    """Nothing is copied. On a GPU it is PyTorch's current stream that waits for the array, and not the host."""
     array = jnp.asarray(array)
     tensor = torch.from_dlpack(jax.device_put(array, jax.devices()[0]) if len(array.devices()) > 1 else array)
-    if not tensor.is_cuda:
-        return tensor
-    copy = tensor.clone()
-    torch.cuda.current_stream(tensor.device).synchronize()
-    return copy
+    if tensor.is_cuda:
+        _READERS.add(torch.cuda.current_stream(tensor.device))
+    return tensor
+
+
+def await_readers() -> None:
+    """JAX reuses a result's memory as soon as PyTorch drops the tensor, when kernels may still have to read it.
+
+    A call waits for the current stream, as it takes its arguments from there. This has that wait for all the others.
+    """
+    for stream in tuple(_READERS):
+        if (current := torch.cuda.current_stream(stream.device)) != stream:
+            current.wait_stream(stream)

@@ -13,6 +13,8 @@ from ...ir.errors import Error, Span
 from ...ir.program import Launch, Loop, Program, SpatialKernel, all_steps, prepared
 from ...ir.schedule import Kernel
 from ...ir.target import Target
+from ...passes.grad import Differentiated
+from ...passes.grad.checkpoints import Checkpoints
 from ..compilation import Compilation
 from ..output.display import format_totals
 from .boundaries import Boundaries
@@ -57,6 +59,10 @@ def _sections(compilation: Compilation, target: Target) -> Iterator[Point]:
 
     totalled = program.with_body(prepared(program.body, counted.get))
     yield Point(_summary(totalled, target), details=about(Topic.OTHER, None))
+    if isinstance(first := compilation.first, Differentiated):
+        chosen = Checkpoints(first.source, first.wrt, target, compilation.options.tile).decisions
+        choices = [*map(point_for, chosen)] or [Point("it needs only the inputs")]
+        yield Point("Under JAX or PyTorch, the backward pass runs apart from the forward pass", details=choices)
     if program.mesh:
         yield explain_mesh(program)
     for position, launch in enumerate(launches):

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from ..errors import Error, did_you_mean
-from ..expr import Index, Ref
-from ..schedule import Buffer, Controller, Kernel, Stage, extents_under
+from ..expr import Index, Reduce, Ref
+from ..schedule import Assign, Buffer, Controller, Engine, Kernel, Stage, extents_under
 from ..target import Space, Target
+from ..walk import postorder
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,22 @@ def held_together(kernel: Kernel, space: Space) -> list[tuple[Buffer, ...]]:
     for stage in times:
         for ref in (*stage.consumes, *stage.produces):
             hold(ref, [stage])
+    for stage, time in times.items() if space.overwrites_tiles else ():
+        spent = [ref for ref in stage.consumes if ref in buffers and lives[ref][1] == time]
+        for ref in _made_in_place(stage, spent):
+            lives[ref] = min(time + 1, lives[ref][1]), lives[ref][1]
     starts = {lives[ref][0] for ref in buffers}
     return [tuple(buffers[ref] for ref in buffers if lives[ref][0] <= time <= lives[ref][1]) for time in sorted(starts)]
+
+
+def _made_in_place(stage: Stage, spent: list[Ref]) -> Iterator[Ref]:
+    """An elementwise stage can put each result where a tile lay that it is the last to read."""
+    if stage.engine is Engine.VECTOR and not any(isinstance(node, Reduce) for node in postorder(stage.values)):
+        for ref in (each.target for each in stage.statements if isinstance(each, Assign)):
+            fits = (each for each in spent if each.stored.size_bytes > ref.stored.size_bytes)
+            if room := next((each for each in fits if {*each.indices} == {*ref.indices}), None):
+                spent.remove(room)
+                yield ref
 
 
 def overflow(kernel: Kernel, target: Target) -> Overflow | None:

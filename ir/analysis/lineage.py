@@ -89,6 +89,7 @@ class Lineage:
         self._gathers = self._having(lambda node: isinstance(node, Read) and is_moved(node))
         self._groups = [bits for bits in self._twins.values() if bits.bit_count() > 1]
         self.repeated = union(self._groups)
+        self.decisive: set[Tensor] = set()  # what a step function sees
         self.meetings = list(self._meetings())
 
     def among(self, bits: Values) -> Iterator[Value]:
@@ -160,13 +161,12 @@ class Lineage:
 
     def _meetings(self) -> Iterator[Meeting]:
         """From the last value to the first, so that it is known which ones a step function sees."""
-        decisive: set[Tensor] = set()
         for value, exprs in reversed(self._expressions.items()):
             nodes = [node for node in postorder(exprs) if isinstance(node, Apply)]
             steps: list[Expr] = [node for node in nodes if node.op in STEP_FUNCTIONS and _is_on_floats(node)]
-            roots = [*steps, *(exprs if value.tensor in decisive else ())]
+            roots = [*steps, *(exprs if value.tensor in self.decisive else ())]
             seen = set(postorder(roots, skip=lambda node: isinstance(node, Reduce | Dot)))
-            decisive.update(node.tensor for node in seen if isinstance(node, Read))
+            self.decisive.update(node.tensor for node in seen if isinstance(node, Read))
             for node in (each for each in nodes if len(each.args) == 2 and _is_on_floats(each)):
                 (left, left_fed), (right, right_fed) = (_sources([arg], value.operands) for arg in node.args)
                 meeting = Meeting(value, node, (left, right), (left_fed, right_fed), node in seen)

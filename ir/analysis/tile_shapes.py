@@ -56,8 +56,8 @@ class TileShapes:
     def product_in(self, node: Expr) -> tuple[Dot, Expr | None] | None:
         """A matrix product, alone or with what it is added to."""
         match node:
-            case Dot() if self.is_matrix_product(node):
-                return node, None
+            case (Dot() as dot) | Apply("strict", (Dot() as dot,)) if self.is_matrix_product(dot):
+                return dot, None
             case Apply("add", (addend, Dot() as dot)) if self.is_matrix_product(dot):
                 return dot, addend
         return None

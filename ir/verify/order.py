@@ -66,10 +66,11 @@ def _merges(node: Apply, other_states: list[set[Expr]]) -> bool:
 
 
 def _early_fault(stage: Stage, stages: list[Stage], loop: Controller) -> str | None:
-    if not (
-        len(stage.statements) == 1 and isinstance(stage.statements[0], Assign) and isinstance(stage.values[0], Dot)
-    ):
-        return "an `early` stage fills one buffer with a plain product"
+    match stage.statements:
+        case (Assign(_, Dot() | Apply("strict", (Dot(),))),):
+            pass
+        case _:
+            return "an `early` stage fills one buffer with a plain product"
     first = next(place for place, each in enumerate(stages) if each.timing is Timing.EARLY)
     for other in (each for each in stages[first:] if each.worker == stage.worker):
         for ref in (ref for ref in other.produces if ref in stage.consumes and ref not in loop.produces):

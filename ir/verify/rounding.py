@@ -19,7 +19,7 @@ from ..analysis.lineage import Lineage, Meeting, Value, Values, is_moved, union
 from ..expr import Apply, Const, Dot, Expr, Read, Reduce, apply, positions_in
 from ..mesh import Collective
 from ..ops import COMPARISONS
-from ..types import DType
+from ..types import DType, Tensor
 from ..walk import postorder, reads_in
 
 LONGEST_REPEATED_SUM = 256  # every target can take a product of this depth in one tile, and so in one order
@@ -141,6 +141,11 @@ class Repetitions:
         for meeting in (each for each in lineage.meetings if not each.is_share):
             self._check(meeting)
 
+    @property
+    def decisive(self) -> set[Tensor]:
+        """What a comparison or another step function sees."""
+        return self._lineage.decisive
+
     def breaches(self) -> Iterator[Breach]:
         for value, meeting in (self.to_mark | self.to_store).items():
             how = "and not alike" if value in self.to_store else "without `strict`"
@@ -198,13 +203,15 @@ class Repetitions:
                 return is_outer and is_whole and not is_decisive
             case Reduce():
                 return not _adds_up(node)
+            case Apply("tanh"):
+                return not is_decisive
             case Apply(op, (first, *_)) if first.dtype is DType.F32:
                 return op in (*_ALWAYS_ALIKE, *_ALIKE_IF_STRICT) or _rounds_to(node) is not None
         return True
 
 
 def needs_mark(node: Expr) -> bool:
-    is_loose = isinstance(node, Dot) or (isinstance(node, Apply) and node.op in _ALIKE_IF_STRICT)
+    is_loose = isinstance(node, Dot) or (isinstance(node, Apply) and node.op in (*_ALIKE_IF_STRICT, "tanh"))
     return is_loose and node.dtype is DType.F32
 
 

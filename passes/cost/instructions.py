@@ -17,7 +17,7 @@ _INSTRUCTIONS: dict[str, float] = {
     **dict.fromkeys(("neg", "abs", "round_f32", "edge"), 0),
     "mul": 0.5,  # it often joins an addition
     **dict.fromkeys((*COMPARISONS, "max", "min", "where", "round_bf16", "round_f16"), 1.5),  # on half as many lanes
-    **dict.fromkeys(("finite", "strict"), 3),
+    "finite": 3,
     **dict.fromkeys(("exp", "exp2", "rsqrt", "sqrt", "floor", "to_i32", "to_f32", "unit", "binade"), 4),
     **dict.fromkeys(("div", "mix"), 10),
     **dict.fromkeys(("erf", "tanh", "log", "log2", "floordiv", "mod", "round_f8e4m3", "round_f8e5m2"), 16),
@@ -36,8 +36,8 @@ def instructions(nodes: Iterable[Expr], is_narrow: bool) -> dict[tuple[Index, ..
         match node:
             case Apply("div", (_, divisor)) if len(divisor.free) < len(node.free):
                 counts[node.free] += _BY_A_RECIPROCAL[is_narrow]
-            case Apply("add", (_, Dot())):
-                pass  # the matrix engine adds into its accumulator
+            case Apply("add", (_, Dot())) | Apply("strict", (Dot(),)):
+                pass  # the matrix engine adds into its accumulator, and has only one way to do so
             case Apply("mul", (_, Const())) if node.dtype is DType.F32:
                 pass  # it joins an addition, or the scaling of an exponent
             case Apply("floordiv" | "mod", (_, Const(int()))):

@@ -22,7 +22,7 @@ Tiles = Mapping[Axis, int]
 MODEL_ERROR = 1.1
 
 # Engines overlap, but never perfectly. This also lets a gain on an idle engine break a tie.
-_UNHIDDEN_SHARE = 0.25
+UNHIDDEN_SHARE = 0.25
 _MOST_COUNTED = 2048  # combinations of the outer tiles that bounds depend on
 
 
@@ -102,7 +102,7 @@ class Model:
                 filling += once * trips_of(loops[:-1]) if loops else 0
                 draining += 0 if loops else once
         trips = sum(map(trips_of, self._loops))
-        cell = max(busy.values()) + _UNHIDDEN_SHARE * sum(busy.values()) + trips * target.trip_seconds + filling
+        cell = max(busy.values()) + UNHIDDEN_SHARE * sum(busy.values()) + trips * target.trip_seconds + filling
         waves = math.ceil(all_trips(self._grid, tiles) / target.parallel_units)
         # Each wave's results cross the links during the next, so the faster of the two shows only once.
         sending = link_bytes / target.link_bytes_per_second / max(waves, 1) if target.link_bytes_per_second else 0

@@ -13,6 +13,7 @@ from ...ir.schedule import Engine
 from ...ir.target import Target
 from ...ir.types import Tensor
 from ...ir.walk import reads_in
+from .kernel_time import UNHIDDEN_SHARE
 
 _LONGEST_CONE = 32  # of patterns that are looked through for the sources of a value
 _PRICE_OF_GROWTH = 4  # in times its traffic, for storing a value that is larger than its sources
@@ -26,7 +27,16 @@ def is_cheaper_than_its_value(
     seconds, source_bytes = _from_sources(definition, producers, target)
     value = definition.tensor
     moves_less = (readers - 1) * source_bytes < readers * value.size_bytes
-    return moves_less and seconds <= storing_seconds(value, source_bytes, target)
+    return moves_less and seconds <= storing_seconds(value, source_bytes, target) + room_seconds(
+        definition, producers, target
+    )
+
+
+def room_seconds(definition: Definition, producers: Mapping[Tensor, Definition], target: Target) -> float:
+    """A further price on a value that far outgrows its sources. It keeps memory within a multiple of those."""
+    value, source_bytes = definition.tensor, _from_sources(definition, producers, target)[1]
+    growth = value.size_bytes / max(source_bytes, 1)
+    return 2 * value.size_bytes / target.dram_bytes_per_second * max(growth - _PRICE_OF_GROWTH, 0)
 
 
 def is_cheaper_than_a_launch(definition: Definition, producers: Mapping[Tensor, Definition], target: Target) -> bool:
@@ -43,13 +53,24 @@ def _from_sources(
     size, cone, sources = math.prod(definition.tensor.shape), [definition], Counter[Tensor]()
     for member in cone:
         for tensor, count in bytes_read(member).items():
-            if tensor not in producers or math.prod(tensor.shape) < size:
+            is_smaller = math.prod(tensor.shape) < size and not _is_of_positions(tensor, producers)
+            if tensor not in producers or is_smaller:
                 sources[tensor] = max(sources[tensor], count)
             elif producers[tensor] not in cone:
                 cone.append(producers[tensor])
         if len(cone) > _LONGEST_CONE:
             return math.inf, math.inf
     return sum(computing_seconds(each, target) for each in cone), sources.total()
+
+
+def _is_of_positions(tensor: Tensor, producers: Mapping[Tensor, Definition]) -> bool:
+    """Whether it needs no data, as a causal mask does not."""
+    cone = [tensor]
+    for each in cone:
+        if each not in producers or producers[each].reduces or len(cone) > _LONGEST_CONE:
+            return False
+        cone += producers[each].reads
+    return True
 
 
 def storing_seconds(value: Tensor, source_bytes: float, target: Target) -> float:
@@ -62,6 +83,11 @@ def computing_seconds(definition: Definition, target: Target) -> float:
     rates = {Engine.MATRIX: target.matrix_flops_per_second, Engine.VECTOR: target.vector_flops_per_second}
     work = arithmetic([definition.body]).items()
     return sum(flops * positions_in(each.indices) / rates[each.engine] for each, flops in work)
+
+
+def added_seconds(definition: Definition, target: Target) -> float:
+    """To a kernel that computes it too. Most elementwise work hides behind that kernel's traffic."""
+    return computing_seconds(definition, target) * (1 if definition.reduces else UNHIDDEN_SHARE)
 
 
 def least_seconds(definitions: Collection[Definition], traffic_bytes: int, target: Target) -> float:

@@ -18,7 +18,7 @@ from ...ir.graph import Definition, Nest
 from ...ir.target import Target
 from ...ir.types import Tensor
 from ...ir.walk import Substitution, postorder, reads_in, unused_indices
-from ..cost.recomputation import bytes_read, computing_seconds, storing_seconds
+from ..cost.recomputation import bytes_read, computing_seconds, room_seconds, storing_seconds
 
 # Limits that keep a kernel's code, and its worst case under small tiles, in bounds.
 MOST_REDUCTIONS = 24
@@ -136,11 +136,14 @@ class Group:
             return Refusal("together they would have no axis left to run in parallel")
         return self._lacks_room(other._operations, other.reads, len(other.stored))
 
-    def can_store(self, definition: Definition) -> bool:
+    def can_store(self, definition: Definition, producers: Mapping[Tensor, Definition]) -> bool:
         """Whether the nest computes the whole of a value anyway, in loops that a store can share."""
-        indices = set(definition.indices)
+        behind = [definition]  # as far as the reductions that it is a statistic of
+        for each in (each for each in behind if not each.reduces and len(behind) < _MOST_LOOKED_AHEAD):
+            behind += [producers[one] for one in each.reads if one in producers and one.axes == each.tensor.axes]
+        lacking = self._parallel.difference(definition.indices, *map(_reduced, behind))
         is_whole = any(use.positions == definition.indices for use in self._uses[definition.tensor])
-        return is_whole and self._parallel <= indices and not self.scatter
+        return is_whole and not self._is_long(positions_in(lacking)) and not self.scatter
 
     def refusal(self, definition: Definition, producers: Mapping[Tensor, Definition]) -> Refusal | None:
         """Why the nest should read this value from memory rather than compute it."""
@@ -188,7 +191,7 @@ class Group:
         seconds = computing_seconds(definition, target) + extra_bytes / target.dram_bytes_per_second
         allowance = storing_seconds(definition.tensor, sum(operands.values()), target)
         allowance += at_hand / target.dram_bytes_per_second + _UNNOTICED_SHARE * self._seconds
-        if (times - 1) * seconds > allowance:
+        if (times - 1) * seconds > allowance + room_seconds(definition, producers, target):
             return Refusal(f"computing it {times:.3g} times over would cost more than storing it")
         if (crowding - 1) * seconds > allowance:
             return Refusal(f"its reader's kernel would spread it over only {cells} of {target.parallel_units} units")

@@ -9,13 +9,13 @@ The repairs are tried from the most accurate: a value is stored once, or stored 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 import networkx as nx
 
 from ...ir.analysis.lineage import Lineage, union
 from ...ir.decisions import Decision, goes_off_chip
-from ...ir.expr import Apply, Expr, Read, apply
+from ...ir.expr import Apply, Const, Expr, Read, apply
 from ...ir.graph import Definition, Nest
 from ...ir.mesh import Collective
 from ...ir.program import Loop, Program, Step, View, all_steps, map_regions, map_steps
@@ -33,8 +33,8 @@ def reconciled(program: Program, tiled: Collection[str], to_widen: Collection[st
         remark = goes_off_chip(value.tensor.name, reason, value.span)
         program = program.with_body(_stored_once(program, value.tensor), [remark])
         lineage = Lineage(program)
-    if marked := {value.tensor for value in repetitions.to_mark}:
-        program = _redefined(program, marked, lambda each: rewrite([each.body], _marked)[each.body])
+    if repetitions.to_mark:
+        program = program.with_body(with_marks(program.body, repetitions))
         lineage = Lineage(program)
     if to_widen is not None and (wider := _wider(program, lineage, to_widen)):
         program = program.with_body(map_steps(program.body, lambda step: _retyped_step(step, wider)))
@@ -44,8 +44,22 @@ def reconciled(program: Program, tiled: Collection[str], to_widen: Collection[st
         Decision(f"'{tensor.name}' is rounded to {tensor.dtype} for every reader", each.reason, each.value.span)
         for tensor, each in breaches.items()
     )
-    rounded = _redefined(program, breaches, lambda each: apply(f"round_{each.tensor.dtype}", each.body))
-    return rounded.with_body(rounded.body, remarks) if breaches else program
+    rounded = _redefined(program.body, breaches, lambda each: apply(f"round_{each.tensor.dtype}", each.body))
+    return program.with_body(rounded, remarks) if breaches else program
+
+
+def with_marks(body: Iterable[Step], repetitions: Repetitions) -> tuple[Step, ...]:
+    """An exact quotient is dear, so a constant divisor becomes a factor where the value's type hides the difference."""
+
+    def marked(definition: Definition) -> Expr:
+        match body := definition.body:
+            case Apply("div", (x, Const(float(by)))) if definition.tensor in hidden and 2**-30 < abs(by) < 2**30:
+                body = apply("mul", x, Const(1 / by))
+        return rewrite([body], _marked)[body]
+
+    tensors = {value.tensor for value in repetitions.to_mark}
+    hidden = {each for each in tensors if each.dtype.is_narrow} - repetitions.decisive
+    return _redefined(body, tensors, marked)
 
 
 def _marked(node: Expr) -> Expr:
@@ -55,14 +69,16 @@ def _marked(node: Expr) -> Expr:
     return apply("strict", node) if needs_mark(node) else node
 
 
-def _redefined(program: Program, tensors: Collection[Tensor], body_for: Callable[[Definition], Expr]) -> Program:
+def _redefined(
+    body: Iterable[Step], tensors: Collection[Tensor], body_for: Callable[[Definition], Expr]
+) -> tuple[Step, ...]:
     def changed(step: Step) -> Step:
         if not isinstance(step, Nest):
             return step
         new = (dataclasses.replace(d, body=body_for(d)) if d.tensor in tensors else d for d in step.definitions)
         return dataclasses.replace(step, definitions=tuple(new))
 
-    return program.with_body(map_steps(program.body, changed))
+    return map_steps(body, changed)
 
 
 def _stored_once(program: Program, tensor: Tensor) -> tuple[Step, ...]:

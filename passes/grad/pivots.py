@@ -20,6 +20,7 @@ from ...ir.walk import postorder
 from .activity import is_flat
 from .derivatives import PASSING
 from .primitives import operation_of
+from .ranges import is_at_most_one
 from .tape import moved
 
 
@@ -60,7 +61,7 @@ class Pivots:
                 is_peak = isinstance(each.body, Reduce) and operation_of(each.body) in ("max", "min")
                 is_as_small = any(read in peaks and read.shape == each.tensor.shape for read in each.reads)
                 peaks.update([each.tensor] if is_peak or (is_as_small and not each.reduces) else [])
-        self.exponentials.update(each.body for each in self._homes.values() if self._is_below_its_peak(each.body))
+        self.exponentials.update(each.body for each in self._homes.values() if is_at_most_one(each.body, self._homes))
         for peak in peaks.difference(results):
             known: dict[Expr, _Rate | None] = {}
             if self._cancels(peak, known):
@@ -68,25 +69,6 @@ class Pivots:
                 self.exponentials.update(
                     node for node in known if isinstance(node, Apply) and node.op in ("exp", "exp2")
                 )
-
-    def _is_below_its_peak(self, body: Expr) -> bool:
-        """exp(x - max(x)) is at most 1, whether that peak cancels or not. It may be replaced where it is infinite."""
-        match body:
-            case Apply("exp", (Apply("sub", (x, peak)),)):
-                while not isinstance(peak, Reduce):
-                    match peak:
-                        case Apply("stop_gradient", (inner,)):
-                            peak = inner
-                        case Apply("where", (test, _, inner)) if inner.dtype.is_float and test is apply(
-                            "eq", inner, Const(-math.inf)
-                        ):
-                            peak = inner
-                        case Read(tensor, args) if tensor in self._homes and args == self._homes[tensor].indices:
-                            peak = self._homes[tensor].body
-                        case _:
-                            return False
-                return operation_of(peak) == "max" and peak.args == (x,)
-        return False
 
     def _cancels(self, tensor: Tensor, known: dict[Expr, _Rate | None]) -> bool:
         """Follows its rate forwards, until nothing has one. `known` is given those of the nodes on its way."""

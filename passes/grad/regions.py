@@ -27,8 +27,11 @@ from .sweep import Sweep
 from .tape import Tape, whole
 
 
-def pull_back(sweep: Sweep, steps: Sequence[Step], given: Sequence[tuple[Tensor, Cotangent]]) -> None:
-    """From the cotangents that are `given` for the region's results, leaves the sweep with those of what it reads."""
+def pull_back(sweep: Sweep, steps: Sequence[Step], given: Sequence[tuple[Tensor, Cotangent]]) -> list[Step]:
+    """From the cotangents that are `given` for the region's results, leaves the sweep with those of what it reads.
+
+    Returns the steps that run forwards.
+    """
     tape, start = sweep.tape, len(sweep.tape.steps)
     saving: dict[Step, tuple[Loop, list[Tensor]]] = {}
     for step in steps:
@@ -57,6 +60,7 @@ def pull_back(sweep: Sweep, steps: Sequence[Step], given: Sequence[tuple[Tensor,
             through_scatter(sweep, step)
         elif isinstance(step, Nest) and step.writes[0] not in pivots.found:
             sweep.through_definition(step.definitions[0])
+    return forward
 
 
 def _saving(tape: Tape, loop: Loop) -> tuple[Loop, list[Tensor]]:

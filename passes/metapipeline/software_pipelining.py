@@ -69,9 +69,11 @@ def _most_first(loop: Controller, shapes: TileShapes) -> Iterator[Controller]:
 
 
 def _row_bytes(loop: Controller, shapes: TileShapes) -> int:
-    """Of one row of the early results, the states, and what is handed to the late stages."""
+    """Of one row of the states, what is handed to the late stages, and the products that are needed meanwhile."""
     early = [ref for each in loop.timed(Timing.EARLY) for ref in each.produces]
-    held = (*early, *(ref for ref in loop.handed if ref not in shapes.bulk_loads), *loop.produces)
+    beside = {ref for each in loop.stages if not {*early}.isdisjoint(each.consumes) for ref in each.consumes}
+    products = [ref for each in loop.stages if each.engine is Engine.MATRIX for ref in each.produces if ref in beside]
+    held = {*early, *products, *(ref for ref in loop.handed if ref not in shapes.bulk_loads), *loop.produces}
     return sum(
         ref.stored.size_bytes * math.prod(shapes.tiles[index] for index in ref.indices if index is not shapes.rows)
         for ref in held

@@ -24,6 +24,7 @@ from ...ir.target import Target
 from ...ir.types import Names
 from ...ir.walk import postorder, refs_in, replace
 from .loops import Block, LoopBuilder
+from .ordering import with_operands_together
 
 
 class StageCutter:
@@ -40,7 +41,8 @@ class StageCutter:
 
     def controller(self, block: Block) -> Controller:
         """Its ranges have tiles of 1 for now: the stages are the same at any size."""
-        runs = _runs(block.body if self._has_matrices else _own_loads_first(block))
+        items = block.body if self._has_matrices else _own_loads_first(block)
+        runs = _runs(with_operands_together(items) if self._has_matrices and self._target.ordering else items)
         if self._target.streams_tiles:
             runs = [part for run in runs for part in (self._passes(run) if isinstance(run, list) else [run])]
         labels = self._hand_over([run for run in runs if isinstance(run, list) and engine_for(run[0]) is Engine.VECTOR])

@@ -19,6 +19,7 @@ from jax.extend.mlir.dialects import func, vector
 from jaxlib.mlir.dialects import llvm
 
 from ....evaluator import Array
+from ...common.scalars import rounded
 from .elements import is_interpreted, lanes
 from .scalars import float_divmod
 
@@ -44,6 +45,13 @@ def quotient(layout: Any, x: Array, y: Array, reciprocal: Array | None = None) -
     if reciprocal is None:
         return _for_each_element(functools.partial(_ptx, "div.rn.f32 $0, $1, $2;"), layout, x, y)
     return _for_each_element(functools.partial(_ptx, _CORRECTED_PRODUCT), layout, x, y, reciprocal)
+
+
+def product(layout: Any, x: Array, y: Array) -> Array:
+    """Rounded, where Mosaic's own may be fused with an addition."""
+    if is_interpreted():
+        return rounded(x * y)
+    return _for_each_element(functools.partial(_ptx, "mul.rn.f32 $0, $1, $2;"), layout, x, y)
 
 
 def remainder(layout: Any, x: Array, y: Array) -> Array:

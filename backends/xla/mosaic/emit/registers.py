@@ -22,7 +22,7 @@ from ....evaluator import Array, Tile, Window
 from ...common.scalars import REDUCERS
 from ...common.stages import edges_in, without_edges
 from ..plan import Plan
-from .instructions import WRITTEN_OUT, quotient
+from .instructions import WRITTEN_OUT, product, quotient
 from .layouts import Layouts, columns_of
 from .rewrites import as_exponential, as_multiply_add, in_base_two
 from .scalars import MOSAIC_OPERATIONS, ROUGH_OPERATIONS, natural_divmod
@@ -36,10 +36,11 @@ class Registers(Layouts):
     ) -> None:
         self._products: dict[Ref, Tile] = {}
         super().__init__(plan, windows, ChainMap(self._products, refs), interior is True)
-        self.operations = ROUGH_OPERATIONS if plan.shortcuts.is_narrow else MOSAIC_OPERATIONS
+        self.operations = ROUGH_OPERATIONS if plan.shortcuts.has_rough_functions else MOSAIC_OPERATIONS
         self._is_interior = None if isinstance(interior, bool) else interior  # if that is known only at run time
         self._masks: dict[Expr, Expr] = {}  # the conditions with edges, by the names that stand in for them
         self._contracted: set[Expr] = set()  # the products that are meant to join a multiply-add
+        self._strict: set[Expr] = set()  # those that must not
         self._rough: set[Expr] = set()  # the quotients and powers that need not be exact
 
     def rewritten(self, values: list[Expr]) -> list[Expr]:
@@ -49,6 +50,9 @@ class Registers(Layouts):
             if isinstance(node, Apply) and node.op in ("div", "pow") and self.plan.shortcuts.hides(node):
                 self._rough.add(new[node])
             new[node] = self._cheaper(new[node])
+            match new[node]:
+                case Apply("strict", (Apply("mul") as inner,)) if self.dims(inner.free):
+                    self._strict.add(inner)
         return [new[value] for value in values]
 
     def _with_mask_put_off(self, node: Expr) -> Expr:
@@ -107,6 +111,10 @@ class Registers(Layouts):
             return Tile((), None)
         if isinstance(node, Apply) and node.args[0] in self._masks:
             return self._masked(node, *args[1:])
+        if node in self._strict:
+            return Tile(dims := self.dims(node.free), product(*self._side_by_side(args, dims)))
+        if isinstance(node, Apply) and node.op == "strict" and node.args[0] in self._strict:
+            return args[0]
         if isinstance(node, Apply) and node.op == "div":
             return self.settled(node, self._divided(node, *args))
         match node:
@@ -165,10 +173,10 @@ class Registers(Layouts):
         return [best, jnp.min(jnp.where(has_it, positions, LARGEST_SIZE), axis=axes)]
 
     def dot(self, precision: DType, left: Tile, right: Tile, over: tuple[Index, ...]) -> Tile:
-        product = self.apply("mul", [left, right])
-        axes = tuple(product.dims.index(index) for index in over)
-        kept = tuple(index for index in product.dims if index not in over)
-        return Tile(kept, jnp.sum(product.array, axis=axes) if axes else product.array)
+        terms = self.apply("mul", [left, right])
+        axes = tuple(terms.dims.index(index) for index in over)
+        kept = tuple(index for index in terms.dims if index not in over)
+        return Tile(kept, jnp.sum(terms.array, axis=axes) if axes else terms.array)
 
     def _divided(self, node: Apply, dividend: Tile, divisor: Tile) -> Tile:
         """Where many elements have one divisor, they share its reciprocal."""
@@ -221,6 +229,8 @@ class Registers(Layouts):
         """A sum of products goes into one accumulator, with no wait between them."""
         dims, dots = self.dims(dot.free), [dot]
         while addend is not None and addend.free == dot.free and (earlier := self.plan.shapes.product_in(addend)):
+            if isinstance(addend, Apply) and addend.op == "strict":  # it must have the bits that it has alone
+                break
             dots, addend = [earlier[0], *dots], earlier[1]
 
         def into(accumulator: Any) -> None:

@@ -23,7 +23,10 @@ class Shortcuts:
         statements = [each for stage in kernel.stages for each in stage.statements]
         nodes = list(postorder(each.value for each in statements))
         operations = {node.op for node in nodes if isinstance(node, Apply)}
-        self.is_narrow = all(tensor.dtype.is_narrow for tensor in kernel.writes)
+        is_narrow = all(tensor.dtype.is_narrow for tensor in kernel.writes)
+        marked = {node.args[0] for node in nodes if isinstance(node, Apply) and node.op == "strict"}
+        # Another kernel must get the same bits from a function that is marked, whatever its own results are.
+        self.has_rough_functions = is_narrow and not any(getattr(each, "op", None) == "tanh" for each in marked)
         self.may_approximate = operations.isdisjoint(_TOO_INEXACT)
 
         self._flow = nx.DiGraph((each.value, each.target) for each in statements if not isinstance(each, Store))
@@ -32,7 +35,7 @@ class Shortcuts:
         self._reduced = self._reached_from([node for node in nodes if isinstance(node, Reduce)])
         rough = [node for node in nodes if isinstance(node, Apply) and node.op in ("div", "pow")]
         # Two sweeps that compute one value must do so alike, so all that share a divisor or a base go the same way.
-        seen = {_kind(node) for node in rough if not self.is_narrow or self._is_seen(node)}
+        seen = {_kind(node) for node in rough if not is_narrow or self._is_seen(node)}
         self._hidden = {_kind(node) for node in rough} - seen
 
         # An error that is common to a row's weights cancels, if one sweep both applies them and adds them up.
