@@ -113,7 +113,7 @@ class Executable(Protocol):
 
 
 class Pullback(Protocol):
-    """The two passes that give the gradients of the inputs at the places `wrt`. Cotangents go by their results' numbers."""
+    """The two passes for the gradients of the inputs at the places `wrt`. Cotangents go by their results' numbers."""
 
     def forward(self, arrays: Sequence[Any], wrt: Sequence[int]) -> Sequence[Any]: ...
 

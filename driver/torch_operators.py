@@ -19,6 +19,7 @@ from ..ir.types import DType
 from .arguments.arrays import Array
 from .arguments.binding import bind
 from .function import Function
+from .loading import SavedProgram
 from .pullbacks import Pullbacks
 
 _FUNCTIONS = weakref.WeakValueDictionary[str, Function]()
@@ -27,7 +28,7 @@ _FUNCTIONS = weakref.WeakValueDictionary[str, Function]()
 def layer(given: Function) -> Callable[..., Any]:
     key, function = uuid.uuid4().hex, given._without_donations()
     _FUNCTIONS[key], parameters = function, tuple(each.name for each in function._parameters)
-    count = len(function._program.results)
+    count = _result_count(function)
 
     def call(*positional: Any, **named: Any) -> Any:
         names = [*parameters[: len(positional)], *named]
@@ -44,7 +45,7 @@ def layer(given: Function) -> Callable[..., Any]:
 
 @torch.library.custom_op("headrace::forward", mutates_args=())
 def _forward(tensors: list[torch.Tensor], key: str, names: str, wrt: list[int]) -> list[torch.Tensor]:
-    """The results, and then the further values that are saved for the gradients of the `tensors` at the places `wrt`."""
+    """The results, and then what else is saved for the gradients of the `tensors` at the places `wrt`."""
     known, arrays = _prepared(tensors, key, names)
     outputs = known.pullback.forward(arrays, _places(key, names, wrt)) if wrt else known.executable(arrays)
     return [from_jax(each).to(_device(tensors)) for each in outputs]
@@ -104,7 +105,7 @@ def _save(ctx: Any, inputs: tuple[list[torch.Tensor], str, str, list[int]], outp
 
 def _gradients(ctx: Any, cotangents: list[torch.Tensor | None]) -> tuple[list[torch.Tensor | None], None, None, Any]:
     count, held = len(ctx.names.split()), list(ctx.saved_tensors)
-    results = cotangents[: len(ctx.function._program.results)]
+    results = cotangents[: _result_count(ctx.function)]
     given = {number: each for number, each in enumerate(results) if each is not None}
     gradients = _backward(held[:count], held[count:], [*given.values()], ctx.key, ctx.names, ctx.wrt, [*given])
     return list(map(dict(zip(ctx.wrt, gradients, strict=True)).get, range(count))), None, None, None
@@ -116,6 +117,11 @@ _forward.register_autograd(_gradients, setup_context=_save)
 def _device(tensors: list[torch.Tensor]) -> torch.device:
     """A scalar may be on the CPU beside tensors that are not."""
     return max((each.device for each in tensors), key=lambda each: each.type != "cpu", default=torch.device("cpu"))
+
+
+def _result_count(function: Function) -> int:
+    loaded = function._program
+    return len(loaded.program.outputs if isinstance(loaded, SavedProgram) else loaded.results)
 
 
 def _places(key: str, names: str, wrt: list[int]) -> list[int]:

@@ -159,7 +159,7 @@ def _is_a_copy(step: Step) -> bool:
 
 
 def _tables(definitions: Iterable[Definition]) -> set[Tensor]:
-    """Values for all pairs, as scores are: a shallow product that outgrows its operands, and what is as large after it."""
+    """Values for all pairs, as scores are: what outgrows its operands, bar a deep product, and what follows."""
     tables = set[Tensor]()
     for each in definitions:
         size, operands = positions_in(each.indices), [math.prod(read.shape) for read in each.reads]

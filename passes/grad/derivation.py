@@ -33,7 +33,7 @@ def derive(program: Program, wrt: Sequence[Tensor], of: Collection[Tensor]) -> D
     if program.after != "parse":
         message = f"'{program.name}' has been through '{program.after}', and only a program as written has gradients"
         raise Error(message, program.span, "differentiate its source, or its IR after 'parse'")
-    taken, seeds = [each.name for each in program.inputs], {}
+    taken, seeds = [each.name for each in program.inputs], dict[Tensor, Tensor]()
     for number, result in enumerate(program.outputs):
         if result.dtype.is_float:
             taken.append(name := cotangent_name(number, taken))

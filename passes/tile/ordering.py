@@ -1,6 +1,6 @@
 """Orders a loop's statements so that operands which share their work are made in one vector stage.
 
-before:  s = dot;  p = exp(s);  v += dot(p);  g = dot;  d = exp(s) * g;  k += dot(d)       exp(s) is held across two products
+before:  s = dot;  p = exp(s);  v += dot(p);  g = dot;  d = exp(s) * g;  k += dot(d)     exp(s) outlives two products
 after:   s = dot;  g = dot;  p = exp(s);  d = exp(s) * g;  v += dot(p);  k += dot(d)
 """
 
@@ -49,7 +49,7 @@ def _work_in(statement: Assign) -> set[Expr]:
 
 
 def _needed(statement: Assign, before: Sequence[_Item]) -> list[_Item] | None:
-    """The loads and products among these that it reads. None, unless a product lies between and they can all go first."""
+    """The loads and products among these that it reads, if a product lies between and they can all go first."""
     wanted, needed = set(refs_in([statement.value])), list[_Item]()
     for each in reversed(before):
         if isinstance(each, Block):

@@ -17,7 +17,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 
 from ...ir.analysis.limits import is_atomic
-from ...ir.expr import Const, Index, Read, apply, free_in, indices_of
+from ...ir.expr import Const, Expr, Index, Read, apply, free_in, indices_of
 from ...ir.graph import Definition, Nest, Scatter
 from ...ir.packing import pack
 from ...ir.schedule import Control, Controller, Kernel
@@ -59,7 +59,8 @@ def in_any_order(nest: Nest, names: Names, nest_names: Names) -> Iterator[Nest]:
 
 def _race(tensor: Tensor, scatter: Scatter, looped: list[Index], name: str) -> tuple[Nest, Scatter]:
     """The nest that finds the last update for each place, and the scatter without the others."""
-    computed = [each for each in scatter.positions if not isinstance(each, Index)] or [scatter.positions[0]]
+    computed: list[Expr] = [each for each in scatter.positions if not isinstance(each, Index)]
+    computed = computed or [scatter.positions[0]]
     needed = free_in(computed)
     places = [place for place, each in enumerate(scatter.positions) if each in (*computed, *needed)]
     last = Tensor(name, DType.I32, tuple(tensor.axes[place] for place in places))

@@ -95,3 +95,30 @@ def test_forward_mode_is_refused_and_so_is_what_is_no_tensor():
 
 def test_a_large_integer_for_a_float_keeps_its_value():
     assert hr.to_torch(hr.jit(hr.parse("def f(x: f32) -> f32:\n    return x / 2\n")))(2**40).item() == 2**39
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_results_on_a_side_stream_outlive_later_calls():
+    """The stream is held up while it has yet to read a result, whose memory JAX then wants back."""
+    layer, side = hr.to_torch(hr.jit(hr.load("softmax"))), torch.cuda.Stream()
+    x, other = (torch.randn(1024, 4096, device="cuda") for _ in range(2))
+    expected = torch.softmax(2 * x, -1)
+    layer(x), torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(10**8)
+        result = layer(2 * x)
+        assert not side.query()  # the host has not waited
+        torch.cuda._sleep(10**8)
+        copy = result.clone()
+    del result
+    for _ in range(8):
+        layer(other)
+    torch.cuda.synchronize()
+    torch.testing.assert_close(copy, expected)
+
+
+def test_saved_ir_is_a_layer_too():
+    saved = hr.parse(hr.jit(hr.load("softmax"), sizes={"rows": 1, "cols": 2}).lower().ir("parse"))
+    x = torch.zeros(1, 2, requires_grad=True)
+    hr.to_torch(hr.jit(saved))(x)[0, 0].backward()
+    assert x.grad.tolist() == [[0.25, -0.25]]

@@ -7,6 +7,7 @@ import os
 
 import headrace as hr
 import jax
+import jax.numpy as jnp
 import pytest
 from headrace.backends.reference.interpreter import interpret
 from headrace.backends.reference.meaning import evaluate
@@ -24,7 +25,7 @@ from hypothesis import HealthCheck, assume, event, given, seed, settings
 from hypothesis import strategies as st
 from judge import judged
 from programs import AXES, programs
-from support import assert_agrees, draw_inputs, graph, scheduled
+from support import as_tuple, assert_agrees, draw_inputs, graph, scheduled
 
 COUNT = int(os.environ.get("HEADRACE_PROGRAMS", "30"))
 SEED = int(os.environ.get("HEADRACE_SEED", "0"))
@@ -110,6 +111,23 @@ def test_the_back_ends_give_the_gradients(generated):
     program, arrays = well_conditioned(backward.elaborate())
     for backend in ("xla", "rdu"):
         assert_agrees(hr.jit(backward, backend, **generated.options)(*arrays), program, arrays)
+
+
+@pytest.mark.thorough
+@seeded(COUNT)
+@given(programs())
+def test_jax_gets_them_from_two_passes_that_run_apart(generated):
+    loaded = hr.parse(generated.text)
+    program, arrays = well_conditioned(hr.grad(loaded).elaborate())
+    count, function = len(loaded.parameters), hr.jit(loaded, **generated.options)
+    places = [place for place, each in enumerate(program.inputs[:count]) if each in program.wrt]
+
+    def of_floats(*floats):
+        given = dict(enumerate(arrays[:count])) | dict(zip(places, floats, strict=True))
+        return [each for each in as_tuple(function(*given.values())) if jnp.issubdtype(each.dtype, jnp.floating)]
+
+    _, pull_back = jax.vjp(of_floats, *(arrays[each] for each in places))
+    assert_agrees(pull_back(arrays[count:]), program, arrays)
 
 
 @st.composite

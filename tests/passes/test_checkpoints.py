@@ -29,7 +29,9 @@ def test_the_two_passes_give_the_gradients(body):
     chosen = checkpoints(program := form(body).elaborate(), CPU)
     whole, backward = differentiate(program, program.inputs[:2]), chosen.backward(program.outputs)
     verify(chosen.forward), verify(backward)
-    *inputs, cotangent = arrays = [(np.round(8 * each) / 8).astype(each.dtype) for each in draw_inputs(whole)]  # ties survive saving
+    *inputs, cotangent = arrays = [
+        (np.round(8 * each) / 8).astype(each.dtype) for each in draw_inputs(whole)
+    ]  # ties survive saving
     outputs = evaluate(chosen.forward, inputs)
     assert_agrees(outputs[:1], program, inputs)
     assert_agrees(evaluate(backward, [*inputs, *(outputs[each] for each in chosen.places), cotangent]), whole, arrays)
@@ -42,6 +44,7 @@ def test_three_sigmoids_take_five_accesses(target):
     assert sum(program_cost(each).dram_bytes for each in passes) == 5 * program.inputs[0].size_bytes
 
 
+@pytest.mark.thorough
 @targets
 @pytest.mark.parametrize("name", VARIANTS)
 def test_attention_saves_a_few_numbers_a_row_and_stays_linear(name, target):
@@ -55,7 +58,11 @@ def test_attention_saves_a_few_numbers_a_row_and_stays_linear(name, target):
 def test_the_term_of_each_row_comes_from_the_result(name):
     """So of the five products, none is needed by a sum along the keys."""
     program = graph(variant(name))
-    homes = {each.tensor: each for nest in checkpoints(program, HOPPER).backward(program.outputs).nests for each in nest.definitions}
+    homes = {
+        each.tensor: each
+        for nest in checkpoints(program, HOPPER).backward(program.outputs).nests
+        for each in nest.definitions
+    }
     rows = [each for each in homes.values() if each.reduces and [axis.name for axis in each.tensor.axes] == ["g", "s"]]
     assert any(index.axis.name == "e" for each in rows for index in each.body.over)
     assert not any(index.axis.name == "t" for each in rows if each.tensor.dtype.is_float for index in each.body.over)
@@ -67,6 +74,7 @@ def test_the_rewritten_products_keep_the_slope(name):
     assert judged(hr.parse(variant(name, 7, 7, 3, 2))) >= 3
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("fuse", [True, False])
 @pytest.mark.parametrize("name", ["causal", "a bias for each key"])
 def test_huge_scores_meet_the_peak_that_was_saved(name, fuse):

@@ -206,3 +206,8 @@ def f(score: f32[edge, head], to: i32[edge]) -> f32[edge, head]:
     return e / Gather(Scatter(add, full(0.0, (node, head)), to, e, node), to, node)"""
     explained = " ".join(hr.jit(hr.parse(text), target="hopper").lower().explain().split())
     assert "_start_flat' goes off chip: the scatter into" in explained and "gave no reason" not in explained
+
+
+@pytest.mark.thorough
+def test_a_product_is_stored_in_its_readers_order():
+    assert any("is stored as [image, patch, model]" in each.text for each in planned("mixer_block").remarks)

@@ -9,6 +9,7 @@ from headrace.backends.xla.targets import HOPPER, TPU
 from headrace.driver.measure.agreement import worst_error
 from headrace.ir.analysis.counts import program_cost
 from headrace.ir.analysis.limits import beyond_limits
+from headrace.passes.fuse import transposition
 from support import assert_agrees, draw_inputs, example, graph, scheduled
 
 UNPARTED = dataclasses.replace(HOPPER, limits=None)
@@ -129,3 +130,31 @@ def test_a_small_llama_spreads_every_projection_over_the_gpu(sizes, kv):
     projections = [kernel for kernel in kernels if weights & {each.name for each in kernel.reads}]
     assert len(projections) == 4
     assert all(kernel.top.trips >= HOPPER.parallel_units for kernel in projections)
+
+
+MIXING = """axis b = 64, p = 196, m = 768, n = 384
+def f(x: bf16[b, p, m], up: bf16[p, n], down: bf16[n, p]) -> bf16[b, p, m]:
+    return layernorm(x + MM(gelu(MM(x, up, p)), down, n), m)
+"""
+
+
+def test_a_transposed_value_keeps_its_meaning(monkeypatch):
+    monkeypatch.setattr(transposition, "MODEL_ERROR", 0)
+    arrays = draw_inputs(program := graph(MIXING, sizes={"b": 2, "p": 300, "m": 640, "n": 8}))
+    schedule = scheduled(program, HOPPER)
+    assert any("is stored as" in each.text for each in schedule.remarks)
+    assert_agrees(interpret(schedule, arrays, HOPPER)[0], program, arrays)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "s = MM(x, y, d)\n    return MM(softmax(s, t), y, t), logsumexp(s, t)",
+        "scale = rsqrt(mean(x * x, d))\n    return x * scale, scale",
+    ],
+)
+@pytest.mark.parametrize("width", [128, 256])
+def test_a_statistic_of_each_row_is_stored_by_the_kernel_of_those_rows(body, width):
+    head = "def f(x: bf16[s, d], y: bf16[t, d]) -> (bf16[s, d], f32[s]):"
+    text = f"axis s = 32768, t = 4096, d = {width}\n{head}\n    {body}\n"
+    assert len(scheduled(graph(text), HOPPER).kernels) == 1

@@ -1,5 +1,6 @@
 """Generated GPU kernels: lowered for CUDA without a GPU, and run on one or in Mosaic's race-detecting interpreter."""
 
+import math
 import re
 
 import headrace as hr
@@ -498,3 +499,13 @@ def test_offsets_past_2_to_the_31():
     x = jax.random.normal(jax.random.key(0), (80_000, 36_864), jax.numpy.bfloat16)
     out = hr.jit(hr.parse(example("softmax")), types={"x": "bf16", "out0": "bf16"})(x)
     np.testing.assert_allclose(np.float32(out[-1]), jax.nn.softmax(np.float32(x[-1])), rtol=1e-2)
+
+
+@runs
+@pytest.mark.parametrize("name", ["erf", "tanh"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("f32", 1.5e-6), ("bf16", 5e-3)])
+def test_a_function_keeps_its_digits_at_every_magnitude(name, dtype, tolerance):
+    sizes = np.concatenate([np.geomspace(1e-30, 1e30, 256), np.linspace(0, 6, 767), [np.inf]])
+    x = np.concatenate([sizes, -sizes, np.full(128, np.nan)]).astype(np.float32)
+    found = run_generated(f"axis n = {len(x)}\ndef f(x: f32[n]) -> {dtype}[n]:\n    return {name}(x)\n", [x])
+    np.testing.assert_allclose(np.asarray(found, np.float64), [getattr(math, name)(each) for each in x], rtol=tolerance)

@@ -159,3 +159,8 @@ def test_the_terms_that_can_meet_are_never_undercounted(size, digits):
     tensor = Tensor("y", DType.F32, tuple(Axis(f"a{place}", radix) for place, (_, radix) in enumerate(digits)))
     most = max(Counter(tuple(n // stride % radix for stride, radix in digits) for n in range(size)).values())
     assert most <= terms_of(Combine(tensor, (index,), Const(1.0), "add", tuple(positions))) <= 2 * most
+
+
+def test_positions_are_computed_where_they_are_used():
+    schedule = scheduled(graph(scatter(OTHERS["positions from floats"], tokens=500)), HOPPER)
+    assert not any(tensor.dtype is DType.I32 for kernel in schedule.kernels for tensor in kernel.writes)
