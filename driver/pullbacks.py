@@ -40,7 +40,7 @@ class Pullbacks:
 
     def saved(self, outputs: Sequence[Array], wrt: Sequence[int]) -> list[Array]:
         """Those of the forward pass's that the backward pass takes."""
-        return [outputs[each] for each in self.checkpoints(wrt).places]
+        return [outputs[each] for each in self.checkpoints(wrt).kept]
 
     def backward(
         self, arrays: Sequence[Array], saved: Sequence[Array], wrt: Sequence[int], cotangents: Mapping[int, Array]

@@ -98,7 +98,7 @@ def _save(ctx: Any, inputs: tuple[list[torch.Tensor], str, str, list[int]], outp
     """A result that the backward pass has no use for is not held, and may be changed in place."""
     tensors, ctx.key, ctx.names, ctx.wrt = inputs
     ctx.function = _FUNCTIONS[ctx.key]  # the layer may be gone by the backward pass
-    needed = _pullback(tensors, ctx.key, ctx.names).checkpoints(_places(ctx.key, ctx.names, ctx.wrt)).places
+    needed = _pullback(tensors, ctx.key, ctx.names).checkpoints(_places(ctx.key, ctx.names, ctx.wrt)).kept
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*tensors, *(output[each] for each in needed))
 

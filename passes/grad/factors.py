@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from ...ir.expr import Apply, Const, Expr, Read, apply, apply_all
 from ...ir.graph import Definition
 from ...ir.program import Step, is_plain_nest
-from ...ir.types import Tensor
+from ...ir.types import DType, Tensor
 from .cotangents import ZERO
 from .derivatives import PASSING
 from .tape import moved
@@ -48,7 +48,8 @@ def homes_in(steps: Iterable[Step]) -> dict[Tensor, Definition]:
     return {each.tensor: each for step in steps if is_plain_nest(step) for each in step.definitions}
 
 
-def factors_of(value: Expr, homes: Homes) -> Factors:
+def factors_of(value: Expr, homes: Homes, precision: DType) -> Factors:
+    """For a product of that `precision`, which makes a cast to its own type needless."""
     found, pending, steps = Factors(), [(value, 1)], 0
     while pending:
         (node, power), steps = pending.pop(), steps + 1
@@ -65,7 +66,7 @@ def factors_of(value: Expr, homes: Homes) -> Factors:
             case Apply("where", (mask, Const(0.0), inner)) if power > 0:
                 found.masks |= dict.fromkeys(conjuncts(apply("not", mask), homes))
                 pending.append((inner, power))
-            case Apply(op, (inner,)) if op in PASSING:
+            case Apply(op, (inner,)) if op in ("strict", "round_f32", f"round_{precision}"):
                 pending.append((inner, power))
             case Read() as other if other is not node:
                 pending.append((other, power))

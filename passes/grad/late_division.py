@@ -3,7 +3,8 @@
 before:  p = e / total;  y = MM(p, v, j)                 backwards, every element of e meets total, twice
 after:   y = MM(e, v, j) / total                         backwards, only d_y does
 
-Only an operand that is then at most 1 is left undivided. In f16, d_y / total could underflow, so such products stay.
+The operand must then be at most 1, and under no mask, which might be there to hide a total of 0. In f16, d_y / total
+could underflow, so such products stay as they are.
 """
 
 from __future__ import annotations
@@ -37,10 +38,10 @@ def _divided_late(tape: Tape, product: Definition, homes: Homes) -> Expr:
     if not isinstance(dot := product.body, Dot) or not dot.is_matrix or dot.precision not in (DType.BF16, DType.F32):
         return dot
     for place, operand in enumerate(dot.args):
-        factors = factors_of(operand, homes)
+        factors = factors_of(operand, homes, dot.precision)
         is_bounded = factors.above and all(is_at_most_one(each, homes) for each in factors.above)
         is_of_rows = factors.below and all({*dot.over}.isdisjoint(each.free) for each in factors.below)
-        if isinstance(operand, Read) and is_bounded and is_of_rows:
+        if isinstance(operand, Read) and is_bounded and is_of_rows and not factors.masks:
             rest, like, name = (
                 dataclasses.replace(factors, below=Counter()).product,
                 operand.tensor,

@@ -14,6 +14,7 @@ import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from ...ir.errors import Span
 from ...ir.expr import Dot, Expr, Read, Reduce, apply, apply_all, positions_in
 from ...ir.graph import Definition, Nest
 from ...ir.program import Step, is_plain_nest
@@ -35,7 +36,7 @@ def with_cheaper_products(tape: Tape, forward: list[Step], backward: list[Step])
         if is_plain_nest(step):
             (old,) = step.definitions
             if isinstance(old.body, Dot):
-                operands = tuple(_masked(tape, each, old, homes) for each in old.body.args)
+                operands = tuple(_masked(tape, each, old.body, old.span, homes) for each in old.body.args)
                 body: Expr = Dot(old.body.precision, old.body.over, operands)
             else:
                 body = next(_reassociated(tape, old, homes, products), old.body)
@@ -43,14 +44,14 @@ def with_cheaper_products(tape: Tape, forward: list[Step], backward: list[Step])
         tape.steps.append(step)
 
 
-def _masked(tape: Tape, operand: Expr, reader: Definition, homes: Homes) -> Expr:
-    factors = factors_of(operand, homes)
+def _masked(tape: Tape, operand: Expr, product: Dot, span: Span | None, homes: Homes) -> Expr:
+    factors = factors_of(operand, homes, product.precision)
     found = filter(None, (mask_under(each, homes) for each in factors.above))
     masks = [mask for mask in found if not factors.masks.keys() >= {*conjuncts(mask, homes)}]
     if not (masks and isinstance(operand, Read)):
         return operand
     value, like = apply("where", apply_all("and", masks), operand, ZERO), operand.tensor
-    return tape.pattern(f"{like.name}_masked", like.dtype, value, operand.free, reader.span)
+    return tape.pattern(f"{like.name}_masked", like.dtype, value, operand.free, span)
 
 
 def _reassociated(
@@ -58,7 +59,7 @@ def _reassociated(
 ) -> Iterator[Expr]:
     if not (isinstance(total.body, Reduce) and len(total.body.args) == 1 and operation_of(total.body) == "add"):
         return
-    over, terms = set(total.body.over), factors_of(total.body.args[0], homes)
+    over, terms = set(total.body.over), factors_of(total.body.args[0], homes, DType.F32)
     for factor in terms.above:
         if not isinstance(inner := written_out(factor, homes), Dot) or positions_in(inner.over) > positions_in(over):
             continue
@@ -67,7 +68,7 @@ def _reassociated(
             for known in products.get(shared, ()) if over.isdisjoint(cotangent.free) else ():
                 assert isinstance(known.body, Dot)
                 weights = known.body.args[known.body.args[0] is shared]
-                left = rest.over(factors_of(weights, homes))
+                left = rest.over(factors_of(weights, homes, known.body.precision))
                 is_alike = set(known.body.over) == over and set(inner.over).isdisjoint(total.body.args[0].free)
                 if is_alike and left and over.isdisjoint(left.product.free):
                     row, name = apply("mul", cotangent, Read(known.tensor, known.indices)), f"{total.tensor.name}_row"

@@ -7,6 +7,7 @@ import pytest
 from attention_variants import VARIANTS, variant
 from headrace.backends.reference.meaning import evaluate
 from headrace.backends.xla.targets import CPU, HOPPER
+from headrace.driver.measure.agreement import worst_error
 from headrace.ir.analysis.counts import program_cost
 from headrace.ir.expr import Dot
 from headrace.ir.verify import verify
@@ -14,7 +15,7 @@ from headrace.ir.walk import postorder
 from headrace.passes.grad import differentiate
 from headrace.passes.grad.checkpoints import Checkpoints
 from judge import judged
-from support import assert_agrees, draw_inputs, example, graph, scheduled
+from support import as_tuple, assert_agrees, draw_inputs, example, graph, scheduled
 from test_gradients import FORMS, form
 
 targets = pytest.mark.parametrize("target", [CPU, HOPPER], ids=lambda each: each.name)
@@ -34,7 +35,7 @@ def test_the_two_passes_give_the_gradients(body):
     ]  # ties survive saving
     outputs = evaluate(chosen.forward, inputs)
     assert_agrees(outputs[:1], program, inputs)
-    assert_agrees(evaluate(backward, [*inputs, *(outputs[each] for each in chosen.places), cotangent]), whole, arrays)
+    assert_agrees(evaluate(backward, [*inputs, *(outputs[each] for each in chosen.kept), cotangent]), whole, arrays)
 
 
 @targets
@@ -88,3 +89,34 @@ def test_huge_scores_meet_the_peak_that_was_saved(name, fuse):
 def test_explain_says_what_is_saved():
     text = hr.jit(hr.grad(hr.load("attention"))).lower().explain()
     assert "'total' is saved" in text and "is saved (it is a result)" in text and "'e' is computed again" in text
+
+
+_DELICATE = """axis s = 24, t = 24, d = 8
+def f(q: {dtype}[s, d], k: {dtype}[t, d], v: {dtype}[t, d]) -> {result}:
+    x, seen = MM(q, k, d), index(t) < index(s)
+    {body}
+"""
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("fuse", [True, False])
+@pytest.mark.parametrize(
+    ("dtype", "result", "body"),
+    [
+        ("bf16", "bf16[s]", "return Reduce(max, q * 1.1, d)"),
+        ("f16", "f16[s]", "return Reduce(max, tanh(q * 1.1) / 3 + exp(q), d)"),
+        ("bf16", "bf16[s, d]", "return tanh(3 + q / 9)"),
+        ("bf16", "(bf16[s, d], bf16[s])", "m = Reduce(max, 3 * x, t)\n    return MM(softmax(3 * x, t), v, t), m"),
+        ("f32", "f32[s, d]", "return MM(where(seen, softmax(where(seen, x, -inf), t), 0), v, t)"),
+        ("f32", "f32[s, d]", "return MM(cast(cast(softmax(x, t), f8e4m3), f32), v, t)"),
+    ],
+)
+def test_training_changes_neither_results_nor_gradients(dtype, result, body, fuse):
+    loaded = hr.parse(_DELICATE.format(dtype=dtype, result=result, body=body))
+    arrays = draw_inputs(whole := hr.grad(loaded).elaborate())
+    outputs, pull_back = jax.vjp(lambda *inputs: as_tuple(hr.jit(loaded, fuse=fuse)(*inputs)), *arrays[:3])
+    assert worst_error(outputs, evaluate(loaded.elaborate(), arrays[:3])) < (1e-5 if dtype == "f32" else 2e-2)
+    gradients = pull_back(tuple(arrays[3:]))
+    assert all(np.isfinite(np.asarray(each, np.float32)).all() for each in gradients)
+    if fuse:
+        assert_agrees(gradients, whole, arrays)

@@ -22,6 +22,6 @@ def test_both_passes_are_generated_and_give_the_gradients(name, sizes):
     chosen, whole = Checkpoints(program, program.inputs, HOPPER), differentiate(program, program.inputs)
     *inputs, cotangent = arrays = draw_inputs(whole)
     outputs = as_tuple(run_generated(format_program(chosen.forward), inputs))
-    saved = [outputs[each] for each in chosen.places]
+    saved = [outputs[each] for each in chosen.kept]
     gradients = run_generated(format_program(chosen.backward(program.outputs)), [*inputs, *saved, cotangent])
     assert_agrees(gradients, whole, arrays)
