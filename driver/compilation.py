@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import time
@@ -10,6 +11,8 @@ from dataclasses import dataclass
 
 from ..backends import get_backend
 from ..backends.protocol import Differentiable, Executable
+from ..ir.decisions import Decision
+from ..ir.errors import TooFewUnits
 from ..ir.options import Options
 from ..ir.program import Loop, Program
 from ..ir.target import Target
@@ -67,10 +70,25 @@ def compile_program(program: Program, backend_name: str, options: Options) -> Co
     if options.target is None:
         options = dataclasses.replace(options, target=program.target)
     target = backend.target(options)
+    try:
+        return _compiled(program, backend_name, target, options)
+    except TooFewUnits as failure:
+        if not (target and target.most_operations and options.fuse and is_ahead("fuse", program)):
+            raise
+        # `fuse` counts each operation once, but a kernel's sweeps may each need a copy of it.
+        for count in (target.most_operations // share or 1 for share in (2, 4, 16)):
+            remark = Decision(f"a kernel is given at most {count} operations", f"with more, {failure.message}")
+            with contextlib.suppress(TooFewUnits):
+                smaller = dataclasses.replace(target, most_operations=count)
+                return _compiled(program.with_body(program.body, [remark]), backend_name, smaller, options)
+        raise
+
+
+def _compiled(program: Program, backend_name: str, target: Target | None, options: Options) -> Compilation:
     start = time.perf_counter()
     stages = {program.after: program} if target is None else run_passes(program, target, options)
     compilation = Compilation(backend_name, options, stages, time.perf_counter() - start)
-    if not backend.takes_jax_arrays:
+    if not get_backend(backend_name).takes_jax_arrays:
         _ = compilation.executable
     return compilation
 

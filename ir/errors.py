@@ -58,6 +58,10 @@ class Error(Exception):
         return f"{self.span}: error: {self.message}\n{self.span.excerpt()}" + (f" {self.repair}" if self.repair else "")
 
 
+class TooFewUnits(Error):
+    """A kernel needs more of a chip than there is."""
+
+
 @dataclass(frozen=True)
 class Refusal:
     """Why a legality check said no."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...ir.chip import Chip
 from ...ir.decisions import Decision, on_kernel
-from ...ir.errors import Error, Refusal
+from ...ir.errors import Error, Refusal, TooFewUnits
 from ...ir.mesh import devices_in
 from ...ir.options import Options
 from ...ir.program import Launch, Program, prepared
@@ -62,7 +62,7 @@ class Emulated:
         found = configure(launch, self.chip)
         if isinstance(found, Refusal) and isinstance(launch, Kernel):
             message = f"kernel '{launch.name}' does not fit on '{self.chip.name}': {found.reason}"
-            raise Error(message, launch.span, "use a larger chip, smaller tiles, or no fusion")
+            raise TooFewUnits(message, launch.span, "use a larger chip, smaller tiles, or no fusion")
         if isinstance(found, Refusal):
             self._remarks.append(
                 on_kernel(launch.name, "falls back to a launch for each nest", found.reason, launch.span)

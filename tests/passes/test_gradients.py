@@ -242,3 +242,16 @@ def test_what_has_no_gradient_is_an_error(name, wrt, message):
 def test_on_a_gpu_attention_stores_no_scores(name):
     schedule = scheduled(hr.grad(hr.load(name)).elaborate({"seq": 65536}), HOPPER)
     assert program_cost(schedule).temporary_bytes < sum(each.size_bytes for each in schedule.inputs)
+
+
+@pytest.mark.thorough
+def test_a_backward_pass_that_outgrows_the_chip_is_fused_less():
+    text = """axis a = 5, b = 5, c = 5
+def f(x: f32[a, b, c]) -> f32[b]:
+    y = tanh(MM(softmax(x, a), x, a))
+    return logsumexp(MM(softmax(2 * tanh(max(MM(x, y, (c, b)), y)), c) ** 2, y, c), a)
+"""
+    arrays = draw_inputs(program := (backward := hr.grad(hr.parse(text))).elaborate())
+    function = hr.jit(backward, "rdu", tile={"a": 2, "b": 1, "c": 2}, buffers=3)
+    assert any("a kernel is given at most" in each for each in function.lower().remarks)
+    assert_agrees(function(*arrays), program, arrays)
