@@ -29,7 +29,7 @@ from .shared import SharedForm, bulk_form, relay_for
 from .shortcuts import Shortcuts
 
 # A multiprocessor has 512 registers for each thread of a warpgroup. The loader hands most of its share to the others.
-_REGISTERS = {2: (40, 232), 3: (32, 160)}  # by the number of compute warpgroups: the loader's, and each of theirs
+_REGISTERS = {2: (24, 240), 3: (32, 160)}  # by the number of compute warpgroups: the loader's, and each of theirs
 _WIDEST_PRODUCT = {1: 256, 2: 256, 3: 192}  # likewise
 _WIDEST_ACCESS_BYTES = 16
 
