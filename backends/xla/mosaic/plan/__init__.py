@@ -9,6 +9,7 @@ import dataclasses
 import math
 from collections.abc import Iterable, Iterator
 
+from .....ir.analysis.capacity import buffer_bytes, held_together
 from .....ir.analysis.horizontal_fusion import horizontal_refusal
 from .....ir.analysis.limits import beyond_limits
 from .....ir.analysis.transfers import Transfer
@@ -29,7 +30,8 @@ from .shared import SharedForm, bulk_form, relay_for
 from .shortcuts import Shortcuts
 
 # A multiprocessor has 512 registers for each thread of a warpgroup. The loader hands most of its share to the others.
-_REGISTERS = {2: (24, 240), 3: (32, 160)}  # by the number of compute warpgroups: the loader's, and each of theirs
+_REGISTERS = {2: (40, 232), 3: (32, 160)}  # by the number of compute warpgroups: the loader's, and each of theirs
+_MOST_REGISTERS = 24, 240  # for two, at the price of a slower loader
 _WIDEST_PRODUCT = {1: 256, 2: 256, 3: 192}  # likewise
 _WIDEST_ACCESS_BYTES = 16
 
@@ -65,7 +67,7 @@ class Plan:
         self.in_registers = self._in_registers()
         self.prepared = {ref: each for ref, each in self.prepared.items() if each.depth or ref in self.in_registers}
         self.workers = shapes.row_workers(self.in_registers)
-        self.registers = _REGISTERS.get(self.workers) if self.has_loader else None
+        self.registers = self._registers() if self.has_loader else None
         self.outbound = self._outbound()
         direct = (each for each in self.stores.values() if each.tensor not in self.outbound)
         self.relays = {each.tensor: relay for each in direct if (relay := relay_for(each, shapes, self.workers))}
@@ -174,6 +176,14 @@ class Plan:
             and is_known
             and not any(map(self.shapes.may_overhang, load.dims))
         )
+
+    def _registers(self) -> tuple[int, int] | None:
+        """Beside its tiles, a compute warpgroup needs as many for addresses as the loader does."""
+        if self.workers != 2:
+            return _REGISTERS.get(self.workers)
+        sizes, (loading, computing) = buffer_bytes(self.shapes.kernel), _REGISTERS[2]
+        held = (sum(sizes[each] for each in group) for group in held_together(self.shapes.kernel, HOPPER.local))
+        return _MOST_REGISTERS if max(held) / (4 * 2 * THREADS) + loading >= computing else _REGISTERS[2]
 
     def _comes_through_shared(self, node: Expr) -> bool:
         return node in self.forms or node in self.prepared
