@@ -23,22 +23,22 @@ class _Wanted:
     places: tuple[int, ...]
 
 
-def differentiable(function: Results, count: int, pullback: Pullback) -> Results:
+def differentiable(function: Results, count: int, pullback: Callable[[], Pullback]) -> Results:
     """It has `count` results. Both passes are compiled for just the gradients that are asked for."""
     custom = jax.custom_vjp(function)
 
     def forward(*primals: CustomVJPPrimal) -> tuple[tuple[Array, ...], Any]:
         arrays = [each.value for each in primals]
         wrt = tuple(place for place, each in enumerate(primals) if each.perturbed)
-        outputs = pullback.forward(arrays, wrt)
-        return tuple(outputs[:count]), (arrays, pullback.saved(outputs, wrt), _Wanted(wrt))
+        outputs = pullback().forward(arrays, wrt)
+        return tuple(outputs[:count]), (arrays, pullback().saved(outputs, wrt), _Wanted(wrt))
 
     def backward(
         residuals: tuple[list[Array], list[Array], _Wanted], cotangents: Sequence[Array]
     ) -> tuple[Array | None, ...]:
         arrays, saved, wanted = residuals
         given = {number: each for number, each in enumerate(cotangents) if not isinstance(each, SymbolicZero)}
-        gradients = pullback.backward(arrays, saved, wanted.places, given)
+        gradients = pullback().backward(arrays, saved, wanted.places, given)
         return tuple(map(gradients.get, range(len(arrays))))
 
     custom.defvjp(forward, backward, symbolic_zeros=True)

@@ -47,13 +47,15 @@ class Compiled:
 
         results.__name__ = program.name
         self._donated = tuple(_reusable_inputs(program))
-        self._results, self._jitted = results, jax.jit(results, donate_argnums=self._donated)
-        self._in_a_trace = jax.jit(results)  # it donates nothing: a backward pass will need the inputs
+        # The pullback comes later. Wrapping the function only then would compile it twice.
+        self._pullback = pullback = list[Pullback]()
+        function = differentiable(results, len(program.outputs), lambda: pullback[-1])
+        self._results, self._jitted = results, jax.jit(function, donate_argnums=self._donated)
+        self._in_a_trace = jax.jit(function)  # it donates nothing: a backward pass will need the inputs
         self._has_run = False
 
     def differentiate_by(self, pullback: Pullback) -> None:
-        function = differentiable(self._results, len(self.program.outputs), pullback)
-        self._jitted, self._in_a_trace = jax.jit(function, donate_argnums=self._donated), jax.jit(function)
+        self._pullback.append(pullback)
 
     @property
     def device(self) -> str:

@@ -209,7 +209,7 @@ class _Region:
         pattern = self._patterns[definition].definitions
         for group in sorted(willing, key=lambda group: group.members.keys().isdisjoint(pattern)):
             waits = any(nx.has_path(self._flow, other, group) for other in readers if other is not group)
-            if not waits and group.can_store(definition, self._producers):
+            if not waits and group.can_store(definition, self._producers, definition.tensor in self._results):
                 return group
         return None
 

@@ -136,14 +136,18 @@ class Group:
             return Refusal("together they would have no axis left to run in parallel")
         return self._lacks_room(other._operations, other.reads, len(other.stored))
 
-    def can_store(self, definition: Definition, producers: Mapping[Tensor, Definition]) -> bool:
-        """Whether the nest computes the whole of a value anyway, in loops that a store can share."""
+    def can_store(self, definition: Definition, producers: Mapping[Tensor, Definition], is_due: bool) -> bool:
+        """Whether the nest computes the whole of a value anyway, in loops that a store can share.
+
+        For one that `is_due` off chip in any case, it gives up a short parallel axis, or one that it reduces over.
+        """
         behind = [definition]  # as far as the reductions that it is a statistic of
         for each in (each for each in behind if not each.reduces and len(behind) < _MOST_LOOKED_AHEAD):
             behind += [producers[one] for one in each.reads if one in producers and one.axes == each.tensor.axes]
         lacking = self._parallel.difference(definition.indices, *map(_reduced, behind))
         is_whole = any(use.positions == definition.indices for use in self._uses[definition.tensor])
-        return is_whole and not self._is_long(positions_in(lacking)) and not self.scatter
+        shares = not self._is_long(positions_in(lacking)) if is_due else self._parallel <= set(definition.indices)
+        return is_whole and shares and not self.scatter
 
     def refusal(self, definition: Definition, producers: Mapping[Tensor, Definition]) -> Refusal | None:
         """Why the nest should read this value from memory rather than compute it."""

@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from headrace.backends.xla.executable import Compiled
 from jax.sharding import PartitionSpec
 from support import headrace
 
@@ -92,3 +93,15 @@ def test_every_command_takes_the_gradient(tmp_path):
     headrace(f"draw {line} -o {tmp_path}/d.dot")
     assert list(np.load(tmp_path / "d.npz")) == ["out0", "out1"] and "d_out0" in (tmp_path / "d.dot").read_text()
     assert "add --grad" in headrace("show attention --wrt k", status=2)
+
+
+def test_what_is_compiled_on_trial_is_what_a_call_runs(monkeypatch):
+    """On a GPU, the first call would otherwise take twice as long."""
+    tried, build = [], Compiled.__init__
+
+    def recording(self, *arguments):
+        build(self, *arguments)
+        tried.append(self._jitted)
+
+    monkeypatch.setattr(Compiled, "__init__", recording)
+    assert hr.jit(hr.load("softmax")).lower()._compilation.executable._jitted is tried[-1]
