@@ -172,7 +172,8 @@ def _distance(ours: Sequence[Any], expected: Sequence[Any]) -> Any:
         (one.astype(jnp.float32).ravel(), other.astype(jnp.float32).ravel())
         for one, other in zip(ours, expected, strict=True)
     )
-    return jnp.max(jnp.stack([jnp.linalg.norm(one - other) / jnp.linalg.norm(other) for one, other in pairs]))
+    norms = [(jnp.linalg.norm(one - other), jnp.linalg.norm(other)) for one, other in pairs]
+    return jnp.max(jnp.stack([jnp.where(difference == 0, 0, difference / size) for difference, size in norms]))
 
 
 def _kernel_seconds(call: Callable[[], Any]) -> dict[str, float]:
