@@ -42,7 +42,8 @@ def _refinements(shapes: TileShapes, ordering: Ordering) -> Iterator[tuple[Grid,
         yield grid, *REVERSAL
 
     varying = [each.index for each in kernel.top.ranges if each.trips > 1][-2:]
-    if len(varying) == 2 and all(any(index not in ref.indices for ref in shapes.bulk_loads) for index in varying):
+    shared = [index for index in varying if any(index not in ref.indices for ref in shapes.bulk_loads)]
+    if len(shared) == 2 and kernel.top.trips > shapes.target.parallel_units:  # or else all tiles run together anyway
         grid = dataclasses.replace(grid, swizzle=ordering.swizzle)
         reason = f"tiles share operands along both '{varying[0]}' and '{varying[1]}', and a band's stay in the cache"
         yield grid, f"tiles run in bands of {grid.swizzle}", reason

@@ -38,6 +38,10 @@ def test_a_file_of_version_1_gets_the_same_plan(name, after):
     assert for_hopper(old.replace("hrir 2", "hrir 1")).plan() == lowered.plan()
 
 
+def test_tiles_that_all_run_together_need_no_bands():
+    assert "swizzle" not in for_hopper(example("linear_gelu"), sizes={"m": 1024, "k": 4096, "n": 1024}).ir()
+
+
 def test_a_loop_that_depends_on_its_order_is_not_pipelined():
     old = re.sub(r"^ +grid .*\n| (early|late)(?=:)", "", small_attention(), flags=re.MULTILINE)
     decaying = old.replace("hrir 2", "hrir 1").replace("mm_2 * repair +", "mm_2 * 0.5 +")
