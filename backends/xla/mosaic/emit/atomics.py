@@ -45,11 +45,16 @@ _EXTREMES = {"max": {"other": "min", "nan": "0x7FFFFFFF"}, "min": {"other": "max
 # Rounding a term that is far smaller than the sum loses a share of the sum's last place, and the same share each
 # time if the terms are alike. So with that probability, a whole last place is added back: then the errors cancel.
 # The share is at most a half. Where the dice show more, the sum need not be seen, which saves the cache an answer.
-_DICE = """.reg .b32 dice, thread;
+# Lanes with neighbouring runs of one line throw the same dice, so that their request stays whole. Lanes that meet in
+# one element do not, or their errors would add up.
+_DICE = """.reg .b32 dice, thread, neighbours;
 .reg .f32 share;
 mov.u32 dice, %ctaid.x;
 mov.u32 thread, %tid.x;
-div.u32 thread, thread, {together};
+cvt.u32.u64 neighbours, $0;
+rem.u32 neighbours, neighbours, {line_bytes};
+div.u32 neighbours, neighbours, {run_bytes};
+sub.u32 thread, thread, neighbours;
 mad.lo.u32 dice, dice, 0x9E3779B1, {salt};
 mad.lo.u32 dice, thread, 0x85EBCA6B, dice;
 cvt.rn.f32.u32 share, dice;
@@ -58,7 +63,7 @@ _UNSEEN = """.reg .pred is_unseen;
 setp.gt.f32 is_unseen, share, 0.5;
 @is_unseen {addition}
 @is_unseen bra done;"""
-_LANES_IN_A_LINE = 8  # with runs of 16 bytes. They throw the same dice, so that their request stays whole.
+_LINE_BYTES = 128
 
 # By the time that a last place arrives, the sum may have outgrown it. So it is dithered in its turn, by what is left of
 # the dice.
@@ -98,7 +103,8 @@ def combine(op: str, pointer: Any, run: list[Any], salt: int) -> None:
     addition = f"red.global.add{vector}.f32 [$0], {terms};"
     if op == "dithered":
         ratio = float(most_plain_terms(is_narrow=False))
-        lines = [_DICE.format(salt=salt * 0xC2B2AE35 % 2**32, together=_LANES_IN_A_LINE if vector else 1)]
+        line_bytes = _LINE_BYTES if vector else 1
+        lines = [_DICE.format(salt=salt * 0xC2B2AE35 % 2**32, line_bytes=line_bytes, run_bytes=bits // 8 * len(run))]
         lines += [_UNSEEN.format(addition=addition)] if vector else []
         lines += [f".reg .f32 {', '.join(olds)};", f"atom.global.add{vector}.f32 {_listed(olds)}, [$0], {terms};"]
         lines += (
