@@ -56,6 +56,8 @@ _DIFFERENCES = [
     "sum(exp(s + -Reduce(lambda i, j: where(i > j, i, j), s, {w}, init=-inf)), {u})",
     "variance(s, {u})",
     "sqrt(variance(s, {u}))",
+    "sum(abs(v) * (s - mean(s, {u})) ** 2, {u})",
+    "sum(where(index({u}) % 3 > 0, (s - mean(s, {u})) ** 2, 0), {u})",
     "sum(layernorm(s - 0.5 * mean(s, {w}), {w}) ** 2, {u})",
     "mean(abs(s - mean(s, {w})), {u})",
     "sum(layernorm(s, {w}) ** 2, {u})",

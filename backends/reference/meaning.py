@@ -10,6 +10,7 @@ import numpy as np
 
 from ...ir.expr import Apply, Read, positions_in
 from ...ir.graph import Definition, Nest, Scatter
+from ...ir.means import with_exact_means
 from ...ir.program import Launch, Program, all_steps, is_plain_nest
 from ...ir.types import Tensor
 from ...ir.walk import postorder
@@ -25,6 +26,7 @@ _FLOAT64_BYTES = 8
 
 def evaluate(program: Program, arrays: Sequence[Array], trips: Counter[str] | None = None) -> tuple[Array, ...]:
     """The program's results, each rounded to its declared type. Nothing in between is rounded but by a `cast`."""
+    program = with_exact_means(program)
     devices = Devices(dataclasses.replace(program, donated=()), arrays)
     definitions = [definition for nest in program.nests for definition in nest.definitions]
     if definitions:

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...ir.expr import Apply, Const, Dot, Expr, Index, Reduce, Reduction, Ref, apply, apply_all, combiner_of, reduce
 from ...ir.ops import SMALLEST_NORMAL
 from ...ir.types import DType
 from ...ir.walk import postorder
 from .fold import Fold, moved
+from .scales import scaled
 from .shifts import is_shift_invariant
 from .terms import ONE, ZERO, Affine, Combination, Exponential, Inseparable, Offset, Scaled, Share, Term, multiplied
 
@@ -105,16 +106,14 @@ class Pivots:
     def _mean(self, affine: Affine, takes: Reduction, total: Ref) -> Pivot:
         """The mean so far, as exact as the program's. The sum so far over the whole count would lie far off."""
         count = self.running("add", ONE if takes.args[0] is affine.source else gated(ONE, self.gates, ZERO), "count")
-        extremes = (self._centre(affine, (), (op,)) for op in ("min", "max"))
-        ends = [self._fold.accumulators[each].states[0] for each in extremes if each]
+        ends = self._ends(affine)
 
-        def mean(total: Expr, count: Expr, *ends: Expr) -> Expr:
-            quotient = apply("div", total, apply("max", count, ONE))
-            if ends[1:] and len(count.free) < len(total.free):  # any pivot so near will do, and this one is less work
-                quotient = apply("round_f32", apply("mul", total, apply("div", ONE, apply("max", count, ONE))))
-            return apply("where", apply("eq", *ends), ends[0], quotient) if len(ends) == 2 else quotient
+        def mean(total: Expr, count: Expr) -> Expr:
+            if ends and len(count.free) < len(total.free):  # any pivot so near will do, and this one is less work
+                return apply("round_f32", apply("mul", total, apply("div", ONE, apply("max", count, ONE))))
+            return apply("div", total, apply("max", count, ONE))
 
-        return self._labelled(Pivot.of(mean, total, count, *ends))
+        return self._labelled(_exact_between(ends, Pivot.of(mean, total, count)))
 
     def _weighted_mean(self, affine: Affine, weight: Expr, repair: Expr) -> Pivot:
         """The mean so far of the source, weighted as its terms are. It costs two more accumulators."""
@@ -128,7 +127,18 @@ class Pivots:
         def mean(mass: Expr, moment: Expr) -> Expr:
             return apply("where", apply("gt", mass, ZERO), apply("finite", apply("div", moment, mass)), ZERO)
 
-        return self._labelled(Pivot.of(mean, *states))
+        return self._labelled(_exact_between(self._ends(affine), Pivot.of(mean, *states)))
+
+    def _ends(self, affine: Affine) -> list[Pivot]:
+        """The least and the greatest of the source so far, if the program's mean keeps both."""
+        found = scaled(affine.source)  # `scales.py` took this constant out of them
+        bare = replace(affine, source=found[1]) if found else affine
+        extremes = [takes for op in ("min", "max") if (takes := self._centre(bare, (), (op,)))]
+
+        def end(state: Expr) -> Expr:
+            return apply(found[0], state, found[2]) if found else state
+
+        return [Pivot.of(end, *self._fold.accumulators[each].states) for each in extremes] if extremes[1:] else []
 
     def _labelled(self, centre: Pivot) -> Pivot:
         self._fold.labels[centre.after] = "centre"
@@ -197,6 +207,17 @@ class Pivots:
 
 def gated(value: Expr, gates: Sequence[Expr], otherwise: Expr) -> Expr:
     return apply("where", apply_all("and", [Const(True), *gates]), value, otherwise)
+
+
+def _exact_between(ends: Sequence[Pivot], mean: Pivot) -> Pivot:
+    """While all values so far are equal, that value: a power of even their last place might overflow."""
+    if not ends:
+        return mean
+    least, greatest = ends
+    return Pivot(
+        apply("where", apply("eq", least.before, greatest.before), least.before, mean.before),
+        apply("where", apply("eq", least.after, greatest.after), least.after, mean.after),
+    )
 
 
 def _finite(extreme: Ref) -> Pivot:

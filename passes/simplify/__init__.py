@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from ...ir.graph import Nest
+from ...ir.means import with_exact_means
 from ...ir.options import Options
 from ...ir.program import Program, Step, map_regions, map_steps
 from ...ir.target import Target
 from ...ir.walk import rewrite
 from .dead_code import live_steps
 from .identities import simplified
-from .means import with_exact_means
 from .reshaping import split_merged_indices
 
 

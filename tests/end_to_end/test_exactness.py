@@ -276,6 +276,32 @@ def test_a_constant_row_has_its_own_value_as_its_mean(columns, options, backend)
     assert not np.any(spread) and not np.any(normalised)
 
 
+DEVIATIONS = [
+    "variance(z, c)",
+    "sum(abs(layernorm(z, c)), c)",
+    "mean((z - mean(z, c)) ** 3, c)",
+    "mean((z - mean(z, c)) * (w - mean(w, c)), c)",
+    "sum(w * (z - mean(z, c)) ** 2, c)",
+    "sum(softmax(w, c) * (z - mean(z, c)) ** 2, c)",
+    "sum(where(w > 0, (z - mean(z, c)) ** 2, 0), c)",
+    "sum(((z - mean(z, c)) / 3) ** 2, c)",
+    "sum((z * 3 - mean(z, c) * 3) ** 2, c)",
+]
+
+
+@pytest.mark.parametrize("backend", ["xla", "numpy", pytest.param("rdu", marks=slow)])
+@pytest.mark.parametrize("options", [{"tile": {"c": 48}}, pytest.param({"shard": {"c": 3}}, marks=slow)], ids=str)
+@pytest.mark.parametrize(
+    "value", ["x * 1.3 / 7", *(pytest.param(each, marks=slow) for each in ("x", "1.3 * x", "x / -7"))]
+)
+@pytest.mark.parametrize("formula", DEVIATIONS)
+def test_a_constant_row_deviates_from_its_mean_by_nothing(formula, value, options, backend):
+    text = on_rows(formula, more=", w: f32[r, c]").replace("    return", f"    z = {value}\n    return")
+    levels = np.concatenate([LEVELS, np.geomspace(1e20, 1e33, 25, dtype=np.float32)])
+    weights = np.random.default_rng(0).standard_normal((len(levels), 301), np.float32)
+    assert not np.any(compiled(text, backend, **options)(np.repeat(levels[:, None], 301, 1), weights))
+
+
 def test_a_mean_of_squares_costs_no_extremes():
     assert "reduce min" not in hr.jit(hr.parse(example("rmsnorm_mm"))).lower().ir()
 

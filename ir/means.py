@@ -5,6 +5,7 @@ after:   nest total:  total = sum(x);  total_mean = where(min(x) == max(x), min(
 
 No order of adding can do that: there may be no f32 total that gives the value back when it is divided. And a mean that
 is off by its last bit is far from harmless, since a norm divides the difference by a spread that is no larger.
+It is part of a program's meaning, so the reference applies it, as `simplify` does.
 """
 
 from __future__ import annotations
@@ -14,11 +15,11 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
-from ...ir.expr import Apply, Const, Dot, Expr, Read, Reduce, apply, positions_in, reduce
-from ...ir.graph import Definition, Nest
-from ...ir.program import Program, Step, all_steps, is_plain_nest, map_steps
-from ...ir.types import DType, Tensor
-from ...ir.walk import postorder, reads_in, replace
+from .expr import Apply, Const, Dot, Expr, Read, Reduce, apply, positions_in, reduce
+from .graph import Definition, Nest
+from .program import Program, Step, all_steps, is_plain_nest, map_steps
+from .types import DType, Tensor
+from .walk import postorder, reads_in, replace
 
 
 def with_exact_means(program: Program) -> Program:
