@@ -27,6 +27,15 @@ def test_the_command_prints_its_tables():
 
 
 @pytest.mark.thorough
+def test_another_version_is_loaded_from_its_own_folder(tmp_path):
+    (tmp_path / "__init__.py").write_text("raise SystemExit('the other version')")
+    command = [sys.executable, BENCHMARKS / "gpu_versions.py", "--shrink=64", "--rounds=1"]
+    assert "the other version" in subprocess.run([*command, tmp_path], capture_output=True, encoding="utf-8").stderr
+    printed = subprocess.run([*command, BENCHMARKS.parent], check=True, capture_output=True, encoding="utf-8").stdout
+    assert "| layernorm |" in printed
+
+
+@pytest.mark.thorough
 def test_the_llama_benchmark_agrees_with_both_of_its_peers():
     command = [sys.executable, BENCHMARKS / "gpu_llama.py", "--small"]
     printed = subprocess.run(command, check=True, capture_output=True, encoding="utf-8").stdout
