@@ -1,7 +1,7 @@
 """Times the GPU benchmark's rows beside other versions of Headrace: `python benchmarks/gpu_versions.py FOLDER ...`.
 
-Each folder holds a version, as `git archive` gives it. Each version has a process of its own, and they take turns on one
-GPU. First calls are made all at once, so they are slower than they would be alone.
+Each folder holds a version, as `git archive` gives it. Each version has a process of its own, and they take turns
+on one GPU. First calls are made all at once, so they are slower than they would be alone.
 """
 
 from __future__ import annotations
