@@ -249,7 +249,7 @@ def test_a_backward_pass_that_outgrows_the_chip_is_fused_less():
     text = """axis a = 5, b = 5, c = 5
 def f(x: f32[a, b, c]) -> f32[b]:
     y = tanh(MM(softmax(x, a), x, a))
-    return logsumexp(MM(softmax(2 * tanh(max(MM(x, y, (c, b)), y)), c) ** 2, y, c), a)
+    return logsumexp(MM(softmax(erf(tanh(max(MM(x, y, (c, b)), y)) * cos(x)), c) ** 3, y, c), a)
 """
     arrays = draw_inputs(program := (backward := hr.grad(hr.parse(text))).elaborate())
     function = hr.jit(backward, "rdu", tile={"a": 2, "b": 1, "c": 2}, buffers=3)
