@@ -302,6 +302,12 @@ def test_a_constant_row_deviates_from_its_mean_by_nothing(formula, value, option
     assert not np.any(compiled(text, backend, **options)(np.repeat(levels[:, None], 301, 1), weights))
 
 
+@pytest.mark.parametrize("formula", ["x * 3 - y * 3", "1.3 * x + -1.3 * y", "x * w - w * y", "-(x / 7) + y / 7"])
+def test_equal_values_that_are_scaled_alike_cancel(formula):
+    x, w = np.random.default_rng(0).standard_normal((2, 8, 256), np.float32)
+    assert not np.any(compiled(on_rows(formula, "f32[r, c]", more=", y: f32[r, c], w: f32[r, c]"), "xla")(x, x, w))
+
+
 def test_a_mean_of_squares_costs_no_extremes():
     assert "reduce min" not in hr.jit(hr.parse(example("rmsnorm_mm"))).lower().ir()
 

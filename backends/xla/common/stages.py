@@ -75,7 +75,7 @@ def without_edges(values: list[Expr]) -> list[Expr]:
 
 
 def _products_before_a_shift(values: list[Expr]) -> set[Expr]:
-    """The products that may be about to cancel: in an exponent, as a mean, or against something with fewer indices.
+    """The products that may be about to cancel: in an exponent, or against a mean, a narrower value or a twin.
 
     Such a product must be rounded just as it was when its maximum was taken. A fused multiply-add would keep its
     extra bits, and with large values exp(x - peak) would then overflow.
@@ -85,11 +85,21 @@ def _products_before_a_shift(values: list[Expr]) -> set[Expr]:
         if isinstance(node, Apply) and node.op in ("add", "sub") and node.dtype is DType.F32:
             narrow, wide = sorted(node.args, key=lambda arg: len(arg.free))
             is_mean = node.op == "sub" and isinstance(node.args[1], Apply) and node.args[1].op == "div"
-            if is_mean or (len(narrow.free) < len(wide.free) and not isinstance(narrow, Const)):
+            is_shift = len(narrow.free) < len(wide.free) and not isinstance(narrow, Const)
+            if is_mean or is_shift or _are_scaled_alike(*node.args):
                 products.update(_products(node.args))
         elif isinstance(node, Apply) and node.op in ("exp", "exp2"):
             products.update(_products(node.args[0].args))
     return products
+
+
+def _are_scaled_alike(one: Expr, other: Expr) -> bool:
+    """As in `a * 3 - b * 3`, which must be 0 where a and b are equal."""
+    ours, theirs = (
+        {Const(abs(arg.value)) if isinstance(arg, Const) else arg for node in _products([each]) for arg in node.args}
+        for each in (one, other)
+    )
+    return one is not other and not ours.isdisjoint(theirs)
 
 
 def _products(operands: Iterable[Expr]) -> Iterator[Expr]:
