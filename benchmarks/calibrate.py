@@ -23,12 +23,15 @@ from headrace.ir.schedule import Kernel
 from headrace.ir.target import Timings
 from headrace.passes.cost import tiles_in
 from headrace.passes.cost.block_time import BlockModel
-from scipy.optimize import least_squares
 
 SHORTEST = 5e-6  # seconds; a shorter kernel finds all its data in the cache
 ANCHOR = 1  # the weight of a constant's change, against that of a kernel's error
-CHOOSING = 6  # likewise of a wrong order between two schedules
-NOISE, CLEAR = 0.04, 0.15  # differences between the logarithms of two times
+CHOOSING = {
+    True: 6,
+    False: 3,
+}  # likewise of a wrong order between two schedules, by whether the program is one of these
+KNOWN = ("matrix_flops_per_second", "start_seconds")  # which would otherwise drift to make up for other constants
+NOISE, CLEAR = 0.03, 0.15  # differences between the logarithms of two times
 
 
 def _example(name: str) -> str:
@@ -69,6 +72,7 @@ PROGRAMS: list[tuple[str, dict[str, int], dict[str, tuple[int, ...]]]] = [
     (_LINEAR, {"m": 768, "k": 32768, "n": 768}, {"m": (128,), "n": (64, 128, 256), "k": (64, 128)}),
     (_LINEAR.replace("bf16", "f32"), {"m": 4096, "k": 1024, "n": 2048}, {"m": (64, 128), "n": (64, 128), "k": (64,)}),
     (_FULL, {**_HEADS, "dim": 128}, {"seq": (64, 128, 192), "kv": (64, 128)}),
+    (_FULL, {**_HEADS, "batch": 4, "seq": 4093, "dim": 128}, {"seq": (128, 192), "kv": (64, 128)}),
     (_FULL, {**_HEADS, "dim": 64}, {"seq": (64, 128, 192), "kv": (64, 128, 256)}),
     (_ATTENTION, {**_HEADS, "dim": 64}, {"seq": (64, 128, 192), "kv": (64, 128, 256)}),
     (_ATTENTION, {**_HEADS, "dim": 256}, {"seq": (64, 128), "kv": (64,), "dim": (256,)}),
@@ -85,47 +89,70 @@ def jobs() -> Iterator[Job]:
                 yield Job(f"{number} {tile} {buffers}", text, {"sizes": sizes, "tile": tile, "buffers": buffers})
 
 
+class Fit:
+    """By least squares on the logarithms of the times, so that every kernel counts alike.
+
+    Runs whose names begin with the same word are schedules of one program, and the model must also put those in order.
+    """
+
+    def __init__(self, results: list[dict[str, Any]]) -> None:
+        runs = [each for each in results if not each["failure"]]
+        self.kernels = [
+            (number, BlockModel(launch, hopper_card(run["device"])), tiles_in(launch), kernel["seconds"])
+            for number, run in enumerate(runs)
+            for launch, kernel in zip(
+                hr.parse(run["schedule"]).elaborate({}, {}, {}).launches, run["kernels"], strict=True
+            )
+            if (kernel["seconds"] or 0) > SHORTEST and isinstance(launch, Kernel)
+        ]
+        self.owners, self.seconds = (np.array([each[place] for each in self.kernels]) for place in (0, -1))
+        self.totals, programs = np.array([each["seconds"] for each in runs]), [each["name"].split()[0] for each in runs]
+        rivals = (np.flatnonzero(np.array(programs) == each) for each in programs)
+        self.fastest = np.array([each[np.argmin(self.totals[each])] for each in rivals])
+        self.behind = np.log(self.totals / self.totals[self.fastest])
+        self.choosing = np.array([CHOOSING[each.isdigit()] for each in programs])
+
+    def ratios(self, logarithms: Any) -> Any:
+        """Of the predicted times to the measured ones."""
+        timings = Timings(*map(float, np.exp(logarithms)))
+        return np.array([model.seconds_with(timings, tiles) for _, model, tiles, _ in self.kernels]) / self.seconds
+
+    def thought_behind(self, ratios: Any) -> Any:
+        totals = self.totals + np.bincount(self.owners, (ratios - 1) * self.seconds, len(self.totals))
+        return np.log(totals / totals[self.fastest])
+
+    def errors(self, logarithms: Any) -> Any:
+        """Slow schedules count for less, and so do far misses. A slower one should seem half as far behind at least."""
+        ratios = self.ratios(logarithms)
+        misses = np.log(ratios) * np.exp(-self.behind[self.owners])
+        too_close = np.maximum(np.minimum(self.behind / 2, CLEAR) - self.thought_behind(ratios), 0)
+        return np.arcsinh(5 * np.concatenate([misses, self.choosing * too_close * (self.behind > NOISE)])) / 5
+
+    def best(self, start: Any) -> Any:
+        """By damped Gauss-Newton steps. The model has kinks, so slopes are taken over some distance."""
+        anchors = ANCHOR * np.array([100 if each.name in KNOWN else 1 for each in dataclasses.fields(Timings)])
+
+        def anchored(logarithms: Any) -> Any:
+            return np.concatenate([self.errors(logarithms), anchors * (logarithms - start)])
+
+        point, unit = start, np.eye(len(start))
+        for distance in (0.08, -0.04, 0.02, -0.08, 0.04, -0.02):
+            here = anchored(point)
+            slopes = np.array([anchored(point + distance * each) - here for each in unit]) / distance
+            steps = (np.linalg.solve(slopes @ slopes.T + damping * unit, slopes @ here) for damping in (1, 5, 25, 150))
+            trials = (point - length * step for step in steps for length in (1, 2.5))
+            point = min([point, *trials], key=lambda each: np.sum(anchored(each) ** 2))
+        return point
+
+
 def fit(results: list[dict[str, Any]]) -> None:
-    """By least squares on the logarithms of the times, so that every kernel counts alike."""
-    measured = [
-        (BlockModel(launch, hopper_card(result["device"])), tiles_in(launch), kernel["seconds"], result["name"], launch)
-        for result in results
-        if not result["failure"]
-        for launch, kernel in zip(
-            hr.parse(result["schedule"]).elaborate({}, {}, {}).launches, result["kernels"], strict=True
-        )
-        if (kernel["seconds"] or 0) > SHORTEST and isinstance(launch, Kernel)
-    ]
-    times = np.log([each[2] for each in measured])
-    kinds = np.array([f"{name.split()[0]} {launch.name}" for *_, name, launch in measured])
-    fastest = [min(np.flatnonzero(kinds == each), key=times.__getitem__) for each in kinds]
-
-    def misses(logarithms: Any) -> Any:
-        timings = Timings(*np.exp(logarithms))
-        return np.log([model.seconds_with(timings, tiles) for model, tiles, *_ in measured]) - times
-
-    def wrong_choices(missed: Any) -> Any:
-        """By how much a schedule is thought closer to the fastest one of its kernel than half the truth, or `CLEAR`."""
-        behind = times - times[fastest]
-        return np.maximum(np.minimum(behind / 2, CLEAR) - (behind + missed - missed[fastest]), 0) * (behind > NOISE)
-
     assert HOPPER.timings
-    start = np.log(dataclasses.astuple(HOPPER.timings))
-
-    # The tensor cores have a known rate, which could otherwise drift to make up for other constants.
-    anchors = ANCHOR * np.array([100 if "flops" in each.name else 1 for each in dataclasses.fields(Timings)])
-
-    def anchored(logarithms: Any) -> Any:
-        """Far misses count for less, and so do slow schedules. A constant that hardly matters stays put."""
-        missed = misses(logarithms)
-        errors = np.concatenate([missed * np.exp(times[fastest] - times), CHOOSING * wrong_choices(missed)])
-        return np.concatenate([np.arcsinh(5 * errors) / 5, anchors * (logarithms - start)])
-
-    best = least_squares(anchored, start, max_nfev=15)
-    for each, value in zip(dataclasses.fields(Timings), np.exp(best.x), strict=True):
+    fitting = Fit(results)
+    best = fitting.best(np.log(dataclasses.astuple(HOPPER.timings)))
+    for each, value in zip(dataclasses.fields(Timings), np.exp(best), strict=True):
         print(f"{each.name}={value:.3g},")
-    errors = np.abs(np.exp(misses(best.x)) - 1)
-    print(f"{np.mean(errors <= 0.25):.0%} of {len(measured)} are within 25%, and half within {np.median(errors):.0%}")
+    errors = np.abs(fitting.ratios(best) - 1)
+    print(f"{np.mean(errors <= 0.25):.0%} of {len(errors)} are within 25%, and half within {np.median(errors):.0%}")
 
 
 def main() -> None:

@@ -31,8 +31,8 @@ def range_of(expr: Expr) -> tuple[int, int] | None:
                 ends = [value]
             case Index(axis) if axis.size:
                 ends = [0, axis.size - 1]
-            case Apply("mod", (_, Const(int(divisor)))) if divisor > 0:
-                ends = [0, divisor - 1]
+            case Apply("mod", (dividend, Const(int(divisor)))) if divisor > 0:
+                ends = [0, divisor - 1 if ranges[dividend][0] < 0 else min(ranges[dividend][1], divisor - 1)]
             case Apply(op, (left, right)) if op in _MONOTONIC and (op != "floordiv" or ranges[right][0] > 0):
                 ends = [_MONOTONIC[op](one, other) for one in ranges[left] for other in ranges[right]]
             case _:

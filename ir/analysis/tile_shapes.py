@@ -15,6 +15,7 @@ from ..expr import Apply, Dot, Expr, Index, Reduce, Ref, free_in
 from ..schedule import Assign, Control, Controller, Engine, Kernel, Stage, Store, extents_under
 from ..target import Role, Target
 from ..walk import postorder, refs_in
+from .rows import Rows
 from .transfers import Transfer, transfers_of
 
 
@@ -24,6 +25,12 @@ class Recipe:
 
     statements: tuple[Assign, ...]  # the last one fills the buffer
     usable: list[Index]
+
+
+def padded_side(tile: int) -> int:
+    """A product sums 16 positions at a time. Going on to 32 halves the number of slabs in the staging memory."""
+    multiple = 16 if tile < 16 or tile % 16 == 0 else 32
+    return -(-tile // multiple) * multiple
 
 
 class TileShapes:
@@ -151,40 +158,11 @@ class TileShapes:
         return not is_reduced and all(len(span) <= 1 + (index in span) for span in map(self.span, nodes))
 
     def _rows(self) -> Index | None:
-        matrices = [sides for sides in map(self.span, self.products or self.values) if len(sides) > 1]
-        if not matrices:
-            return None
-        common = [index for index in matrices[0] if all(index in sides for sides in matrices)]
-        for sides in sorted(matrices, key=len, reverse=True):
-            self.require_rows(sides, next(iter(common), None))
-        reduced = {index for node in self.values if isinstance(node, Reduce | Dot) for index in node.over}
-        return max(common, key=lambda index: self._merit(index, index not in reduced))
-
-    def _merit(self, index: Index, is_kept: bool) -> tuple[bool, ...]:
-        """As the rows: they fill the threads, computed operands have them, and they are not contiguous."""
-        rule, loaded = self.target.rule(Role.ROWS), {each.ref for each in self.transfers if not each.is_store}
-        matrices = [each for each in self.transfers if len(each.dims) == 2]
-        # Threads can transpose only 16-bit elements on their way out of the staging memory.
-        rigid = [each for each in matrices if each.is_staged and each.tensor.dtype.size_bytes != 2]
-        is_stored_across = all(index is not each.dims[-1] for each in matrices if each.is_store)
-        is_loaded_across = all(index is not each.dims[-1] for each in rigid if not each.is_store)
-        return (
-            is_kept or (not self.products and any(not each.is_store for each in rigid) and is_loaded_across),
-            self.tiles[index] <= rule.most,
-            is_loaded_across,
-            is_kept,
-            all(index in arg.free or arg in loaded for dot in self.products for arg in dot.args),
-            is_stored_across or self.tiles[index] > rule.multiple,
-            all(
-                self.tiles[side] >= rule.multiple
-                for dot in self.products
-                for side in self.span(dot)
-                if side is not index
-            ),
-            self.tiles[index] % rule.multiple == 0,
-            is_stored_across,
-            all(index is not each.dims[-1] for each in matrices),
-        )
+        choice = Rows(self.kernel, self.target)
+        rows = choice.chosen(self.tiles.__getitem__)
+        for sides in sorted(choice.matrices(self.tiles.__getitem__), key=len, reverse=True):
+            self.require_rows(sides, rows)
+        return rows
 
 
 def shapes_of(kernel: Kernel, target: Target) -> TileShapes | None:

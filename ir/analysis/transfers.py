@@ -78,10 +78,13 @@ def transfers_of(kernel: Kernel, tiles: Mapping[Index, int], target: Target) -> 
                 run, repeats = runs.contiguous(place, along), runs.equal(place.args, along)
                 transfer = replace(transfer, run=run, repeats=repeats, shift=shift)
             if isinstance(each, Combine) and not (each.is_slice and each.op == "replace"):
-                is_narrow = {load.dtype.is_narrow for load in kernel.loads if load.dtype.is_float} == {True}
-                atomic = "dithered" if is_long_sum(each, kernel, is_narrow) else each.op
-                transfer = replace(transfer, atomic=atomic, is_staged=False)
+                transfer = replace(transfer, atomic=atomic_operation(each, kernel), is_staged=False)
             yield transfer
+
+
+def atomic_operation(scatter: Combine, kernel: Kernel) -> str:
+    is_narrow = {load.dtype.is_narrow for load in kernel.loads if load.dtype.is_float} == {True}
+    return "dithered" if is_long_sum(scatter, kernel, is_narrow) else scatter.op
 
 
 def _transfer(

@@ -4,34 +4,37 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from ...ir.analysis.positions import Runs, range_of, row_shift
-from ...ir.analysis.transfers import WARP
-from ...ir.expr import Const, Expr, Index, Read, Ref
+from ...ir.analysis.transfers import WARP, atomic_operation
+from ...ir.expr import Expr, Index, Read, Ref
 from ...ir.schedule import Buffer, Combine, Control, Engine, Kernel, Range, Stage, Store
 from ...ir.target import Target
-from ...ir.types import Axis
-from ...ir.walk import reads_in, replace
+from ...ir.types import Axis, Tensor
+from ...ir.walk import reads_in, refs_in, replace
+from .addresses import Addresses, distinct
 from .kernel_time import Tiles
 
-THREADS = 128  # of a warpgroup
 SECTOR_BYTES = 32
 LINE_BYTES = 128
-_LANES_IN_A_ROW, _ROWS_IN_A_WARP = 4, 8  # in the tensor cores' layout
+PATCH = 8  # in the tensor cores' layout a warp's register holds a square with such sides, in pairs along its rows
+_TRIED_LANES, _TRIED_ROWS, _TRIED_COLUMNS, _TRIED_TRIPS = 256, 16, 64, 8
 
 
 class Footprint(NamedTuple):
-    """Of one tile."""
+    """Of one tile that threads move."""
 
-    elements: int
     useful_bytes: float
     sector_bytes: float
-    run_bytes: int  # that one instruction can move; 0 if it takes a narrow element at a time
-    is_dense: bool  # whether its block uses the rest of each sector too, sooner or later
-    is_bulk: bool  # whether the copy engine can move it
+    fresh_bytes: float  # of those sectors, what neither the last trips nor an earlier load have touched
+    line_bytes: float
+    lookups: float  # in the unit's cache: one for each line that a warp's instruction touches
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,10 +45,14 @@ class Access:
     is_store: bool
     is_ahead: bool
     is_scatter: bool
-    combines: bool  # with what the array holds
+    combines: str | None  # how, with what the array holds
     runs: Runs
+    addresses: Addresses
+    earlier: tuple[Read, ...]  # the loads from the same array in the same loop
     target: Target
-    _footprints: dict[tuple[int | None, ...], Footprint] = field(default_factory=dict)
+    _runs: dict[Index, tuple[int, int]] = field(default_factory=dict)
+    _footprints: dict[tuple[object, ...], Footprint] = field(default_factory=dict)
+    _windows: dict[tuple[int, ...], int] = field(default_factory=dict)
 
     @property
     def is_rigid(self) -> bool:
@@ -59,7 +66,8 @@ class Access:
     @functools.cached_property
     def is_indirect(self) -> bool:
         """Whether it has positions that come from data."""
-        return bool(reads_in(map(self.runs.written_out, self.place.args)))
+        positions = list(map(self.runs.written_out, self.place.args))
+        return bool(reads_in(positions) or refs_in(positions))
 
     @functools.cached_property
     def awaits_positions(self) -> bool:
@@ -80,55 +88,85 @@ class Access:
         sides = (index.axis.size / max(-(-index.axis.size // tiles[index.axis]), 1) for index in self.place.free)
         return math.prod(sides) * self.place.tensor.dtype.size_bytes
 
-    def _uses_whole_sectors(self, tiles: Tiles) -> bool:
-        pairs = zip(self.place.args, self.place.tensor.shape, strict=True)
-        last, pitch = next(((each, size) for each, size in reversed(list(pairs)) if size > 1), (Const(0), 1))
-        last, swept = self.runs.written_out(last), {each.index for each in self.loops}
-        own: dict[Expr, Expr] = {i: Index(Axis(i.axis.name, tiles[i.axis]), 0) for i in last.free if i not in swept}
-        low, high = range_of(replace([last], own)[last]) or (0, 0)
-        return high - low + 1 >= min(pitch, SECTOR_BYTES // self.place.tensor.dtype.size_bytes)
+    def bytes_within(self, lengths: Mapping[Index, int]) -> int:
+        """The most that it touches while some indices take only their first so many values."""
+        if (key := tuple(lengths.get(index, index.axis.size) for index in self.place.free)) not in self._windows:
+            shorter: dict[Expr, Expr] = {
+                index: Index(Axis(index.axis.name, length), 0) for index, length in lengths.items()
+            }
+            positions = [replace([each], shorter)[each] for each in map(self.runs.written_out, self.place.args)]
+            pairs = zip(map(range_of, positions), self.place.tensor.shape, strict=True)
+            sides = (min(ends[1] - ends[0] + 1, size) if ends else size for ends, size in pairs)
+            self._windows[key] = math.prod(sides) * self.place.tensor.dtype.size_bytes
+        return self._windows[key]
 
-    def footprint(self, tiles: Tiles, lanes: int | None = None) -> Footprint:
-        """If so many `lanes` share a one-sided tile, a run cannot be longer than each one's share."""
-        if (key := (lanes, *(tiles[index.axis] for index in self.place.free))) not in self._footprints:
-            self._footprints[key] = self._footprint(tiles, lanes)
-        return self._footprints[key]
+    def is_slice(self, tiles: Tiles) -> bool:
+        sides = self.sides(tiles)
+        return sides == tuple(each for each in self.place.args if not set(sides).isdisjoint(each.free))
 
-    def _footprint(self, tiles: Tiles, lanes: int | None) -> Footprint:
-        place, size, sides = self.place, self.place.tensor.dtype.size_bytes, self.sides(tiles)
-        if not sides:
-            return Footprint(1, size, SECTOR_BYTES, size * (size > 2), is_dense=True, is_bulk=False)
-        varying = [number for number, each in enumerate(place.args) if not set(sides).isdisjoint(each.free)]
-        *others, last = (place.args[number] for number in varying)
+    def run(self, tiles: Tiles) -> int:
+        """How many neighbours along the tile's last side are aligned neighbours in the array, or the same element."""
+        if not (sides := self.sides(tiles)):
+            return 1
+        last = next(each for each in reversed(self.place.args) if not set(sides).isdisjoint(each.free))
         along = max(sides, key=lambda index: (index in last.free, tiles[index.axis]))
-        tile, elements = tiles[along.axis], math.prod(tiles[index.axis] for index in sides)
-        row, equal = (min(self.runs.equal(each, along) or tile, tile) for each in (others, place.args))
-        is_scattered = along not in last.free or reads_in([self.runs.written_out(last)])
-        stride = SECTOR_BYTES if is_scattered else size * math.prod(place.tensor.shape[varying[-1] + 1 :])
-        sectors = elements / row * math.ceil(row / equal * min(stride, SECTOR_BYTES) / SECTOR_BYTES)
-        run = math.gcd(max(self.runs.contiguous(place, along), equal), tile, -(-tile // lanes) if lanes else 0)
-        widest = math.gcd(run * size, alignment := self.target.staging.row_alignment_bytes)
-        is_block = self.is_staged and len(sides) == 2 and not self.is_scatter and row_shift(place, sides) is not None
-        run_bytes, is_bulk = widest * (widest > size or size > 2), is_block and widest == alignment
-        useful, moved = elements / equal * size, sectors * SECTOR_BYTES
-        is_dense = moved <= useful or self.is_indirect or self._uses_whole_sectors(tiles)
-        return Footprint(elements, useful, moved, run_bytes, is_dense, is_bulk)
+        if along not in self._runs:
+            self._runs[along] = self.runs.contiguous(self.place, along), self.runs.equal(self.place.args, along)
+        tile = tiles[along.axis]
+        return max(math.gcd(each, tile) for each in self._runs[along])
 
-    def requests(self, tiles: Tiles, rows: Axis | None, footprint: Footprint) -> float:
-        """That its warps make of the cache to store a tile: one for each line that an instruction touches."""
-        sides, elements = self.sides(tiles), footprint.elements
-        if footprint.sector_bytes >= elements * SECTOR_BYTES:
-            return elements
-        if len(sides) < 2:
-            return footprint.sector_bytes / LINE_BYTES
-        if self.is_staged and not self.is_scatter and tiles[sides[-1].axis] >= WARP:
-            return elements / WARP + footprint.useful_bytes / LINE_BYTES  # it is turned in the staging memory
-        has_pairs = footprint.run_bytes > self.place.tensor.dtype.size_bytes
-        return elements / (_ROWS_IN_A_WARP if sides[-1].axis == rows else _LANES_IN_A_ROW * (1 + has_pairs))
+    def moved_together(self, tiles: Tiles, rows: Axis | None, held: int) -> int:
+        """By one instruction, of the neighbours that a thread has `held` together."""
+        is_across = any(index.axis == rows for index in self.sides(tiles)[-1:])
+        return 1 if is_across or self.run(tiles) % held else held
+
+    def is_bulk(self, tiles: Tiles) -> bool:
+        """Whether the copy engine can move it."""
+        if not self.is_staged or self.is_scatter or len(sides := self.sides(tiles)) != 2:
+            return False
+        run_bytes = self.run(tiles) * self.place.tensor.dtype.size_bytes
+        return run_bytes % self.target.staging.row_alignment_bytes == 0 and row_shift(self.place, sides) is not None
+
+    def footprint(self, tiles: Tiles, rows: Axis | None, held: int) -> Footprint:
+        """Those of a larger tile are in proportion to those of the corner that is tried."""
+        sides = self.sides(tiles)
+        if len(sides) > 1 and all(index.axis != rows for index in sides):  # an operand, with rows of its own
+            rows = sides[0].axis
+        run = self.moved_together(tiles, rows, held)
+        most = {i: _TRIED_ROWS if i.axis == rows else _TRIED_COLUMNS if rows else _TRIED_LANES for i in sides}
+        corner = {index: min(tiles[index.axis], most[index]) for index in sides}
+        if (key := (rows, held, run, *corner.items())) not in self._footprints:
+            self._footprints[key] = self._tried(corner, rows, held, run)
+        scale = math.prod(tiles[index.axis] / length for index, length in corner.items())
+        return Footprint(*(scale * each for each in self._footprints[key]))
+
+    def _tried(self, corner: Mapping[Index, int], rows: Axis | None, held: int, run: int) -> Footprint:
+        swept = [each.index for each in self.loops[-1:] if each.index not in corner and not self.is_store]
+        lengths = {**{index: min(index.axis.size, _TRIED_TRIPS) or 1 for index in swept}, **corner}
+        steps = (i.axis.size // (2 * n) * n + np.arange(n, dtype=np.int32) for i, n in lengths.items())
+        points = dict(zip(lengths, np.meshgrid(*steps, indexing="ij", sparse=True), strict=True))
+        ours, *earlier = (self.addresses.of(each, points) for each in (self.place, *self.earlier))
+        fresh = np.setdiff1d(ours // SECTOR_BYTES, np.array(earlier) // SECTOR_BYTES)
+        tile = (ours[0] if swept else ours).reshape([*corner.values()] or 1)
+
+        patch = [PATCH if rows else WARP * held for _ in range(tile.ndim)]
+        instructions = [tile]
+        for place in (place for place, index in enumerate(corner) if index.axis != rows and run < held):
+            length = tile.shape[place]
+            instructions = [tile.take(range(first, length, held), place) for first in range(min(held, length))]
+            patch[place] //= held
+        return Footprint(
+            useful_bytes=np.unique(tile).size * self.place.tensor.dtype.size_bytes,
+            sector_bytes=np.unique(tile // SECTOR_BYTES).size * SECTOR_BYTES,
+            fresh_bytes=fresh.size * SECTOR_BYTES * tile.size / ours.size,
+            line_bytes=np.unique(tile // LINE_BYTES).size * LINE_BYTES,
+            lookups=sum(distinct(each // LINE_BYTES, patch) for each in instructions),
+        )
 
 
 def accesses_of(kernel: Kernel, runs: Runs, target: Target) -> Iterator[Access]:
-    buffers = kernel.buffers
+    buffers, addresses = kernel.buffers, Addresses(kernel)
+    loaded = defaultdict[tuple[Tensor, int], tuple[Read, ...]](tuple)
     for stage, around in kernel.walk():
         if not (isinstance(stage, Stage) and stage.engine is Engine.COPY):
             continue
@@ -138,7 +176,10 @@ def accesses_of(kernel: Kernel, runs: Runs, target: Target) -> Iterator[Access]:
             ref, place = (each.value, each.place) if isinstance(each, Store) else (each.target, each.value)
             assert isinstance(ref, Ref) and isinstance(place, Read)
             is_scatter = isinstance(each, Combine) and not each.is_slice
-            combines = isinstance(each, Combine) and each.op != "replace"
+            combines = atomic_operation(each, kernel) if isinstance(each, Combine) and each.op != "replace" else None
+            is_store = isinstance(each, Store)
+            earlier = () if is_store else loaded[place.tensor, id(around[-1])][-_TRIED_TRIPS:]
+            loaded[place.tensor, id(around[-1])] += () if is_store else (place,)
             yield Access(
-                place, loops, buffers[ref], isinstance(each, Store), is_ahead, is_scatter, combines, runs, target
+                place, loops, buffers[ref], is_store, is_ahead, is_scatter, combines, runs, addresses, earlier, target
             )

@@ -9,20 +9,24 @@ from __future__ import annotations
 import copy
 import functools
 import math
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...ir.analysis.positions import Runs
-from ...ir.expr import Dot, Expr, Index, Read, Reduce, Ref, free_in
+from ...ir.analysis.precision import has_rough_functions
+from ...ir.analysis.rows import Rows
+from ...ir.expr import Dot, Expr, Read, Reduce, Ref, free_in
 from ...ir.schedule import Assign, Controller, Engine, Kernel, Range, Stage
 from ...ir.target import Role, Target, Timings
 from ...ir.types import Axis
 from ...ir.walk import postorder
-from .accesses import LINE_BYTES, SECTOR_BYTES, THREADS, Access, accesses_of
-from .instructions import addressing, held_values, instructions, merging, narrowing, unmasked_nodes
+from .accesses import PATCH, Access, accesses_of
+from .instructions import addressing, held_values, idle_instructions, instructions, merging, narrowing, unmasked_nodes
 from .kernel_time import MODEL_ERROR, Model, Tiles, all_trips, axes_of, room_for_parts
+from .layout import Layout, of_lanes, of_two_sides
+from .traffic import Traffic, Trips, dram_bytes, moving_instructions
 
 _MOST_WARPGROUPS = 16  # on a unit
 _UNIT_REGISTERS = 512  # for each thread of a warpgroup, between all of them
@@ -30,11 +34,11 @@ _THREAD_REGISTERS = 255
 _SPARE_REGISTERS = 24  # for addresses and temporaries
 _FULL_WIDTH = 64  # of a product; a narrower one waits for its operands to come from the staging memory
 _RELOAD_COLUMNS = 8  # to read a left operand from there costs as much as so many more columns would
-_NARROWEST_SIDE = 32  # to which a tile's columns are padded
 _SHARPNESS = 10  # the order of the norm of limits, which slow each other down only when they are close
 _COPIES_OF_A_VECTOR = 8  # beside two-sided tiles, several threads each compute the same element of one
-_COPIES_OF_A_COLUMN = 32  # and so many load the same element of one that lies along the columns
-_TREE_STEPS = 8  # of a user's combiner: five within a warp, and three for the four warps
+_COPIES_OF_A_COLUMN = 2  # and so many times more load one that lies along the columns
+_LANES_IN_A_ROW = 4
+_TREE_STEPS, _ROW_STEPS = 8, 3  # of a user's combiner: within a warp and among four, or among the lanes of a row
 
 _Loops = tuple[Range, ...]
 
@@ -58,35 +62,42 @@ class _Merge(NamedTuple):
     terms: tuple[Axis, ...]
     results: tuple[Axis, ...]
     loops: _Loops
-    shared_steps: int  # that every thread takes besides, to merge its own result with the others'
+    is_own: bool  # whether the combiner is the user's
 
     @staticmethod
     def of(node: Reduce, loops: _Loops, is_narrow: bool) -> _Merge:
         terms = axes_of(free_in([*node.args, *node.over]))
-        shared_steps = 0 if node.combiner.is_predefined else _TREE_STEPS
-        return _Merge(merging(node.combiner, is_narrow), terms, axes_of(node.free), loops, shared_steps)
+        each = merging(node.combiner, is_narrow)
+        return _Merge(each, terms, axes_of(node.free), loops, is_own=not node.combiner.is_predefined)
 
 
 @dataclass
 class _Block:
     """What one block does. The times are those that it would take with a unit to itself."""
 
-    warpgroups: int
-    threads: int  # in its whole cluster
-    is_two_sided: bool
+    layout: Layout
+    traffic: Traffic
+    trips: Trips
     flops: float = 0
     instructions: float = 0
     code: float = 0  # its length: the work of a thread on a tile is unrolled
-    moved_bytes: float = 0
-    padding_bytes: float = 0
-    requests: float = 0  # of its threads' stores
-    combining: float = 0  # the time for its atomic updates, of the cache that all blocks share
     waits: float = 0
+    barriers: set[_Loops] = field(default_factory=set)  # the loops in which its warps meet
     crossing: float = 0  # to reduce across the rows of two-sided tiles, which other blocks cannot hide
     has_loader: bool = False
     fed_trips: float = 0  # of the loops whose tiles a loader brings
     slots: int = 1  # of those tiles
     prepares: bool = False  # an operand, for which all its warpgroups stop
+
+    def elements(self, axes: tuple[Axis, ...]) -> int:
+        """That its threads work on, for a tile with these axes. Those that have none are not free for other work."""
+        sides = [self.layout.extents[axis] for axis in self.wide(axes)]
+        copies = _COPIES_OF_A_VECTOR if self.layout.rows and len(sides) == 1 else 1
+        is_whole = self.layout.rows not in axes and len(sides) == 1  # each warpgroup has all of it
+        return max(math.prod(sides) * copies * (self.layout.warpgroups if is_whole else 1), self.layout.threads)
+
+    def wide(self, axes: Iterable[Axis]) -> list[Axis]:
+        return [axis for axis in axes if self.layout.tiles[axis] > 1]
 
 
 class BlockModel(Model):
@@ -102,9 +113,12 @@ class BlockModel(Model):
         assert target.timings and target.ordering
         self._timings, self._cache_bytes = target.timings, target.ordering.cache_bytes // 2  # each half has a copy
         self._coarsening, buffers = kernel.grid.coarsening, kernel.buffers
-        self._runs, self._addresses = Runs(kernel), set[Expr]()
+        self._runs, self._addresses, self._rows = Runs(kernel), set[Expr](), Rows(kernel, target)
+        self._is_narrow = all(each.dtype.is_narrow for each in kernel.writes)
+        self._is_rough = has_rough_functions(kernel)
         self._accesses = list(accesses_of(kernel, self._runs, target))
         self._instructions = defaultdict[tuple[tuple[Axis, ...], _Loops], float](float)
+        self._idle_code = defaultdict[tuple[Axis, ...], float](float)
         self._products: list[tuple[Dot, _Loops]] = []
         self._meetings: list[_Meeting] = []
         self._merges: list[_Merge] = []
@@ -117,7 +131,8 @@ class BlockModel(Model):
             self._add_addressing(access.place, access.loops)
         for stage, around in kernel.walk():
             if isinstance(stage, Stage) and stage.engine is not Engine.COPY:
-                self._add_arithmetic(stage, tuple(each for loop in around[1:] for each in loop.ranges), kernel, stored)
+                self._add_arithmetic(stage, tuple(each for loop in around[1:] for each in loop.ranges), stored)
+                self._add_held(stage, states=[ref for loop in around[1:] for ref in loop.produces])
         sweeps = [child for child in kernel.top.body if isinstance(child, Controller)]
         self._sweep = sweeps[0] if len(sweeps) == 1 and sweeps[0].states and len(sweeps[0].ranges) == 1 else None
         self._room_for_parts = room_for_parts(kernel)
@@ -132,12 +147,13 @@ class BlockModel(Model):
             own = loops if any(each.index in node.free for each in loops) else ()
             self._instructions[axes_of(node.free), own] += addressing(node) / run
 
-    def _add_arithmetic(self, stage: Stage, loops: _Loops, kernel: Kernel, stored: set[Expr]) -> None:
-        is_narrow, nodes = all(each.dtype.is_narrow for each in kernel.writes), list(postorder(stage.values))
-        unmasked = unmasked_nodes(stage.values)
-        for indices, count in instructions(unmasked, is_narrow).items():
+    def _add_arithmetic(self, stage: Stage, loops: _Loops, stored: set[Expr]) -> None:
+        nodes, unmasked = list(postorder(stage.values)), unmasked_nodes(stage.values)
+        for indices, count in instructions(unmasked, self._is_narrow, self._is_rough).items():
             self._instructions[axes_of(indices), loops] += count
-        self._merges += [_Merge.of(node, loops, is_narrow) for node in unmasked if isinstance(node, Reduce)]
+        for node in filter(idle_instructions, nodes):
+            self._idle_code[axes_of(node.free)] += idle_instructions(node)
+        self._merges += [_Merge.of(node, loops, self._is_narrow) for node in unmasked if isinstance(node, Reduce)]
         self._products += [(node, loops) for node in nodes if isinstance(node, Dot)]
         self._meetings += [_Meeting.of(node, loops) for node in nodes if isinstance(node, Reduce)]
         for ref in stage.produces:
@@ -146,17 +162,16 @@ class BlockModel(Model):
                 self._instructions[axes_of(ref.indices), loops] += 2
                 self._meetings += [_Meeting((), (), loops)] * 2
         if stage.engine is Engine.VECTOR:
-            self._held += held_values(stage.statements)
             for ref in stage.consumes:
                 self._instructions[axes_of(ref.indices), loops] += ref.stored.is_narrow
+
+    def _add_held(self, stage: Stage, states: list[Ref]) -> None:
+        """The `states` of the loops around it stay in the registers throughout."""
+        assigned = (each.target for each in stage.statements if isinstance(each, Assign))
+        own: list[Expr] = [ref for ref in (*stage.consumes, *assigned) if ref in self._kept]
+        between = held_values(stage.statements) if stage.engine is Engine.VECTOR else []
+        self._held += [[*each, *states] for each in (own, *between)]
         self._read_by_threads.append(tuple(ref for ref in stage.consumes if ref not in self._kept))
-        self._held.append(
-            [
-                ref
-                for ref in (*stage.consumes, *(each.target for each in stage.statements if isinstance(each, Assign)))
-                if ref in self._kept
-            ]
-        )
 
     def best_split(self, tiles: Tiles) -> tuple[float, int]:
         """The time with the kernel's one sweep dealt out to the best number of parts, their merging included."""
@@ -201,102 +216,134 @@ class BlockModel(Model):
             return math.ceil(outer / dealt) * count / outer if loops and count and dealt > 1 else count
 
         block, cells = self._block(tiles, trips), all_trips(self._grid, tiles) * parts
-        cluster = block.threads // (THREADS * block.warpgroups)
-        each_unit = math.ceil(cells * cluster / units)
-        (registers, taken), most = (
-            self._registers(tiles, block),
-            min(_UNIT_REGISTERS // block.warpgroups, _THREAD_REGISTERS),
-        )
+        traffic, warpgroups, cluster = block.traffic, block.layout.warpgroups, block.layout.cluster
+        each_unit, most = math.ceil(cells * cluster / units), min(_UNIT_REGISTERS // warpgroups, _THREAD_REGISTERS)
+        registers, taken = self._registers(tiles, block)
         together = max(min(self._room(tiles, block, min(taken, most)), each_unit), 1)
 
         matrix = block.flops * units / timings.matrix_flops_per_second
         vector = block.instructions * units / timings.instructions_per_second / cluster
         vector *= timings.shared_slowdown if matrix else 1
         vector *= 1 + timings.spill_slowdown * max(registers / most - 1, 0)
-        vector *= math.sqrt(norm(2, block.code / timings.cached_instructions, 1))
-        moving = block.moved_bytes / timings.unit_bytes_per_second / cluster
-        storing = block.requests * timings.request_seconds / cluster
-        busy = max(
-            norm(timings.overlap, matrix, vector) * (timings.crowded_slowdown if matrix else 1),
-            moving,
-            storing,
-            block.crossing,
-            timings.dispatch_seconds,
-        )
-        alone = vector * (timings.lone_slowdown if block.warpgroups == 1 else 1)
-        is_overlapped = not block.prepares and (block.warpgroups > 1 or self._readers > 1)
+        vector *= math.sqrt(norm(_SHARPNESS, block.code / timings.cached_instructions, 1))
+        crossing = block.crossing * max(taken / most, 1) ** 2  # its barriers pin whole tiles in the registers
+        moving, issuing = traffic.moving_seconds(together) / cluster, traffic.issuing_seconds / cluster
+        copying = traffic.copying_seconds / cluster
+        engines = norm(timings.overlap, matrix, vector) * (timings.crowded_slowdown if matrix else 1)
+        busy = max(norm(timings.sharing, engines, moving + copying, issuing, crossing), timings.dispatch_seconds)
+
+        own = max(map(block.elements, self._wide), default=1) / block.layout.threads  # which hide each other's latency
+        alone = vector * ((timings.lone_slowdown if warpgroups == 1 else 1) + timings.chain_slowdown / max(own, 1))
+        is_overlapped = not block.prepares and (warpgroups > 1 or self._readers > 1)
         overlap = timings.pipelined_overlap if self._readers > 1 else timings.overlap
-        overlap *= timings.third_overlap if block.warpgroups > 2 and self._mixed_loops else 1
+        overlap *= timings.third_overlap if warpgroups > 2 and self._mixed_loops else 1
         computing = norm(overlap if is_overlapped else 1, matrix, alone)
-        path = computing + storing + block.crossing + block.waits + timings.block_seconds
+        path = norm(timings.loading_overlap, computing, max(issuing, moving)) + crossing + block.waits
+        path += timings.block_seconds
         if block.fed_trips:  # a slot is asked for, filled and used in turn, and all the slots go round together
             slots = self._slots(tiles) if self._may_deepen and together == 1 else block.slots
-            round_trips = (block.fed_trips * timings.bulk_seconds + moving + path) / (slots * self._readers)
-            path = norm(_SHARPNESS, path, moving, round_trips)
+            round_trips = (block.fed_trips * timings.bulk_seconds + copying + path) / (slots * self._readers)
+            path = norm(_SHARPNESS, path, copying, round_trips)
         else:
-            path = norm(_SHARPNESS, path, moving) if block.slots > 1 else path + moving
-        dram = self._dram_bytes(tiles, trips, cells, together * units // cluster) / self._target.dram_bytes_per_second
-        memory = max(dram + cells * block.padding_bytes / timings.padding_bytes_per_second, cells * block.combining)
+            path = norm(_SHARPNESS if block.slots > 1 else timings.loading_overlap, path, copying)
+
+        running = together * units // cluster
+        dram = dram_bytes(self._accesses, self._grid, tiles, trips, cells, running, self._cache_bytes)
+        padding = cells * traffic.padding_bytes / timings.padding_bytes_per_second
+        memory = max(dram / self._target.dram_bytes_per_second + padding, cells * traffic.combining)
         queues = each_unit * busy * (together > 1), math.ceil(each_unit / together) * path
-        return timings.start_seconds + norm(_SHARPNESS, norm(1 + timings.queueing * together, *queues), memory)
+        return timings.start_seconds + norm(timings.saturation, norm(1 + timings.queueing * together, *queues), memory)
 
-    def _block(self, tiles: Tiles, trips: Callable[[_Loops], float]) -> _Block:
-        timings, rule = self._timings, self._target.rule(Role.ROWS)
-        shapes = [[tiles[axis] for axis in axes if tiles[axis] > 1] for axes in self._wide]
-        is_two_sided = any(len(sides) > 1 for sides in shapes)
-        rows = self._rows(tiles) if is_two_sided else None
-        groups = -(-tiles[rows] // rule.multiple) if rows else 1
-        is_matrix = {
-            dot: sum(tiles[index.axis] > 1 for index in (*dot.free, *dot.over)) > 2 for dot, _ in self._products
-        }
-        meetings = self._meetings + [_Meeting.of(dot, loops) for dot, loops in self._products if not is_matrix[dot]]
-        is_divided = rows and all(rows not in each.over for each in meetings)
-        warpgroups = next(count for count in (3, 2, 1) if groups % count == 0) if is_divided else 1
-        cluster = 1 if is_two_sided else self._target.local.units_for(max(map(math.prod, shapes), default=1))
-        block = _Block(warpgroups, THREADS * warpgroups * cluster, is_two_sided)
-        varying = {each.index.axis for each in self._grid if each.index.axis.size > tiles[each.index.axis]}
+    def _block(self, tiles: Tiles, trips: Trips) -> _Block:
+        matrices = self._rows.products(lambda index: tiles[index.axis])
+        vectors = [(dot, loops) for dot, loops in self._products if dot not in matrices]
+        meetings = self._meetings + [_Meeting.of(dot, loops) for dot, loops in vectors]
+        layout = self._layout(tiles, meetings, has_products=bool(matrices))
+        block = _Block(layout, Traffic(layout, self._timings, self._cache_bytes), trips)
+        self._count_instructions(block, vectors)
+        for dot, loops in (each for each in self._products if each[0] in matrices):
+            block.flops += self._flops(block, dot) * trips(loops)
+        for each in meetings:
+            self._add_meeting(block, each)
+        self._add_accesses(block, operands={arg for dot in matrices for arg in dot.args})
+        return block
 
-        def done(axes: tuple[Axis, ...], loops: _Loops) -> float:
-            """For how many elements, over all trips. Threads that have none are not free for other work."""
-            sides = [groups * rule.multiple if axis == rows else tiles[axis] for axis in axes if tiles[axis] > 1]
-            elements = math.prod(sides) * (_COPIES_OF_A_VECTOR if is_two_sided and len(sides) == 1 else 1)
-            is_common = not loops and varying.isdisjoint(axes)
-            return max(elements, block.threads) * trips(loops) / (self._coarsening if is_common else 1)
+    def _layout(self, tiles: Tiles, meetings: list[_Meeting], has_products: bool) -> Layout:
+        def size(axes: tuple[Axis, ...]) -> int:
+            return math.prod(tiles[axis] for axis in axes)
 
-        block.instructions = timings.block_instructions * block.threads + sum(
-            count * done(*key) for key, count in self._instructions.items()
-        )
-        block.code = sum(count * done(axes, ()) for (axes, _), count in self._instructions.items()) / block.threads
-        for count, terms, results, loops, shared_steps in self._merges:
-            steps = max(done(terms, loops) - done(results, loops), 0)  # a vector's copies may outnumber the terms
-            is_shared = any(tiles[axis] > 1 for axis in terms if axis not in results)
-            block.instructions += count * (steps + is_shared * shared_steps * block.threads * trips(loops))
-            block.code += count * max(done(terms, ()) - done(results, ()), 0) / block.threads
+        if not (rows := self._rows.chosen(lambda index: tiles[index.axis])):
+            return of_lanes(tiles, max(map(size, self._wide), default=1), self._accesses, self._target)
+        is_divided = all(rows.axis not in over and size(kept) > 1 for over, kept, _ in meetings if size(over) > 1)
+        overhangs = has_products or any(each.is_staged and len(each.sides(tiles)) > 1 for each in self._accesses)
+        return of_two_sides(tiles, rows.axis, is_divided, overhangs, self._target)
+
+    def _done(self, block: _Block, axes: tuple[Axis, ...], loops: _Loops) -> float:
+        """For how many elements, over all trips. A coarse block does once what all its cells have in common."""
+        cut = (each.index.axis for each in self._grid if each.index.axis.size > block.layout.tiles[each.index.axis])
+        is_common = not loops and set(axes).isdisjoint(cut)
+        return block.elements(axes) * block.trips(loops) / (self._coarsening if is_common else 1)
+
+    def _count_instructions(self, block: _Block, vector_products: list[tuple[Dot, _Loops]]) -> None:
+        layout, timings = block.layout, self._timings
+        block.instructions = timings.block_instructions * layout.threads
+        code = sum(count * block.elements(axes) for axes, count in self._idle_code.items())
+        for (axes, loops), count in self._instructions.items():
+            block.instructions += count * self._done(block, axes, loops)
+            code += count * block.elements(axes)
+        sums = [
+            _Merge(2, axes_of(free_in([*dot.args, *dot.over])), axes_of(dot.free), loops, is_own=False)
+            for dot, loops in vector_products
+        ]
+        for each in sums:  # the first term is a product too
+            block.instructions += each.instructions * self._done(block, each.results, each.loops)
+        for count, terms, results, loops, is_own in (*self._merges, *sums):
+            steps = max(block.elements(terms) - block.elements(results), 0)  # a vector's copies may outnumber them
+            code += count * steps
+            block.instructions += count * steps * block.trips(loops)
+            if set(block.wide(terms)) - set(results):  # then each thread merges its result with the others'
+                lanes = _LANES_IN_A_ROW * layout.extents[layout.rows] * (layout.rows in results) if layout.rows else 0
+                across = lanes * (timings.row_shuffle_instructions + is_own * _ROW_STEPS * count)
+                among = layout.threads * (timings.shuffle_instructions + is_own * _TREE_STEPS * count)
+                block.instructions += (across if layout.rows else among) * block.trips(loops)
+        block.code = code / layout.threads
+
+    def _flops(self, block: _Block, dot: Dot) -> float:
+        """Of one trip, with what a poor shape costs as so many more."""
+        layout, axes = block.layout, axes_of(free_in([*dot.args, *dot.over]))
+        columns = math.prod(layout.tiles[index.axis] for index in dot.free if index.axis != layout.rows)
         widest = self._target.rule(Role.COLUMNS).most
-        for dot, loops in self._products:
-            axes = axes_of(free_in([*dot.args, *dot.over]))
-            if is_matrix[dot]:
-                columns = math.prod(tiles[index.axis] for index in dot.free) / tiles[rows] if rows else _FULL_WIDTH
-                reloads = _RELOAD_COLUMNS * (1 / max(columns, _FULL_WIDTH) - 1 / widest) * (self._readers == 1)
-                block.flops += 2 * done(axes, loops) * max(1 + reloads, (1 + _FULL_WIDTH / max(columns, 8)) / 2)
-            else:
-                block.instructions += 2 * done(axes, loops)
-        for over, kept, loops in meetings:
-            block.prepares |= not over
-            if rows in over:
-                columns = math.prod(tiles[axis] for axis in kept)
-                block.crossing += trips(loops) * timings.across_rows_seconds * max(columns, 8) / 64
-            elif not over or (rows is None and any(tiles[axis] > 1 for axis in over)):
-                block.waits += trips(loops) * (timings.cluster_seconds if cluster > 1 else timings.meeting_seconds)
+        reloads = _RELOAD_COLUMNS * (1 / max(columns, _FULL_WIDTH) - 1 / widest) * (self._readers == 1)
+        slowdown = max(1 + reloads, (1 + _FULL_WIDTH / max(columns, 8)) / 2)
+        extents = [layout.extents[axis] for axis in block.wide(axes)]
+        has_slabs = any(each > _FULL_WIDTH and each % _FULL_WIDTH for each in extents)
+        return 2 * math.prod(extents) * slowdown * (self._timings.slab_slowdown if has_slabs else 1)
 
-        waits: dict[_Loops, float] = {}
+    def _add_meeting(self, block: _Block, meeting: _Meeting) -> None:
+        timings, layout, times = self._timings, block.layout, block.trips(meeting.loops)
+        over, kept = block.wide(meeting.over), block.wide(meeting.kept)
+        if not meeting.over:
+            block.prepares = True
+            block.waits += times * timings.handover_seconds
+        elif over and layout.rows is None:
+            block.waits += times * (timings.cluster_seconds if layout.cluster > 1 else timings.meeting_seconds)
+        elif layout.rows in over or (over and kept and layout.rows not in kept):  # that has rows of its own
+            columns = math.prod(layout.tiles[axis] for axis in kept)
+            block.crossing += times * timings.across_rows_seconds * max(columns, PATCH) / _FULL_WIDTH
+        else:
+            return
+        block.barriers.add(meeting.loops)
+
+    def _add_accesses(self, block: _Block, operands: set[Expr]) -> None:
+        timings, layout, waits = self._timings, block.layout, dict[_Loops, float]()
         for access in self._accesses:
-            times, axes = trips(access.loops), axes_of(access.place.free)
-            is_bulk = self._add_traffic(block, access, tiles, rows, times)
+            times, axes = block.trips(access.loops), axes_of(access.place.free)
+            is_bulk = block.traffic.add(access, block.trips)
             if not is_bulk:
-                block.instructions += self._moving_instructions(access, tiles, rows, block) * done(axes, access.loops)
-                is_right = any(access.buffer.ref in dot.args and is_matrix[dot] for dot in is_matrix)
-                block.prepares |= is_right and rows not in axes
+                is_column = layout.rows and layout.rows not in axes and len(block.wide(axes)) == 1 and not block.flops
+                each = moving_instructions(access, layout, timings) * (_COPIES_OF_A_COLUMN if is_column else 1)
+                block.instructions += each * self._done(block, axes, access.loops)
+                block.prepares |= access.buffer.ref in operands and layout.rows not in axes
             block.has_loader |= (is_fed := is_bulk and access.is_ahead)
             if not access.is_store:
                 if is_fed and (access.loops or not block.fed_trips):
@@ -306,84 +353,9 @@ class BlockModel(Model):
                 wait = 0 if is_hidden else timings.cached_load_seconds if is_cached else timings.load_seconds
                 wait += timings.load_seconds * (access.awaits_positions and not is_hidden)
                 waits[access.loops] = max(waits.get(access.loops, 0), wait * times)
-        block.waits += sum(waits.values())
-        block.waits += timings.trip_seconds * sum(map(trips, self._mixed_loops)) * block.has_loader
-        return block
-
-    def _add_traffic(self, block: _Block, access: Access, tiles: Tiles, rows: Axis | None, times: float) -> bool:
-        """Returns whether the copy engine moves the tile."""
-        timings, footprint, sides = self._timings, access.footprint(tiles), axes_of(access.sides(tiles))
-        if footprint.is_bulk and not (access.is_rigid and sides[-1] == rows):
-            multiples = (self._target.rule(Role.ROWS).multiple if axis == rows else _NARROWEST_SIDE for axis in sides)
-            padded = math.prod(-(-tiles[axis] // each) * each for axis, each in zip(sides, multiples, strict=True))
-            block.moved_bytes += footprint.sector_bytes * times
-            block.padding_bytes += (
-                footprint.useful_bytes * (padded / footprint.elements - 1) * times * (not access.is_store)
-            )
-            return True
-        wasted = max(footprint.sector_bytes - footprint.useful_bytes, 0)
-        share = timings.shared_sector_share if footprint.is_dense else timings.lone_sector_slowdown
-        is_near = not access.is_store and access.place.tensor.size_bytes <= self._cache_bytes
-        block.moved_bytes += (
-            (footprint.useful_bytes + wasted * share) * times * (timings.missed_share if is_near else 1)
-        )
-        if access.is_store:
-            block.requests += access.requests(tiles, rows, footprint) * times
-        if access.is_store and access.combines:
-            throughput = (footprint.sector_bytes + footprint.useful_bytes) / 2 / timings.atomic_bytes_per_second
-            conflicts = (
-                footprint.sector_bytes / SECTOR_BYTES / math.ceil(access.place.tensor.size_bytes / LINE_BYTES or 1)
-            )
-            block.combining += (throughput + conflicts * timings.conflict_seconds) * times
-        return False
-
-    def _moving_instructions(self, access: Access, tiles: Tiles, rows: Axis | None, block: _Block) -> float:
-        """For each element that threads load or store."""
-        sides, size = axes_of(access.sides(tiles)), access.place.tensor.dtype.size_bytes
-        is_matrix, is_across = len(sides) > 1, len(sides) > 1 and sides[-1] == rows
-        run_bytes = 0 if is_across else access.footprint(tiles, None if rows else block.threads).run_bytes
-        each = size / run_bytes if run_bytes else self._timings.scattered_instructions
-        if rows and len(sides) == 1 and rows not in sides and not block.flops:
-            return each * _COPIES_OF_A_COLUMN / _COPIES_OF_A_VECTOR
-        return each + is_matrix * self._timings.unstaged_instructions
-
-    def _rows(self, tiles: Tiles) -> Axis | None:
-        """The side that most two-sided tiles have. Of two, one that is not reduced, and then the outer one."""
-        reduced = {axis for each in self._meetings for axis in each.over}
-        reduced |= {index.axis for dot, _ in self._products for index in dot.over}
-
-        def sides(indices: Iterable[Index]) -> list[Axis]:
-            return [index.axis for index in indices if tiles[index.axis] > 1]
-
-        results = [each for dot, _ in self._products if len(each := sides(dot.free)) > 1]
-        pairs = results or [each for access in self._accesses if len(each := sides(access.place.free)) > 1]
-        votes, most = Counter(axis for each in pairs for axis in each), self._target.rule(Role.ROWS).most
-        rigid = (each for each in self._accesses if each.is_rigid and each.footprint(tiles).is_bulk)
-        across = set() if results else {each.place.free[-1].axis for each in rigid}
-        return max(
-            votes,
-            key=lambda axis: (votes[axis], tiles[axis] <= most, axis not in across, axis not in reduced),
-            default=None,
-        )
-
-    def _dram_bytes(self, tiles: Tiles, trips: Callable[[_Loops], float], cells: int, running: int) -> float:
-        """A tile comes from the cache if its array fits there, or if a block that runs beside this one loads it."""
-        total, seen, owns = 0.0, set(), [each.tile_bytes(tiles) * trips(each.loops) for each in self._accesses]
-        passing = {each.place.tensor: own for each, own in zip(self._accesses, owns, strict=True)}
-        stays = sum(min(own * running, tensor.size_bytes) for tensor, own in passing.items()) <= self._cache_bytes
-        for access, own in zip(self._accesses, owns, strict=True):
-            axes, tensor = axes_of(access.place.free), access.place.tensor
-            sharers = all_trips((each for each in self._grid if each.index.axis not in axes), tiles)
-            distinct = min(math.prod(axis.size for axis in axes) * tensor.dtype.size_bytes, tensor.size_bytes)
-            if tensor in seen and (stays or not access.loops or distinct <= self._cache_bytes):
-                continue
-            seen.add(tensor)
-            once, every_time = min(distinct, own * cells), own * cells / max(min(sharers, running), 1)
-            # Where arithmetic maps neighbours to one element, they read it at about the same time.
-            is_cached = distinct <= self._cache_bytes or (sharers == 1 and access.is_computed)
-            missed = 0 if is_cached else 1 - self._cache_bytes / distinct if access.is_indirect else 1
-            total += (1 + access.combines) * max(once, missed * every_time)
-        return total
+        for loops, wait in waits.items():  # with no barrier in it, a loop is unrolled, and its trips' loads overlap
+            block.waits += wait * (timings.unrolled_share if loops and loops not in block.barriers else 1)
+        block.waits += timings.trip_seconds * sum(map(block.trips, self._mixed_loops)) * block.has_loader
 
     def _registers(self, tiles: Tiles, block: _Block) -> tuple[float, float]:
         """That a thread needs, and that the compiler takes if it may. Only a loaded tile stays narrow."""
@@ -404,12 +376,12 @@ class BlockModel(Model):
             for each in (() if block.flops else self._read_by_threads)
         )
         least, pipelined = (
-            _SPARE_REGISTERS + each / block.threads
+            _SPARE_REGISTERS + each / block.layout.threads
             for each in (max(map(words, self._held), default=0), words(self._kept))
         )
-        if self._readers > 1 and pipelined <= _THREAD_REGISTERS and block.warpgroups == 1:
+        if self._readers > 1 and pipelined <= _THREAD_REGISTERS and block.layout.warpgroups == 1:
             return pipelined, pipelined
-        return least, least + 2 * max(fetched, default=0) / block.threads
+        return least, least + 2 * max(fetched, default=0) / block.layout.threads
 
     def _slots(self, tiles: Tiles) -> int:
         """As many as have room."""
@@ -429,9 +401,12 @@ class BlockModel(Model):
 
     def _room(self, tiles: Tiles, block: _Block, registers: float) -> int:
         """How many blocks a unit holds."""
-        if block.has_loader and block.warpgroups > 1:
+        if block.has_loader and block.layout.warpgroups > 1:
             return 1
-        warpgroups, shared = block.warpgroups + block.has_loader, max(self._staged_bytes(self._accesses, tiles), 1)
+        warpgroups, shared = (
+            block.layout.warpgroups + block.has_loader,
+            max(self._staged_bytes(self._accesses, tiles), 1),
+        )
         most_warpgroups = min(_MOST_WARPGROUPS, _UNIT_REGISTERS / registers)
         return int(min(most_warpgroups / warpgroups, self._target.staging.capacity_bytes / shared))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -16,37 +17,48 @@ from ...ir.walk import postorder, replace
 _INSTRUCTIONS: dict[str, float] = {
     **dict.fromkeys(("neg", "abs", "round_f32", "edge"), 0),
     "mul": 0.5,  # it often joins an addition
-    **dict.fromkeys((*COMPARISONS, "max", "min", "where", "round_bf16", "round_f16"), 1.5),  # on half as many lanes
-    "finite": 3,
-    **dict.fromkeys(("exp", "exp2", "rsqrt", "sqrt", "floor", "to_i32", "to_f32", "unit", "binade"), 4),
-    **dict.fromkeys(("div", "mix"), 10),
-    **dict.fromkeys(("erf", "tanh", "log", "log2", "floordiv", "mod", "round_f8e4m3", "round_f8e5m2"), 16),
-    **dict.fromkeys(("log1p", "sin", "cos"), 28),
+    **dict.fromkeys((*COMPARISONS, "max", "min", "where", "round_bf16", "round_f16"), 2),  # on half as many lanes
+    **dict.fromkeys(("finite", "exp", "exp2", "rsqrt", "sqrt", "floor", "to_i32", "to_f32", "unit", "binade"), 4),
+    "mix": 10,
+    "div": 15,
+    **dict.fromkeys(("tanh", "floordiv", "mod"), 16),
+    **dict.fromkeys(("log", "log2", "round_f8e4m3", "round_f8e5m2"), 20),
+    **dict.fromkeys(("erf", "log1p", "sin", "cos"), 30),
     "pow": 60,
 }
-_IF_ROUGH = {"erf": 12, "tanh": 4}  # where all results are narrow
-_BY_A_RECIPROCAL = {True: 1, False: 6}  # a division, by whether narrow results hide its last bits
-_WITH_A_POSITION = 5  # to take an element into an argmax
+_IF_ROUGH = {"erf": 20, "tanh": 4}
+_SLOW_PATH = {"sin": 150, "cos": 150}  # for huge angles: it is hardly ever run, but it fills the code's cache
+_HIDDEN_DIVISION = 5  # whose last bits narrow results hide
+_BY_A_RECIPROCAL = {True: 1, False: 8}  # a division, by whether they do
+_WITH_A_POSITION = 4  # to take an element into an argmax
 
 
-def instructions(nodes: Iterable[Expr], is_narrow: bool) -> dict[tuple[Index, ...], float]:
+def instructions(nodes: Iterable[Expr], is_narrow: bool, is_rough: bool) -> dict[tuple[Index, ...], float]:
     """For each position of some indices. Reductions are counted apart, by `merging`."""
     counts = defaultdict[tuple[Index, ...], float](float)
     for node in nodes:
         match node:
+            case Apply("div", (_, Const(float(divisor)))) if abs(math.frexp(divisor)[0]) == 0.5:
+                counts[node.free] += _INSTRUCTIONS["mul"]
             case Apply("div", (_, divisor)) if len(divisor.free) < len(node.free):
                 counts[node.free] += _BY_A_RECIPROCAL[is_narrow]
+            case Apply("div") if is_narrow:
+                counts[node.free] += _HIDDEN_DIVISION
             case Apply("add", (_, Dot())) | Apply("strict", (Dot(),)):
                 pass  # the matrix engine adds into its accumulator, and has only one way to do so
             case Apply("mul", (_, Const())) if node.dtype is DType.F32:
                 pass  # it joins an addition, or the scaling of an exponent
             case Apply("floordiv" | "mod", (_, Const(int()))):
                 counts[node.free] += addressing(node)
-            case Apply(op) if is_narrow and op in _IF_ROUGH:
+            case Apply(op) if is_rough and op in _IF_ROUGH:
                 counts[node.free] += _IF_ROUGH[op]
             case Apply(op):
                 counts[node.free] += _INSTRUCTIONS.get(op, 1)
     return counts
+
+
+def idle_instructions(node: Expr) -> float:
+    return _SLOW_PATH.get(node.op, 0) if isinstance(node, Apply) else 0
 
 
 def unmasked_nodes(values: Iterable[Expr]) -> list[Expr]:
@@ -61,7 +73,7 @@ def merging(combiner: Combiner, is_narrow: bool) -> float:
     """For one step of a reduction."""
     if combiner.is_predefined:
         return _INSTRUCTIONS.get(combiner.name, 1) if combiner.is_builtin else _WITH_A_POSITION
-    counts = instructions(postorder(combiner.merged), is_narrow)
+    counts = instructions(postorder(combiner.merged), is_narrow, is_rough=is_narrow)
     return sum(counts.values()) / len(combiner.merged)  # each part has a node
 
 
@@ -76,7 +88,7 @@ def addressing(node: Expr) -> float:
 def has_subroutine(value: Expr) -> bool:
     """Whether it needs a function that the hardware has no instruction for."""
     return any(
-        isinstance(node, Apply) and node.dtype.is_float and _INSTRUCTIONS.get(node.op, 1) >= _INSTRUCTIONS["log"]
+        isinstance(node, Apply) and node.dtype.is_float and _INSTRUCTIONS.get(node.op, 1) >= _INSTRUCTIONS["tanh"]
         for node in postorder([value])
     )
 

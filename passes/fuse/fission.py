@@ -11,6 +11,7 @@ nest is tiled on trial, whole and in parts.
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -31,12 +32,13 @@ from ..cost import MODEL_ERROR
 from ..cost.instructions import has_subroutine
 from ..cost.recomputation import bytes_read, computing_seconds, least_seconds
 from ..tile.estimates import Estimate, estimate
+from ..tile.packing import packed_estimate
 from .materialisation import last_narrow_points
 from .rounding import retyped
 
 _MOST_STORED = 4  # times all that the nest reads and writes: fusing is for memory too, so long scores are never stored
 
-_Members = tuple[tuple[Tensor, bool], ...]  # of a nest, and whether it stores each
+_Part = tuple[tuple[tuple[Tensor, bool], ...], bool]  # its members, whether it stores each, and whether it is packed
 _Parting = tuple[tuple[Tensor, ...], ...]  # what each new kernel stores
 
 
@@ -50,7 +52,7 @@ class Cut:
 class Fission:
     def __init__(self, target: Target) -> None:
         self._target = target
-        self._estimates: dict[_Members, Estimate] = {}
+        self._estimates: dict[_Part, Estimate] = {}
 
     def cuts(self, steps: Iterable[Step], results: Collection[Tensor]) -> dict[Tensor, Cut]:
         """A nest with a copy of a value that is cut is about to change, so it is left for the next call."""
@@ -66,9 +68,7 @@ class Fission:
 class _Trial:
     """One nest, parted in several ways. `estimates` keeps the parts that have been tiled."""
 
-    def __init__(
-        self, nest: Nest, candidates: list[Tensor], target: Target, estimates: dict[_Members, Estimate]
-    ) -> None:
+    def __init__(self, nest: Nest, candidates: list[Tensor], target: Target, estimates: dict[_Part, Estimate]) -> None:
         local = [each for each in candidates if each not in nest.writes]
         wider = _wider(nest, local) | as_operands([nest], local)
         self._nest = retyped(nest, wider)
@@ -80,11 +80,12 @@ class _Trial:
 
     def cuts(self) -> dict[Tensor, Cut]:
         """Values that outgrow the nest's own arrays take memory, so they must gain again over those that do not."""
-        whole, target = self._cost(()), self._target
+        target, results = self._target, self._nest.writes
+        whole = self._estimate(self._members(results, ()), results, is_packed=False)
         least = least_seconds(self._nest.definitions, self._traffic_bytes, target) + 2 * target.launch_seconds
         if not whole.falls_back and whole.seconds <= MODEL_ERROR * least:
             return {}
-        stored, generous = self._best_within(1), self._best_within(_MOST_STORED)
+        whole, stored, generous = self._cost(()), self._best_within(1), self._best_within(_MOST_STORED)
         is_affordable = sum(each.size_bytes for each in generous) <= _MOST_STORED * self._traffic_bytes
         if is_affordable and self._cost(generous).beats(min(self._cost(stored), whole), MODEL_ERROR):
             stored = generous
@@ -149,11 +150,24 @@ class _Trial:
         return sum((self._part(part, values) for part in (*parting, rest) if part), start=Estimate(False, 0))
 
     def _part(self, results: Collection[Tensor], loaded: Collection[Tensor]) -> Estimate:
-        kept = self._members(results, loaded)
-        if (members := tuple((each.tensor, each.tensor in results) for each in kept)) not in self._estimates:
-            definitions = tuple(dataclasses.replace(each, stored=each.tensor in results) for each in kept)
-            self._estimates[members] = estimate(Nest(self._nest.name, definitions), self._target)
-        return self._estimates[members]
+        return self._estimate(self._members(results, loaded), results, self._is_packed)
+
+    @functools.cached_property
+    def _is_packed(self) -> bool:
+        """Whether `tile` would pack the nest's operands. If so, the parts too are judged as they would be packed."""
+        results = self._nest.writes
+        plain, packed = (self._estimate(self._members(results, ()), results, each) for each in (False, True))
+        return packed < plain
+
+    def _estimate(self, kept: list[Definition], results: Collection[Tensor], is_packed: bool) -> Estimate:
+        if (key := (tuple((each.tensor, each.tensor in results) for each in kept), is_packed)) not in self._estimates:
+            nest = Nest(self._nest.name, tuple(dataclasses.replace(e, stored=e.tensor in results) for e in kept))
+            self._estimates[key] = (
+                packed_estimate(nest, self._estimate(kept, results, is_packed=False), self._target)
+                if is_packed
+                else estimate(nest, self._target)
+            )
+        return self._estimates[key]
 
     def _members(self, results: Collection[Tensor], loaded: Collection[Tensor]) -> list[Definition]:
         wanted = set(results)

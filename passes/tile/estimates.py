@@ -18,6 +18,7 @@ from .roles import Roles, layouts_of
 from .search import Choice
 from .sizer import Sizer
 from .split_reduction import split_sweep
+from .views import MergedAxis
 
 
 @dataclass(frozen=True, order=True)
@@ -106,5 +107,8 @@ def _may_gain_by_flattening(usual: Tiled) -> bool:
 
 def estimate(nest: Nest, target: Target, is_alone: bool = True) -> Estimate:
     """With default options, so that trying other tiles or buffers does not change what is fused."""
-    merged_axis = functools.cache(lambda axes: Axis("_".join(a.name for a in axes), math.prod(a.size for a in axes)))
-    return cheapest_layout(Formulas(nest, Names(), merged_axis, target), target, Options(), is_alone).estimate
+    return cheapest_layout(Formulas(nest, Names(), trial_axes(), target), target, Options(), is_alone).estimate
+
+
+def trial_axes() -> MergedAxis:
+    return functools.cache(lambda axes: Axis("_".join(a.name for a in axes), math.prod(a.size for a in axes)))

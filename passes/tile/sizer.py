@@ -114,7 +114,7 @@ class Sizer:
         )
 
     def _search(self, target: Target, slots: int | None, keep_rules: bool, is_split: bool) -> Choice:
-        """Few choices have long sweeps, so their residues are counted only if the best of the others has no room."""
+        """Few choices have long sweeps, so their residues are counted only if they would spoil the best choice."""
         models = self._models.setdefault(slots, {}) if target is self._target else {}
 
         def model(tiles: Tiles, with_residues: bool = True) -> Model:
@@ -133,7 +133,8 @@ class Sizer:
         allowed = {axis: self._allowed(axis, target if keep_rules else None) for axis in self.formulas.axes}
         sizes = {axis: each.sizes for axis, each in allowed.items()}
         tiles = descend(sizes, functools.partial(cost, with_residues=False))
-        if cost(tiles)[0] > cost(tiles, with_residues=False)[0]:
+        lacking, seconds = cost(tiles, with_residues=False)
+        if cost(tiles) > (lacking, MODEL_ERROR * seconds if target.timings else math.inf):
             tiles = descend(sizes, cost)
         return Choice(tiles, allowed, model, self._link_bytes)
 

@@ -14,7 +14,7 @@ from ....ir.graph import Nest
 from ....ir.target import Target
 from ....ir.types import Names, Tensor
 from ...cost import MODEL_ERROR
-from ..estimates import Estimate, estimate
+from ..estimates import Estimate, estimate, trial_axes
 from ..views import MergedAxis
 from .im2col import with_one_depth
 from .operands import Pack, possible_packs, reading
@@ -62,3 +62,11 @@ def cheapest_packing(
         if (other := with_packs(nest, trims)).estimate.beats(best.estimate, MODEL_ERROR):
             best = other
     return best
+
+
+def packed_estimate(nest: Nest, plain: Estimate, target: Target) -> Estimate:
+    """What `tile` will make of a nest that would take so long as it stands."""
+    if not target.timings:
+        return plain
+    names = Names((*(each.name for each in nest.reads), *(each.tensor.name for each in nest.definitions)))
+    return cheapest_packing(Packing({}, nest, [], plain), target, names, trial_axes(), tiled=()).estimate

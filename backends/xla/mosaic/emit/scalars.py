@@ -121,5 +121,5 @@ MOSAIC_OPERATIONS: Operations = {
     "round_f16": lambda x: x.astype(jnp.float16).astype(jnp.float32),
 }
 
-# For a kernel whose results are all narrow.
+# For a kernel in which a narrow type hides their last bits.
 ROUGH_OPERATIONS: Operations = {**MOSAIC_OPERATIONS, "erf": functools.partial(_erf, is_rough=True), "tanh": jnp.tanh}

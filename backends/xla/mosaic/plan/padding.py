@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 
-from .....ir.analysis.tile_shapes import TileShapes
+from .....ir.analysis.tile_shapes import TileShapes, padded_side
 from .....ir.expr import Index
 from .....ir.schedule import Kernel, Range
 from ...targets import HOPPER
@@ -46,10 +46,7 @@ class PaddedShapes(TileShapes):
             return _round_up(tile, self.blocks * THREADS * math.gcd(tile, _LONGEST_RUN))
         if self.rows is None or index is self.rows:
             return _round_up(tile, MATRIX_ROWS if self.rows else THREADS)
-        if not self._overhangs:
-            return _round_up(tile, 8)
-        # A product sums 16 positions at a time. Going on to 32 halves the number of slabs in shared memory.
-        return _round_up(tile, 16 if tile < 16 or tile % 16 == 0 else 32)
+        return padded_side(tile) if self._overhangs else _round_up(tile, 8)
 
 
 def _round_up(size: int, multiple: int) -> int:

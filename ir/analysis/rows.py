@@ -1,0 +1,82 @@
+"""Chooses the *rows* of a kernel: the side that its two-sided tiles share, and that is dealt out to its threads.
+
+The choice depends on the tiles' sizes. The cost model asks it of sizes that it tries, and a back end of the final ones.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from ..expr import Dot, Expr, Index, Read, Reduce, Ref, free_in
+from ..schedule import Engine, Kernel, Store
+from ..target import Role, Target
+from ..walk import postorder
+
+TileOf = Callable[[Index], int]
+
+
+class _Copy(NamedTuple):
+    indices: tuple[Index, ...]  # in the array's order
+    is_store: bool
+    is_rigid: bool  # threads can transpose only 16-bit elements on their way out of the staging memory
+
+
+class Rows:
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        self._rule, buffers = target.rule(Role.ROWS), kernel.buffers
+        values = [*postorder(value for stage in kernel.stages for value in stage.values), *buffers]
+        terms: dict[Expr, tuple[Index, ...]] = {}
+        self._reduced = set[Index]()
+        for node in (each for each in values if isinstance(each, Reduce | Dot)):
+            terms[node] = free_in([*node.args, *node.over])
+            self._reduced.update(node.over)
+        self._dots = {node: indices for node, indices in terms.items() if isinstance(node, Dot)}
+        self._domains = dict.fromkeys(terms.get(node, node.free) for node in values)
+        self._copies, self._loaded = list[_Copy](), set[Expr]()
+        for each in (each for stage in kernel.stages if stage.engine is Engine.COPY for each in stage.statements):
+            ref, place = (each.value, each.place) if isinstance(each, Store) else (each.target, each.value)
+            assert isinstance(ref, Ref) and isinstance(place, Read)
+            is_rigid = buffers[ref].space == target.staging.name and place.tensor.dtype.size_bytes != 2
+            self._copies.append(_Copy(place.free, isinstance(each, Store), is_rigid))
+            self._loaded.update(() if isinstance(each, Store) else [ref])
+
+    def matrices(self, tile_of: TileOf) -> list[tuple[Index, ...]]:
+        """The sides of the tiles that must have the rows: the results of matrix products, or else all with two."""
+        domains = [dot.free for dot in self.products(tile_of)] or self._domains
+        return [sides for each in domains if len(sides := _wide(each, tile_of)) > 1]
+
+    def chosen(self, tile_of: TileOf) -> Index | None:
+        """If those have no side in common, it is one that most of them have."""
+        votes = Counter(index for sides in self.matrices(tile_of) for index in sides)
+        return max(votes, key=lambda index: (votes[index], self._merit(index, tile_of)), default=None)
+
+    def products(self, tile_of: TileOf) -> list[Dot]:
+        """Those with more than two sides, which are work for the matrix engine."""
+        return [dot for dot, terms in self._dots.items() if len(_wide(terms, tile_of)) > 2]
+
+    def _merit(self, index: Index, tile_of: TileOf) -> tuple[bool, ...]:
+        """As the rows: they fill the threads, computed operands have them, and they are not contiguous."""
+        rule, products, is_kept = self._rule, self.products(tile_of), index not in self._reduced
+        lasts = [(each, sides[-1]) for each in self._copies if len(sides := _wide(each.indices, tile_of)) == 2]
+        rigid = [last for each, last in lasts if each.is_rigid and not each.is_store]
+        is_stored_across = all(last is not index for each, last in lasts if each.is_store)
+        is_loaded_across = index not in rigid
+        others = (side for dot in products for side in _wide(dot.free, tile_of) if side is not index)
+        return (
+            is_kept or (not products and bool(rigid) and is_loaded_across),
+            tile_of(index) <= rule.most,
+            is_loaded_across,
+            is_kept,
+            all(index in arg.free or arg in self._loaded for dot in products for arg in dot.args),
+            is_stored_across or tile_of(index) > rule.multiple,
+            all(tile_of(side) >= rule.multiple for side in others),
+            tile_of(index) % rule.multiple == 0,
+            is_stored_across,
+            all(last is not index for _, last in lasts),
+        )
+
+
+def _wide(indices: Iterable[Index], tile_of: TileOf) -> tuple[Index, ...]:
+    return tuple(index for index in indices if tile_of(index) > 1)
