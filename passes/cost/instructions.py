@@ -27,7 +27,7 @@ _INSTRUCTIONS: dict[str, float] = {
     "pow": 60,
 }
 _IF_ROUGH = {"erf": 20, "tanh": 4}
-_SLOW_PATH = {"sin": 150, "cos": 150}  # for huge angles: it is hardly ever run, but it fills the code's cache
+_SLOW_PATH = {"sin": 60, "cos": 60}  # for huge angles: it is hardly ever run, but it fills the code's cache
 _HIDDEN_DIVISION = 5  # whose last bits narrow results hide
 _BY_A_RECIPROCAL = {True: 1, False: 8}  # a division, by whether they do
 _WITH_A_POSITION = 4  # to take an element into an argmax
