@@ -59,10 +59,12 @@ def in_torch(contender: Contender, inputs: Sequence[jax.Array], cotangent: jax.A
     return Step(lambda: torch.autograd.grad(contender.run(*arguments), floats, given), gpu_torch.wait, gpu_torch.to_jax)
 
 
-def attention(causal: bool) -> tuple[Step, Step]:
+def attention(causal: bool, **options: Any) -> tuple[Step, Step]:
     inputs = (workload := Attention(4096, causal=causal)).inputs()
     cotangent = normal(3, inputs[0].shape)
-    return in_jax(Contender("ours", workload.ours()), inputs, cotangent), in_jax(cudnn(causal), inputs, cotangent)
+    return in_jax(Contender("ours", workload.ours(**options)), inputs, cotangent), in_jax(
+        cudnn(causal), inputs, cotangent
+    )
 
 
 def through_torch(causal: bool) -> tuple[Step, Step]:
@@ -95,6 +97,8 @@ def loss() -> tuple[Step, Step]:
 ROWS: dict[str, tuple[str, Callable[[], tuple[Step, Step]]]] = {
     "full": ("cuDNN", functools.partial(attention, False)),
     "causal": ("cuDNN", functools.partial(attention, True)),
+    "deterministic-full": ("cuDNN", functools.partial(attention, False, deterministic=True)),
+    "deterministic-causal": ("cuDNN", functools.partial(attention, True, deterministic=True)),
     "torch-full": ("PyTorch", functools.partial(through_torch, False)),
     "torch-causal": ("PyTorch", functools.partial(through_torch, True)),
     "window": ("FlexAttention", window),

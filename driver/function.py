@@ -50,6 +50,7 @@ def jit(program: Loaded, backend: str | None = None, **options: Any) -> Function
         loop_kernels: on "rdu", False launches a loop's kernel once for each trip.
         shard: the axes to spread over several devices, as in `{"head": 4}` or `{("head", "hidden"): 8}`.
         overlap: on "rdu", False makes each collective a launch of its own.
+        deterministic: True gives the same bits at every call. A GPU then adds a `Scatter`'s floats in order, slowly.
         passes: your own passes, which run after `simplify`; or the whole pipeline, with ours by name.
         donate: the parameters whose arrays the caller gives up, so that a `Scatter` can update them in place.
     """

@@ -19,3 +19,4 @@ class Options:
     passes: tuple[str | Callable[..., object], ...] = ()  # ours by name, and the user's own; none: just ours
     chip: object = None  # for a back end that simulates one: a `Chip`, or None for the default
     buffers: int | None = None  # slots of a buffer between two workers; None: chosen
+    deterministic: bool = False  # whether floats must meet in the same order at every call

@@ -71,6 +71,7 @@ class Limits:
     shares_rows: bool = False  # whether two-sided tiles must have a side in common, and a right operand may lack it
     merges_lanes: bool = False  # whether any other can reduce a one-sided tile, or each row of a two-sided one
     atomic_types: tuple[DType, ...] = ()  # that the memory can combine updates in; with none, no kernel may scatter
+    reorders_floats: bool = True  # whether it may then add or multiply floats in the order in which they arrive
     gathers: bool = True
     most_scalars: int = LARGEST_SIZE  # without gathers, the size of an array that is read one element at a time
     lacking_types: tuple[DType, ...] = ()

@@ -42,6 +42,8 @@ def run_passes(program: Program, target: Target, options: Options) -> dict[str, 
     """The program as it is given, and after each pass that it has not been through yet."""
     done = _passes_done(program)
     _check_options(program, target, options, done)
+    if options.deterministic and target.limits:
+        target = dataclasses.replace(target, limits=dataclasses.replace(target.limits, reorders_floats=False))
     switched_off = {"fuse": not options.fuse, "join": not options.fuse, "metapipeline": not options.pipeline}
     named = [each for each in options.passes if isinstance(each, str)]
     custom = _custom_passes(program, options, done)
@@ -133,6 +135,7 @@ def _check_options(program: Program, target: Target, options: Options, done: tup
         "shard": ("shard", options.shard),
         "overlap": ("tile", not options.overlap),
         "fuse": ("fuse", not options.fuse),
+        "deterministic": ("tile", options.deterministic),
         "donate": ("overwrite", options.donate),
         "loop_kernels": ("join", not options.loop_kernels),
         "tile": ("tile", options.tile),

@@ -41,6 +41,7 @@ def emit_program(program: Program, options: Options) -> Compiled:
 
 def _emitted(program: Program, options: Options, try_each: bool) -> Compiled:
     on_cpu = jax.default_backend() == "cpu"
+    in_order = options.deterministic and not on_cpu  # a CPU keeps to it anyway
     launches: dict[str, Emitted] = {}
     remarks: list[Decision] = []
 
@@ -65,7 +66,7 @@ def _emitted(program: Program, options: Options, try_each: bool) -> Compiled:
         if program.target in (HOPPER.name, TPU.name) or not on_cpu:
             remarks.append(on_kernel(step.name, "falls back to lax loops", generated.reason, step.span))
             step = widened(step, fixed=options.tile)
-        launches[step.name] = Emitted("lax", functools.partial(portable.emit, step, on_cpu=on_cpu))
+        launches[step.name] = Emitted("lax", functools.partial(portable.emit, step, on_cpu=on_cpu, in_order=in_order))
         return step
 
     body = prepared(program.body, prepare)

@@ -52,6 +52,7 @@ def read_settings(loaded: Loaded, given: Mapping[str, Any]) -> Settings:
         shard=_read_shard(given.get("shard")),
         overlap=read_switch("overlap", given.get("overlap", True)),
         buffers=None if buffers is None else read_integer("buffers", buffers, least=1),
+        deterministic=read_switch("deterministic", given.get("deterministic", False)),
     )
     if options.buffers is not None and not options.pipeline:
         raise Error("buffers cannot be set with pipeline off: each buffer then has one slot", repair="drop one of them")

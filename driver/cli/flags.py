@@ -89,6 +89,7 @@ class Common:
         list[str] | None, _flag("--shard", "AXES=N", "Spread axes over N devices, as head,hidden=8. Repeatable.")
     ] = None
     no_overlap: Annotated[bool, _flag("--no-overlap", None, "On rdu, make compute wait for each collective.")] = False
+    deterministic: Annotated[bool, _flag("--deterministic", None, "The same bits at every call, on a GPU too.")] = False
     plugins: Annotated[list[str] | None, _flag("--plugin", "FILE.py", "Runs the passes in a file. Repeatable.")] = None
     passes: Annotated[str | None, _flag("--passes", "A,B,C", "The whole pipeline, with a plug-in's passes.")] = None
 
@@ -120,6 +121,7 @@ class Common:
                 for axes, devices in _assignments(self.shard, int, "--shard", "head=4").items()
             },
             "overlap": not self.no_overlap,
+            "deterministic": self.deterministic,
             "passes": self._passes(),
             "chip": self._chip(),
         }

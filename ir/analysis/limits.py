@@ -12,7 +12,7 @@ from ..schedule import Combine, Control, Controller, Kernel, Stage, Store, exten
 from ..target import Limits, Target
 from ..types import LARGEST_SIZE, DType
 from ..walk import postorder, reads_in
-from .summation import MOST_DITHERED_TERMS, terms_of
+from .summation import MOST_DITHERED_TERMS, most_meeting, terms_of
 from .tile_shapes import TileShapes
 from .vectors import with_vectors_apart
 
@@ -43,6 +43,9 @@ def is_atomic(nest: Nest, target: Target) -> bool:
 def _atomic_refusal(scatter: Combine, limits: Limits, kernel: Kernel | None = None) -> str | None:
     if scatter.op != "replace" and scatter.tensor.dtype not in limits.atomic_types:
         return f"it scatters by '{scatter.op}' into {scatter.tensor.dtype}, which the memory cannot do itself"
+    is_rounded = scatter.op in ("add", "mul") and scatter.tensor.dtype.is_float
+    if is_rounded and not limits.reorders_floats and most_meeting(scatter, kernel) > 1:
+        return "its updates would meet in any order"
     if terms_of(scatter, kernel) > MOST_DITHERED_TERMS:
         return f"it may add over {MOST_DITHERED_TERMS:,} terms to one element, too many for f32"
     return (

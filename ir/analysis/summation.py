@@ -23,6 +23,11 @@ def terms_of(store: Store, kernel: Kernel | None = None) -> int:
     """How many floats a scatter may add to one element. Its kernel has the formulas of its positions."""
     if not (isinstance(store, Combine) and store.op == "add" and store.tensor.dtype is DType.F32):
         return 0
+    return most_meeting(store, kernel)
+
+
+def most_meeting(store: Combine, kernel: Kernel | None = None) -> int:
+    """How many of a scatter's updates may go to one element."""
     positions = list(map(Runs(kernel).written_out, store.positions)) if kernel else store.positions
     return math.prod(_meeting(index, positions) for index in store.indices)
 

@@ -27,10 +27,10 @@ from .scatter import scattered
 _THIN = 16  # XLA adds up a product with fewer rows or columns than this one term after another, and not in blocks
 
 
-def emit(kernel: Kernel, tensors: Mapping[Tensor, Array], on_cpu: bool) -> dict[Tensor, Array]:
-    """Traces the kernel, and returns what it stores."""
+def emit(kernel: Kernel, tensors: Mapping[Tensor, Array], on_cpu: bool, in_order: bool = False) -> dict[Tensor, Array]:
+    """Traces the kernel, and returns what it stores. If `in_order`, a scatter's updates meet in a fixed order."""
     is_old_cpu = on_cpu and jax.__version_info__ < (0, 11)
-    return _Emitter({tensor: tensors[tensor] for tensor in kernel.reads}, is_old_cpu, on_cpu).kernel(kernel)
+    return _Emitter({tensor: tensors[tensor] for tensor in kernel.reads}, is_old_cpu, on_cpu, in_order).kernel(kernel)
 
 
 class _Carried(NamedTuple):
@@ -40,8 +40,9 @@ class _Carried(NamedTuple):
 
 
 class _Emitter:
-    def __init__(self, operands: Mapping[Tensor, Array], is_old_cpu: bool, on_cpu: bool) -> None:
+    def __init__(self, operands: Mapping[Tensor, Array], is_old_cpu: bool, on_cpu: bool, in_order: bool) -> None:
         self._is_old_cpu = is_old_cpu
+        self._in_order = in_order
         self.on_cpu = on_cpu
         self.operands = {tensor: self.packed(array) for tensor, array in operands.items()}
 
@@ -125,7 +126,8 @@ class _Emitter:
                 array, values = results[tensor.name], here.narrowed(values, tensor.dtype)
                 is_moved = statement.op == "replace"  # which needs no arithmetic, so the array can stay packed
                 array, values = (array, self.packed(values)) if is_moved else (self.unpacked(array, tensor), values)
-                results[tensor.name] = self.packed(scattered(array, statement.op, positions, values, counts))
+                array = scattered(array, statement.op, positions, values, counts, self._in_order)
+                results[tensor.name] = self.packed(array)
             elif isinstance(statement, Store):
                 indices, name = statement.indices, statement.tensor.name
                 tile = here.narrowed(here.spread(value, here.dims(indices)), statement.tensor.dtype)

@@ -5,11 +5,13 @@ import math
 from collections import Counter
 
 import headrace as hr
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from generated import HAS_GPU, force_layout, lowers, run_generated, runs
 from headrace.backends.reference.interpreter import interpret
 from headrace.backends.reference.meaning import evaluate
+from headrace.backends.xla.portable.scatter import scattered
 from headrace.backends.xla.targets import HOPPER
 from headrace.driver.measure.agreement import worst_error
 from headrace.ir.analysis.summation import terms_of
@@ -164,3 +166,39 @@ def test_the_terms_that_can_meet_are_never_undercounted(size, digits):
 def test_positions_are_computed_where_they_are_used():
     schedule = scheduled(graph(scatter(OTHERS["positions from floats"], tokens=500)), HOPPER)
     assert not any(tensor.dtype is DType.I32 for kernel in schedule.kernels for tensor in kernel.writes)
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype", "is_kept_in_order"),
+    [("add", "f32", True), ("mul", "bf16", True), ("add", "i32", False), ("max", "f32", False)],
+)
+def test_deterministic_keeps_only_rounded_updates_in_order(op, dtype, is_kept_in_order):
+    text = scatter(f"Scatter({op}, base, at, x, row)", dtype)
+    schedule = hr.jit(hr.parse(text), target="hopper", deterministic=True).lower().ir()
+    assert (schedule != hr.jit(hr.parse(text), target="hopper").lower().ir()) == is_kept_in_order
+
+
+@pytest.mark.parametrize(("op", "merge"), [("add", np.add), ("mul", np.multiply)])
+@pytest.mark.parametrize("count", [1, 300])
+def test_updates_that_are_merged_in_order_all_arrive(op, merge, count):
+    random = np.random.default_rng(0)
+    rows, columns = random.integers(-1, 5, (2, count), np.int32)
+    base, values = (random.uniform(0.5, 1.5, shape).astype(np.float32) for shape in ((4, 4), count))
+    counts = np.arange(count) % 7 != 3
+    found = scattered(jnp.asarray(base), op, jnp.array([rows, columns]), values, jnp.asarray(counts), in_order=True)
+    kept = counts & (rows >= 0) & (rows < 4) & (columns >= 0) & (columns < 4)
+    merge.at(base, (rows[kept], columns[kept]), values[kept])
+    np.testing.assert_allclose(found, base, rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_a_deterministic_gradient_of_a_gather_repeats_its_bits(dtype):
+    text = f"""axis word = 50, token = 20000, c = 96
+def f(table: {dtype}[word, c], ids: i32[token]) -> {dtype}[token, c]:
+    return Gather(table, ids, word)"""
+    random, backward = np.random.default_rng(0), hr.jit(hr.grad(hr.parse(text)), deterministic=True)
+    ids, cotangent = random.integers(0, 50, 20000), jnp.asarray(random.standard_normal((20000, 96)), DType(dtype).numpy)
+    first, *others = (np.asarray(backward(np.zeros((50, 96)), ids, cotangent), np.float64) for _ in range(4))
+    assert all(np.array_equal(first, each) for each in others)
+    np.add.at(expected := np.zeros((50, 96)), ids, np.asarray(cotangent, np.float64))
+    assert np.linalg.norm(first - expected) < {"f32": 1e-6, "bf16": 4e-3}[dtype] * np.linalg.norm(expected)

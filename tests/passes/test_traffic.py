@@ -1,0 +1,69 @@
+"""What the cost model finds out about a block's layout, loads and stores."""
+
+import pytest
+from headrace.backends.xla.mosaic.plan import Plan
+from headrace.backends.xla.targets import HOPPER
+from headrace.ir.analysis.positions import Runs, range_of
+from headrace.ir.analysis.precision import has_rough_functions
+from headrace.ir.expr import Const, Index, apply
+from headrace.ir.types import Axis
+from headrace.passes.cost import predicted_seconds, tiles_in
+from headrace.passes.cost.accesses import accesses_of
+from headrace.passes.cost.block_time import BlockModel
+from support import graph, scheduled
+from test_cost import planned
+
+
+def footprints(formula):
+    """Of the loads from x by a tile of 256 lanes, with one element to a thread at a time."""
+    text = f"axis n = 65536, c = 4096\ndef f(x: f32[n], at: i32[c]) -> f32[c]:\n    return {formula}"
+    (kernel,) = scheduled(graph(text), HOPPER, tile={"c": 256}).kernels
+    loads = (each for each in accesses_of(kernel, Runs(kernel), HOPPER) if each.place.tensor.name == "x")
+    return [each.footprint(tiles_in(kernel), rows=None, held=1) for each in loads]
+
+
+@pytest.mark.parametrize(
+    ("position", "sectors", "lookups"),
+    [("index(c)", 32, 8), ("4 * index(c)", 128, 32), ("index(c) // 8", 4, 8), ("16 * index(c)", 256, 128)],
+)
+def test_a_stride_costs_sectors_and_lookups(position, sectors, lookups):
+    (footprint,) = footprints(f"Gather(x, {position}, n)")
+    assert (footprint.sector_bytes, footprint.lookups) == (32 * sectors, lookups)
+
+
+def test_positions_from_data_are_random_but_for_those_that_share_it():
+    (each_its_own,), (in_fours,) = (footprints(f"Gather(x, {at}, n)") for at in ("at", "Gather(at, index(c) // 4, c)"))
+    assert 240 <= each_its_own.sector_bytes / 32 <= 256 and 58 <= in_fours.sector_bytes / 32 <= 64
+
+
+def test_a_load_finds_the_sectors_of_its_neighbour():
+    first, second = footprints("Gather(x, 2 * index(c), n) + Gather(x, 2 * index(c) + 1, n)")
+    assert (first.fresh_bytes, second.fresh_bytes) == (2048, 0)
+
+
+@pytest.mark.parametrize("name", ["transpose", "odd_transpose", "chamfer", "grouped_dequantise", "layernorm_columns"])
+def test_the_model_expects_the_layout_that_the_plan_takes(name):
+    for kernel in planned(name).kernels:
+        layout, plan = BlockModel(kernel, HOPPER)._block(tiles_in(kernel), lambda _: 1).layout, Plan(kernel, 132)
+        assert (layout.rows, layout.warpgroups) == (plan.shapes.rows and plan.shapes.rows.axis, plan.workers)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("name", "passes"), [("spectral_elements", 8), ("transposed_conv", 10)])
+def test_a_small_product_stays_near_the_speed_of_the_memory(name, passes):
+    """Neither by reading an operand again for each of the result's outer rows, nor by storing parts of sectors."""
+    program = planned(name)
+    once = sum(each.size_bytes for each in (*program.inputs, *program.outputs)) / HOPPER.dram_bytes_per_second
+    assert sum(predicted_seconds(each, HOPPER) for each in program.launches) < passes * once
+
+
+@pytest.mark.parametrize(("formula", "is_rough"), [("MM(tanh(x), w, k)", True), ("tanh(MM(x, w, k))", False)])
+def test_tanh_is_rough_only_where_a_narrow_type_hides_it(formula, is_rough):
+    text = f"axis m = 64, k = 64, n = 64\ndef f(x: bf16[m, k], w: bf16[k, n]) -> f32[m, n]:\n    return {formula}"
+    (kernel,) = scheduled(graph(text), HOPPER).kernels
+    assert has_rough_functions(kernel) == is_rough
+
+
+@pytest.mark.parametrize(("shift", "ends"), [(0, (0, 4)), (-1, (0, 7)), (6, (0, 7))])
+def test_a_remainder_is_no_more_than_a_natural_dividend(shift, ends):
+    assert range_of(apply("mod", apply("add", Index(Axis("c", 5), 0), Const(shift)), Const(8))) == ends
