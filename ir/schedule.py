@@ -330,6 +330,11 @@ class Kernel:
         return {buffer.ref: buffer for each in self.controllers for buffer in (*each.states, *each.buffers)}
 
     @property
+    def assignments(self) -> dict[Expr, Expr]:
+        statements = (each for stage in self.stages for each in stage.statements)
+        return {each.target: each.value for each in statements if isinstance(each, Assign)}
+
+    @property
     def loads(self) -> tuple[Tensor, ...]:
         return tuple(dict.fromkeys(read.tensor for stage in self.stages for read in reads_in(stage.values)))
 

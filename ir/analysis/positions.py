@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from ..expr import Apply, Const, Expr, Index, Read, Ref
-from ..schedule import Assign, Kernel
+from ..schedule import Kernel
 from ..types import LARGEST_SIZE, DType
 from ..walk import postorder, refs_in, replace
 
@@ -74,8 +74,7 @@ class Runs:
     """In `table[ids[i // 128], i % 128]`, each 128 neighbours along `i` have one id, and lie side by side."""
 
     def __init__(self, kernel: Kernel) -> None:
-        statements = (each for stage in kernel.stages for each in stage.statements)
-        self._assigned = {each.target: each.value for each in statements if isinstance(each, Assign)}
+        self._assigned = kernel.assignments
         self._known: dict[tuple[Expr, Index], _Lengths] = {}
 
     def equal(self, values: Iterable[Expr], index: Index) -> int:

@@ -1,24 +1,54 @@
-"""Finds the kernels in which a narrow type hides the last bits of `tanh` and `erf`."""
+"""Finds the kernels that may use a GPU's rough `tanh` and `erf`, because a narrow type hides their last bits.
+
+A user's combiner always gets the exact ones.
+"""
 
 from __future__ import annotations
 
-from ..expr import Apply, Expr
+from collections.abc import Iterable
+
+from ..expr import Apply, Expr, Reduce, Ref
+from ..ops import STEP_FUNCTIONS
 from ..schedule import Assign, Kernel
+from ..types import DType
 from ..walk import postorder
 
+_SCALINGS = ("mul", "div", "neg", "round_f32")
 
-def has_rough_functions(kernel: Kernel) -> bool:
-    """So it is if all its results are narrow, or if each such value goes straight into a narrow buffer.
 
-    But another kernel must get the same bits from a `tanh` that is marked, whatever its own results are.
-    """
+def may_use_rough_functions(kernel: Kernel) -> bool:
+    """Either all its results are narrow, or each such value goes straight into a buffer with fewer digits than f16."""
     statements = [each for stage in kernel.stages for each in stage.statements]
     nodes = list(postorder(each.value for each in statements))
-    if any(_is_one_of(node, "strict") and _is_one_of(node.args[0], "tanh") for node in nodes):
+    if any(map(_shows_a_tanh, nodes)):
         return False
-    wide = [each.value for each in statements if not (isinstance(each, Assign) and each.target.stored.is_narrow)]
+    wide = [each.value for each in statements if not (isinstance(each, Assign) and _is_coarse(each.target.stored))]
     is_seen = any(_is_one_of(each, "tanh", "erf") for each in (*wide, *(arg for node in nodes for arg in node.args)))
     return not is_seen or all(tensor.dtype.is_narrow for tensor in kernel.writes)
+
+
+def _shows_a_tanh(node: Expr) -> bool:
+    """Whatever the types: another kernel must match a `strict` one, a step magnifies it, and `x - tanh(x)` cancels."""
+    if _is_one_of(node, "strict"):
+        return _is_one_of(node.args[0], "tanh")
+    if _is_one_of(node, *STEP_FUNCTIONS):
+        return any(map(_scaled_tanhs, node.args))
+    pairs = (node.args, node.args[::-1]) if _is_one_of(node, "add", "sub") else ()
+    return any((tanhs := _scaled_tanhs(one)) and _sources(tanhs) & _sources([other]) for one, other in pairs)
+
+
+def _scaled_tanhs(value: Expr) -> list[Expr]:
+    scalings = postorder([value], skip=lambda node: not _is_one_of(node, *_SCALINGS))
+    return [each for each in (value, *(arg for node in scalings for arg in node.args)) if _is_one_of(each, "tanh")]
+
+
+def _sources(values: Iterable[Expr]) -> set[Expr]:
+    """The buffers that they come from element by element."""
+    return {node for node in postorder(values, skip=lambda node: isinstance(node, Reduce)) if isinstance(node, Ref)}
+
+
+def _is_coarse(dtype: DType) -> bool:
+    return dtype.is_narrow and dtype is not DType.F16
 
 
 def _is_one_of(node: Expr, *ops: str) -> bool:

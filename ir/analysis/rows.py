@@ -12,6 +12,7 @@ from typing import NamedTuple
 from ..expr import Dot, Expr, Index, Read, Reduce, Ref, free_in
 from ..schedule import Engine, Kernel, Store
 from ..target import Role, Target
+from ..types import DType
 from ..walk import postorder
 
 TileOf = Callable[[Index], int]
@@ -20,7 +21,12 @@ TileOf = Callable[[Index], int]
 class _Copy(NamedTuple):
     indices: tuple[Index, ...]  # in the array's order
     is_store: bool
-    is_rigid: bool  # threads can transpose only 16-bit elements on their way out of the staging memory
+    is_rigid: bool  # whether it is staged, and cannot be turned
+
+
+def can_be_turned(dtype: DType) -> bool:
+    """Threads can transpose only 16-bit elements on their way out of the staging memory."""
+    return dtype.size_bytes == 2
 
 
 class Rows:
@@ -38,7 +44,7 @@ class Rows:
         for each in (each for stage in kernel.stages if stage.engine is Engine.COPY for each in stage.statements):
             ref, place = (each.value, each.place) if isinstance(each, Store) else (each.target, each.value)
             assert isinstance(ref, Ref) and isinstance(place, Read)
-            is_rigid = buffers[ref].space == target.staging.name and place.tensor.dtype.size_bytes != 2
+            is_rigid = buffers[ref].space == target.staging.name and not can_be_turned(place.tensor.dtype)
             self._copies.append(_Copy(place.free, isinstance(each, Store), is_rigid))
             self._loaded.update(() if isinstance(each, Store) else [ref])
 
@@ -57,7 +63,7 @@ class Rows:
         return [dot for dot, terms in self._dots.items() if len(_wide(terms, tile_of)) > 2]
 
     def _merit(self, index: Index, tile_of: TileOf) -> tuple[bool, ...]:
-        """As the rows: they fill the threads, computed operands have them, and they are not contiguous."""
+        """What speaks for an index as the rows, the weightiest first."""
         rule, products, is_kept = self._rule, self.products(tile_of), index not in self._reduced
         lasts = [(each, sides[-1]) for each in self._copies if len(sides := _wide(each.indices, tile_of)) == 2]
         rigid = [last for each, last in lasts if each.is_rigid and not each.is_store]
@@ -65,16 +71,16 @@ class Rows:
         is_loaded_across = index not in rigid
         others = (side for dot in products for side in _wide(dot.free, tile_of) if side is not index)
         return (
-            is_kept or (not products and bool(rigid) and is_loaded_across),
-            tile_of(index) <= rule.most,
-            is_loaded_across,
+            is_kept or (not products and bool(rigid) and is_loaded_across),  # rows that are reduced must meet
+            tile_of(index) <= rule.most,  # the threads can hold them
+            is_loaded_across,  # the copy engine can load the tiles
             is_kept,
-            all(index in arg.free or arg in self._loaded for dot in products for arg in dot.args),
-            is_stored_across or tile_of(index) > rule.multiple,
-            all(tile_of(side) >= rule.multiple for side in others),
-            tile_of(index) % rule.multiple == 0,
+            all(index in arg.free or arg in self._loaded for dot in products for arg in dot.args),  # no handing over
+            is_stored_across or tile_of(index) > rule.multiple,  # the copy engine can store them
+            all(tile_of(side) >= rule.multiple for side in others),  # products are wide
+            tile_of(index) % rule.multiple == 0,  # no padding
             is_stored_across,
-            all(last is not index for _, last in lasts),
+            all(last is not index for _, last in lasts),  # nothing is transposed
         )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -12,19 +13,21 @@ from typing import NamedTuple
 import numpy as np
 
 from ...ir.analysis.positions import Runs, range_of, row_shift
+from ...ir.analysis.rows import can_be_turned
 from ...ir.analysis.transfers import WARP, atomic_operation
 from ...ir.expr import Expr, Index, Read, Ref
 from ...ir.schedule import Buffer, Combine, Control, Engine, Kernel, Range, Stage, Store
 from ...ir.target import Target
 from ...ir.types import Axis, Tensor
 from ...ir.walk import reads_in, refs_in, replace
-from .addresses import Addresses, distinct
+from .addresses import Addresses, distinct, from_the_middle
 from .kernel_time import Tiles
 
 SECTOR_BYTES = 32
 LINE_BYTES = 128
 PATCH = 8  # in the tensor cores' layout a warp's register holds a square with such sides, in pairs along its rows
 _TRIED_LANES, _TRIED_ROWS, _TRIED_COLUMNS, _TRIED_TRIPS = 256, 16, 64, 8
+_MOST_EARLIER = 8  # loads from the same array, whose sectors a load may find in the cache
 
 
 class Footprint(NamedTuple):
@@ -50,14 +53,9 @@ class Access:
     addresses: Addresses
     earlier: tuple[Read, ...]  # the loads from the same array in the same loop
     target: Target
-    _runs: dict[Index, tuple[int, int]] = field(default_factory=dict)
+    _lengths: dict[Index, tuple[int, int]] = field(default_factory=dict)
     _footprints: dict[tuple[object, ...], Footprint] = field(default_factory=dict)
     _windows: dict[tuple[int, ...], int] = field(default_factory=dict)
-
-    @property
-    def is_rigid(self) -> bool:
-        """Threads transpose only 16-bit elements on their way out of the staging memory."""
-        return not self.is_store and self.place.tensor.dtype.size_bytes != 2
 
     @property
     def is_staged(self) -> bool:
@@ -110,19 +108,21 @@ class Access:
             return 1
         last = next(each for each in reversed(self.place.args) if not set(sides).isdisjoint(each.free))
         along = max(sides, key=lambda index: (index in last.free, tiles[index.axis]))
-        if along not in self._runs:
-            self._runs[along] = self.runs.contiguous(self.place, along), self.runs.equal(self.place.args, along)
+        if along not in self._lengths:
+            self._lengths[along] = self.runs.contiguous(self.place, along), self.runs.equal(self.place.args, along)
         tile = tiles[along.axis]
-        return max(math.gcd(each, tile) for each in self._runs[along])
+        return max(math.gcd(each, tile) for each in self._lengths[along])
 
     def moved_together(self, tiles: Tiles, rows: Axis | None, held: int) -> int:
         """By one instruction, of the neighbours that a thread has `held` together."""
         is_across = any(index.axis == rows for index in self.sides(tiles)[-1:])
         return 1 if is_across or self.run(tiles) % held else held
 
-    def is_bulk(self, tiles: Tiles) -> bool:
+    def is_bulk(self, tiles: Tiles, rows: Axis | None) -> bool:
         """Whether the copy engine can move it."""
         if not self.is_staged or self.is_scatter or len(sides := self.sides(tiles)) != 2:
+            return False
+        if sides[-1].axis == rows and not (self.is_store or can_be_turned(self.place.tensor.dtype)):
             return False
         run_bytes = self.run(tiles) * self.place.tensor.dtype.size_bytes
         return run_bytes % self.target.staging.row_alignment_bytes == 0 and row_shift(self.place, sides) is not None
@@ -143,7 +143,7 @@ class Access:
     def _tried(self, corner: Mapping[Index, int], rows: Axis | None, held: int, run: int) -> Footprint:
         swept = [each.index for each in self.loops[-1:] if each.index not in corner and not self.is_store]
         lengths = {**{index: min(index.axis.size, _TRIED_TRIPS) or 1 for index in swept}, **corner}
-        steps = (i.axis.size // (2 * n) * n + np.arange(n, dtype=np.int32) for i, n in lengths.items())
+        steps = itertools.starmap(from_the_middle, lengths.items())
         points = dict(zip(lengths, np.meshgrid(*steps, indexing="ij", sparse=True), strict=True))
         ours, *earlier = (self.addresses.of(each, points) for each in (self.place, *self.earlier))
         fresh = np.setdiff1d(ours // SECTOR_BYTES, np.array(earlier) // SECTOR_BYTES)
@@ -178,7 +178,7 @@ def accesses_of(kernel: Kernel, runs: Runs, target: Target) -> Iterator[Access]:
             is_scatter = isinstance(each, Combine) and not each.is_slice
             combines = atomic_operation(each, kernel) if isinstance(each, Combine) and each.op != "replace" else None
             is_store = isinstance(each, Store)
-            earlier = () if is_store else loaded[place.tensor, id(around[-1])][-_TRIED_TRIPS:]
+            earlier = () if is_store else loaded[place.tensor, id(around[-1])][-_MOST_EARLIER:]
             loaded[place.tensor, id(around[-1])] += () if is_store else (place,)
             yield Access(
                 place, loops, buffers[ref], is_store, is_ahead, is_scatter, combines, runs, addresses, earlier, target

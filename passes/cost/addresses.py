@@ -14,7 +14,8 @@ import numpy as np
 
 from ...ir.expr import Apply, Const, Expr, Index, Read, Ref
 from ...ir.ops import OPS
-from ...ir.schedule import Assign, Kernel
+from ...ir.schedule import Kernel
+from ...ir.types import LARGEST_SIZE
 from ...ir.walk import postorder
 
 Array = Any
@@ -23,15 +24,15 @@ _mixed = OPS["mix"].meaning
 
 class Addresses:
     def __init__(self, kernel: Kernel) -> None:
-        statements = (each for stage in kernel.stages for each in stage.statements)
-        self._assigned = {each.target: each.value for each in statements if isinstance(each, Assign)}
+        self._assigned = kernel.assignments
 
     def of(self, place: Read, points: Mapping[Index, Array]) -> Array:
         """In bytes. The points broadcast against each other, and any other index is in the middle of its axis."""
         offsets = np.zeros(np.broadcast_shapes(*map(np.shape, points.values())), np.int64)
         with np.errstate(all="ignore"):
             for position, size in zip(place.args, place.tensor.shape, strict=True):
-                offsets = offsets * size + np.clip(self._value(position, points, max(size, 1), {}), 0, size - 1)
+                most = min(max(size, 1), LARGEST_SIZE)
+                offsets = offsets * size + np.clip(self._value(position, points, most, {}), 0, most - 1)
         return offsets * place.tensor.dtype.size_bytes
 
     def _value(self, position: Expr, points: Mapping[Index, Array], size: int, known: dict[Expr, Array]) -> Array:
@@ -46,12 +47,17 @@ class Addresses:
                     known[node] = self._value(self._assigned[node], points, size, known)
                 case Apply(op) if not any(each.dtype.is_float for each in (node, *node.args)):
                     known[node] = OPS[op].meaning(*args)
-                case Index(axis):
-                    known[node] = points.get(node, np.array([axis.size // 2], np.int32))
+                case Index():
+                    known[node] = points.get(node, from_the_middle(node, 1))
                 case _:
                     sources = args or [points.get(each, 0) for each in node.free]
                     known[node] = _random(sources, len(known)) % size
         return known[position]
+
+
+def from_the_middle(index: Index, length: int) -> Array:
+    """So many positions, as a tile of that length would have them. An axis that is merged on trial may outgrow i32."""
+    return min(index.axis.size, LARGEST_SIZE) // (2 * length) * length + np.arange(length, dtype=np.int32)
 
 
 def _random(sources: Sequence[Array], seed: int) -> Array:

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...ir.analysis.positions import Runs
-from ...ir.analysis.precision import has_rough_functions
+from ...ir.analysis.precision import may_use_rough_functions
 from ...ir.analysis.rows import Rows
 from ...ir.expr import Dot, Expr, Read, Reduce, Ref, free_in
 from ...ir.schedule import Assign, Controller, Engine, Kernel, Range, Stage
@@ -71,6 +71,17 @@ class _Merge(NamedTuple):
         return _Merge(each, terms, axes_of(node.free), loops, is_own=not node.combiner.is_predefined)
 
 
+class _Times(NamedTuple):
+    """That one block takes of each part of its unit."""
+
+    matrix: float
+    vector: float
+    crossing: float
+    issuing: float  # its threads' loads and stores
+    moving: float  # their bytes
+    copying: float
+
+
 @dataclass
 class _Block:
     """What one block does. The times are those that it would take with a unit to itself."""
@@ -113,9 +124,9 @@ class BlockModel(Model):
         assert target.timings and target.ordering
         self._timings, self._cache_bytes = target.timings, target.ordering.cache_bytes // 2  # each half has a copy
         self._coarsening, buffers = kernel.grid.coarsening, kernel.buffers
-        self._runs, self._addresses, self._rows = Runs(kernel), set[Expr](), Rows(kernel, target)
+        self._runs, self._counted, self._rows = Runs(kernel), set[Expr](), Rows(kernel, target)
         self._is_narrow = all(each.dtype.is_narrow for each in kernel.writes)
-        self._is_rough = has_rough_functions(kernel)
+        self._is_rough = may_use_rough_functions(kernel)
         self._accesses = list(accesses_of(kernel, self._runs, target))
         self._instructions = defaultdict[tuple[tuple[Axis, ...], _Loops], float](float)
         self._idle_code = defaultdict[tuple[Axis, ...], float](float)
@@ -136,14 +147,14 @@ class BlockModel(Model):
         sweeps = [child for child in kernel.top.body if isinstance(child, Controller)]
         self._sweep = sweeps[0] if len(sweeps) == 1 and sweeps[0].states and len(sweeps[0].ranges) == 1 else None
         self._room_for_parts = room_for_parts(kernel)
-        self._wide = {axes_of(ref.indices) for ref in buffers}
+        self._shapes = {axes_of(ref.indices) for ref in buffers}
 
     def _add_addressing(self, place: Read, loops: _Loops) -> None:
         """The compiler computes a position once, outside the loops that it does not vary with, and once for a run."""
         longest = self._target.staging.row_alignment_bytes // place.tensor.dtype.size_bytes
         run = math.gcd(self._runs.contiguous(place, place.free[-1]), longest) if place.free else 1
-        for node in postorder(place.args, skip=lambda node: node in self._addresses or not node.args):
-            self._addresses.add(node)
+        for node in postorder(place.args, skip=lambda node: node in self._counted or not node.args):
+            self._counted.add(node)
             own = loops if any(each.index in node.free for each in loops) else ()
             self._instructions[axes_of(node.free), own] += addressing(node) / run
 
@@ -181,11 +192,11 @@ class BlockModel(Model):
         cut = {each.index for each in self._grid if each.index.axis.size > tiles[each.index.axis]}
         states = (math.prod(tiles[index.axis] for index in {*ref.indices, *cut}) for ref in self._sweep.produces)
         part_bytes = 4 * sum(states) * cells
-        merging = 2 * part_bytes / self._target.dram_bytes_per_second
+        per_part = 2 * part_bytes / self._target.dram_bytes_per_second
         fixed = self._target.launch_seconds + self._timings.start_seconds
         most = min(all_trips(self._sweep.ranges, tiles), self._room_for_parts // part_bytes)
         counts = {min(units * depth // cells, most) for depth in (1, 2, 3, 4, 8, 16)}
-        times = ((self._seconds(tiles, count) + count * merging + fixed, count) for count in counts if count > 1)
+        times = ((self._seconds(tiles, count) + count * per_part + fixed, count) for count in counts if count > 1)
         # The tensor cores share the card's power, so idle units lose less than it seems: a second wave must gain more.
         doubt = MODEL_ERROR if any(dot.is_matrix for dot, _ in self._products) else 1
         return min(
@@ -200,7 +211,7 @@ class BlockModel(Model):
         return self._known[key]
 
     def seconds_with(self, timings: Timings, tiles: Tiles) -> float:
-        """For fitting those."""
+        """The prediction under other constants, which is how those are fitted."""
         other = copy.copy(self)
         other._timings = timings
         return other._seconds(tiles, parts=1)
@@ -216,43 +227,62 @@ class BlockModel(Model):
             return math.ceil(outer / dealt) * count / outer if loops and count and dealt > 1 else count
 
         block, cells = self._block(tiles, trips), all_trips(self._grid, tiles) * parts
-        traffic, warpgroups, cluster = block.traffic, block.layout.warpgroups, block.layout.cluster
-        each_unit, most = math.ceil(cells * cluster / units), min(_UNIT_REGISTERS // warpgroups, _THREAD_REGISTERS)
-        registers, taken = self._registers(tiles, block)
+        cluster, most = block.layout.cluster, min(_UNIT_REGISTERS // block.layout.warpgroups, _THREAD_REGISTERS)
+        each_unit, (needed, taken) = math.ceil(cells * cluster / units), self._registers(tiles, block)
         together = max(min(self._room(tiles, block, min(taken, most)), each_unit), 1)
+        times = self._times(block, together, needed / most, taken / most)
 
-        matrix = block.flops * units / timings.matrix_flops_per_second
+        engines = each_unit * self._busy_seconds(times) * (together > 1)
+        paths = math.ceil(each_unit / together) * self._path_seconds(block, times, together)
+        running = together * units // cluster
+        dram = dram_bytes(self._accesses, self._grid, tiles, trips, cells, running, self._cache_bytes)
+        padding = cells * block.traffic.padding_bytes / timings.padding_bytes_per_second
+        memories = max(dram / self._target.dram_bytes_per_second + padding, cells * block.traffic.merging_seconds)
+        on_units = norm(1 + timings.queueing * together, engines, paths)
+        return timings.start_seconds + norm(timings.saturation, on_units, memories)
+
+    def _times(self, block: _Block, together: int, needed: float, taken: float) -> _Times:
+        """The registers that a thread has `needed` and `taken` are shares of those that it may have."""
+        timings, units, cluster = self._timings, self._target.parallel_units, block.layout.cluster
         vector = block.instructions * units / timings.instructions_per_second / cluster
-        vector *= timings.shared_slowdown if matrix else 1
-        vector *= 1 + timings.spill_slowdown * max(registers / most - 1, 0)
+        vector *= timings.shared_slowdown if block.flops else 1
+        vector *= 1 + timings.spill_slowdown * max(needed - 1, 0)
         vector *= math.sqrt(norm(_SHARPNESS, block.code / timings.cached_instructions, 1))
-        crossing = block.crossing * max(taken / most, 1) ** 2  # its barriers pin whole tiles in the registers
-        moving, issuing = traffic.moving_seconds(together) / cluster, traffic.issuing_seconds / cluster
-        copying = traffic.copying_seconds / cluster
-        engines = norm(timings.overlap, matrix, vector) * (timings.crowded_slowdown if matrix else 1)
-        busy = max(norm(timings.sharing, engines, moving + copying, issuing, crossing), timings.dispatch_seconds)
+        return _Times(
+            matrix=block.flops * units / timings.matrix_flops_per_second,
+            vector=vector,
+            crossing=block.crossing * max(taken, 1) ** 2,  # its barriers pin whole tiles in the registers
+            issuing=block.traffic.issuing_seconds / cluster,
+            moving=block.traffic.moving_seconds(together) / cluster,
+            copying=block.traffic.copying_seconds / cluster,
+        )
 
-        own = max(map(block.elements, self._wide), default=1) / block.layout.threads  # which hide each other's latency
-        alone = vector * ((timings.lone_slowdown if warpgroups == 1 else 1) + timings.chain_slowdown / max(own, 1))
+    def _busy_seconds(self, times: _Times) -> float:
+        """For which a block keeps its unit's engines from the other blocks."""
+        timings = self._timings
+        computing = norm(timings.overlap, times.matrix, times.vector) * (
+            timings.crowded_slowdown if times.matrix else 1
+        )
+        busy = norm(timings.sharing, computing, times.moving + times.copying, times.issuing, times.crossing)
+        return max(busy, timings.dispatch_seconds)
+
+    def _path_seconds(self, block: _Block, times: _Times, together: int) -> float:
+        """From a block's start to its end, waits included."""
+        timings, warpgroups = self._timings, block.layout.warpgroups
+        own = max(map(block.elements, self._shapes), default=1) / block.layout.threads  # they hide each other's latency
+        slowdown = (timings.lone_slowdown if warpgroups == 1 else 1) + timings.chain_slowdown / max(own, 1)
         is_overlapped = not block.prepares and (warpgroups > 1 or self._readers > 1)
         overlap = timings.pipelined_overlap if self._readers > 1 else timings.overlap
         overlap *= timings.third_overlap if warpgroups > 2 and self._mixed_loops else 1
-        computing = norm(overlap if is_overlapped else 1, matrix, alone)
-        path = norm(timings.loading_overlap, computing, max(issuing, moving)) + crossing + block.waits
-        path += timings.block_seconds
-        if block.fed_trips:  # a slot is asked for, filled and used in turn, and all the slots go round together
-            slots = self._slots(tiles) if self._may_deepen and together == 1 else block.slots
-            round_trips = (block.fed_trips * timings.bulk_seconds + copying + path) / (slots * self._readers)
-            path = norm(_SHARPNESS, path, copying, round_trips)
-        else:
-            path = norm(_SHARPNESS if block.slots > 1 else timings.loading_overlap, path, copying)
-
-        running = together * units // cluster
-        dram = dram_bytes(self._accesses, self._grid, tiles, trips, cells, running, self._cache_bytes)
-        padding = cells * traffic.padding_bytes / timings.padding_bytes_per_second
-        memory = max(dram / self._target.dram_bytes_per_second + padding, cells * traffic.combining)
-        queues = each_unit * busy * (together > 1), math.ceil(each_unit / together) * path
-        return timings.start_seconds + norm(timings.saturation, norm(1 + timings.queueing * together, *queues), memory)
+        computing = norm(overlap if is_overlapped else 1, times.matrix, times.vector * slowdown)
+        path = norm(timings.loading_overlap, computing, max(times.issuing, times.moving))
+        path += times.crossing + block.waits + timings.block_seconds
+        if not block.fed_trips:
+            return norm(_SHARPNESS if block.slots > 1 else timings.loading_overlap, path, times.copying)
+        # A slot is asked for, filled and used in turn, and all the slots go round together.
+        slots = self._slots(block.layout.tiles) if self._may_deepen and together == 1 else block.slots
+        round_trips = (block.fed_trips * timings.bulk_seconds + times.copying + path) / (slots * self._readers)
+        return norm(_SHARPNESS, path, times.copying, round_trips)
 
     def _block(self, tiles: Tiles, trips: Trips) -> _Block:
         matrices = self._rows.products(lambda index: tiles[index.axis])
@@ -273,7 +303,7 @@ class BlockModel(Model):
             return math.prod(tiles[axis] for axis in axes)
 
         if not (rows := self._rows.chosen(lambda index: tiles[index.axis])):
-            return of_lanes(tiles, max(map(size, self._wide), default=1), self._accesses, self._target)
+            return of_lanes(tiles, max(map(size, self._shapes), default=1), self._accesses, self._target)
         is_divided = all(rows.axis not in over and size(kept) > 1 for over, kept, _ in meetings if size(over) > 1)
         overhangs = has_products or any(each.is_staged and len(each.sides(tiles)) > 1 for each in self._accesses)
         return of_two_sides(tiles, rows.axis, is_divided, overhangs, self._target)
@@ -338,8 +368,8 @@ class BlockModel(Model):
         timings, layout, waits = self._timings, block.layout, dict[_Loops, float]()
         for access in self._accesses:
             times, axes = block.trips(access.loops), axes_of(access.place.free)
-            is_bulk = block.traffic.add(access, block.trips)
-            if not is_bulk:
+            block.traffic.add(access, block.trips)
+            if not (is_bulk := access.is_bulk(layout.tiles, layout.rows)):
                 is_column = layout.rows and layout.rows not in axes and len(block.wide(axes)) == 1 and not block.flops
                 each = moving_instructions(access, layout, timings) * (_COPIES_OF_A_COLUMN if is_column else 1)
                 block.instructions += each * self._done(block, axes, access.loops)

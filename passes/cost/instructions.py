@@ -73,7 +73,7 @@ def merging(combiner: Combiner, is_narrow: bool) -> float:
     """For one step of a reduction."""
     if combiner.is_predefined:
         return _INSTRUCTIONS.get(combiner.name, 1) if combiner.is_builtin else _WITH_A_POSITION
-    counts = instructions(postorder(combiner.merged), is_narrow, is_rough=is_narrow)
+    counts = instructions(postorder(combiner.merged), is_narrow, is_rough=False)
     return sum(counts.values()) / len(combiner.merged)  # each part has a node
 
 

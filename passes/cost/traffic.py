@@ -32,7 +32,7 @@ class _Fetch(NamedTuple):
 
 @dataclass
 class Traffic:
-    """Of one block."""
+    """The sum of one block's loads and stores."""
 
     layout: Layout
     timings: Timings
@@ -42,9 +42,7 @@ class Traffic:
     stored_bytes: float = 0
     lookups: float = 0  # of its threads' loads
     requests: float = 0  # of their stores
-    combining: float = (
-        0  # the time for its atomic updates and partly written sectors, of the cache that all blocks share
-    )
+    merging_seconds: float = 0  # of the cache that all units share, for atomic updates and partly written sectors
     fetches: list[_Fetch] = field(default_factory=list)
 
     @property
@@ -64,19 +62,17 @@ class Traffic:
     def issuing_seconds(self) -> float:
         return self.requests * self.timings.request_seconds + self.lookups * self.timings.lookup_seconds
 
-    def add(self, access: Access, trips: Trips) -> bool:
-        """Returns whether the copy engine moves the tile."""
-        tiles, rows, times = self.layout.tiles, self.layout.rows, trips(access.loops)
+    def add(self, access: Access, trips: Trips) -> None:
+        tiles, times = self.layout.tiles, trips(access.loops)
         sides, size = axes_of(access.sides(tiles)), access.place.tensor.dtype.size_bytes
-        if not access.is_bulk(tiles) or (access.is_rigid and sides[-1] == rows):
+        if not access.is_bulk(tiles, self.layout.rows):
             (self._add_store if access.is_store else self._add_load)(access, trips)
-            return False
+            return
         height, width = (tiles[axis] for axis in sides)
         is_lined_up = math.gcd(width, sides[-1].size) * size % LINE_BYTES == 0
         self.bulk_bytes += height * (width * size + (not is_lined_up) * self.timings.ragged_row_bytes) * times
         padded = math.prod(max(self.layout.extents[axis], _NARROWEST_SIDE) for axis in sides)
         self.padding_bytes += (padded - height * width) * size * times * (not access.is_store)
-        return True
 
     def _add_load(self, access: Access, trips: Trips) -> None:
         layout, timings, tensor, times = self.layout, self.timings, access.place.tensor, trips(access.loops)
@@ -110,14 +106,14 @@ class Traffic:
             sectors, is_sum = footprint.sector_bytes / SECTOR_BYTES, access.combines in ("add", "dithered")
             run = access.moved_together(layout.tiles, layout.rows, layout.held) if is_sum else 1
             conflicts = sectors / math.ceil(access.place.tensor.size_bytes / LINE_BYTES or 1)
-            self.combining += times * (
+            self.merging_seconds += times * (
                 sectors * timings.atomic_sector_seconds
                 + math.prod(sides) / run * timings.atomic_seconds
                 + conflicts * timings.conflict_seconds
             )
         else:
             unwritten = (footprint.sector_bytes - footprint.useful_bytes) / SECTOR_BYTES
-            self.combining += times * unwritten * timings.partial_sector_seconds
+            self.merging_seconds += times * unwritten * timings.partial_sector_seconds
 
 
 def moving_instructions(access: Access, layout: Layout, timings: Timings) -> float:

@@ -81,9 +81,9 @@ class _Trial:
     def cuts(self) -> dict[Tensor, Cut]:
         """Values that outgrow the nest's own arrays take memory, so they must gain again over those that do not."""
         target, results = self._target, self._nest.writes
-        whole = self._estimate(self._members(results, ()), results, is_packed=False)
+        plain = self._estimate(self._members(results, ()), results, is_packed=False)
         least = least_seconds(self._nest.definitions, self._traffic_bytes, target) + 2 * target.launch_seconds
-        if not whole.falls_back and whole.seconds <= MODEL_ERROR * least:
+        if not plain.falls_back and plain.seconds <= MODEL_ERROR * least:
             return {}
         whole, stored, generous = self._cost(()), self._best_within(1), self._best_within(_MOST_STORED)
         is_affordable = sum(each.size_bytes for each in generous) <= _MOST_STORED * self._traffic_bytes

@@ -4,7 +4,7 @@ import pytest
 from headrace.backends.xla.mosaic.plan import Plan
 from headrace.backends.xla.targets import HOPPER
 from headrace.ir.analysis.positions import Runs, range_of
-from headrace.ir.analysis.precision import has_rough_functions
+from headrace.ir.analysis.precision import may_use_rough_functions
 from headrace.ir.expr import Const, Index, apply
 from headrace.ir.types import Axis
 from headrace.passes.cost import predicted_seconds, tiles_in
@@ -57,11 +57,28 @@ def test_a_small_product_stays_near_the_speed_of_the_memory(name, passes):
     assert sum(predicted_seconds(each, HOPPER) for each in program.launches) < passes * once
 
 
-@pytest.mark.parametrize(("formula", "is_rough"), [("MM(tanh(x), w, k)", True), ("tanh(MM(x, w, k))", False)])
-def test_tanh_is_rough_only_where_a_narrow_type_hides_it(formula, is_rough):
-    text = f"axis m = 64, k = 64, n = 64\ndef f(x: bf16[m, k], w: bf16[k, n]) -> f32[m, n]:\n    return {formula}"
+def test_an_array_may_have_more_elements_than_i32_can_count():
+    program = scheduled(graph("axis a = 65536, b = a\ndef f(x: bf16[a, b]) -> f32:\n    return sum(x, (a, b))"), HOPPER)
+    assert sum(predicted_seconds(each, HOPPER) for each in program.launches) > 2**33 / HOPPER.dram_bytes_per_second
+
+
+@pytest.mark.parametrize(
+    ("formula", "dtype", "result", "is_rough"),
+    [
+        ("MM(tanh(x), w, k)", "bf16", "f32[m, n]", True),
+        ("MM(tanh(x), w, k)", "f16", "f32[m, n]", False),
+        ("tanh(MM(x, w, k))", "bf16", "f32[m, n]", False),
+        ("x + gelu_tanh(x)", "f32", "bf16[m, k]", True),
+        ("softmax(30 * tanh(x / 30), k)", "f32", "bf16[m, k]", True),
+        ("x - tanh(x)", "f32", "bf16[m, k]", False),
+        ("2 * tanh(x / 2) - x", "f32", "bf16[m, k]", False),
+        ("where(tanh(x) > 0.5, 1.0, 0.0)", "f32", "bf16[m, k]", False),
+    ],
+)
+def test_tanh_is_rough_only_where_a_narrow_type_hides_it(formula, dtype, result, is_rough):
+    text = f"axis m = 64, k = 64, n = 64\ndef f(x: {dtype}[m, k], w: {dtype}[k, n]) -> {result}:\n    return {formula}"
     (kernel,) = scheduled(graph(text), HOPPER).kernels
-    assert has_rough_functions(kernel) == is_rough
+    assert may_use_rough_functions(kernel) == is_rough
 
 
 @pytest.mark.parametrize(("shift", "ends"), [(0, (0, 4)), (-1, (0, 7)), (6, (0, 7))])

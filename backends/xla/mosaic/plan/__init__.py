@@ -211,7 +211,7 @@ class Plan:
         """Every value that threads hold, apart from those behind prepared operands and addresses."""
         shapes = self.shapes
         statements = [each for stage in self.kernel.stages for each in stage.statements]
-        assigned: dict[Expr, Expr] = {each.target: each.value for each in statements if isinstance(each, Assign)}
+        assigned = self.kernel.assignments
         pending = [each.value for each in statements if not isinstance(each, Assign)]
         pending += self.kernel.bounds
         pending += refs_in(position for store in self.stores.values() for position in store.positions)

@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 import networkx as nx
 
-from .....ir.analysis.precision import has_rough_functions
+from .....ir.analysis.precision import may_use_rough_functions
 from .....ir.expr import Apply, Const, Dot, Expr, Reduce
 from .....ir.ops import COMPARISONS, STEP_FUNCTIONS
 from .....ir.schedule import Engine, Kernel, Stage, Store
@@ -25,7 +25,7 @@ class Shortcuts:
         nodes = list(postorder(each.value for each in statements))
         operations = {node.op for node in nodes if isinstance(node, Apply)}
         is_narrow = all(tensor.dtype.is_narrow for tensor in kernel.writes)
-        self.has_rough_functions = has_rough_functions(kernel)
+        self.has_rough_functions = may_use_rough_functions(kernel)
         self.may_approximate = operations.isdisjoint(_TOO_INEXACT)
 
         self._flow = nx.DiGraph((each.value, each.target) for each in statements if not isinstance(each, Store))
