@@ -2,6 +2,7 @@
 
 A name is that of a program or of a folder. Times are the kernels' own, by CUDA's profiler. The table also says how far
 the cost model's predictions are from them. The exit status is 1 if a program failed, or gave a wrong result.
+The programs in `held_out/` have shaped neither the passes nor the model, and run only if they are named.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from gpu_jobs import Job, Result, run_jobs
 from headrace.driver.measure.agreement import tolerance
 
 PROGRAMS = sorted(Path(__file__).with_name("corpus").glob("*/*.hr"))
+HELD_OUT = sorted(Path(__file__).with_name("held_out").glob("*.hr"))
 LEAST_PREDICTED = 20e-6  # seconds
 
 
@@ -26,7 +28,8 @@ def main() -> int:
     parser.add_argument("names", nargs="*", metavar="NAME")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also save every figure, and the schedules")
     arguments = parser.parse_args()
-    chosen = [each for each in PROGRAMS if not arguments.names or {each.stem, each.parent.name} & {*arguments.names}]
+    named = [each for each in (*PROGRAMS, *HELD_OUT) if {each.stem, each.parent.name} & {*arguments.names}]
+    chosen = named if arguments.names else PROGRAMS
     jobs = [Job(each.stem, each.read_text(encoding="utf-8"), has_peer=True) for each in chosen]
     by_name = {}
     for each in run_jobs(sorted(jobs, key=lambda job: -len(job.text))):  # long ones tend to compile longest
