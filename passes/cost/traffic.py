@@ -105,6 +105,8 @@ class Traffic:
         if access.combines:
             sectors, is_sum = footprint.sector_bytes / SECTOR_BYTES, access.combines in ("add", "dithered")
             run = access.moved_together(layout.tiles, layout.rows, layout.held) if is_sum else 1
+            repeats = math.prod(sides) - footprint.useful_bytes / access.place.tensor.dtype.size_bytes
+            sectors += repeats / run  # updates of one element each take a turn
             conflicts = sectors / math.ceil(access.place.tensor.size_bytes / LINE_BYTES or 1)
             self.merging_seconds += times * (
                 sectors * timings.atomic_sector_seconds
