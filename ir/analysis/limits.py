@@ -14,6 +14,7 @@ from ..types import LARGEST_SIZE, DType
 from ..walk import postorder, reads_in
 from .summation import MOST_DITHERED_TERMS, most_meeting, terms_of
 from .tile_shapes import TileShapes
+from .transfers import scatter_store
 from .vectors import with_vectors_apart
 
 
@@ -34,9 +35,9 @@ def beyond_limits(kernel: Kernel, target: Target) -> Refusal | None:
 
 def is_atomic(nest: Nest, target: Target) -> bool:
     """Whether it is a scatter whose updates can go straight to the memory, from all the units at once."""
-    if not (scatter := nest.scatter) or not target.limits:
+    if not nest.scatter or not target.limits:
         return False
-    store = Combine(nest.writes[0], scatter.indices, scatter.value, scatter.op, scatter.positions)
+    store = scatter_store(nest)
     return not ((store.is_slice and store.op == "replace") or _atomic_refusal(store, target.limits))
 
 

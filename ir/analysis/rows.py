@@ -9,11 +9,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from ..expr import Dot, Expr, Index, Read, Reduce, Ref, free_in
+from ..expr import Dot, Expr, Index, Reduce, free_in
 from ..schedule import Engine, Kernel, Store
 from ..target import Role, Target
 from ..types import DType
 from ..walk import postorder
+from .transfers import ends_of
 
 TileOf = Callable[[Index], int]
 
@@ -42,8 +43,7 @@ class Rows:
         self._domains = dict.fromkeys(terms.get(node, node.free) for node in values)
         self._copies, self._loaded = list[_Copy](), set[Expr]()
         for each in (each for stage in kernel.stages if stage.engine is Engine.COPY for each in stage.statements):
-            ref, place = (each.value, each.place) if isinstance(each, Store) else (each.target, each.value)
-            assert isinstance(ref, Ref) and isinstance(place, Read)
+            ref, place = ends_of(each)
             is_rigid = buffers[ref].space == target.staging.name and not can_be_turned(place.tensor.dtype)
             self._copies.append(_Copy(place.free, isinstance(each, Store), is_rigid))
             self._loaded.update(() if isinstance(each, Store) else [ref])

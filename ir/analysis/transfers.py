@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 from ..errors import Unsupported
 from ..expr import Expr, Index, Read, Ref
-from ..schedule import Buffer, Combine, Control, Engine, Kernel, Stage, Store
+from ..graph import Nest
+from ..schedule import Buffer, Combine, Control, Engine, Kernel, Stage, Statement, Store
 from ..target import Target
 from ..types import Tensor
 from .positions import Runs, row_shift
@@ -67,8 +68,8 @@ def transfers_of(kernel: Kernel, tiles: Mapping[Index, int], target: Target) -> 
     runs = Runs(kernel)
     for stage, around in kernel.walk():
         for each in stage.statements if isinstance(stage, Stage) and stage.engine is Engine.COPY else ():
-            ref, place = (each.value, each.place) if isinstance(each, Store) else (each.target, each.value)
-            assert isinstance(stage, Stage) and isinstance(ref, Ref) and isinstance(place, Read)
+            ref, place = ends_of(each)
+            assert isinstance(stage, Stage)
             is_store = isinstance(each, Store)
             is_ahead = not is_store and stage.worker not in computing and around[-1].control is not Control.SEQUENTIAL
             transfer = _transfer(buffers[ref], place, tiles, target, is_store, is_ahead)
@@ -80,6 +81,20 @@ def transfers_of(kernel: Kernel, tiles: Mapping[Index, int], target: Target) -> 
             if isinstance(each, Combine) and not (each.is_slice and each.op == "replace"):
                 transfer = replace(transfer, atomic=atomic_operation(each, kernel), is_staged=False)
             yield transfer
+
+
+def ends_of(copy: Statement) -> tuple[Ref, Read]:
+    """The buffer of a load or a store, and the place in the array."""
+    ref, place = (copy.value, copy.place) if isinstance(copy, Store) else (copy.target, copy.value)
+    assert isinstance(ref, Ref) and isinstance(place, Read)
+    return ref, place
+
+
+def scatter_store(nest: Nest) -> Combine:
+    """The store that a nest's scatter will be, with its formulas where the buffers will stand."""
+    scatter = nest.scatter
+    assert scatter
+    return Combine(nest.writes[0], scatter.indices, scatter.value, scatter.op, scatter.positions)
 
 
 def atomic_operation(scatter: Combine, kernel: Kernel) -> str:

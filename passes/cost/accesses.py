@@ -14,8 +14,8 @@ import numpy as np
 
 from ...ir.analysis.positions import Runs, range_of, row_shift
 from ...ir.analysis.rows import can_be_turned
-from ...ir.analysis.transfers import WARP, atomic_operation
-from ...ir.expr import Expr, Index, Read, Ref
+from ...ir.analysis.transfers import WARP, atomic_operation, ends_of
+from ...ir.expr import Expr, Index, Read
 from ...ir.schedule import Buffer, Combine, Control, Engine, Kernel, Range, Stage, Store
 from ...ir.target import Target
 from ...ir.types import Axis, Tensor
@@ -173,8 +173,7 @@ def accesses_of(kernel: Kernel, runs: Runs, target: Target) -> Iterator[Access]:
         loops = tuple(each for loop in around[1:] for each in loop.ranges)
         is_ahead = stage.worker == target.workers[Engine.COPY] and around[-1].control is not Control.SEQUENTIAL
         for each in stage.statements:
-            ref, place = (each.value, each.place) if isinstance(each, Store) else (each.target, each.value)
-            assert isinstance(ref, Ref) and isinstance(place, Read)
+            ref, place = ends_of(each)
             is_scatter = isinstance(each, Combine) and not each.is_slice
             combines = atomic_operation(each, kernel) if isinstance(each, Combine) and each.op != "replace" else None
             is_store = isinstance(each, Store)

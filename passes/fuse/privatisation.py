@@ -15,11 +15,11 @@ from collections.abc import Iterator
 
 from ...ir.analysis.limits import is_atomic
 from ...ir.analysis.summation import MOST_DITHERED_TERMS, terms_of
+from ...ir.analysis.transfers import scatter_store
 from ...ir.decisions import Decision, times_as_long
 from ...ir.expr import Const, Index, Read, apply, indices_of, positions_in, reduce
 from ...ir.graph import Definition, Nest
 from ...ir.program import Program, Step, map_regions
-from ...ir.schedule import Combine
 from ...ir.target import Target
 from ...ir.types import Axis, Names, Tensor
 from ..cost import MODEL_ERROR
@@ -86,7 +86,7 @@ def _counts(nest: Nest, target: Target) -> list[int]:
     if scatter.op == "replace" or not (dealt := _dealt_index(nest)) or not nest.writes[0].size_bytes:
         return []
     size, spare = dealt.axis.size, positions_in(scatter.indices) // positions_in(nest.definitions[-1].indices)
-    terms = terms_of(Combine(nest.writes[0], scatter.indices, scatter.value, scatter.op, scatter.positions))
+    terms = terms_of(scatter_store(nest))
     if terms <= MOST_DITHERED_TERMS:
         least, most = _STEP, min(spare, size)
     else:

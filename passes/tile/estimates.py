@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 from ...ir.analysis.limits import beyond_limits, is_atomic
 from ...ir.analysis.summation import is_long_sum
+from ...ir.analysis.transfers import scatter_store
 from ...ir.expr import positions_in
 from ...ir.graph import Nest
 from ...ir.options import Options
-from ...ir.schedule import Combine
 from ...ir.target import Target
 from ...ir.types import Axis, Names
 from ..cost import MODEL_ERROR
@@ -91,10 +91,8 @@ def cheapest_layout(
 
 def _may_flatten_scatter(nest: Nest, target: Target) -> bool:
     """Not a long sum of rows shorter than a sector: too many of its terms would meet at once to be dithered."""
-    scatter = nest.scatter
-    assert scatter
-    store = Combine(nest.writes[0], scatter.indices, scatter.value, scatter.op, scatter.positions)
-    row = positions_in(index for index in scatter.indices if index in scatter.positions)
+    store = scatter_store(nest)
+    row = positions_in(index for index in store.indices if index in store.positions)
     is_crowded = is_long_sum(store) and 1 < row < SECTOR_BYTES // store.tensor.dtype.size_bytes
     return is_atomic(nest, target) and not is_crowded
 
