@@ -9,6 +9,7 @@ from headrace.ir.expr import Const, Index, apply
 from headrace.ir.types import Axis
 from headrace.passes.cost import predicted_seconds, tiles_in
 from headrace.passes.cost.accesses import accesses_of
+from headrace.passes.cost.block import Block
 from headrace.passes.cost.block_time import BlockModel
 from support import graph, scheduled
 from test_cost import planned
@@ -44,7 +45,8 @@ def test_a_load_finds_the_sectors_of_its_neighbour():
 @pytest.mark.parametrize("name", ["transpose", "odd_transpose", "chamfer", "grouped_dequantise", "layernorm_columns"])
 def test_the_model_expects_the_layout_that_the_plan_takes(name):
     for kernel in planned(name).kernels:
-        layout, plan = BlockModel(kernel, HOPPER)._block(tiles_in(kernel), lambda _: 1).layout, Plan(kernel, 132)
+        block = Block(BlockModel(kernel, HOPPER)._census, tiles_in(kernel), lambda _: 1, HOPPER.timings, cache_bytes=0)
+        layout, plan = block.layout, Plan(kernel, 132)
         assert (layout.rows, layout.warpgroups) == (plan.shapes.rows and plan.shapes.rows.axis, plan.workers)
 
 

@@ -1,0 +1,73 @@
+"""What a block takes of its unit's registers and staging memory, and so how many blocks a unit holds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from ...ir.expr import Expr, Ref
+from .accesses import Access
+from .block import Block
+from .census import Census
+from .kernel_time import Tiles
+
+_MOST_WARPGROUPS = 16  # on a unit
+_UNIT_REGISTERS = 512  # for each thread of a warpgroup, between all of them
+_THREAD_REGISTERS = 255
+_SPARE_REGISTERS = 24  # for addresses and temporaries
+
+
+def most_registers(block: Block) -> int:
+    """That a thread may have."""
+    return min(_UNIT_REGISTERS // block.layout.warpgroups, _THREAD_REGISTERS)
+
+
+def registers(census: Census, block: Block) -> tuple[float, float]:
+    """That a thread needs, and that the compiler takes if it may. Only a loaded tile stays narrow."""
+    tiles = block.layout.tiles
+
+    def words(values: Iterable[Expr]) -> float:
+        sizes = ((each, each.stored.size_bytes / 4 if isinstance(each, Ref) else 1) for each in dict.fromkeys(values))
+        return sum(
+            size * math.prod(tiles[index.axis] for index in each.free)
+            for each, size in sizes
+            if not isinstance(each, Ref) or each in census.kept
+        )
+
+    # Given the room, threads fetch the whole of a staged tile, and compute a tile as large, before they go on.
+    fetched = (
+        sum(math.prod(tiles[index.axis] for index in ref.indices) * ref.stored.size_bytes / 4 for ref in each)
+        for each in (() if block.flops else census.read_by_threads)
+    )
+    least, pipelined = (
+        _SPARE_REGISTERS + each / block.layout.threads
+        for each in (max(map(words, census.held), default=0), words(census.kept))
+    )
+    if census.readers > 1 and pipelined <= _THREAD_REGISTERS and block.layout.warpgroups == 1:
+        return pipelined, pipelined
+    return least, least + 2 * max(fetched, default=0) / block.layout.threads
+
+
+def most_slots(census: Census, tiles: Tiles) -> int:
+    """As many as have room."""
+    swept = _staged_bytes((each for each in census.accesses if each.loops), tiles, slots=1)
+    rest = _staged_bytes((each for each in census.accesses if not each.loops), tiles, slots=1)
+    slots = (census.target.staging.capacity_bytes - rest) // max(swept, 1)
+    return min(max(slots, 1), 2 + census.target.spare_slots)
+
+
+def blocks_on_a_unit(census: Census, block: Block, thread_registers: float) -> int:
+    if block.has_loader and block.layout.warpgroups > 1:
+        return 1
+    warpgroups = block.layout.warpgroups + block.has_loader
+    shared = max(_staged_bytes(census.accesses, block.layout.tiles), 1)
+    most_warpgroups = min(_MOST_WARPGROUPS, _UNIT_REGISTERS / thread_registers)
+    return int(min(most_warpgroups / warpgroups, census.target.staging.capacity_bytes / shared))
+
+
+def _staged_bytes(accesses: Iterable[Access], tiles: Tiles, slots: int | None = None) -> int:
+    staged = (each.buffer for each in accesses if each.is_staged)
+    return sum(
+        (slots or each.slots) * each.ref.stored.size_bytes * math.prod(tiles[index.axis] for index in each.ref.indices)
+        for each in staged
+    )
