@@ -26,10 +26,7 @@ from headrace.passes.cost.block_time import BlockModel
 
 SHORTEST = 5e-6  # seconds; a shorter kernel finds all its data in the cache
 ANCHOR = 1  # the weight of a constant's change, against that of a kernel's error
-CHOOSING = {
-    True: 6,
-    False: 3,
-}  # likewise of a wrong order between two schedules, by whether the program is one of these
+CHOOSING = {True: 6, False: 3}  # likewise of a wrong order between two schedules, by whether they are of `PROGRAMS`
 KNOWN = ("matrix_flops_per_second", "start_seconds")  # which would otherwise drift to make up for other constants
 NOISE, CLEAR = 0.03, 0.15  # differences between the logarithms of two times
 

@@ -62,9 +62,8 @@ def in_torch(contender: Contender, inputs: Sequence[jax.Array], cotangent: jax.A
 def attention(causal: bool, **options: Any) -> tuple[Step, Step]:
     inputs = (workload := Attention(4096, causal=causal)).inputs()
     cotangent = normal(3, inputs[0].shape)
-    return in_jax(Contender("ours", workload.ours(**options)), inputs, cotangent), in_jax(
-        cudnn(causal), inputs, cotangent
-    )
+    ours = Contender("ours", workload.ours(**options))
+    return in_jax(ours, inputs, cotangent), in_jax(cudnn(causal), inputs, cotangent)
 
 
 def through_torch(causal: bool) -> tuple[Step, Step]:
