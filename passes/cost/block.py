@@ -68,7 +68,7 @@ class Block:
     def _count_instructions(self, vector_products: list[tuple[Dot, Loops]]) -> None:
         layout, timings = self.layout, self._timings
         self.instructions = timings.block_instructions * layout.threads
-        code = sum(count * self.elements(axes) for axes, count in self._census.idle_code.items())
+        code = 0.0
         for (axes, loops), count in self._census.instructions.items():
             self.instructions += count * self._done(axes, loops)
             code += count * self.elements(axes)

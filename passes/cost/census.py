@@ -16,7 +16,7 @@ from ...ir.target import Target
 from ...ir.types import Axis
 from ...ir.walk import postorder
 from .accesses import accesses_of
-from .instructions import addressing, held_values, idle_instructions, instructions, merging, narrowing, unmasked_nodes
+from .instructions import addressing, held_values, instructions, merging, narrowing, unmasked_nodes
 from .kernel_time import axes_of
 
 Loops = tuple[Range, ...]
@@ -65,7 +65,6 @@ class Census:
         self.kept = {buffer.ref for buffer in buffers.values() if buffer.space == target.local.name} - stored
         self.accesses = list(accesses_of(kernel, self._runs, target))
         self.instructions = defaultdict[tuple[tuple[Axis, ...], Loops], float](float)
-        self.idle_code = defaultdict[tuple[Axis, ...], float](float)
         self.products: list[tuple[Dot, Loops]] = []
         self.meetings: list[Meeting] = []
         self.merges: list[Merge] = []
@@ -91,8 +90,6 @@ class Census:
         nodes, unmasked = list(postorder(stage.values)), unmasked_nodes(stage.values)
         for indices, count in instructions(unmasked, self._is_narrow, self._is_rough).items():
             self.instructions[axes_of(indices), loops] += count
-        for node in filter(idle_instructions, nodes):
-            self.idle_code[axes_of(node.free)] += idle_instructions(node)
         self.merges += [Merge.of(node, loops, self._is_narrow) for node in unmasked if isinstance(node, Reduce)]
         self.products += [(node, loops) for node in nodes if isinstance(node, Dot)]
         self.meetings += [Meeting.of(node, loops) for node in nodes if isinstance(node, Reduce)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from ...ir.analysis.streaming import passes_over_tile
 from ...ir.expr import Apply, Combiner, Const, Dot, Expr, Index
@@ -22,18 +22,18 @@ _INSTRUCTIONS: dict[str, float] = {
     "mix": 10,
     "div": 15,
     **dict.fromkeys(("tanh", "floordiv", "mod"), 16),
-    **dict.fromkeys(("log", "log2", "round_f8e4m3", "round_f8e5m2"), 20),
-    **dict.fromkeys(("erf", "log1p", "sin", "cos"), 30),
+    **dict.fromkeys(("log", "log2", "sin", "cos", "round_f8e4m3", "round_f8e5m2"), 20),
+    **dict.fromkeys(("erf", "log1p"), 30),
     "pow": 60,
 }
 _IF_ROUGH = {"erf": 20, "tanh": 4}
-_SLOW_PATH = {"sin": 60, "cos": 60}  # for huge angles: it is hardly ever run, but it fills the code's cache
+_BESIDE_ITS_SINE = 4  # a cosine
 _HIDDEN_DIVISION = 5  # whose last bits narrow results hide
 _BY_A_RECIPROCAL = {True: 1, False: 8}  # a division, by whether they do
 _WITH_A_POSITION = 4  # to take an element into an argmax
 
 
-def instructions(nodes: Iterable[Expr], is_narrow: bool, is_rough: bool) -> dict[tuple[Index, ...], float]:
+def instructions(nodes: Collection[Expr], is_narrow: bool, is_rough: bool) -> dict[tuple[Index, ...], float]:
     """For each position of some indices. Reductions are counted apart, by `merging`."""
     counts = defaultdict[tuple[Index, ...], float](float)
     for node in nodes:
@@ -50,15 +50,13 @@ def instructions(nodes: Iterable[Expr], is_narrow: bool, is_rough: bool) -> dict
                 pass  # it joins an addition, or the scaling of an exponent
             case Apply("floordiv" | "mod", (_, Const(int()))):
                 counts[node.free] += addressing(node)
+            case Apply("cos", angle) if Apply("sin", angle) in nodes:
+                counts[node.free] += _BESIDE_ITS_SINE
             case Apply(op) if is_rough and op in _IF_ROUGH:
                 counts[node.free] += _IF_ROUGH[op]
             case Apply(op):
                 counts[node.free] += _INSTRUCTIONS.get(op, 1)
     return counts
-
-
-def idle_instructions(node: Expr) -> float:
-    return _SLOW_PATH.get(node.op, 0) if isinstance(node, Apply) else 0
 
 
 def unmasked_nodes(values: Iterable[Expr]) -> list[Expr]:
@@ -73,7 +71,7 @@ def merging(combiner: Combiner, is_narrow: bool) -> float:
     """For one step of a reduction."""
     if combiner.is_predefined:
         return _INSTRUCTIONS.get(combiner.name, 1) if combiner.is_builtin else _WITH_A_POSITION
-    counts = instructions(postorder(combiner.merged), is_narrow, is_rough=False)
+    counts = instructions([*postorder(combiner.merged)], is_narrow, is_rough=False)
     return sum(counts.values()) / len(combiner.merged)  # each part has a node
 
 

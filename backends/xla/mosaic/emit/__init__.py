@@ -102,7 +102,7 @@ def _kernel(name: str, plans: list[Plan], given: list[Tensor], written: list[Ten
         grid_names=("block",),
         kernel_name="headrace_" + re.sub(r"[^A-Za-z0-9_]", "_", name),
         compiler_params=plgpu.CompilerParams(
-            approx_math=all(plan.shortcuts.may_approximate for plan in plans),
+            approx_math=True,
             # Several compute warpgroups reduce only within their warps, and need the room for prepared vectors.
             **({"reduction_scratch_bytes": 16} if first.workers > 1 else {}),
             lowering_semantics=plgpu.LoweringSemantics.Lane,  # we give every layout, so inferring them only takes time

@@ -22,6 +22,7 @@ from ....evaluator import Array
 from ...common.scalars import rounded
 from .elements import is_interpreted, lanes
 from .scalars import float_divmod
+from .trigonometry import sine_and_cosine
 
 # Markstein's correction of x * (1 / y) by its remainder. It would spoil an infinity, or the sign of a zero.
 _CORRECTED_PRODUCT = """{
@@ -64,12 +65,14 @@ def power(layout: Any, x: Array, y: Array) -> Array:
     return lax.pow(x, y) if is_interpreted() else _for_each_element(functools.partial(_call, "__nv_powf"), layout, x, y)
 
 
-# Of floats. Each takes a layout and two operands.
-WRITTEN_OUT: dict[str, Callable[[Any, Array, Array], Array]] = {
+# Of floats. Each takes a layout and the operands.
+WRITTEN_OUT: dict[str, Callable[..., Array]] = {
     "div": quotient,
     "pow": power,
     "floordiv": lambda layout, x, y: float_divmod(x, y, remainder(layout, x, y))[0],
     "mod": lambda layout, x, y: float_divmod(x, y, remainder(layout, x, y))[1],
+    "sin": lambda layout, x: sine_and_cosine(layout, x)[0],
+    "cos": lambda layout, x: sine_and_cosine(layout, x)[1],
 }
 
 

@@ -28,6 +28,7 @@ from .rewrites import as_exponential, as_multiply_add, in_base_two
 from .scalars import MOSAIC_OPERATIONS, ROUGH_OPERATIONS, natural_divmod
 from .shared import InShared
 from .trees import combining_step, reduced, reduced_along_rows
+from .trigonometry import sine_and_cosine
 
 
 class Registers(Layouts):
@@ -42,6 +43,7 @@ class Registers(Layouts):
         self._contracted: set[Expr] = set()  # the products that are meant to join a multiply-add
         self._strict: set[Expr] = set()  # those that must not
         self._rough: set[Expr] = set()  # the quotients and powers that need not be exact
+        self._angles: dict[Expr, tuple[Array, Array]] = {}  # with their sines and cosines, which are found together
 
     def rewritten(self, values: list[Expr]) -> list[Expr]:
         new: dict[Expr, Expr] = {}
@@ -80,8 +82,6 @@ class Registers(Layouts):
     def _cheaper(self, node: Expr) -> Expr:
         if isinstance(node, Apply) and node.op == "pow" and node in self._rough:
             node = as_exponential(node)
-        if not self.plan.shortcuts.may_approximate:
-            return node
         node = in_base_two(node)
         if exponential := as_multiply_add(node, self.plan.shortcuts.rough_scores):
             self._contracted.add(exponential.args[0].args[0])
@@ -104,7 +104,9 @@ class Registers(Layouts):
             ref = results[node] = Ref(f"#{len(self._products)}", DType.F32, node.free)
             self._products[ref] = tile
         new = replace(exprs, results)
-        return super().evaluate([new[expr] for expr in exprs])
+        tiles = super().evaluate([new[expr] for expr in exprs])
+        self._angles.clear()  # they may have been traced in a branch, which now ends
+        return tiles
 
     def node(self, node: Expr, args: list[Tile]) -> Tile:
         if node in self._masks:
@@ -118,6 +120,10 @@ class Registers(Layouts):
         if isinstance(node, Apply) and node.op == "div":
             return self.settled(node, self._divided(node, *args))
         match node:
+            case Apply("sin" | "cos" as op, (angle,)):
+                if angle not in self._angles:
+                    self._angles[angle] = sine_and_cosine(*self._side_by_side(args, args[0].dims))
+                return Tile(args[0].dims, self._angles[angle][op == "cos"])
             case Apply("floordiv" | "mod" as op, (dividend, Const(int(divisor)))) if divisor > 0:
                 if (ends := range_of(dividend)) and ends[0] >= 0:
                     return Tile(args[0].dims, natural_divmod(args[0].array, divisor)[op == "mod"])

@@ -40,7 +40,6 @@ def _resources(plan: Plan) -> Iterator[str]:
         yield f"registers of a thread: {plan.registers[1]} to compute, {plan.registers[0]} to load"
     yield f"layout: that of the tensor cores, with {shapes.rows} as the rows" if shapes.rows else "layout: strided"
     yield from (f"  {index} is padded to {shapes.extents[index]}" for index in shapes.tiles if shapes.is_padded(index))
-    yield "functions: " + ("the hardware's approximations" if plan.shortcuts.may_approximate else "exact, and slower")
     yield from (f"prefetch {each.tensor.name}" for each in plan.prefetched)
     yield from (f"shared {ref.name}: {_form(plan.forms[ref])}, slots: {plan.loads[ref].slots}" for ref in plan.inbound)
     yield from (f"shared {ref.name}: {_form(plan.forms.get(ref))}, prepared by threads" for ref in plan.prepared)

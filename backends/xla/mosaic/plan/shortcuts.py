@@ -14,7 +14,6 @@ from .....ir.schedule import Engine, Kernel, Stage, Store
 from .....ir.walk import postorder
 
 _NEVER_EXACT = {"exp", "log", "log1p", "tanh", "erf", "sin", "cos"}  # so nobody can count on their last bits
-_TOO_INEXACT = {"sin", "cos"}  # with `approx_math`, for any result
 
 
 class Shortcuts:
@@ -26,7 +25,6 @@ class Shortcuts:
         operations = {node.op for node in nodes if isinstance(node, Apply)}
         is_narrow = all(tensor.dtype.is_narrow for tensor in kernel.writes)
         self.has_rough_functions = may_use_rough_functions(kernel)
-        self.may_approximate = operations.isdisjoint(_TOO_INEXACT)
 
         self._flow = nx.DiGraph((each.value, each.target) for each in statements if not isinstance(each, Store))
         self._flow.add_nodes_from(nodes)
