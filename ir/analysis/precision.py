@@ -1,4 +1,4 @@
-"""Finds the kernels that may use a GPU's rough `tanh` and `erf`, because a narrow type hides their last bits.
+"""Finds where a GPU may use a rough `tanh`, `erf` or division, because something hides their last bits.
 
 A user's combiner always gets the exact ones.
 """
@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ..expr import Apply, Expr, Reduce, Ref
+from ..expr import Apply, Const, Expr, Reduce, Ref
 from ..ops import STEP_FUNCTIONS
 from ..schedule import Assign, Kernel
 from ..types import DType
@@ -25,6 +25,12 @@ def may_use_rough_functions(kernel: Kernel) -> bool:
     wide = [each.value for each in statements if not (isinstance(each, Assign) and _is_coarse(each.target.stored))]
     is_seen = any(_is_one_of(each, "tanh", "erf") for each in (*wide, *(arg for node in nodes for arg in node.args)))
     return not is_seen or all(tensor.dtype.is_narrow for tensor in kernel.writes)
+
+
+def is_logistic(node: Expr) -> bool:
+    """`x / (1 + exp(y))`. The exponential errs more than a rough division, which is exact where that gives 0 or 1."""
+    terms = node.args[1].args if _is_one_of(node, "div") and _is_one_of(node.args[1], "add") else ()
+    return Const(1.0) in terms and any(_is_one_of(each, "exp") for each in terms)
 
 
 def _shows_a_tanh(node: Expr) -> bool:

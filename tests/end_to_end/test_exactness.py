@@ -235,6 +235,19 @@ def test_division_is_correctly_rounded(divisor, backend):
     np.testing.assert_array_equal(result, x / (np.float32(divisor) if expected is None else expected))
 
 
+@pytest.mark.skipif(not HAS_GPU, reason="a CPU has no subnormals")
+@pytest.mark.parametrize("spread", [3, 60, 150])
+def test_and_so_it_is_over_the_whole_range(spread):
+    random, ends = np.random.default_rng(0), np.array([0, -0.0, np.inf, -np.inf, np.nan, 1, -3, 1e-45, 1e-38, 3e38])
+    with np.errstate(all="ignore"):
+        x, y = (random.normal(size=(2, 2**22)) * np.exp2(random.uniform(-spread, spread, (2, 2**22)))).astype("f4")
+        x[::7], x[:100_000:1000], y[:100_000:1000] = 0, np.repeat(ends, 10), np.tile(ends, 10)
+        expected = x / y
+    found = run(f"axis n = {2**22}\ndef f(x: f32[n], y: f32[n]) -> f32[n]:\n    return x / y", "xla", x, y)
+    np.testing.assert_array_equal(found, expected)
+    np.testing.assert_array_equal(np.signbit(found)[expected == 0], np.signbit(expected)[expected == 0])
+
+
 @on_both
 def test_a_narrow_result_does_not_hide_a_quotient_that_is_floored(backend):
     x = np.float32(41 * np.arange(6)[:, None] + np.zeros(128)).astype(ml_dtypes.bfloat16)

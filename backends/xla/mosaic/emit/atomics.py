@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from jax.extend.mlir import ir
@@ -9,8 +10,10 @@ from jax.extend.mlir.dialects import arith
 from jaxlib.mlir.dialects import llvm
 
 from .....ir.analysis.summation import most_plain_terms
+from .....ir.analysis.transfers import WARP
 from ....evaluator import Array
 from ...common.scalars import OPERATIONS
+from .ptx import single
 
 # For what the memory cannot do, a thread tries until nobody has changed the element in between.
 _INSTRUCTIONS = {"add": "add.rn", "mul": "mul.rn", "max": "max.NaN", "min": "min.NaN"}
@@ -44,26 +47,33 @@ _EXTREMES = {"max": {"other": "min", "nan": "0x7FFFFFFF"}, "min": {"other": "max
 
 # Rounding a term that is far smaller than the sum loses a share of the sum's last place, and the same share each
 # time if the terms are alike. So with that probability, a whole last place is added back: then the errors cancel.
-# The share is at most a half. Where the dice show more, the sum need not be seen, which saves the cache an answer.
-# Lanes with neighbouring runs of one line throw the same dice, so that their request stays whole. Lanes that meet in
-# one element do not, or their errors would add up.
-_DICE = """.reg .b32 dice, thread, neighbours;
-.reg .f32 share;
+# Every term has dice of its own, which say nothing of when it arrives.
+_DICE = """.reg .b32 dice, bits;
 mov.u32 dice, %ctaid.x;
-mov.u32 thread, %tid.x;
-cvt.u32.u64 neighbours, $0;
-rem.u32 neighbours, neighbours, {line_bytes};
-div.u32 neighbours, neighbours, {run_bytes};
-sub.u32 thread, thread, neighbours;
+mov.u32 bits, %tid.x;
 mad.lo.u32 dice, dice, 0x9E3779B1, {salt};
-mad.lo.u32 dice, thread, 0x85EBCA6B, dice;
-cvt.rn.f32.u32 share, dice;
-mul.rn.f32 share, share, 0f2F800000;"""
-_UNSEEN = """.reg .pred is_unseen;
-setp.gt.f32 is_unseen, share, 0.5;
+mad.lo.u32 dice, bits, 0x85EBCA6B, dice;
+shr.u32 bits, dice, 16;
+xor.b32 dice, dice, bits;
+mul.lo.u32 dice, dice, 0x9E3779B1;
+shr.u32 bits, dice, 15;
+xor.b32 dice, dice, bits;
+mul.lo.u32 dice, dice, 0x85EBCA6B;"""
+
+# The share is at most a half. So every other warp may add without seeing the sum, which saves the cache an answer,
+# while the rest correct twice as often. Lanes cannot take such turns: all that see would arrive after all that do not.
+_IN_TURNS = """.reg .b32 coin, warp;
+.reg .pred is_unseen;
+mov.u32 coin, %ctaid.x;
+mad.lo.u32 coin, coin, 0x9E3779B1, {salt};
+mul.lo.u32 coin, coin, coin;
+mov.u32 warp, %tid.x;
+shr.u32 warp, warp, 5;
+mad.lo.u32 coin, warp, 0x80000000, coin;
+setp.lt.s32 is_unseen, coin, 0;
 @is_unseen {addition}
 @is_unseen bra done;"""
-_LINE_BYTES = 128
+_MOST_MEETING_LANES = 4  # of a warp that takes turns: the errors of their terms are not independent
 
 # By the time that a last place arrives, the sum may have outgrown it. So it is dithered in its turn, by what is left of
 # the dice.
@@ -71,7 +81,9 @@ _DITHER = """{{
 .reg .f32 term, chance, sum, lost, place, one, other;
 .reg .pred is_due;
 mov.f32 term, {value};
-mov.f32 chance, share;
+mad.lo.u32 dice, dice, 0x2C9277B5, 0xAC564B05;
+cvt.rn.f32.u32 chance, dice;
+mul.rn.f32 chance, chance, {scale};
 again:
 add.rn.f32 sum, {old}, term;
 sub.rn.f32 lost, sum, {old};
@@ -94,22 +106,21 @@ settled:
 }}"""
 
 
-def combine(op: str, pointer: Any, run: list[Any], salt: int) -> None:
-    """The values are neighbours. `salt` tells a thread's runs apart."""
+def combine(op: str, pointer: Any, run: list[Any], row_length: int, salt: int) -> None:
+    """The values are neighbours, in a row of so many that go to different places. `salt` tells a thread's runs apart."""
     kind, bits = str(run[0].type).replace("i", "s"), run[0].type.width
     values = {f"[$0+{bits // 8 * place}]": f"${place + 1}" for place in range(len(run))}
     vector, terms = f".v{len(run)}" * (len(run) > 1), _listed([*values.values()])
     olds = [f"old{place}" for place in range(len(run))]
     addition = f"red.global.add{vector}.f32 [$0], {terms};"
     if op == "dithered":
-        ratio = float(most_plain_terms(is_narrow=False))
-        line_bytes = _LINE_BYTES if vector else 1
-        lines = [_DICE.format(salt=salt * 0xC2B2AE35 % 2**32, line_bytes=line_bytes, run_bytes=bits // 8 * len(run))]
-        lines += [_UNSEEN.format(addition=addition)] if vector else []
-        lines += [f".reg .f32 {', '.join(olds)};", f"atom.global.add{vector}.f32 {_listed(olds)}, [$0], {terms};"]
-        lines += (
-            _DITHER.format(at=at, value=values[at], old=old, ratio=ratio) for at, old in zip(values, olds, strict=True)
-        )
+        ratio, seed = float(most_plain_terms(is_narrow=False)), salt * 0xC2B2AE35 % 2**32
+        lines = [_DICE.format(salt=seed), f".reg .f32 {', '.join(olds)};"]
+        if takes_turns := WARP * len(run) <= _MOST_MEETING_LANES * row_length:
+            lines.append(_IN_TURNS.format(salt=seed, addition=addition))
+        lines.append(f"atom.global.add{vector}.f32 {_listed(olds)}, [$0], {terms};")
+        dither = functools.partial(_DITHER.format, ratio=ratio, scale=single(2.0 ** -(32 + takes_turns)))
+        lines += (dither(at=at, value=values[at], old=old) for at, old in zip(values, olds, strict=True))
         lines.append("done:")
     elif (op, kind) == ("add", "f32"):
         lines = [addition]

@@ -24,6 +24,7 @@ from jaxlib.mlir.dialects import llvm
 from .....ir.types import DType
 from ....evaluator import Array
 from .atomics import combine, combined
+from .ptx import lanes
 
 _READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()  # since JAX 0.12
 _EMPTY_CALL = pl.pallas_call(lambda: None, out_shape=())
@@ -54,6 +55,7 @@ class Places:
     layout: Any
     held: int  # the neighbours along the last side that a thread holds together
     step: int | None  # between their offsets, if it is always 0 or always 1; then only the first is looked at
+    run: int = 1  # the neighbours along that side, whoever holds them, that are neighbours in the array
 
     @property
     def as_followed(self) -> Array:
@@ -118,7 +120,8 @@ def scatter(array: Any, places: Places, values: Array, atomic: str | None) -> No
                 with mosaic.when(arith.cmpi(arith.CmpIPredicate.sge, offset, mosaic.c(0, offset.type))):
                     if atomic and atomic != "replace":
                         pointer = mosaic.utils.memref_ptr(mosaic.memref_slice(line, mosaic.ds(_index(offset), 1)))
-                        combine(atomic, pointer, lanes(value) if places.step == 1 else [value], next(salts))
+                        terms = lanes(value) if places.step == 1 else [value]
+                        combine(atomic, pointer, terms, places.run, next(salts))
                     elif places.step == 1:
                         vector.store(value, line, [_index(offset)], alignment=_bytes(value.type))
                     else:
@@ -174,11 +177,6 @@ def _line(array: Any, row: Any, length: int) -> Any:
         array = mosaic.utils.ptr_as_memref(mosaic.utils.memref_ptr(array), as_bytes)
     rows = mosaic.memref_reshape(array, (math.prod(array.type.shape) // length, length))
     return mosaic.memref_slice(rows, _index(row.registers.item()))
-
-
-def lanes(register: Any) -> list[Any]:
-    (count,) = register.type.shape
-    return [vector.extract(register, dynamic_position=[], static_position=[lane]) for lane in range(count)]
 
 
 def _bytes(kind: Any) -> int:

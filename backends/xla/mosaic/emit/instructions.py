@@ -5,38 +5,48 @@ Mosaic's interpreter cannot follow either, and gets plain forms. The operands al
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
-from jax.experimental.mosaic import gpu as mosaic
-from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import func, vector
-from jaxlib.mlir.dialects import llvm
 
 from ....evaluator import Array
 from ...common.scalars import rounded
-from .elements import is_interpreted, lanes
+from .elements import is_interpreted
+from .ptx import Names, assembled, called, for_each, single
 from .scalars import float_divmod
 from .trigonometry import sine_and_cosine
 
 # Markstein's correction of x * (1 / y) by its remainder. It would spoil an infinity, or the sign of a zero.
-_CORRECTED_PRODUCT = """{
+_CORRECTED_PRODUCT = """{{
 .reg .f32 result, left, size;
 .reg .pred is_off;
-mul.rn.f32 result, $1, $3;
+mul.rn.f32 result, {1}, {3};
 neg.f32 left, result;
-fma.rn.f32 left, left, $2, $1;
+fma.rn.f32 left, left, {2}, {1};
 abs.f32 size, left;
 setp.lt.f32 is_off, size, 0f7F800000;
 setp.ne.and.f32 is_off, left, 0f00000000, is_off;
-@is_off fma.rn.f32 result, left, $3, result;
-mov.f32 $0, result;
-}"""
+@is_off fma.rn.f32 result, left, {3}, result;
+mov.f32 {0}, result;
+}}"""
+
+# The same after a step of Newton's on the hardware's reciprocal. That is exact, unless a value nears the range's ends.
+_USUAL_QUOTIENT = """neg.f32 minus, {y};
+rcp.approx.ftz.f32 inverse, {y};
+fma.rn.f32 left, minus, inverse, 1.0;
+fma.rn.f32 inverse, inverse, left, inverse;
+mul.rn.f32 {result}, {x}, inverse;
+fma.rn.f32 left, minus, {result}, {x};
+setp.neu.f32 is_off, {x}, 0.0;
+@is_off fma.rn.f32 {result}, left, inverse, {result};
+abs.f32 left, {x};
+abs.f32 size, {result};
+min.f32 size, size, left;
+@is_off setp.lt.or.f32 is_rare, size, {tiny}, is_rare;
+setp.nan.or.f32 is_rare, {result}, {result}, is_rare;"""
+_TINY = 2.0**-100  # the remainder of anything less may underflow
 
 
 def quotient(layout: Any, x: Array, y: Array, reciprocal: Array | None = None) -> Array:
@@ -44,25 +54,34 @@ def quotient(layout: Any, x: Array, y: Array, reciprocal: Array | None = None) -
     if is_interpreted():
         return x / jnp.where(x == x, y, x)  # XLA would multiply by the reciprocal of a plain constant
     if reciprocal is None:
-        return _for_each_element(functools.partial(_ptx, "div.rn.f32 $0, $1, $2;"), layout, x, y)
-    return _for_each_element(functools.partial(_ptx, _CORRECTED_PRODUCT), layout, x, y, reciprocal)
+        return assembled(_quotients, layout, [x, y])[0]
+    return for_each(_CORRECTED_PRODUCT, layout, x, y, reciprocal)
+
+
+def _quotients(group: list[Names]) -> Iterator[str]:
+    """PTX's own exact division branches for each element, and is slow wherever the dividend is 0."""
+    results = [f"result{number}" for number in range(len(group))]
+    yield f".reg .f32 {', '.join(results)}, minus, inverse, left, size;"
+    yield from (".reg .pred is_off, is_rare;", "mov.pred is_rare, 0;")
+    for result, (_, x, y) in zip(results, group, strict=True):
+        yield _USUAL_QUOTIENT.format(result=result, x=x, y=y, tiny=single(_TINY))
+    yield "@!is_rare bra done;"
+    yield from (f"div.rn.f32 {result}, {x}, {y};" for result, (_, x, y) in zip(results, group, strict=True))
+    yield "done:"
+    yield from (f"mov.f32 {names[0]}, {result};" for result, names in zip(results, group, strict=True))
 
 
 def product(layout: Any, x: Array, y: Array) -> Array:
     """Rounded, where Mosaic's own may be fused with an addition."""
-    if is_interpreted():
-        return rounded(x * y)
-    return _for_each_element(functools.partial(_ptx, "mul.rn.f32 $0, $1, $2;"), layout, x, y)
+    return rounded(x * y) if is_interpreted() else for_each("mul.rn.f32 {0}, {1}, {2};", layout, x, y)
 
 
 def remainder(layout: Any, x: Array, y: Array) -> Array:
-    return (
-        lax.rem(x, y) if is_interpreted() else _for_each_element(functools.partial(_call, "__nv_fmodf"), layout, x, y)
-    )
+    return lax.rem(x, y) if is_interpreted() else called("__nv_fmodf", layout, x, y)
 
 
 def power(layout: Any, x: Array, y: Array) -> Array:
-    return lax.pow(x, y) if is_interpreted() else _for_each_element(functools.partial(_call, "__nv_powf"), layout, x, y)
+    return lax.pow(x, y) if is_interpreted() else called("__nv_powf", layout, x, y)
 
 
 # Of floats. Each takes a layout and the operands.
@@ -74,33 +93,3 @@ WRITTEN_OUT: dict[str, Callable[..., Array]] = {
     "sin": lambda layout, x: sine_and_cosine(layout, x)[0],
     "cos": lambda layout, x: sine_and_cosine(layout, x)[1],
 }
-
-
-def _ptx(text: str, _: Any, operands: list[Any]) -> Any:
-    return llvm.inline_asm(ir.F32Type.get(), operands, text, "=f" + ",f" * len(operands))
-
-
-def _call(name: str, module: Any, operands: list[Any]) -> Any:
-    single = ir.F32Type.get()
-    if name not in ir.SymbolTable(module.operation):
-        with ir.InsertionPoint.at_block_begin(module.body):
-            func.FuncOp(name, ([single] * len(operands), [single]), visibility="private")
-    return func.call([single], name, operands)
-
-
-def _for_each_element(emit: Callable[[Any, list[Any]], Any], layout: Any, *arrays: Array) -> Array:
-    result = plgpu.ShapeDtypeStruct(arrays[0].shape, jnp.float32, layout=layout)
-
-    @plgpu.inline_mgpu(arg_types=(layout,) * len(arrays), return_type=result)  # type: ignore[untyped-decorator]
-    def emit_all(launch: Any, *tiles: Any) -> Any:
-        def for_register(*operands: Any) -> Any:
-            if isinstance(operands[0].type, ir.VectorType):
-                return vector.from_elements(operands[0].type, list(map(for_register, *map(lanes, operands))))
-            return emit(launch.module, list(operands))
-
-        registers = np.frompyfunc(for_register, len(tiles), 1)(*(tile.registers for tile in tiles))
-        return mosaic.FragmentedArray(
-            _registers=np.asarray(registers, object), _layout=tiles[0].layout, _is_signed=None
-        )
-
-    return emit_all(*arrays)

@@ -18,8 +18,9 @@ from jaxlib.mlir.dialects import llvm
 
 from ....evaluator import Array
 from ..plan.padding import THREADS
-from .elements import is_interpreted, lanes
+from .elements import is_interpreted
 from .instructions import WRITTEN_OUT
+from .ptx import lanes
 from .scalars import MOSAIC_OPERATIONS
 
 _WARP = 32

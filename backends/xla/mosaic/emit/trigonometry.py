@@ -5,22 +5,15 @@ An angle is k quarter turns and a rest. Two polynomials give the rest's sine and
 
 from __future__ import annotations
 
-import itertools
 import math
-import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
-from jax.experimental.mosaic import gpu as mosaic
-from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import vector
-from jaxlib.mlir.dialects import llvm
 
 from ....evaluator import Array
-from .elements import is_interpreted, lanes
+from .elements import is_interpreted
+from .ptx import Names, assembled, double, single
 
 _HUGE = 2.0**20  # below it, an f32 finds k well enough to leave a rest of at most 0.83
 _SINE = (1, -0.1666665, 8.33187e-3, -1.9477273e-4)  # minimax fits up to there, in the square of the rest
@@ -30,53 +23,29 @@ _ROUNDER = 1.5 * 2**23  # what is added to it becomes an integer, in its last bi
 
 # The first 192 bits of 2 / pi. A double holds the product of an f32 with one piece of them exactly.
 _TWO_OVER_PI, _PIECE_BITS, _PIECES = 0xA2F9836E_4E441529_FC2757D1_F534DDC0_DB629599_3C439041, 27, 6
-_SHARING_A_BRANCH = 8  # of a thread's elements
 
 
 def sine_and_cosine(layout: Any, angle: Array) -> tuple[Array, Array]:
     """Within 2 units in the last place, or 3e-7 for a huge angle."""
     if is_interpreted():
         return jnp.sin(angle), jnp.cos(angle)
-    result = plgpu.ShapeDtypeStruct(angle.shape, jnp.float32, layout=layout)
-
-    @plgpu.inline_mgpu(arg_types=(layout,), return_type=[result] * 2)  # type: ignore[untyped-decorator]
-    def emit(_: Any, tile: Any) -> list[Any]:
-        is_vector = isinstance(tile.registers.flat[0].type, ir.VectorType)
-        angles = [each for register in tile.registers.flat for each in (lanes(register) if is_vector else [register])]
-        groups = (angles[first : first + _SHARING_A_BRANCH] for first in range(0, len(angles), _SHARING_A_BRANCH))
-        found = [each for group in groups for each in _in_turn(group)]
-        return [_like(tile, iter(found[which::2])) for which in (0, 1)]
-
-    sine, cosine = emit(angle)
+    sine, cosine = assembled(_for_a_group, layout, [angle], results=2)
     return sine, cosine
 
 
-def _like(tile: Any, elements: Iterator[Any]) -> Any:
-    def register(kind: Any) -> Any:
-        is_vector = isinstance(kind, ir.VectorType)
-        return vector.from_elements(kind, [*itertools.islice(elements, *kind.shape)]) if is_vector else next(elements)
-
-    registers = np.fromiter((register(each.type) for each in tile.registers.flat), object)
-    return mosaic.FragmentedArray(
-        _registers=registers.reshape(tile.registers.shape), _layout=tile.layout, _is_signed=None
-    )
-
-
-def _in_turn(angles: Sequence[Any]) -> list[Any]:
-    """The sine and the cosine of each. PTX's compiler drops those that nobody reads."""
-    count, names = len(angles), [f"angle{number}" for number in range(len(angles))]
-    lines = [f".reg .f32 {', '.join(names)}, size, largest, k, rest, square, sine, cosine;"]
-    lines += [".reg .f64 wide, turns, whole;", ".reg .b32 quarters, bits, sign;", ".reg .pred is_so;"]
-    lines += ["mov.f32 largest, 0.0;"]
-    for number, name in enumerate(names):
-        lines += [f"mov.f32 {name}, ${2 * count + number};", f"abs.f32 size, {name};"]
-        lines += ["max.f32 largest, largest, size;"]
-    lines += [f"setp.lt.f32 is_so, largest, {_single(_HUGE)};", "@is_so bra small;"]
-    lines += [*(line for name in names for line in _without_whole_turns(name)), "small:"]
-    lines += (line for n, name in enumerate(names) for line in _by_polynomials(name, f"${2 * n}", f"${2 * n + 1}"))
-    kind = ir.Type.parse(f"!llvm.struct<({', '.join(['f32'] * 2 * count)})>")
-    results = llvm.inline_asm(kind, angles, "\n".join(["{", *lines, "}"]), ",".join(["=f"] * 2 * count + ["f"] * count))
-    return [llvm.extractvalue(ir.F32Type.get(), results, [place]) for place in range(2 * count)]
+def _for_a_group(group: list[Names]) -> Iterator[str]:
+    angles = [f"angle{number}" for number in range(len(group))]
+    yield f".reg .f32 {', '.join(angles)}, size, largest, k, rest, square, sine, cosine;"
+    yield from (".reg .f64 wide, turns, whole;", ".reg .b32 quarters, bits, sign;", ".reg .pred is_so;")
+    yield "mov.f32 largest, 0.0;"
+    for angle, (*_, given) in zip(angles, group, strict=True):
+        yield from (f"mov.f32 {angle}, {given};", f"abs.f32 size, {angle};", "max.f32 largest, largest, size;")
+    yield from (f"setp.lt.f32 is_so, largest, {single(_HUGE)};", "@is_so bra small;")
+    for angle in angles:
+        yield from _without_whole_turns(angle)
+    yield "small:"
+    for angle, (sine, cosine, _) in zip(angles, group, strict=True):
+        yield from _by_polynomials(angle, sine, cosine)
 
 
 def _without_whole_turns(angle: str) -> Iterator[str]:
@@ -84,32 +53,24 @@ def _without_whole_turns(angle: str) -> Iterator[str]:
     yield from (f"cvt.f64.f32 wide, {angle};", "mov.f64 turns, 0.0;")
     for end in range(_PIECE_BITS, _PIECE_BITS * _PIECES + 1, _PIECE_BITS):
         piece = math.ldexp((_TWO_OVER_PI >> (192 + 2 - end)) % 2**_PIECE_BITS, -end)  # of 1 / (2 pi)
-        yield f"fma.rn.f64 turns, wide, {_double(piece)}, turns;"
+        yield f"fma.rn.f64 turns, wide, {double(piece)}, turns;"
         yield from ("cvt.rni.f64.f64 whole, turns;", "sub.rn.f64 turns, turns, whole;")
-    yield f"mul.rn.f64 turns, turns, {_double(math.tau)};"
-    yield from (f"abs.f32 size, {angle};", f"setp.ge.f32 is_so, size, {_single(_HUGE)};")
+    yield f"mul.rn.f64 turns, turns, {double(math.tau)};"
+    yield from (f"abs.f32 size, {angle};", f"setp.ge.f32 is_so, size, {single(_HUGE)};")
     yield f"@is_so cvt.rn.f32.f64 {angle}, turns;"
 
 
 def _by_polynomials(angle: str, sine: str, cosine: str) -> Iterator[str]:
     """After Cody and Waite's reduction."""
-    yield f"fma.rn.f32 k, {angle}, {_single(2 / math.pi)}, {_single(_ROUNDER)};"
-    yield from ("mov.b32 quarters, k;", f"sub.rn.f32 k, k, {_single(_ROUNDER)};", f"mov.f32 rest, {angle};")
-    yield from (f"fma.rn.f32 rest, k, {_single(-each)}, rest;" for each in _QUARTER_TURN)
+    yield f"fma.rn.f32 k, {angle}, {single(2 / math.pi)}, {single(_ROUNDER)};"
+    yield from ("mov.b32 quarters, k;", f"sub.rn.f32 k, k, {single(_ROUNDER)};", f"mov.f32 rest, {angle};")
+    yield from (f"fma.rn.f32 rest, k, {single(-each)}, rest;" for each in _QUARTER_TURN)
     yield "mul.rn.f32 square, rest, rest;"
     for name, (*others, last) in (("sine", _SINE), ("cosine", _COSINE)):
-        yield f"mov.f32 {name}, {_single(last)};"
-        yield from (f"fma.rn.f32 {name}, {name}, square, {_single(each)};" for each in reversed(others))
+        yield f"mov.f32 {name}, {single(last)};"
+        yield from (f"fma.rn.f32 {name}, {name}, square, {single(each)};" for each in reversed(others))
     yield from ("mul.rn.f32 sine, sine, rest;", "and.b32 bits, quarters, 1;", "setp.eq.b32 is_so, bits, 0;")
     for result, choices, ahead in ((sine, "sine, cosine", 0), (cosine, "cosine, sine", 1)):
         yield f"mad.lo.u32 sign, quarters, {2**30}, {ahead * 2**30};"
         yield from ("and.b32 sign, sign, 0x80000000;", f"selp.b32 bits, {choices}, is_so;")
         yield f"xor.b32 {result}, bits, sign;"
-
-
-def _single(value: float) -> str:
-    return "0f" + struct.pack(">f", value).hex()
-
-
-def _double(value: float) -> str:
-    return "0d" + struct.pack(">d", value).hex()

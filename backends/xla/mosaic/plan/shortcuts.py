@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 import networkx as nx
 
-from .....ir.analysis.precision import may_use_rough_functions
+from .....ir.analysis.precision import is_logistic, may_use_rough_functions
 from .....ir.expr import Apply, Const, Dot, Expr, Reduce
 from .....ir.ops import COMPARISONS, STEP_FUNCTIONS
 from .....ir.schedule import Engine, Kernel, Stage, Store
@@ -32,7 +32,7 @@ class Shortcuts:
         self._reduced = self._reached_from([node for node in nodes if isinstance(node, Reduce)])
         rough = [node for node in nodes if isinstance(node, Apply) and node.op in ("div", "pow")]
         # Two sweeps that compute one value must do so alike, so all that share a divisor or a base go the same way.
-        seen = {_kind(node) for node in rough if not is_narrow or self._is_seen(node)}
+        seen = {_kind(node) for node in rough if not (is_narrow or is_logistic(node)) or self._is_seen(node)}
         self._hidden = {_kind(node) for node in rough} - seen
 
         # An error that is common to a row's weights cancels, if one sweep both applies them and adds them up.
