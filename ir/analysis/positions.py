@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..expr import Apply, Const, Expr, Index, Read, Ref
 from ..schedule import Kernel
-from ..types import LARGEST_SIZE, DType
+from ..types import LARGEST_SIZE
 from ..walk import postorder, refs_in, replace
 
 _MONOTONIC: dict[str, Callable[[int, int], int]] = {  # in each operand, so that the extremes are at the corners
@@ -90,10 +90,10 @@ class Runs:
         return math.gcd(self._lengths(last, index).consecutive, self.equal(others, index), pitch)
 
     def written_out(self, position: Expr) -> Expr:
-        """With the formula of each buffer of integers in its place."""
+        """With the formula of each buffer in its place."""
         if isinstance(position, Index):
             return position
-        refs = (ref for ref in refs_in([position]) if ref.stored is DType.I32 and ref in self._assigned)
+        refs = (ref for ref in refs_in([position]) if ref in self._assigned)
         return replace([position], {ref: self.written_out(self._assigned[ref]) for ref in refs})[position]
 
     def _lengths(self, value: Expr, index: Index) -> _Lengths:

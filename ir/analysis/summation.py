@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from ..expr import Apply, Const, Expr, Index
 from ..schedule import Combine, Kernel, Store
 from ..types import DType
+from ..walk import postorder
 from .positions import Runs
+
+_Digit = tuple[int, int]  # its stride and its radix
 
 # A sum that rounds up or down at random, with no bias, errs by about sqrt(n) / 2**25 of its size.
 MOST_DITHERED_TERMS = 2**20
@@ -29,12 +33,42 @@ def terms_of(store: Store, kernel: Kernel | None = None) -> int:
 def most_meeting(store: Combine, kernel: Kernel | None = None) -> int:
     """How many of a scatter's updates may go to one element."""
     positions = list(map(Runs(kernel).written_out, store.positions)) if kernel else store.positions
-    return math.prod(_meeting(index, positions) for index in store.indices)
+    digits = _told_by(positions, store.indices)
+    return math.prod(_meeting(index, digits[index]) for index in store.indices)
 
 
-def _meeting(index: Index, positions: Iterable[Expr]) -> int:
-    """How many of the index's values can share one place. Each digit of it among the positions leaves fewer."""
-    digits = filter(None, (_digit(index, each) for each in positions))
+def _told_by(positions: Iterable[Expr], indices: Sequence[Index]) -> dict[Index, list[_Digit]]:
+    """The digits of each index that a place tells: those that are a position, or an offset from one, as in `at[n] + d`.
+
+    What an offset is added to must be known without it, so its other indices do not count as offsets in their turn.
+    """
+    told: dict[Index, list[_Digit]] = {index: [] for index in indices}
+    offsets: list[tuple[_Digit, Index, Expr]] = []
+    for position, index in itertools.product(positions, indices):
+        told[index] += filter(None, [_digit(index, position)])
+        terms = position.args if isinstance(position, Apply) and position.op in ("add", "sub") else ()
+        for offset, rest in itertools.permutations(terms, 2):
+            if (digit := _digit(index, offset)) and _is_blind_below(rest, index, math.prod(digit)):
+                offsets.append((digit, index, rest))
+    found, assumed = set[Index](), set[Index]()
+    for digit, index, rest in sorted(offsets, key=lambda each: -each[0][1]):
+        if index not in assumed and found.isdisjoint(others := set(rest.free) - {index}):
+            told[index].append(digit)
+            found, assumed = found | {index}, assumed | others
+    return told
+
+
+def _is_blind_below(value: Expr, index: Index, stride: int) -> bool:
+    """Whether it varies only with `index // stride`."""
+
+    def is_blind(node: Expr) -> bool:
+        return index not in node.free or (_digit(index, node) or (-1,))[0] % stride == 0
+
+    return all(node.args for node in postorder([value], skip=is_blind))
+
+
+def _meeting(index: Index, digits: Iterable[_Digit]) -> int:
+    """How many of the index's values can share one place. Each digit that the place tells leaves fewer."""
     top = told_apart = 1
     for stride, radix in sorted(digits, key=lambda digit: (digit[0], -digit[1])):
         if stride % top == 0:
@@ -42,8 +76,8 @@ def _meeting(index: Index, positions: Iterable[Expr]) -> int:
     return -(-index.axis.size // top) * top // told_apart
 
 
-def _digit(index: Index, position: Expr) -> tuple[int, int] | None:
-    """The stride and the radix, if the position is `index // stride % radix`."""
+def _digit(index: Index, position: Expr) -> _Digit | None:
+    """If the position is `index // stride % radix`."""
     match position:
         case Apply("floordiv" | "mod" as op, (inner, Const(int(by)))) if by > 0 and (digit := _digit(index, inner)):
             stride, radix = digit

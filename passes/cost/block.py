@@ -16,8 +16,7 @@ from .traffic import Traffic, Trips, moving_instructions
 
 _FULL_WIDTH = 64  # of a product; a narrower one waits for its operands to come from the staging memory
 _RELOAD_COLUMNS = 8  # to read a left operand from there costs as much as so many more columns would
-_COPIES_OF_A_VECTOR = 8  # beside two-sided tiles, several threads each compute the same element of one
-_COPIES_OF_A_COLUMN = 2  # and so many times more load one that lies along the columns
+_COPIES_OF_A_ROW = 8  # beside two-sided tiles, several threads each compute the same element of a vector
 _LANES_IN_A_ROW = 4
 _TREE_STEPS, _ROW_STEPS = 8, 3  # of a user's combiner: within a warp and among four, or among the lanes of a row
 
@@ -51,9 +50,10 @@ class Block:
     def elements(self, axes: tuple[Axis, ...]) -> int:
         """That its threads work on, for a tile with these axes. Those that have none are not free for other work."""
         sides = [self.layout.extents[axis] for axis in self.wide(axes)]
-        copies = _COPIES_OF_A_VECTOR if self.layout.rows and len(sides) == 1 else 1
-        is_whole = self.layout.rows not in axes and len(sides) == 1  # each warpgroup has all of it
-        return max(math.prod(sides) * copies * (self.layout.warpgroups if is_whole else 1), self.layout.threads)
+        copies = 1
+        if self.layout.rows and len(sides) == 1:
+            copies = _COPIES_OF_A_ROW if self.layout.rows in axes else self.layout.threads // _LANES_IN_A_ROW
+        return max(math.prod(sides) * copies, self.layout.threads)
 
     def wide(self, axes: Iterable[Axis]) -> list[Axis]:
         return [axis for axis in axes if self.layout.tiles[axis] > 1]
@@ -121,9 +121,7 @@ class Block:
             times, axes = self._trips(access.loops), axes_of(access.place.free)
             self.traffic.add(access, self._trips)
             if not (is_bulk := access.is_bulk(layout.tiles, layout.rows)):
-                is_column = layout.rows and layout.rows not in axes and len(self.wide(axes)) == 1 and not self.flops
-                each = moving_instructions(access, layout, timings) * (_COPIES_OF_A_COLUMN if is_column else 1)
-                self.instructions += each * self._done(axes, access.loops)
+                self.instructions += moving_instructions(access, layout, timings) * self._done(axes, access.loops)
                 self.prepares |= access.buffer.ref in operands and layout.rows not in axes
             self.has_loader |= (is_fed := is_bulk and access.is_ahead)
             if not access.is_store:

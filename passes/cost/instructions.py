@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
+from ...ir.analysis.precision import is_logistic
 from ...ir.analysis.streaming import passes_over_tile
 from ...ir.expr import Apply, Combiner, Const, Dot, Expr, Index
 from ...ir.ops import COMPARISONS
@@ -20,7 +21,7 @@ _INSTRUCTIONS: dict[str, float] = {
     **dict.fromkeys((*COMPARISONS, "max", "min", "where", "round_bf16", "round_f16"), 2),  # on half as many lanes
     **dict.fromkeys(("finite", "exp", "exp2", "rsqrt", "sqrt", "floor", "to_i32", "to_f32", "unit", "binade"), 4),
     "mix": 10,
-    "div": 15,
+    "div": 12,
     **dict.fromkeys(("tanh", "floordiv", "mod"), 16),
     **dict.fromkeys(("log", "log2", "sin", "cos", "round_f8e4m3", "round_f8e5m2"), 20),
     **dict.fromkeys(("erf", "log1p"), 30),
@@ -42,7 +43,7 @@ def instructions(nodes: Collection[Expr], is_narrow: bool, is_rough: bool) -> di
                 counts[node.free] += _INSTRUCTIONS["mul"]
             case Apply("div", (_, divisor)) if len(divisor.free) < len(node.free):
                 counts[node.free] += _BY_A_RECIPROCAL[is_narrow]
-            case Apply("div") if is_narrow:
+            case Apply("div") if is_narrow or is_logistic(node):
                 counts[node.free] += _HIDDEN_DIVISION
             case Apply("add", (_, Dot())) | Apply("strict", (Dot(),)):
                 pass  # the matrix engine adds into its accumulator, and has only one way to do so

@@ -17,12 +17,14 @@ from ...ir.analysis.limits import is_atomic
 from ...ir.analysis.summation import MOST_DITHERED_TERMS, terms_of
 from ...ir.analysis.transfers import scatter_store
 from ...ir.decisions import Decision, times_as_long
-from ...ir.expr import Const, Index, Read, apply, indices_of, positions_in, reduce
+from ...ir.expr import Apply, Const, Index, Read, apply, indices_of, positions_in, reduce
 from ...ir.graph import Definition, Nest
-from ...ir.program import Program, Step, map_regions
+from ...ir.program import Program, Step, is_plain_nest, map_regions
 from ...ir.target import Target
-from ...ir.types import Axis, Names, Tensor
+from ...ir.types import Axis, DType, Names, Tensor
+from ...ir.walk import Substitution
 from ..cost import MODEL_ERROR
+from ..simplify.dead_code import live_steps
 from ..tile.estimates import Estimate, estimate
 from ..tile.scatters import in_any_order
 
@@ -33,8 +35,8 @@ def privatised(program: Program, target: Target) -> Program:
     names, nest_names = program.unused_names(), Names(tuple(nest.name for nest in program.nests))
     axis_names, axes, decisions = Names(tuple(axis.name for axis in program.axes)), list[Axis](), list[Decision]()
 
-    def region(steps: list[Step], _: set[Tensor]) -> Iterator[Step]:
-        for step in steps:
+    def region(steps: list[Step], results: set[Tensor]) -> Iterator[Step]:
+        for step in _with_offsets_shown(steps, results) if target.timings else steps:
             if not (isinstance(step, Nest) and (choice := _cheapest(step, target))):
                 yield step
                 continue
@@ -46,6 +48,22 @@ def privatised(program: Program, target: Target) -> Program:
 
     body = map_regions(program.body, program.outputs, lambda steps, results: list(region(steps, results)))
     return dataclasses.replace(program, axes=(*program.axes, *axes)).with_body(body, decisions)
+
+
+def _with_offsets_shown(steps: list[Step], results: set[Tensor]) -> list[Step]:
+    """Writes a position such as `corner[n] + d` into its scatter, where it shows that fewer terms can meet."""
+    alone = (step.definitions[0] for step in steps if is_plain_nest(step) and len(step.definitions) == 1)
+    sums = (each for each in alone if isinstance(each.body, Apply) and each.body.op in ("add", "sub"))
+    inline = Substitution({each.tensor: (each.indices, each.body) for each in sums if each.tensor.dtype is DType.I32})
+
+    def shown(step: Step) -> Step:
+        if not (isinstance(step, Nest) and step.scatter):
+            return step
+        scatter = dataclasses.replace(step.scatter, positions=tuple(inline(p, {}) for p in step.scatter.positions))
+        return min(step, dataclasses.replace(step, scatter=scatter), key=lambda each: terms_of(scatter_store(each)))
+
+    new = list(map(shown, steps))
+    return steps if new == steps else live_steps(new, set(results))
 
 
 def _cheapest(nest: Nest, target: Target) -> tuple[int, Decision] | None:

@@ -7,15 +7,12 @@ import math
 from dataclasses import dataclass, field
 
 from ...ir.analysis.limits import beyond_limits, is_atomic
-from ...ir.analysis.summation import is_long_sum
-from ...ir.analysis.transfers import scatter_store
 from ...ir.expr import positions_in
 from ...ir.graph import Nest
 from ...ir.options import Options
 from ...ir.target import Target
 from ...ir.types import Axis, Names
 from ..cost import MODEL_ERROR
-from ..cost.accesses import SECTOR_BYTES
 from .inlining import Formulas
 from .roles import Roles, layouts_of
 from .search import Choice
@@ -76,25 +73,24 @@ def cheapest_layout(
         sizer = Sizer(formulas, roles, target, options, taken, link_bytes)
         return Tiled(sizer, sizer.choose(target), target, may_split=is_alone and options.fuse)
 
-    is_free = not any(axis.name in options.tile for axis in formulas.axes)
-    found = [tiled(formulas, roles) for roles in layouts_of(formulas, target)[: None if is_free else 1]]
-    may_flatten = is_free and (_may_flatten_scatter(formulas.nest, target) if formulas.nest.scatter else is_alone)
-    if may_flatten and _may_gain_by_flattening(found[0]) and (flat := formulas.flattened()):
-        found += [tiled(flat, roles) for roles in layouts_of(flat, target)]
-    may_merge = is_free and is_alone and target.timings and not formulas.nest.scatter
-    if may_merge and (merged := formulas.with_merged_sides(target.widest_tile)):
-        found.append(tiled(merged, layouts_of(merged, target)[0]))
+    def layouts(formulas: Formulas) -> list[Tiled]:
+        found = [tiled(formulas, roles) for roles in layouts_of(formulas, target)]
+        may_flatten = is_atomic(formulas.nest, target) if formulas.nest.scatter else is_alone
+        if may_flatten and _may_gain_by_flattening(found[0]) and (flat := formulas.flattened()):
+            found += [tiled(flat, roles) for roles in layouts_of(flat, target)]
+        may_merge = is_alone and target.timings and not formulas.nest.scatter
+        if may_merge and (merged := formulas.with_merged_sides(target.widest_tile)):
+            found.append(tiled(merged, layouts_of(merged, target)[0]))
+        return found
+
+    if any(axis.name in options.tile for axis in formulas.axes):
+        return tiled(formulas, layouts_of(formulas, target)[0])
+    found = layouts(formulas)
+    if target.timings and (unrolled := formulas.unrolled()):
+        found += layouts(unrolled)
     chosen = _best(found)
     chosen.others.extend(each for each in found if each is not chosen)
     return chosen
-
-
-def _may_flatten_scatter(nest: Nest, target: Target) -> bool:
-    """Not a long sum of rows shorter than a sector: too many of its terms would meet at once to be dithered."""
-    store = scatter_store(nest)
-    row = positions_in(index for index in store.indices if index in store.positions)
-    is_crowded = is_long_sum(store) and 1 < row < SECTOR_BYTES // store.tensor.dtype.size_bytes
-    return is_atomic(nest, target) and not is_crowded
 
 
 def _best(layouts: list[Tiled]) -> Tiled:

@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ...ir.analysis.limits import is_atomic
 from ...ir.errors import Span
@@ -18,6 +18,7 @@ from ...ir.target import Target
 from ...ir.types import Axis, DType, Names, Tensor
 from ...ir.walk import Substitution, postorder, reads_in, unused_indices, with_args
 from ..algebra.scales import pull_scale_out
+from ..algebra.unrolling import short_axes, unrolled
 from ..cost.kernel_time import axes_of
 from ..simplify.identities import simplified
 from .flattening import Flattening
@@ -56,6 +57,7 @@ class Formulas:
         self.results = [dataclasses.replace(each, body=new[body]) for each, body in inlined.items()]
         self.positions = [new[each] for each in positions]
         self.flat: Index | None = None  # the index that stands for several, if it is flattened
+        self.unrolled_axes: list[Axis] = []
         self.result_views: list[View] = []
         self._survey()
 
@@ -71,6 +73,15 @@ class Formulas:
         indices: list[Index] = [index for result in self.results for index in result.indices]
         indices += [index for reduction in self.reductions for index in reduction.over]
         return list(dict.fromkeys(index.axis for index in indices))
+
+    def unrolled(self) -> Formulas | None:
+        """With the terms of its short reductions written out."""
+        kept = {*self.strict_axes, *(index.axis for result in self.results for index in result.indices)}
+        if not (axes := short_axes(self.nodes, kept)):
+            return None
+        other = self._mapped(lambda node, args: unrolled(node, args, axes))
+        other.unrolled_axes = axes
+        return other
 
     def flattened(self) -> Formulas | None:
         """With one index for those of the results, or for those that are reduced if they are more."""
@@ -101,25 +112,29 @@ class Formulas:
             if rest and any(sum(first in arg.free for arg in dot.args) == 1 for dot in dots):
                 yield first, *rest
 
-    def _under(self, flattening: Flattening) -> Formulas:
-        other, parts = copy.copy(self), flattening.parts
+    def _mapped(self, rule: Callable[[Expr, list[Expr]], Expr]) -> Formulas:
+        """The rule gives what a node becomes, from its new operands. It keeps its name."""
         new: dict[Expr, Expr] = {}
         for node in self.nodes:
-            new[node] = flattening.node(node, [new[arg] for arg in node.args])
+            new[node] = rule(node, [new[arg] for arg in node.args])
             if node in self.substitute.origins and new[node].args:
                 self.substitute.origins.setdefault(new[node], self.substitute.origins[node])
-        other.results, other.result_views = [], list(self.result_views)
-        other.positions = [new[each] for each in self.positions]
-        for result in (dataclasses.replace(each, body=new[each.body]) for each in self.results):
+        other = copy.copy(self)
+        other.results = [dataclasses.replace(each, body=new[each.body]) for each in self.results]
+        other.positions, other.result_views = [new[each] for each in self.positions], list(self.result_views)
+        other._survey()
+        return other
+
+    def _under(self, flattening: Flattening) -> Formulas:
+        other, parts = self._mapped(flattening.node), flattening.parts
+        for place, result in enumerate(other.results):
             if parts[0] in result.indices:
                 first, tensor = result.indices.index(parts[0]), result.tensor
                 indices = (*result.indices[:first], flattening.flat, *result.indices[first + len(parts) :])
                 if not self.nest.scatter:
                     tensor = Tensor(self._names.fresh(f"{tensor.name}_flat"), tensor.dtype, axes_of(indices))
-                    other.result_views.insert(len(other.results), View(result.tensor, tensor, result.span))
-                result = dataclasses.replace(result, tensor=tensor, indices=indices)
-            other.results.append(result)
-        other._survey()
+                    other.result_views.insert(place, View(result.tensor, tensor, result.span))
+                other.results[place] = dataclasses.replace(result, tensor=tensor, indices=indices)
         return other
 
     def _to_flatten(self) -> tuple[Index, ...]:

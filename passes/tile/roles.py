@@ -24,6 +24,7 @@ def layouts_of(formulas: Formulas, target: Target) -> list[Roles]:
     layouts: list[Iterable[tuple[Index, Role]]]
     if formulas.flat:
         layouts = [[(formulas.flat, Role.LANES)]]
+        layouts += _flat_rows(formulas, formulas.flat) if may_vary else ()
         may_vary = may_vary and all(formulas.flat not in each.indices for each in formulas.results)
     elif all(_is_along_long_rows(dot, target) for dot in dots):
         layouts = [_vector_roles(formulas, target)]
@@ -36,7 +37,7 @@ def layouts_of(formulas: Formulas, target: Target) -> list[Roles]:
 
 
 def _vector_layouts(formulas: Formulas) -> Iterator[list[tuple[Index, Role]]]:
-    """Lanes along the largest array's rows, or down its columns; or many rows, transposed, reduced or kept.
+    """Lanes along the largest array's rows; its columns, one or many at a time; or many rows, transposed, reduced or kept.
 
     The last ones are blocks of the results, or of a table of pairs that is reduced further. They take a reduction's
     terms one at a time, as in an outer product.
@@ -49,6 +50,7 @@ def _vector_layouts(formulas: Formulas) -> Iterator[list[tuple[Index, Role]]]:
     reduced = {index for node in formulas.reductions for index in node.over}
     if contiguous not in reduced and (swept := [each for each in others if each in reduced]):
         yield [(_longest(swept), Role.LANES)]
+        yield [(contiguous, Role.ROWS), (_longest(swept), Role.COLUMNS)]
     transposed = [each[-1] for each in accesses if len(each) > 1 and each[-1] in others]
     for group in (
         transposed,
@@ -60,10 +62,19 @@ def _vector_layouts(formulas: Formulas) -> Iterator[list[tuple[Index, Role]]]:
     if reduced and len(kept := _wide(max((each.indices for each in formulas.results), key=positions_in))) > 1:
         yield [(kept[-1], Role.COLUMNS), (_longest(kept[:-1]), Role.ROWS)]
     pairs = max((_wide(node.free) for node in formulas.reductions), key=positions_in, default=[])
+    if positions_in(pairs) <= positions_in(largest):
+        pairs = max((_wide((*node.free, *node.over)) for node in formulas.reductions), key=positions_in, default=[])
     if positions_in(pairs) > positions_in(largest):
         yield from ([(each, Role.LANES)] for each in pairs)
         if (inner := [each for each in pairs if each in reduced]) and pairs[1:]:
             yield [(inner[-1], Role.COLUMNS), (_longest(each for each in pairs if each is not inner[-1]), Role.ROWS)]
+
+
+def _flat_rows(formulas: Formulas, flat: Index) -> Iterator[list[tuple[Index, Role]]]:
+    """Where each flattened result reduces a row of an array, a tile may take many such rows."""
+    largest = max(map(_wide, _accesses(formulas)), key=positions_in)
+    if flat in largest[:-1] and any(largest[-1] in node.over for node in formulas.reductions):
+        yield [(largest[-1], Role.COLUMNS), (flat, Role.ROWS)]
 
 
 def _with_other_lanes(layout: list[tuple[Index, Role]], formulas: Formulas) -> list[tuple[Index, Role]]:

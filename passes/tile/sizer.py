@@ -87,7 +87,9 @@ class Sizer:
     @property
     def layout(self) -> str:
         sides = (f"'{axis.name}' as {role.value}" for role in Role for axis in self._roles if role in self._roles[axis])
-        return " and ".join(each for each in sides if not each.endswith(Role.BATCH.value)) or "one element"
+        shape = " and ".join(each for each in sides if not each.endswith(Role.BATCH.value)) or "one element"
+        unrolled = " and ".join(f"'{axis.name}'" for axis in self.formulas.unrolled_axes)
+        return f"{shape}, with {unrolled} unrolled" if unrolled else shape
 
     def kernel(self, tiles: Tiles) -> Kernel:
         return self._draft(tiles, Lengths.of(self.formulas, tiles)).kernel.with_tiles(tiles)
@@ -165,6 +167,8 @@ class Sizer:
             return is_loaded or is_stored or (ref.stored.is_narrow and not any(Role.ROWS in each for each in roles))
         if self._target.timings is None or (is_stored and self.formulas.nest.scatter):
             return False
+        if is_loaded and Role.ROWS in roles[-1] and ref.indices[-1].axis not in self._reduced and self._reduced:
+            return False  # threads load it turned, so that each reduces a few columns on its own
         width = ref.indices[-1].axis.size
         is_aligned = width * ref.stored.size_bytes % self._target.staging.row_alignment_bytes == 0
         return (is_loaded and is_aligned) or (is_stored and (is_aligned or width >= WARP))

@@ -1,0 +1,73 @@
+"""Unrolling: writes a reduction of a few terms out, so that its axis takes neither a loop nor a side of the tiles.
+
+before:  out[i, j] = sqrt(sum(d[i, j, c] * d[i, j, c] over c))
+after:   out[i, j] = sqrt(d[i, j, 0] * d[i, j, 0] + d[i, j, 1] * d[i, j, 1] + d[i, j, 2] * d[i, j, 2])
+
+An axis is unrolled everywhere or nowhere. So no element is computed in two ways, whose last bits might differ.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from ...ir.expr import Apply, Const, Dot, Expr, Index, Read, Reduce, Reduction, apply, apply_all, combiner_of
+from ...ir.expr import positions_in
+from ...ir.types import Axis, DType
+from ...ir.walk import postorder, with_args
+from ..simplify.identities import simplified
+
+_MOST_COPIES, _MOST_LOADS = 16, 48  # limits on a kernel's code, and so on the time to compile it
+
+
+def short_axes(nodes: Sequence[Expr], kept: Collection[Axis]) -> list[Axis]:
+    """Those that can be unrolled, given all the nodes of a nest and the axes that must stay."""
+    reductions = [node for node in nodes if isinstance(node, Reduce | Dot)]
+    reduced = dict.fromkeys(index.axis for node in reductions for index in node.over)
+    axes = [axis for axis in reduced if 0 < axis.size <= _MOST_COPIES and axis not in kept]
+    while stuck := next((node for node in reductions if _is_stuck(node, axes)), None):
+        axes.remove(max((index.axis for index in stuck.over if index.axis in axes), key=lambda axis: axis.size))
+    if any(isinstance(node, Dot) and node.is_matrix and node.over[0].axis not in axes for node in reductions):
+        return []  # the matrix engine's tiles leave no registers for the terms
+    loads = sum(_copies(node.free, axes) for node in nodes if isinstance(node, Read))
+    return axes if loads <= _MOST_LOADS and any(axis.size > 1 for axis in axes) else []
+
+
+def _copies(indices: Iterable[Index], axes: Collection[Axis]) -> int:
+    return positions_in(index for index in indices if index.axis in axes)
+
+
+def _is_stuck(node: Reduction, axes: Collection[Axis]) -> bool:
+    """Whether it has some of these axes, and cannot be written out. No other reduction is ever copied."""
+    if all(index.axis not in axes for index in node.over):
+        return False
+    varying = postorder(node.args, skip=lambda each: set(node.over).isdisjoint(each.free))
+    bound = [index for each in (node, *varying) if isinstance(each, Reduce | Dot) for index in each.over]
+    is_long = _copies((*node.free, *node.over), axes) > _MOST_COPIES
+    return is_long or not combiner_of(node).is_builtin or any(each.axis not in axes for each in bound)
+
+
+def unrolled(node: Expr, args: Sequence[Expr], axes: Collection[Axis]) -> Expr:
+    """What a node becomes, given its new operands."""
+    if not (isinstance(node, Reduce | Dot) and any(index.axis in axes for index in node.over)):
+        return with_args(node, args)
+    term = apply("mul", *(_as_operand(each, node.precision) for each in args)) if isinstance(node, Dot) else args[0]
+    points = itertools.product(*(range(index.axis.size) for index in node.over))
+    terms = (_at(term, dict(zip(node.over, point, strict=True))) for point in points)
+    return apply_all(combiner_of(node).name, terms)
+
+
+def _as_operand(value: Expr, precision: DType) -> Expr:
+    is_exact = not precision.is_narrow or (isinstance(value, Read) and value.tensor.dtype is precision)
+    return value if is_exact else apply(f"round_{precision}", value)
+
+
+def _at(term: Expr, point: Mapping[Index, int]) -> Expr:
+    """Constants are folded in f32, as another kernel would compute them from the index."""
+    new: dict[Expr, Expr] = {index: Const(position) for index, position in point.items()}
+    for node in postorder([term], skip=lambda each: each in new or point.keys().isdisjoint(each.free)):
+        args = [new.get(arg, arg) for arg in node.args]
+        if isinstance(node, Apply) and all(isinstance(each, Const) for each in args):
+            args = [apply("round_f32", each) if each.dtype is DType.F32 else each for each in args]
+        new[node] = simplified(with_args(node, args))
+    return new.get(term, term)
