@@ -119,6 +119,7 @@ class Timings:
     bulk_bytes_per_second: float  # likewise its copy engine
     ragged_row_bytes: float  # what that moves besides, for a row of a tile that is not whole lines
     near_bytes: float  # that the unit's own cache keeps of its threads' loads
+    thrashing: float  # the power by which its hits fall off beyond that
     lookup_seconds: float  # there, for each line that a warp's load touches
     missed_share: float  # of what threads load from an array that fits in the cache: what the unit's own cache lacks
     padding_bytes_per_second: float  # that the copy engine fills with zeros, on all units together
@@ -150,6 +151,7 @@ class Timings:
     plain_instructions: float  # for a load or a store of a slice
     scattered_instructions: float  # for one at an address of its own
     unstaged_instructions: float  # what an element of a two-sided tile takes besides, if threads load it
+    turned_instructions: float  # and what more, if the tile's rows are the array's columns
 
 
 @dataclass(frozen=True)

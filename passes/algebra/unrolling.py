@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from ...ir.expr import Apply, Const, Dot, Expr, Index, Read, Reduce, Reduction, apply, apply_all, combiner_of
 from ...ir.expr import positions_in
 from ...ir.types import Axis, DType
-from ...ir.walk import postorder, with_args
+from ...ir.walk import postorder, rebuild_reduction, with_args
 from ..simplify.identities import simplified
 
 _MOST_COPIES, _MOST_LOADS = 16, 48  # limits on a kernel's code, and so on the time to compile it
@@ -27,7 +27,7 @@ def short_axes(nodes: Sequence[Expr], kept: Collection[Axis]) -> list[Axis]:
     axes = [axis for axis in reduced if 0 < axis.size <= _MOST_COPIES and axis not in kept]
     while stuck := next((node for node in reductions if _is_stuck(node, axes)), None):
         axes.remove(max((index.axis for index in stuck.over if index.axis in axes), key=lambda axis: axis.size))
-    if any(isinstance(node, Dot) and node.is_matrix and node.over[0].axis not in axes for node in reductions):
+    if any(isinstance(node, Dot) and node.is_matrix and _copies(node.over, axes) == 1 for node in reductions):
         return []  # the matrix engine's tiles leave no registers for the terms
     loads = sum(_copies(node.free, axes) for node in nodes if isinstance(node, Read))
     return axes if loads <= _MOST_LOADS and any(axis.size > 1 for axis in axes) else []
@@ -38,23 +38,21 @@ def _copies(indices: Iterable[Index], axes: Collection[Axis]) -> int:
 
 
 def _is_stuck(node: Reduction, axes: Collection[Axis]) -> bool:
-    """Whether it has some of these axes, and cannot be written out. No other reduction is ever copied."""
-    if all(index.axis not in axes for index in node.over):
-        return False
-    varying = postorder(node.args, skip=lambda each: set(node.over).isdisjoint(each.free))
-    bound = [index for each in (node, *varying) if isinstance(each, Reduce | Dot) for index in each.over]
-    is_long = _copies((*node.free, *node.over), axes) > _MOST_COPIES
-    return is_long or not combiner_of(node).is_builtin or any(each.axis not in axes for each in bound)
+    """Whether it has some of these axes, and cannot be written out."""
+    ours = [index for index in node.over if index.axis in axes]
+    is_plain = len(ours) == len(node.over) if isinstance(node, Dot) else node.combiner.is_builtin
+    return bool(ours) and (not is_plain or _copies((*node.free, *ours), axes) > _MOST_COPIES)
 
 
 def unrolled(node: Expr, args: Sequence[Expr], axes: Collection[Axis]) -> Expr:
     """What a node becomes, given its new operands."""
-    if not (isinstance(node, Reduce | Dot) and any(index.axis in axes for index in node.over)):
+    if not isinstance(node, Reduce | Dot) or not (ours := [index for index in node.over if index.axis in axes]):
         return with_args(node, args)
     term = apply("mul", *(_as_operand(each, node.precision) for each in args)) if isinstance(node, Dot) else args[0]
-    points = itertools.product(*(range(index.axis.size) for index in node.over))
-    terms = (_at(term, dict(zip(node.over, point, strict=True))) for point in points)
-    return apply_all(combiner_of(node).name, terms)
+    points = itertools.product(*(range(index.axis.size) for index in ours))
+    total = apply_all(combiner_of(node).name, (_at(term, dict(zip(ours, each, strict=True))) for each in points))
+    others = tuple(index for index in node.over if index not in ours)
+    return rebuild_reduction(node, others, [total]) if others else total
 
 
 def _as_operand(value: Expr, precision: DType) -> Expr:

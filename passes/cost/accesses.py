@@ -15,7 +15,7 @@ import numpy as np
 from ...ir.analysis.positions import Runs, range_of, row_shift
 from ...ir.analysis.rows import can_be_turned
 from ...ir.analysis.transfers import WARP, atomic_operation, ends_of
-from ...ir.expr import Expr, Index, Read
+from ...ir.expr import Const, Expr, Index, Read, apply
 from ...ir.schedule import Buffer, Combine, Control, Engine, Kernel, Range, Stage, Store
 from ...ir.target import Target
 from ...ir.types import Axis, Tensor
@@ -77,6 +77,14 @@ class Access:
     def is_computed(self) -> bool:
         """Whether it has positions that come of arithmetic, and none that come from data."""
         return not self.is_indirect and any(self.runs.written_out(arg).args for arg in self.place.args)
+
+    @functools.cached_property
+    def joins_earlier(self) -> bool:
+        """Whether the compiler makes one aligned load of it and its neighbour, as of `x[n, 1]` and `x[n, 0]`."""
+        tensor, (*others, last) = self.place.tensor, self.place.args or [Const(0)]
+        width = math.gcd(*tensor.shape[-1:], self.target.staging.row_alignment_bytes // tensor.dtype.size_bytes)
+        is_inner = isinstance(last, Const) and last.value % width > 0
+        return is_inner and Read(tensor, (*others, apply("sub", last, Const(1)))) in self.earlier
 
     def sides(self, tiles: Tiles) -> tuple[Index, ...]:
         return tuple(index for index in self.place.free if tiles[index.axis] > 1)

@@ -69,7 +69,8 @@ class Block:
         layout, timings = self.layout, self._timings
         self.instructions = timings.block_instructions * layout.threads
         code = 0.0
-        for (axes, loops), count in self._census.instructions.items():
+        for (axes, loops, repeats), count in self._census.instructions.items():
+            count /= max((math.gcd(run, layout.held) for axis, run in repeats if self.wide([axis])), default=1)
             self.instructions += count * self._done(axes, loops)
             code += count * self.elements(axes)
         sums = [
@@ -117,7 +118,7 @@ class Block:
 
     def _add_accesses(self, operands: set[Expr]) -> None:
         timings, layout, waits = self._timings, self.layout, dict[Loops, float]()
-        for access in self._census.accesses:
+        for access in (each for each in self._census.accesses if not each.joins_earlier):
             times, axes = self._trips(access.loops), axes_of(access.place.free)
             self.traffic.add(access, self._trips)
             if not (is_bulk := access.is_bulk(layout.tiles, layout.rows)):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ...ir.analysis.positions import Runs
 from ...ir.analysis.precision import may_use_rough_functions
 from ...ir.analysis.rows import Rows
-from ...ir.expr import Dot, Expr, Read, Reduce, Ref, free_in
+from ...ir.expr import Apply, Dot, Expr, Read, Reduce, Ref, free_in
 from ...ir.schedule import Assign, Controller, Engine, Kernel, Range, Stage
 from ...ir.target import Target
 from ...ir.types import Axis
@@ -20,6 +20,14 @@ from .instructions import addressing, held_values, instructions, merging, narrow
 from .kernel_time import axes_of
 
 Loops = tuple[Range, ...]
+
+
+class Operation(NamedTuple):
+    """Where some instructions run. A thread does them once for as many of its neighbours as have one value."""
+
+    axes: tuple[Axis, ...]
+    loops: Loops
+    repeats: tuple[tuple[Axis, int], ...] = ()  # the lengths of the aligned runs of equal values
 
 
 class Meeting(NamedTuple):
@@ -64,7 +72,9 @@ class Census:
         self.shapes = {axes_of(ref.indices) for ref in buffers}
         self.kept = {buffer.ref for buffer in buffers.values() if buffer.space == target.local.name} - stored
         self.accesses = list(accesses_of(kernel, self._runs, target))
-        self.instructions = defaultdict[tuple[tuple[Axis, ...], Loops], float](float)
+        divisions = (node for node in postorder(kernel.assignments.values()) if isinstance(node, Apply))
+        self._divided = {index for node in divisions if node.op == "floordiv" for index in node.args[0].free}
+        self.instructions = defaultdict[Operation, float](float)
         self.products: list[tuple[Dot, Loops]] = []
         self.meetings: list[Meeting] = []
         self.merges: list[Merge] = []
@@ -84,23 +94,27 @@ class Census:
         for node in postorder(place.args, skip=lambda node: node in self._counted or not node.args):
             self._counted.add(node)
             own = loops if any(each.index in node.free for each in loops) else ()
-            self.instructions[axes_of(node.free), own] += addressing(node) / run
+            self.instructions[Operation(axes_of(node.free), own)] += addressing(node) / run
 
     def _add_arithmetic(self, stage: Stage, loops: Loops, stored: set[Expr]) -> None:
         nodes, unmasked = list(postorder(stage.values)), unmasked_nodes(stage.values)
-        for indices, count in instructions(unmasked, self._is_narrow, self._is_rough).items():
-            self.instructions[axes_of(indices), loops] += count
+        for node, count in instructions(unmasked, self._is_narrow, self._is_rough).items():
+            self.instructions[Operation(axes_of(node.free), loops, self._repeats(node))] += count
         self.merges += [Merge.of(node, loops, self._is_narrow) for node in unmasked if isinstance(node, Reduce)]
         self.products += [(node, loops) for node in nodes if isinstance(node, Dot)]
         self.meetings += [Meeting.of(node, loops) for node in nodes if isinstance(node, Reduce)]
         for ref in stage.produces:
-            self.instructions[axes_of(ref.indices), loops] += narrowing(ref.stored)
+            self.instructions[Operation(axes_of(ref.indices), loops)] += narrowing(ref.stored)
             if ref not in self.kept and ref not in stored:  # an operand, which threads write to the staging memory
-                self.instructions[axes_of(ref.indices), loops] += 2
+                self.instructions[Operation(axes_of(ref.indices), loops)] += 2
                 self.meetings += [Meeting((), (), loops)] * 2
         if stage.engine is Engine.VECTOR:
             for ref in stage.consumes:
-                self.instructions[axes_of(ref.indices), loops] += ref.stored.is_narrow
+                self.instructions[Operation(axes_of(ref.indices), loops)] += ref.stored.is_narrow
+
+    def _repeats(self, node: Expr) -> tuple[tuple[Axis, int], ...]:
+        runs = ((index.axis, self._runs.equal([node], index)) for index in node.free if index in self._divided)
+        return tuple((axis, length) for axis, length in runs if length > 1)
 
     def _add_held(self, stage: Stage, states: list[Ref]) -> None:
         """The `states` of the loops around it stay in the registers throughout."""

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 from ...ir.analysis.precision import is_logistic
 from ...ir.analysis.streaming import passes_over_tile
-from ...ir.expr import Apply, Combiner, Const, Dot, Expr, Index
+from ...ir.expr import Apply, Combiner, Const, Dot, Expr
 from ...ir.ops import COMPARISONS
 from ...ir.schedule import Statement
 from ...ir.types import DType
@@ -23,40 +22,41 @@ _INSTRUCTIONS: dict[str, float] = {
     "mix": 10,
     "div": 12,
     **dict.fromkeys(("tanh", "floordiv", "mod"), 16),
-    **dict.fromkeys(("log", "log2", "sin", "cos", "round_f8e4m3", "round_f8e5m2"), 20),
+    **dict.fromkeys(("log", "log2", "round_f8e4m3", "round_f8e5m2"), 20),
+    **dict.fromkeys(("sin", "cos"), 24),
     **dict.fromkeys(("erf", "log1p"), 30),
     "pow": 60,
 }
 _IF_ROUGH = {"erf": 20, "tanh": 4}
-_BESIDE_ITS_SINE = 4  # a cosine
+_BESIDE_ITS_SINE = 8  # a cosine
 _HIDDEN_DIVISION = 5  # whose last bits narrow results hide
 _BY_A_RECIPROCAL = {True: 1, False: 8}  # a division, by whether they do
 _WITH_A_POSITION = 4  # to take an element into an argmax
 
 
-def instructions(nodes: Collection[Expr], is_narrow: bool, is_rough: bool) -> dict[tuple[Index, ...], float]:
-    """For each position of some indices. Reductions are counted apart, by `merging`."""
-    counts = defaultdict[tuple[Index, ...], float](float)
+def instructions(nodes: Collection[Expr], is_narrow: bool, is_rough: bool) -> dict[Expr, float]:
+    """For each element of each node. Reductions are counted apart, by `merging`."""
+    counts: dict[Expr, float] = {}
     for node in nodes:
         match node:
             case Apply("div", (_, Const(float(divisor)))) if abs(math.frexp(divisor)[0]) == 0.5:
-                counts[node.free] += _INSTRUCTIONS["mul"]
+                counts[node] = _INSTRUCTIONS["mul"]
             case Apply("div", (_, divisor)) if len(divisor.free) < len(node.free):
-                counts[node.free] += _BY_A_RECIPROCAL[is_narrow]
+                counts[node] = _BY_A_RECIPROCAL[is_narrow]
             case Apply("div") if is_narrow or is_logistic(node):
-                counts[node.free] += _HIDDEN_DIVISION
+                counts[node] = _HIDDEN_DIVISION
             case Apply("add", (_, Dot())) | Apply("strict", (Dot(),)):
                 pass  # the matrix engine adds into its accumulator, and has only one way to do so
             case Apply("mul", (_, Const())) if node.dtype is DType.F32:
                 pass  # it joins an addition, or the scaling of an exponent
             case Apply("floordiv" | "mod", (_, Const(int()))):
-                counts[node.free] += addressing(node)
+                counts[node] = addressing(node)
             case Apply("cos", angle) if Apply("sin", angle) in nodes:
-                counts[node.free] += _BESIDE_ITS_SINE
+                counts[node] = _BESIDE_ITS_SINE
             case Apply(op) if is_rough and op in _IF_ROUGH:
-                counts[node.free] += _IF_ROUGH[op]
+                counts[node] = _IF_ROUGH[op]
             case Apply(op):
-                counts[node.free] += _INSTRUCTIONS.get(op, 1)
+                counts[node] = _INSTRUCTIONS.get(op, 1)
     return counts
 
 

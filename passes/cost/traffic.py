@@ -53,9 +53,9 @@ class Traffic:
         """For its threads' bytes to pass between the caches, if its unit holds so many blocks."""
         room, fetched = self.timings.near_bytes / together, 0.0
         for each in self.fetches:
-            kept, swept = (min(room / needed, 1) for needed in (each.line_bytes, each.sweep_bytes))
+            kept, swept = (min(room / n, 1) ** self.timings.thrashing for n in (each.line_bytes, each.sweep_bytes))
             fetched += each.sector_bytes - kept * (each.sector_bytes - each.fresh_bytes)
-            fetched -= swept**2 * (each.fresh_bytes - each.first_bytes)
+            fetched -= swept * (each.fresh_bytes - each.first_bytes)
         return (fetched + self.stored_bytes) / self.timings.unit_bytes_per_second
 
     @property
@@ -127,6 +127,7 @@ def moving_instructions(access: Access, layout: Layout, timings: Timings) -> flo
         clamped = sum(not set(sides).isdisjoint(position.free) for position in access.place.args)
         each = timings.scattered_instructions + is_masked + access.is_store + clamped * (not access.is_slice(tiles))
     is_packed = run == 1 and access.place.tensor.dtype.size_bytes < 4
+    each += timings.turned_instructions * (len(sides) > 1 and sides[-1].axis == rows)
     return each / run + is_packed + (len(sides) > 1) * timings.unstaged_instructions
 
 

@@ -10,13 +10,17 @@ the reader may repeat those steps for every tile of its own, whereas their produ
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from ...ir.errors import Refusal
+from ...ir.expr import Dot
 from ...ir.graph import Definition, Nest
-from ...ir.program import Step
+from ...ir.program import Program, Step, is_plain_nest
+from ...ir.target import Target
 from ...ir.types import Tensor
 from ...ir.walk import reads_in
+from ..tile.estimates import Estimate, least_estimate
+from .rounding import reconciled
 
 _MOST_STEPS = 32
 
@@ -27,6 +31,25 @@ def later_cuts(steps: Iterable[Step], refusals: Mapping[Tensor, Refusal]) -> dic
         later: Refusal(f"it comes straight from '{tensor.name}', and {refusals[tensor].reason}")
         for tensor, later in last_narrow_points(steps, refusals).items()
     }
+
+
+def is_slower(later: Sequence[Step], earlier: Sequence[Step], results: Collection[Tensor], target: Target) -> bool:
+    """Than with the earlier boundaries, which may leave a product alone for the library."""
+    changed = [[each for each in one if each not in other] for one, other in ((later, earlier), (earlier, later))]
+    is_plain = all(is_plain_nest(each) for steps in changed for each in steps)
+    lone = (each.definitions[0].body for each in changed[1] if is_plain_nest(each) and len(each.definitions) == 1)
+    if not (target.timings and is_plain and any(isinstance(each, Dot) and each.is_matrix for each in lone)):
+        return False
+
+    def cost(steps: Sequence[Step]) -> Estimate:
+        """With the types that its boundaries will have."""
+        made = {tensor: None for step in steps for tensor in step.writes}
+        given = dict.fromkeys(tensor for step in steps for tensor in step.reads if tensor not in made)
+        program = Program("trial", (), tuple(given), tuple(each for each in made if each in results), tuple(steps))
+        nests = reconciled(program, tiled=(), to_widen=()).nests
+        return sum((least_estimate(each, target) for each in nests), start=Estimate(falls_back=False, seconds=0))
+
+    return cost(changed[1]).beats(cost(changed[0]))
 
 
 def last_narrow_points(steps: Iterable[Step], sources: Collection[Tensor]) -> dict[Tensor, Tensor]:

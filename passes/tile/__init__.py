@@ -18,7 +18,6 @@ from collections.abc import Mapping
 
 from ...ir.analysis.capacity import require_fit
 from ...ir.analysis.limits import is_atomic
-from ...ir.analysis.products import lone_product
 from ...ir.decisions import Decision, Topic, goes_off_chip, on_kernel, times_as_long
 from ...ir.graph import Nest
 from ...ir.mesh import Collective, Piece
@@ -28,7 +27,6 @@ from ...ir.schedule import Grid, Kernel
 from ...ir.target import Role, Target
 from ...ir.types import LARGEST_SIZE, Axis, Names, Tensor
 from ..cost import tiles_in
-from ..cost.library_time import library_seconds
 from .estimates import Estimate, Tiled, cheapest_layout
 from .grid import with_ordered_grids
 from .inlining import Formulas
@@ -186,12 +184,10 @@ class _Tiling:
 
     def _add_if_the_library_is_faster(self, tiled: Tiled, generated: Estimate) -> bool:
         """Not if the user has asked for anything of the schedule, which the library would not follow."""
-        target, options, formulas = self._target, self._options, tiled.sizer.formulas
-        is_free = not (options.tile or options.buffers) and options.pipeline
-        if not (is_free and target.limits and target.limits.has_library) or formulas.flat or generated.falls_back:
+        options, formulas = self._options, tiled.sizer.formulas
+        if options.tile or options.buffers or not options.pipeline or generated.falls_back:
             return False
-        product = lone_product(tiled.sizer.kernel(tiled.choice.tiles))
-        if not product or generated.seconds <= (theirs := library_seconds(product, target) + target.launch_seconds):
+        if (theirs := tiled.library_seconds) is None or generated.seconds <= theirs:
             return False
         reason = f"generated, it would take {times_as_long(generated.seconds, theirs)}"
         self.decisions.append(on_kernel(formulas.nest.name, "goes to XLA's library", reason, formulas.nest.span))

@@ -7,12 +7,14 @@ import math
 from dataclasses import dataclass, field
 
 from ...ir.analysis.limits import beyond_limits, is_atomic
+from ...ir.analysis.products import lone_product
 from ...ir.expr import positions_in
 from ...ir.graph import Nest
 from ...ir.options import Options
 from ...ir.target import Target
 from ...ir.types import Axis, Names
 from ..cost import MODEL_ERROR
+from ..cost.library_time import library_seconds
 from .inlining import Formulas
 from .roles import Roles, layouts_of
 from .search import Choice
@@ -55,6 +57,13 @@ class Tiled:
         found = Estimate(falls_back, seconds + target.launch_seconds)
         return found + estimate(split.merging, target, is_alone=False) if split and split.sweeps_again else found
 
+    @property
+    def library_seconds(self) -> float | None:
+        """If it is a lone product, which the target's library could take instead."""
+        limits, kernel = self.target.limits, self.sizer.kernel(self.choice.tiles)
+        product = limits and limits.has_library and not self.sizer.formulas.flat and lone_product(kernel)
+        return library_seconds(product, self.target) + self.target.launch_seconds if product else None
+
 
 def cheapest_layout(
     formulas: Formulas,
@@ -63,6 +72,7 @@ def cheapest_layout(
     is_alone: bool,
     taken: tuple[str, ...] = (),
     link_bytes: int = 0,
+    may_unroll: bool = True,
 ) -> Tiled:
     """The usual layout, unless another beats it beyond the model's error and no tile is given.
 
@@ -80,13 +90,13 @@ def cheapest_layout(
             found += [tiled(flat, roles) for roles in layouts_of(flat, target)]
         may_merge = is_alone and target.timings and not formulas.nest.scatter
         if may_merge and (merged := formulas.with_merged_sides(target.widest_tile)):
-            found.append(tiled(merged, layouts_of(merged, target)[0]))
+            found += [tiled(merged, roles) for roles in layouts_of(merged, target)[: 1 if merged.reductions else None]]
         return found
 
     if any(axis.name in options.tile for axis in formulas.axes):
         return tiled(formulas, layouts_of(formulas, target)[0])
     found = layouts(formulas)
-    if target.timings and (unrolled := formulas.unrolled()):
+    if may_unroll and target.timings and (unrolled := formulas.unrolled()):
         found += layouts(unrolled)
     chosen = _best(found)
     chosen.others.extend(each for each in found if each is not chosen)
@@ -112,9 +122,16 @@ def _may_gain_by_flattening(usual: Tiled) -> bool:
     return Estimate(falls_back=False, seconds=least).beats(usual.estimate, MODEL_ERROR)
 
 
-def estimate(nest: Nest, target: Target, is_alone: bool = True) -> Estimate:
+def estimate(nest: Nest, target: Target, is_alone: bool = True, may_unroll: bool = True) -> Estimate:
     """With default options, so that trying other tiles or buffers does not change what is fused."""
-    return cheapest_layout(Formulas(nest, Names(), trial_axes(), target), target, Options(), is_alone).estimate
+    formulas = Formulas(nest, Names(), trial_axes(), target)
+    return cheapest_layout(formulas, target, Options(), is_alone, may_unroll=may_unroll).estimate
+
+
+def least_estimate(nest: Nest, target: Target) -> Estimate:
+    """Likewise, generated or by the library."""
+    tiled = cheapest_layout(Formulas(nest, Names(), trial_axes(), target), target, Options(), is_alone=True)
+    return min(tiled.estimate, Estimate(tiled.estimate.falls_back, tiled.library_seconds or math.inf))
 
 
 def trial_axes() -> MergedAxis:

@@ -96,8 +96,8 @@ class Formulas:
     def with_merged_sides(self, full: int) -> Formulas | None:
         """With one index for all the rows of its products, and one for their columns, if none fills `full` tiles."""
         merged = self
-        for parts in self._sides():
-            is_short = max(each.axis.size for each in parts) % full
+        for parts in (*self._sides(), *self._transposed_runs()):
+            is_short = max(each.axis.size for each in parts) % full or not self.reductions
             if is_short and (axis := self._views.merged_axis(tuple(each.axis for each in parts))):
                 merged = merged._under(Flattening(parts, Index(axis, 0), self._views, reread=()))
         return None if merged is self else merged
@@ -111,6 +111,14 @@ class Formulas:
             first, *rest = group
             if rest and any(sum(first in arg.free for arg in dot.args) == 1 for dot in dots):
                 yield first, *rest
+
+    def _transposed_runs(self) -> Iterator[tuple[Index, ...]]:
+        """In `y[i, j, c] = x[j, i, c]`, these are `j` and `c`: with `i` as the other side, both arrays move in runs."""
+        kept, *others = {each.indices for each in self.results}
+        source = max((node.free for node in self.nodes if isinstance(node, Read)), key=positions_in, default=())
+        if not (others or self.reductions) and set(source) == set(kept) and source != kept and source[-1] is kept[-1]:
+            moved = next(ours for ours, theirs in zip(source[::-1], kept[::-1], strict=True) if ours is not theirs)
+            yield kept[kept.index(moved) + 1 :]
 
     def _mapped(self, rule: Callable[[Expr, list[Expr]], Expr]) -> Formulas:
         """The rule gives what a node becomes, from its new operands. It keeps its name."""

@@ -34,7 +34,7 @@ def cheapest_packing(
     plain: Packing, target: Target, names: Names, merged_axis: MergedAxis, tiled: Collection[str]
 ) -> Packing:
     """`plain` has no packs, and stays unless another beats it beyond the model's error."""
-    cost = functools.partial(estimate, target=target)
+    cost = functools.partial(estimate, target=target, may_unroll=False)  # packs are for products that stay so
 
     def with_packs(nest: Nest, trims: list[Nest]) -> Packing:
         """It starts from packing all that could gain, and takes back each that does not."""

@@ -73,7 +73,7 @@ mad.lo.u32 coin, warp, 0x80000000, coin;
 setp.lt.s32 is_unseen, coin, 0;
 @is_unseen {addition}
 @is_unseen bra done;"""
-_MOST_MEETING_LANES = 4  # of a warp that takes turns: the errors of their terms are not independent
+_MOST_MEETING_LANES = 2  # of a warp that takes turns: the errors of their terms are not independent
 
 # By the time that a last place arrives, the sum may have outgrown it. So it is dithered in its turn, by what is left of
 # the dice.

@@ -95,6 +95,12 @@ def gather(array: Any, places: Places) -> Array:
     return load(array, places.row, plgpu.layout_cast(places.offsets, places.layout))
 
 
+def keep_loads_ahead() -> None:
+    """To save registers, the compiler would put each load off until its use, and so wait for them one by one."""
+    if not is_interpreted():
+        plgpu.inline_mgpu(arg_types=())(lambda _: mosaic.utils.warp_barrier())()
+
+
 def scatter(array: Any, places: Places, values: Array, atomic: str | None) -> None:
     """Stores the values whose offsets are not negative, or has the memory combine them with its own."""
     if is_interpreted():

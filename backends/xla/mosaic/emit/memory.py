@@ -15,7 +15,7 @@ from .....ir.analysis.transfers import WARP, Transfer
 from .....ir.expr import Const, Expr, Index, Read, apply, apply_all
 from ....evaluator import Array, Tile
 from ..plan.shared import BLOCK_ROWS, SharedForm
-from .elements import Places, gather, into_cache, scatter
+from .elements import Places, gather, into_cache, keep_loads_ahead, scatter
 from .layouts import columns_of
 from .registers import Registers
 
@@ -23,7 +23,10 @@ from .registers import Registers
 def load(array: Any, transfer: Transfer, here: Registers) -> Tile:
     dims = here.dims(transfer.dims)
     if array.dtype == jnp.bool_ or not _is_plain(transfer, here):
-        return Tile(dims, gather(array, _places(transfer, here)))
+        tile = gather(array, _places(transfer, here))
+        if len(dims) == 2 and not transfer.is_sliced:
+            keep_loads_ahead()
+        return Tile(dims, tile)
     source = _slice(array, transfer, here)
     return Tile(dims, plgpu.load(source, layout=here.layout(dims), optimized=False) if dims else source[...])
 
