@@ -112,7 +112,7 @@ HOPPER = Target(
         instructions_per_second=3.32e13,
         block_instructions=19.9,
         cached_instructions=2.65e03,
-        lone_slowdown=1.02,
+        lone_slowdown=1.25,
         chain_slowdown=3.16,
         slab_slowdown=1.67,
         shared_slowdown=1.26,
@@ -130,7 +130,7 @@ HOPPER = Target(
         plain_instructions=2.53,
         scattered_instructions=3.68,
         unstaged_instructions=3.45,
-        turned_instructions=4.31,
+        turned_instructions=5.5,
     ),
     peaks=Peaks(4.92e12, 1.07e15, 67e12, cache_bytes=64 * 2**20),  # a GH200's memory, and every unit at 1.98 GHz
     horizontal_fusion_bytes=2**28,  # beside more, the launch that is saved is too little to risk sharing the registers

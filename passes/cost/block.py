@@ -38,6 +38,7 @@ class Block:
         self.has_loader = False
         self.fed_trips = 0.0  # of the loops whose tiles a loader brings
         self.slots = 1  # of those tiles
+        self.words: dict[Expr, float] = {}  # of a register, for each element of a tile that threads load
         self.prepares = False  # an operand, for which all its warpgroups stop
 
         self._count_instructions(vectors)
@@ -123,6 +124,9 @@ class Block:
             self.traffic.add(access, self._trips)
             if not (is_bulk := access.is_bulk(layout.tiles, layout.rows)):
                 self.instructions += moving_instructions(access, layout, timings) * self._done(axes, access.loops)
+                if not (access.is_store or self.flops):
+                    run = access.moved_together(layout.tiles, layout.rows, layout.held)
+                    self.words[access.buffer.ref] = max(access.buffer.ref.stored.size_bytes / 4, 1 / run)
                 self.prepares |= access.buffer.ref in operands and layout.rows not in axes
             self.has_loader |= (is_fed := is_bulk and access.is_ahead)
             if not access.is_store:

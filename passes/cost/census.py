@@ -119,7 +119,7 @@ class Census:
     def _add_held(self, stage: Stage, states: list[Ref]) -> None:
         """The `states` of the loops around it stay in the registers throughout."""
         assigned = (each.target for each in stage.statements if isinstance(each, Assign))
-        own: list[Expr] = [ref for ref in (*stage.consumes, *assigned) if ref in self.kept]
+        own: list[Expr] = [*stage.consumes, *assigned]
         between = held_values(stage.statements) if stage.engine is Engine.VECTOR else []
         self.held += [[*each, *states] for each in (own, *between)]
         self.read_by_threads.append(tuple(ref for ref in stage.consumes if ref not in self.kept))

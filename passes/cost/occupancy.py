@@ -27,16 +27,16 @@ def registers(census: Census, block: Block) -> tuple[float, float]:
     tiles = block.layout.tiles
 
     def words(values: Iterable[Expr]) -> float:
-        sizes = ((each, each.stored.size_bytes / 4 if isinstance(each, Ref) else 1) for each in dict.fromkeys(values))
         return sum(
-            size * math.prod(tiles[index.axis] for index in each.free)
-            for each, size in sizes
-            if not isinstance(each, Ref) or each in census.kept
+            block.words.get(each, each.stored.size_bytes / 4 if isinstance(each, Ref) else 1)
+            * math.prod(tiles[index.axis] for index in each.free)
+            for each in dict.fromkeys(values)
+            if not isinstance(each, Ref) or each in census.kept or each in block.words
         )
 
     # Given the room, threads fetch the whole of a staged tile, and compute a tile as large, before they go on.
     fetched = (
-        sum(math.prod(tiles[index.axis] for index in ref.indices) * ref.stored.size_bytes / 4 for ref in each)
+        sum(math.prod(tiles[index.axis] for index in ref.indices) * ref.stored.size_bytes / 4 for ref in each if ref not in block.words)
         for each in (() if block.flops else census.read_by_threads)
     )
     least, pipelined = (

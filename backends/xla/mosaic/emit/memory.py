@@ -24,7 +24,7 @@ def load(array: Any, transfer: Transfer, here: Registers) -> Tile:
     dims = here.dims(transfer.dims)
     if array.dtype == jnp.bool_ or not _is_plain(transfer, here):
         tile = gather(array, _places(transfer, here))
-        if len(dims) == 2 and not transfer.is_sliced:
+        if transfer.ref in here.plan.gathered_at_once:
             keep_loads_ahead()
         return Tile(dims, tile)
     source = _slice(array, transfer, here)

@@ -81,6 +81,7 @@ class Plan:
         self.hoisted = shapes.invariant_stages if self.shares.are_several_to_a_block else []
         self.first_loads = [stage for stage in self.hoisted if stage.engine is Engine.COPY and not stage.consumes]
         self.prefetched = list(filter(self._can_prefetch, shapes.varying_loads if self.hoisted else ()))
+        self.gathered_at_once = self._gathered_at_once()
         self.shortcuts = Shortcuts(self.kernel, shapes.products)
         dots = (node for node in self.in_registers if isinstance(node, Dot) and node not in shapes.products)
         self.vector_operands = {arg for dot in dots for arg in dot.args}
@@ -176,6 +177,12 @@ class Plan:
             and is_known
             and not any(map(self.shapes.may_overhang, load.dims))
         )
+
+    def _gathered_at_once(self) -> list[Ref]:
+        """The two-sided tiles that threads gather, if the registers have room for them all."""
+        refs = [ref for ref, each in self.loads.items() if len(each.dims) == 2 and not each.is_sliced]
+        words = sum(math.prod(self.shapes.extents[index] for index in self.loads[ref].dims) for ref in refs)
+        return refs if words <= _REGISTERS[3][1] * THREADS * self.workers else []
 
     def _registers(self) -> tuple[int, int] | None:
         """Beside its tiles, a compute warpgroup needs as many for addresses as the loader does."""
