@@ -30,10 +30,11 @@ def run_generated(text, arrays, entry=None, may_race=False, **options):
         return function(*arrays)
 
 
-def force_layout(monkeypatch, number):
-    """Of those that can be generated. The last is the flat one."""
+def force_layout(monkeypatch, number, is_unrolled=False):
+    """Of those that can be generated. The last is a flat one."""
 
     def pick(layouts):
+        layouts = [each for each in layouts if bool(each.sizer.formulas.unrolled_axes) == is_unrolled] or layouts
         possible = [each for each in layouts if not each.estimate.falls_back] or layouts
         return possible[number % len(possible)]
 

@@ -109,7 +109,8 @@ class Formulas:
         users = [*self.reductions, *(arg for dot in dots for arg in dot.args)]
         for _, group in itertools.groupby(() if others else kept, key=lambda i: [i in each.free for each in users]):
             first, *rest = group
-            if rest and any(sum(first in arg.free for arg in dot.args) == 1 for dot in dots):
+            is_apart = all(set(each.over).isdisjoint((first, *rest)) for each in self.reductions)
+            if rest and is_apart and any(sum(first in arg.free for arg in dot.args) == 1 for dot in dots):
                 yield first, *rest
 
     def _transposed_runs(self) -> Iterator[tuple[Index, ...]]:

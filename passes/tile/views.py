@@ -73,12 +73,12 @@ class Views:
             return node
         if (axis := self.merged_axis(tuple(index.axis for index in run))) is None:
             return node
-        flat: dict[Expr, Expr] = {}
+        flat = {arg: arg for each in (node, *varying) for arg in each.args if set(node.over).isdisjoint(arg.free)}
         for read, start in starts.items():
             axes, stop = read.tensor.axes, start + len(run)
             tensor = self.view(read.tensor, (*axes[:start], axis, *axes[stop:]), "merged")
             flat[read] = Read(tensor, (*read.args[:start], Index(axis, 0), *read.args[stop:]))
-        new = replace(node.args, flat)
+        new = replace(node.args, flat)  # what does not vary stays: it may have a reduction over the same indices
         return rebuild_reduction(node, (Index(axis, 0),), (new[arg] for arg in node.args))
 
     def _nested(self, node: Dot | Reduce) -> Expr:

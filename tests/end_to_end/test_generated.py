@@ -9,9 +9,10 @@ import headrace as hr
 import jax
 import jax.numpy as jnp
 import pytest
+from generated import HAS_GPU, force_layout
 from headrace.backends.reference.interpreter import interpret
 from headrace.backends.reference.meaning import evaluate
-from headrace.backends.xla.targets import CPU
+from headrace.backends.xla.targets import CPU, HOPPER
 from headrace.driver.measure.agreement import tolerance, worst_error
 from headrace.dsl import make_source
 from headrace.ir.analysis.counts import program_cost
@@ -95,6 +96,19 @@ def test_the_back_ends_give_the_meaning(generated):
     program, arrays = well_conditioned(graph(generated.text))
     for backend in ("xla", "rdu"):
         assert_agrees(hr.jit(hr.parse(generated.text), backend, **generated.options)(*arrays), program, arrays)
+
+
+@seeded(COUNT // 2)
+@given(programs(), st.integers(-2, 3), st.booleans())
+def test_every_layout_for_a_gpu_keeps_the_meaning(generated, number, is_unrolled):
+    program, arrays = well_conditioned(graph(generated.text))
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        force_layout(monkeypatch, number, is_unrolled)
+        schedule = scheduled(program, HOPPER)
+        event(f"unrolled: {any(each.choice.endswith('unrolled') for each in schedule.decisions)}")
+        assert_agrees(interpret(schedule, arrays, HOPPER)[0], program, arrays)
+        if HAS_GPU:
+            assert_agrees(hr.jit(hr.parse(generated.text))(*arrays), program, arrays)
 
 
 @seeded(COUNT // 2)

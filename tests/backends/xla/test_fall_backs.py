@@ -24,8 +24,8 @@ def test_a_limit_that_only_mosaic_knows_ends_in_a_fall_back(monkeypatch):
     from headrace.backends.xla.mosaic.emit.scalars import MOSAIC_OPERATIONS, ROUGH_OPERATIONS
 
     for operations in (MOSAIC_OPERATIONS, ROUGH_OPERATIONS):
-        monkeypatch.setitem(operations, "sin", lambda x: jax.lax.cumsum(x))
-    lowered = hr.jit(hr.parse(SINE), target="hopper", fuse=False).lower()
+        monkeypatch.setitem(operations, "erf", lambda x: jax.lax.cumsum(x))
+    lowered = hr.jit(hr.parse(SINE.replace("sin", "erf")), target="hopper", fuse=False).lower()
     assert [kernel.emitter for kernel in lowered.kernels] == ["lax", "mosaic_gpu"]
     assert "the device's compiler refuses it" in lowered.remarks[0]
 

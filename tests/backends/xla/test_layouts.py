@@ -6,7 +6,7 @@ from generated import HAS_GPU, force_layout, run_generated, runs
 from headrace.backends.reference.interpreter import interpret
 from headrace.backends.xla.targets import HOPPER
 from headrace.passes.cost import tiles_in
-from headrace.passes.tile import packing
+from headrace.passes.tile import estimates, packing
 from support import assert_agrees, draw_inputs, graph, scheduled
 
 FLAT = {
@@ -74,6 +74,12 @@ def f(x: f32[n, k], w: f32[k], v: f32[m]) -> f32:
     "two axes down the columns": """axis n = 7, t = 21, d = 40
 def f(x: f32[n, t, d], keep: bool[n, t]) -> f32[d]:
     return sum(where(keep, x, 0), (n, t)) / sum(where(keep, 1.0, 0), (n, t))""",
+    "a total within a product over the same axes": """axis a = 5, b = 8
+def f(x: f32[a, b]) -> f32:
+    return MM(rmsnorm(x, (a, b)), x, (a, b))""",
+    "a total over one of a product's rows": """axis n = 5, t = 21, k = 64, c = 64
+def f(x: bf16[n, t, k], w: bf16[k, c], place: f32[t]) -> f32[n, t, c]:
+    return MM(x, w, k) + 9 * sum(place, t)""",
     "all pairs": """axis p = 20, q = 150, d = 3
 def f(a: f32[p, d], b: f32[q, d]) -> f32[p]:
     return Reduce(min, sum((a - b) ** 2, d), q)""",
@@ -89,6 +95,32 @@ def f(x: bf16[n, t, k], w: bf16[k, head, d], bias: f32[head, d]) -> (f32[n, t, h
     "beside a batch, under a softmax": """axis b = 2, group = 3, s = 10, t = 64, d = 32
 def f(q: bf16[b, group, s, d], k: bf16[b, t, d], v: bf16[b, t, d]) -> bf16[b, group, s, d]:
     return MM(softmax(where(index(t) <= index(s) + 9, MM(q, k, d) / 6, -inf), t), v, t)""",
+}
+UNROLLED = {
+    **{case: FLAT[case] for case in ("a window", "rows from data", "small products", "integer products", "distances")},
+    "all pairs": SWEEPS["all pairs"],
+    "nested": """axis n = 150, slot = 4, bone = 9, out = 3, xyz = 4
+def f(p: f32[n, xyz], weight: f32[n, slot], pose: f32[bone, out, xyz], ids: i32[n, slot]) -> f32[n, out]:
+    return sum(sum(Gather(pose, ids, bone) * weight, slot) * p, xyz)""",
+    "a narrow product of computed operands": """axis m = 70, n = 40, k = 3
+def f(a: bf16[m, k], b: bf16[n, k]) -> f32[m]:
+    return sum(abs(MM(exp(a), b, k)), n)""",
+    "around a long sum": """axis n = 70, draw = 3, row = 9, d = 100
+def f(a: f32[n, d], table: f32[row, d], ids: i32[n, draw]) -> f32:
+    return sum(abs(MM(a, Gather(table, ids, row), d) + index(draw)), (n, draw))""",
+    "beside a long axis, in a softmax": """axis r = 3, c = 300, k = 3
+def f(x: f32[r, c, k], v: f32[c, k]) -> f32[r]:
+    return sum(softmax(9 * x, (c, k)) * v, (c, k))""",
+    "a maximum that is found again": """axis n = 300, k = 7
+def f(x: f32[n]) -> i32[n]:
+    s = x * 0.3 + 0.1 * index(k)
+    return sum(s == Reduce(max, s, k), k)""",
+}
+MANY_ROWS = {
+    "pairs, transposed": ("x", "f32[n, b, a, two]", "'a_two' as"),
+    "pairs, transposed and weighted": ("x * cos(index(a) / 9) + index(two)", "bf16[n, b, a, two]", "'a_two' as"),
+    "columns as rows": ("sum((y - mean(y, a)) ** 4, a)", "f32[n, b]", "'b' as rows and 'a' as columns"),
+    "two axes as rows": ("sum(y * y, b)", "f32[n, a]", "'n_a' as rows and 'b' as columns"),
 }
 BATCH_LAST = {
     "alone": ("MM(a, b, k)", "bf16[i, j, c]"),
@@ -140,6 +172,40 @@ def test_a_layout_of_several_sweeps_keeps_the_meaning(monkeypatch, case, number)
 def test_and_is_generated(monkeypatch, case, number):
     force_layout(monkeypatch, number)
     generated(SWEEPS[case])
+
+
+@pytest.mark.parametrize("number", [0, 1, -1])
+@pytest.mark.parametrize("case", UNROLLED)
+def test_unrolling_keeps_the_meaning(monkeypatch, case, number):
+    force_layout(monkeypatch, number, is_unrolled=True)
+    assert any(each.choice.endswith("unrolled") for each in interpreted(UNROLLED[case]).decisions)
+
+
+@runs
+@pytest.mark.parametrize("number", [-1, *([0, 1, -2] if HAS_GPU else [])])
+@pytest.mark.parametrize("case", UNROLLED)
+def test_an_unrolled_layout_is_generated(monkeypatch, case, number):
+    force_layout(monkeypatch, number, is_unrolled=True)
+    generated(UNROLLED[case])
+
+
+def test_an_axis_stays_if_a_result_has_it(monkeypatch):
+    force_layout(monkeypatch, -1, is_unrolled=True)
+    text = "axis n = 200, k = 3\ndef f(x: f32[n, k]) -> f32[n, k]:\n    return softmax(x, k)"
+    assert not any("'k' unrolled" in each.choice for each in interpreted(text).decisions)
+
+
+@pytest.mark.parametrize("check", [interpreted, pytest.param(generated, marks=runs)])
+@pytest.mark.parametrize("case", MANY_ROWS)
+def test_a_layout_of_many_rows(monkeypatch, case, check):
+    formula, result, layout = MANY_ROWS[case]
+    text = f"""axis n = 2, a = {70 if HAS_GPU else 6}, b = {68 if HAS_GPU else 12}, two = 2
+def f(x: f32[n, a, b, two], y: f32[n, a, b]) -> {result}:
+    return {formula}"""
+    monkeypatch.setattr(estimates, "_may_gain_by_flattening", lambda _: True)
+    monkeypatch.setattr(estimates, "_best", lambda found: max(found, key=lambda each: layout in each.sizer.layout))
+    assert any(layout in each.choice for each in scheduled(graph(text), HOPPER).decisions)
+    check(text)
 
 
 @pytest.mark.parametrize("case", PADDED)

@@ -19,6 +19,7 @@ from headrace.ir.expr import Const, Index, apply
 from headrace.ir.schedule import Combine
 from headrace.ir.types import Axis, DType, Tensor
 from headrace.passes.fuse import privatisation
+from headrace.passes.tile import sizer
 from support import assert_agrees, draw_inputs, graph, scheduled
 
 KINDS = [(op, dtype) for op in ("add", "mul", "max", "min", "replace") for dtype in ("f32", "i32", "bf16")]
@@ -100,14 +101,18 @@ def test_many_like_terms_in_one_place_keep_their_digits(tokens, width, layout):
 
 
 @pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
-@pytest.mark.parametrize("width", [1, 4])
+@pytest.mark.parametrize("tile", [128, 512, 2048])
+@pytest.mark.parametrize("width", [1, 4, 16, 64])
 @pytest.mark.parametrize("tokens", [2**16, 2**18, 2**20])
-def test_and_so_they_do_without_copies_when_all_arrive_at_once(tokens, width, monkeypatch):
+def test_and_so_they_do_without_copies_when_all_arrive_at_once(tokens, width, tile, monkeypatch):
     """The sum then grows a thousandfold while what was lost from its first terms is still on its way."""
+    force_layout(monkeypatch, -1)
     monkeypatch.setattr(privatisation, "MODEL_ERROR", math.inf)
+    monkeypatch.setattr(sizer, "descend", lambda sizes, _: {a: min(tile, max(each)) for a, each in sizes.items()})
     text = scatter(by("add"), "f32", tokens, width)
     arrays = [np.zeros((37, width), np.float32), np.full((tokens, width), 0.1, np.float32), np.ones(tokens, np.int32)]
-    np.testing.assert_allclose(np.asarray(run_generated(text, arrays))[1], tokens / 10, rtol=tokens**0.5 * 2**-23)
+    bound = tokens**0.5 * 2**-23 * (2 if width >= 64 else 1)  # there, only every other warp sees the sum
+    np.testing.assert_allclose(np.asarray(run_generated(text, arrays))[1], tokens / 10, rtol=bound)
 
 
 @lowers
@@ -161,6 +166,33 @@ def test_the_terms_that_can_meet_are_never_undercounted(size, digits):
     tensor = Tensor("y", DType.F32, tuple(Axis(f"a{place}", radix) for place, (_, radix) in enumerate(digits)))
     most = max(Counter(tuple(n // stride % radix for stride, radix in digits) for n in range(size)).values())
     assert most <= terms_of(Combine(tensor, (index,), Const(1.0), "add", tuple(positions))) <= 2 * most
+
+
+@pytest.mark.parametrize(
+    ("positions", "most"),
+    [
+        ("Gather(at, index(i), i) + index(j), 0", 12),
+        ("index(j) - Gather(at, index(i), i), 0", 12),
+        ("index(i) + index(j), 0", 5),
+        ("Gather(at, index(i), i) + index(j), Gather(at, index(j), i) + index(i)", 5),
+        ("Gather(at, index(i), i) + index(i), 0", 60),
+    ],
+)
+def test_an_offset_keeps_terms_apart_only_if_what_it_is_added_to_is_known(positions, most):
+    text = f"""axis i = 12, j = 5, y = 30, x = 30
+def f(v: f32[i, j], at: i32[i]) -> f32[y, x]:
+    return Scatter(add, full(0.0, (y, x)), ({positions}), v, (y, x))"""
+    kernel = scheduled(graph(text), HOPPER).kernels[-1]
+    assert terms_of(*kernel.top.stores, kernel) == most
+
+
+def test_a_splat_needs_no_copies_for_its_corners():
+    text = """axis n = 1000000, y = 1024, x = 1024, dy = 2, dx = 2
+def f(mass: f32[n], py: i32[n], px: i32[n]) -> f32[y, x]:
+    return Scatter(add, full(0.0, (y, x)), (py + index(dy), px + index(dx)), mass * (index(dy) + index(dx)), (y, x))"""
+    assert all(axis.name != "copy" for axis in scheduled(graph(text), HOPPER).axes)
+    arrays = draw_inputs(program := graph(text, sizes={"n": 600, "y": 12, "x": 12}))
+    assert_agrees(interpret(scheduled(program, HOPPER), arrays, HOPPER)[0], program, arrays)
 
 
 def test_positions_are_computed_where_they_are_used():
