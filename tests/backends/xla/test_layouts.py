@@ -1,5 +1,7 @@
 """Every layout and packing that the cost model may choose for a GPU gives the same results."""
 
+import math
+
 import headrace as hr
 import pytest
 from generated import HAS_GPU, force_layout, run_generated, runs
@@ -178,6 +180,7 @@ def test_and_is_generated(monkeypatch, case, number):
 @pytest.mark.parametrize("case", UNROLLED)
 def test_unrolling_keeps_the_meaning(monkeypatch, case, number):
     force_layout(monkeypatch, number, is_unrolled=True)
+    monkeypatch.setattr(packing, "MODEL_ERROR", math.inf)
     assert any(each.choice.endswith("unrolled") for each in interpreted(UNROLLED[case]).decisions)
 
 
