@@ -11,8 +11,20 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from ...ir.expr import Apply, Const, Dot, Expr, Index, Read, Reduce, Reduction, apply, apply_all, combiner_of
-from ...ir.expr import positions_in
+from ...ir.expr import (
+    Apply,
+    Const,
+    Dot,
+    Expr,
+    Index,
+    Read,
+    Reduce,
+    Reduction,
+    apply,
+    apply_all,
+    combiner_of,
+    positions_in,
+)
 from ...ir.types import Axis, DType
 from ...ir.walk import postorder, rebuild_reduction, with_args
 from ..simplify.identities import simplified

@@ -119,8 +119,10 @@ class Block:
 
     def _add_accesses(self, operands: set[Expr]) -> None:
         timings, layout, waits = self._timings, self.layout, dict[Loops, float]()
-        for access in (each for each in self._census.accesses if not each.joins_earlier):
+        for access in self._census.accesses:
             times, axes = self._trips(access.loops), axes_of(access.place.free)
+            if access.joins_earlier and self.elements(axes) == layout.threads:  # with more for a thread, it does not
+                continue
             self.traffic.add(access, self._trips)
             if not (is_bulk := access.is_bulk(layout.tiles, layout.rows)):
                 self.instructions += moving_instructions(access, layout, timings) * self._done(axes, access.loops)

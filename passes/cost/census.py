@@ -16,7 +16,7 @@ from ...ir.target import Target
 from ...ir.types import Axis
 from ...ir.walk import postorder
 from .accesses import accesses_of
-from .instructions import addressing, held_values, instructions, merging, narrowing, unmasked_nodes
+from .instructions import addressing, held_values, instructions, is_opaque, merging, narrowing, unmasked_nodes
 from .kernel_time import axes_of
 
 Loops = tuple[Range, ...]
@@ -113,7 +113,9 @@ class Census:
                 self.instructions[Operation(axes_of(ref.indices), loops)] += ref.stored.is_narrow
 
     def _repeats(self, node: Expr) -> tuple[tuple[Axis, int], ...]:
-        runs = ((index.axis, self._runs.equal([node], index)) for index in node.free if index in self._divided)
+        if self._divided.isdisjoint(node.free) or is_opaque(node):
+            return ()
+        runs = ((index.axis, self._runs.equal([node], index)) for index in node.free)
         return tuple((axis, length) for axis, length in runs if length > 1)
 
     def _add_held(self, stage: Stage, states: list[Ref]) -> None:

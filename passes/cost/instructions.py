@@ -92,6 +92,11 @@ def has_subroutine(value: Expr) -> bool:
     )
 
 
+def is_opaque(value: Expr) -> bool:
+    """Whether it comes of lines of PTX, in which the compiler does not see that neighbours have the same operands."""
+    return any(isinstance(node, Apply) and node.op in ("sin", "cos", "div") for node in postorder([value]))
+
+
 def narrowing(dtype: DType) -> float:
     """For an element that goes into a buffer of this type."""
     return _INSTRUCTIONS[f"round_{dtype}"] if dtype.is_eight_bit else 0.5 * dtype.is_narrow

@@ -36,7 +36,11 @@ def registers(census: Census, block: Block) -> tuple[float, float]:
 
     # Given the room, threads fetch the whole of a staged tile, and compute a tile as large, before they go on.
     fetched = (
-        sum(math.prod(tiles[index.axis] for index in ref.indices) * ref.stored.size_bytes / 4 for ref in each if ref not in block.words)
+        sum(
+            math.prod(tiles[index.axis] for index in ref.indices) * ref.stored.size_bytes / 4
+            for ref in each
+            if ref not in block.words
+        )
         for each in (() if block.flops else census.read_by_threads)
     )
     least, pipelined = (

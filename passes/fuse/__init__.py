@@ -32,7 +32,7 @@ from ..cost.recomputation import is_cheaper_than_a_launch, is_cheaper_than_its_v
 from .early_reads import with_early_reads
 from .fission import Cut, Fission, as_operands
 from .grouping import Group
-from .materialisation import is_slower, later_cuts
+from .materialisation import kept_early, later_cuts
 from .privatisation import privatised
 from .products import with_products
 from .repeats import without_repeats
@@ -60,8 +60,9 @@ def fuse(program: Program, target: Target, options: Options) -> Program:
         region = _Region(steps, results, kept, target, cuts={}, apart={})
         if cuts := later_cuts(region.steps, region.refusals):
             again = _Region(steps, results, kept, target, cuts, apart={})
-            is_better = len(again.steps) <= len(region.steps) and not is_slower(again.steps, region.steps, results, target)
-            region = again if is_better else region
+            verdict = kept_early(again.steps, region.steps, target)
+            decisions.extend(filter(None, [verdict]))
+            region = again if len(again.steps) <= len(region.steps) and not verdict else region
         parted: dict[Tensor, Cut] = {}
         while (more := fission.cuts(region.steps, results)).keys() - parted.keys():
             parted |= more

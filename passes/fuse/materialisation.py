@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
+from ...ir.decisions import Decision, times_as_long
 from ...ir.errors import Refusal
 from ...ir.expr import Dot
 from ...ir.graph import Definition, Nest
@@ -33,23 +34,28 @@ def later_cuts(steps: Iterable[Step], refusals: Mapping[Tensor, Refusal]) -> dic
     }
 
 
-def is_slower(later: Sequence[Step], earlier: Sequence[Step], results: Collection[Tensor], target: Target) -> bool:
-    """Than with the earlier boundaries, which may leave a product alone for the library."""
-    changed = [[each for each in one if each not in other] for one, other in ((later, earlier), (earlier, later))]
-    is_plain = all(is_plain_nest(each) for steps in changed for each in steps)
-    lone = (each.definitions[0].body for each in changed[1] if is_plain_nest(each) and len(each.definitions) == 1)
-    if not (target.timings and is_plain and any(isinstance(each, Dot) and each.is_matrix for each in lone)):
-        return False
+def kept_early(later: Sequence[Step], earlier: Sequence[Step], target: Target) -> Decision | None:
+    """If the earlier boundaries are faster after all, since they leave a product alone for the library."""
+    late, early = ([each for each in one if each not in other] for one, other in ((later, earlier), (earlier, later)))
+    lone = (each.definitions[0] for each in early if is_plain_nest(each) and len(each.definitions) == 1)
+    product = next((each for each in lone if isinstance(each.body, Dot) and each.body.is_matrix), None)
+    if not (product and target.timings and all(map(is_plain_nest, (*late, *early)))):
+        return None
+    ours, theirs = _cost(early, target), _cost(late, target)
+    if not ours.beats(theirs):
+        return None
+    outcome = "fall back" if theirs.falls_back else f"take {times_as_long(theirs.seconds, ours.seconds)}"
+    choice = f"'{product.tensor.name}' is stored before the elementwise work that follows it"
+    return Decision(choice, f"after that work, the kernels would {outcome}", product.span)
 
-    def cost(steps: Sequence[Step]) -> Estimate:
-        """With the types that its boundaries will have."""
-        made = {tensor: None for step in steps for tensor in step.writes}
-        given = dict.fromkeys(tensor for step in steps for tensor in step.reads if tensor not in made)
-        program = Program("trial", (), tuple(given), tuple(each for each in made if each in results), tuple(steps))
-        nests = reconciled(program, tiled=(), to_widen=()).nests
-        return sum((least_estimate(each, target) for each in nests), start=Estimate(falls_back=False, seconds=0))
 
-    return cost(changed[1]).beats(cost(changed[0]))
+def _cost(steps: Sequence[Step], target: Target) -> Estimate:
+    """With the types that the boundaries between them will have."""
+    made = dict.fromkeys(tensor for step in steps for tensor in step.writes)
+    read = dict.fromkeys(tensor for step in steps for tensor in step.reads)
+    inputs, outputs = (tuple(each for each in one if each not in other) for one, other in ((read, made), (made, read)))
+    nests = reconciled(Program("trial", (), inputs, outputs, tuple(steps)), tiled=(), to_widen=()).nests
+    return sum((least_estimate(each, target) for each in nests), start=Estimate(falls_back=False, seconds=0))
 
 
 def last_narrow_points(steps: Iterable[Step], sources: Collection[Tensor]) -> dict[Tensor, Tensor]:

@@ -76,7 +76,8 @@ def cheapest_layout(
 ) -> Tiled:
     """The usual layout, unless another beats it beyond the model's error and no tile is given.
 
-    If the nest `is_alone` in its kernel, it may be flattened, and its sweep may be split.
+    If the nest `is_alone` in its kernel, it may be flattened, and its sweep may be split. Each layout is also tried
+    with the nest's short reductions written out.
     """
 
     def tiled(formulas: Formulas, roles: Roles) -> Tiled:
@@ -104,10 +105,10 @@ def cheapest_layout(
 
 
 def _best(layouts: list[Tiled]) -> Tiled:
-    """Lanes are no less plain than tiles of two sides."""
+    """Flattened lanes are as plain as the usual layout."""
     usual, *others = layouts
     best = min(others, key=lambda each: each.estimate, default=None)
-    is_plainer = best and best.sizer.formulas.flat and usual.sizer.is_two_sided and not best.sizer.is_two_sided
+    is_plainer = best and best.sizer.formulas.flat and not best.sizer.is_two_sided
     return best if best and best.estimate.beats(usual.estimate, 1 if is_plainer else MODEL_ERROR) else usual
 
 

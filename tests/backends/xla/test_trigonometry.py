@@ -36,7 +36,9 @@ def angles(least, most):
 @pytest.mark.parametrize("place", PLACES)
 def test_they_are_generated_anywhere(place, layout, monkeypatch):
     force_layout(monkeypatch, layout)
-    assert {each.emitter for each in hr.jit(hr.parse(program(place)), target="hopper").lower().kernels} == {"mosaic_gpu"}
+    assert {each.emitter for each in hr.jit(hr.parse(program(place)), target="hopper").lower().kernels} == {
+        "mosaic_gpu"
+    }
 
 
 @runs

@@ -35,7 +35,9 @@ def assembled(
         text, registers = "\n".join(["{", *lines(names), "}"]), ",".join(["=f"] * count + ["f"] * len(operands))
         if count == 1:
             return [llvm.inline_asm(ir.F32Type.get(), operands, text, registers)]
-        found = llvm.inline_asm(ir.Type.parse(f"!llvm.struct<({', '.join(['f32'] * count)})>"), operands, text, registers)
+        found = llvm.inline_asm(
+            ir.Type.parse(f"!llvm.struct<({', '.join(['f32'] * count)})>"), operands, text, registers
+        )
         return [llvm.extractvalue(ir.F32Type.get(), found, [place]) for place in range(count)]
 
     return _in_groups(emit, layout, arrays, results)
