@@ -79,7 +79,7 @@ class Runs:
 
     def equal(self, values: Iterable[Expr], index: Index) -> int:
         """How many neighbours along the index share all these values."""
-        return math.gcd(*(self._lengths(self.written_out(each), index).equal for each in values))
+        return math.gcd(*(self._lengths(each, index).equal for each in values))
 
     def contiguous(self, place: Read, index: Index) -> int:
         """How many are also aligned neighbours in the array, and inside it."""
@@ -105,7 +105,7 @@ class Runs:
         if index not in node.free or node is index:
             return _Lengths(equal=1, consecutive=0) if node is index else _Lengths(equal=0)
         if isinstance(node, Ref):
-            return _Lengths(equal=1)
+            return self._lengths(self._assigned[node], index) if node in self._assigned else _Lengths(equal=1)
         args = [self._known[arg, index] for arg in node.args]
         equal = math.gcd(*(each.equal for each in args))
         match node:

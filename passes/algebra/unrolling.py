@@ -58,6 +58,8 @@ def _is_stuck(node: Reduction, axes: Collection[Axis]) -> bool:
 
 def unrolled(node: Expr, args: Sequence[Expr], axes: Collection[Axis]) -> Expr:
     """What a node becomes, given its new operands."""
+    if isinstance(node, Apply) and node.op in ("add", "sub") and _is_shift(node, axes):
+        return with_args(node, map(_rounded, args))
     if not isinstance(node, Reduce | Dot) or not (ours := [index for index in node.over if index.axis in axes]):
         return with_args(node, args)
     term = apply("mul", *(_as_operand(each, node.precision) for each in args)) if isinstance(node, Dot) else args[0]
@@ -65,6 +67,21 @@ def unrolled(node: Expr, args: Sequence[Expr], axes: Collection[Axis]) -> Expr:
     total = apply_all(combiner_of(node).name, (_at(term, dict(zip(ours, each, strict=True))) for each in points))
     others = tuple(index for index in node.over if index not in ours)
     return rebuild_reduction(node, others, [total]) if others else total
+
+
+def _is_shift(node: Apply, axes: Collection[Axis]) -> bool:
+    """Whether it sets terms against a reduction, as `s - max(s)` does."""
+    narrow, wide = sorted(node.args, key=lambda arg: _copies(arg.free, axes))
+    is_spread = node.dtype is DType.F32 and _copies(narrow.free, axes) < _copies(wide.free, axes)
+    return is_spread and any(isinstance(each, Reduce) for each in postorder([narrow]))
+
+
+def _rounded(value: Expr) -> Expr:
+    """Once the axis is gone, no back end can tell that this product must not join the addition."""
+    match value:
+        case Apply("neg" | "round_f32" as op, (inner,)):
+            return apply(op, _rounded(inner))
+    return apply("strict", value) if isinstance(value, Apply) and value.op == "mul" else value
 
 
 def _as_operand(value: Expr, precision: DType) -> Expr:

@@ -10,13 +10,13 @@ from typing import NamedTuple
 from ...ir.analysis.positions import Runs
 from ...ir.analysis.precision import may_use_rough_functions
 from ...ir.analysis.rows import Rows
-from ...ir.expr import Apply, Dot, Expr, Read, Reduce, Ref, free_in
+from ...ir.expr import Dot, Expr, Read, Reduce, Ref, free_in
 from ...ir.schedule import Assign, Controller, Engine, Kernel, Range, Stage
 from ...ir.target import Target
 from ...ir.types import Axis
 from ...ir.walk import postorder
 from .accesses import accesses_of
-from .instructions import addressing, held_values, instructions, is_opaque, merging, narrowing, unmasked_nodes
+from .instructions import addressing, held_values, instructions, merging, narrowing, opaque_among, unmasked_nodes
 from .kernel_time import axes_of
 
 Loops = tuple[Range, ...]
@@ -72,8 +72,6 @@ class Census:
         self.shapes = {axes_of(ref.indices) for ref in buffers}
         self.kept = {buffer.ref for buffer in buffers.values() if buffer.space == target.local.name} - stored
         self.accesses = list(accesses_of(kernel, self._runs, target))
-        divisions = (node for node in postorder(kernel.assignments.values()) if isinstance(node, Apply))
-        self._divided = {index for node in divisions if node.op == "floordiv" for index in node.args[0].free}
         self.instructions = defaultdict[Operation, float](float)
         self.products: list[tuple[Dot, Loops]] = []
         self.meetings: list[Meeting] = []
@@ -98,8 +96,11 @@ class Census:
 
     def _add_arithmetic(self, stage: Stage, loops: Loops, stored: set[Expr]) -> None:
         nodes, unmasked = list(postorder(stage.values)), unmasked_nodes(stage.values)
+        opaque = opaque_among(unmasked)
         for node, count in instructions(unmasked, self._is_narrow, self._is_rough).items():
-            self.instructions[Operation(axes_of(node.free), loops, self._repeats(node))] += count
+            self.instructions[Operation(axes_of(node.free), loops, () if node in opaque else self._repeats(node))] += (
+                count
+            )
         self.merges += [Merge.of(node, loops, self._is_narrow) for node in unmasked if isinstance(node, Reduce)]
         self.products += [(node, loops) for node in nodes if isinstance(node, Dot)]
         self.meetings += [Meeting.of(node, loops) for node in nodes if isinstance(node, Reduce)]
@@ -113,8 +114,6 @@ class Census:
                 self.instructions[Operation(axes_of(ref.indices), loops)] += ref.stored.is_narrow
 
     def _repeats(self, node: Expr) -> tuple[tuple[Axis, int], ...]:
-        if self._divided.isdisjoint(node.free) or is_opaque(node):
-            return ()
         runs = ((index.axis, self._runs.equal([node], index)) for index in node.free)
         return tuple((axis, length) for axis, length in runs if length > 1)
 

@@ -92,9 +92,13 @@ def has_subroutine(value: Expr) -> bool:
     )
 
 
-def is_opaque(value: Expr) -> bool:
-    """Whether it comes of lines of PTX, in which the compiler does not see that neighbours have the same operands."""
-    return any(isinstance(node, Apply) and node.op in ("sin", "cos", "div") for node in postorder([value]))
+def opaque_among(nodes: Iterable[Expr]) -> set[Expr]:
+    """Those that come of lines of PTX, in which the compiler does not see that neighbours have the same operands."""
+    found = set[Expr]()
+    for node in nodes:
+        if not found.isdisjoint(node.args) or (isinstance(node, Apply) and node.op in ("sin", "cos", "div")):
+            found.add(node)
+    return found
 
 
 def narrowing(dtype: DType) -> float:

@@ -37,7 +37,7 @@ def layouts_of(formulas: Formulas, target: Target) -> list[Roles]:
 
 
 def _vector_layouts(formulas: Formulas) -> Iterator[list[tuple[Index, Role]]]:
-    """Lanes along the largest array's rows; its columns, one or many at a time; or many rows, transposed, reduced or kept.
+    """Lanes along the largest array's rows or columns; many columns; or many rows, transposed, reduced or kept.
 
     The last ones are blocks of the results, or of a table of pairs that is reduced further. They take a reduction's
     terms one at a time, as in an outer product.

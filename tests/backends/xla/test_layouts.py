@@ -117,6 +117,10 @@ def f(x: f32[r, c, k], v: f32[c, k]) -> f32[r]:
 def f(x: f32[n]) -> i32[n]:
     s = x * 0.3 + 0.1 * index(k)
     return sum(s == Reduce(max, s, k), k)""",
+    "a product less its maximum": """axis n = 300, k = 5
+def f(x: f32[n, k], w: f32[n, k]) -> i32[n]:
+    s = x * w
+    return sum(s - Reduce(max, s, k) == 0, k)""",
 }
 MANY_ROWS = {
     "pairs, transposed": ("x", "f32[n, b, a, two]", "'a_two' as"),

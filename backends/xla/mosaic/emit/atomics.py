@@ -107,7 +107,7 @@ settled:
 
 
 def combine(op: str, pointer: Any, run: list[Any], row_length: int, salt: int) -> None:
-    """The values are neighbours, in a row of so many that go to different places. `salt` tells a thread's runs apart."""
+    """The values are neighbours, in a row that has so many different places. `salt` tells a thread's runs apart."""
     kind, bits = str(run[0].type).replace("i", "s"), run[0].type.width
     values = {f"[$0+{bits // 8 * place}]": f"${place + 1}" for place in range(len(run))}
     vector, terms = f".v{len(run)}" * (len(run) > 1), _listed([*values.values()])
