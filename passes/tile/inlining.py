@@ -85,11 +85,11 @@ class Formulas:
 
     def flattened(self) -> Formulas | None:
         """With one index for those of the results, or for those that are reduced if they are more."""
-        if not (parts := self._to_flatten()) or not (axis := self._views.merged_axis(tuple(i.axis for i in parts))):
+        if not (parts := self._to_flatten()) or not (flat := self._merged_index(parts)):
             return None
         reads = Counter(node.tensor for node in self.nodes if isinstance(node, Read))
         reread = {tensor for tensor, count in reads.items() if count > 1}
-        other = self._under(Flattening(parts, flat := Index(axis, 0), self._views, reread))
+        other = self._under(Flattening(parts, flat, self._views, reread))
         other.flat = flat
         return other
 
@@ -98,9 +98,14 @@ class Formulas:
         merged = self
         for parts in (*self._sides(), *self._transposed_runs()):
             is_short = max(each.axis.size for each in parts) % full or not self.reductions
-            if is_short and (axis := self._views.merged_axis(tuple(each.axis for each in parts))):
-                merged = merged._under(Flattening(parts, Index(axis, 0), self._views, reread=()))
+            if is_short and (index := merged._merged_index(parts)):
+                merged = merged._under(Flattening(parts, index, self._views, reread=()))
         return None if merged is self else merged
+
+    def _merged_index(self, parts: tuple[Index, ...]) -> Index | None:
+        """None if a reduction over the same axes has merged them already, and so would bind it."""
+        axis = self._views.merged_axis(axes_of(parts))
+        return Index(axis, 0) if axis and axis not in self.axes else None
 
     def _sides(self) -> Iterator[tuple[Index, ...]]:
         """Neighbouring indices of all the results that come from the same operands, and are alike to each reduction."""

@@ -82,6 +82,12 @@ def f(x: f32[a, b]) -> f32:
     "a total over one of a product's rows": """axis n = 5, t = 21, k = 64, c = 64
 def f(x: bf16[n, t, k], w: bf16[k, c], place: f32[t]) -> f32[n, t, c]:
     return MM(x, w, k) + 9 * sum(place, t)""",
+    "a product over the axes that it gives back": """axis a = 6, b = 5, c = a, d = b
+def f(x: f32[a, b], z: f32[a, b, c, d]) -> f32[a, b]:
+    return rename(rename(MM(z, x, (a, b)), c, a), d, b)""",
+    "a product over the axes of its rows": """axis a = 5, b = 24, c = a, d = b, n = 64
+def f(x: bf16[a, b, n], z: bf16[c, d, a, b]) -> f32[a, b, n]:
+    return rename(rename(MM(z, x, (a, b)), c, a), d, b)""",
     "all pairs": """axis p = 20, q = 150, d = 3
 def f(a: f32[p, d], b: f32[q, d]) -> f32[p]:
     return Reduce(min, sum((a - b) ** 2, d), q)""",

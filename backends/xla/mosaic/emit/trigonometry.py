@@ -26,7 +26,7 @@ _TWO_OVER_PI, _PIECE_BITS, _PIECES = 0xA2F9836E_4E441529_FC2757D1_F534DDC0_DB629
 
 
 def sine_and_cosine(layout: Any, angle: Array) -> tuple[Array, Array]:
-    """Within 2 units in the last place, or 3e-7 for a huge angle."""
+    """Within 2.5 units in the last place, or 3e-7 for a huge angle."""
     if is_interpreted():
         return jnp.sin(angle), jnp.cos(angle)
     sine, cosine = assembled(_for_a_group, layout, [angle], results=2)
