@@ -145,7 +145,7 @@ class Timings:
     sharing: float  # likewise for a unit's arithmetic, loads and stores, when it holds several blocks
     queueing: float  # likewise the order for a unit's engines and a block's path, for each block that the unit holds
     saturation: float  # likewise the order for the units' work and the DRAM's
-    spill_slowdown: float  # of instructions, for each share of the registers that is lacking
+    spill_slowdown: float  # of the engines, for each share of the registers that is lacking
     shuffle_instructions: float  # of each thread, to reduce a one-sided tile with the others
     row_shuffle_instructions: float  # likewise a row of a two-sided one
     plain_instructions: float  # for a load or a store of a slice

@@ -111,10 +111,10 @@ class BlockModel(Model):
         timings, units, cluster = self._timings, self._target.parallel_units, block.layout.cluster
         vector = block.instructions * units / timings.instructions_per_second / cluster
         vector *= timings.shared_slowdown if block.flops else 1
-        vector *= 1 + timings.spill_slowdown * max(needed - 1, 0)
+        vector *= (spilling := 1 + timings.spill_slowdown * max(needed - 1, 0))
         vector *= math.sqrt(norm(_SHARPNESS, block.code / timings.cached_instructions, 1))
         return _Times(
-            matrix=block.flops * units / timings.matrix_flops_per_second,
+            matrix=block.flops * units / timings.matrix_flops_per_second * spilling,
             vector=vector,
             crossing=block.crossing * max(taken, 1) ** 2,  # its barriers pin whole tiles in the registers
             issuing=block.traffic.issuing_seconds / cluster,

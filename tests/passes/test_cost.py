@@ -5,6 +5,7 @@ from pathlib import Path
 import headrace as hr
 import numpy as np
 import pytest
+from generated import force_layout
 from headrace.backends.reference.interpreter import interpret
 from headrace.backends.reference.meaning import evaluate
 from headrace.backends.xla.targets import HOPPER
@@ -199,7 +200,8 @@ def test_a_reduction_of_a_short_axis_costs_no_less_than_nothing(width):
     assert_agrees(interpret(program, arrays, HOPPER)[0], meaning, arrays)
 
 
-def test_explain_knows_why_a_flattened_value_is_stored():
+def test_explain_knows_why_a_flattened_value_is_stored(monkeypatch):
+    force_layout(monkeypatch, -1)
     text = """axis edge = 5000, node = 300, head = 8
 def f(score: f32[edge, head], to: i32[edge]) -> f32[edge, head]:
     e = exp(score - Gather(Scatter(max, full(-inf, (node, head)), to, score, node), to, node))

@@ -82,7 +82,7 @@ def f(x: f32[a, b]) -> f32:
     "a total over one of a product's rows": """axis n = 5, t = 21, k = 64, c = 64
 def f(x: bf16[n, t, k], w: bf16[k, c], place: f32[t]) -> f32[n, t, c]:
     return MM(x, w, k) + 9 * sum(place, t)""",
-    "a product over the axes that it gives back": """axis a = 6, b = 5, c = a, d = b
+    "a product over the axes that it gives back": """axis a = 30, b = 30, c = a, d = b
 def f(x: f32[a, b], z: f32[a, b, c, d]) -> f32[a, b]:
     return rename(rename(MM(z, x, (a, b)), c, a), d, b)""",
     "a product over the axes of its rows": """axis a = 5, b = 24, c = a, d = b, n = 64
@@ -171,7 +171,7 @@ def test_a_layout_is_generated(monkeypatch, case, number):
     generated(FLAT[case])
 
 
-@pytest.mark.parametrize("number", range(4))
+@pytest.mark.parametrize("number", [0, 1, 2, -1])
 @pytest.mark.parametrize("case", SWEEPS)
 def test_a_layout_of_several_sweeps_keeps_the_meaning(monkeypatch, case, number):
     force_layout(monkeypatch, number)
