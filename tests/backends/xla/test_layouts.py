@@ -82,15 +82,17 @@ def f(x: f32[a, b]) -> f32:
     "a total over one of a product's rows": """axis n = 5, t = 21, k = 64, c = 64
 def f(x: bf16[n, t, k], w: bf16[k, c], place: f32[t]) -> f32[n, t, c]:
     return MM(x, w, k) + 9 * sum(place, t)""",
+    "all pairs": """axis p = 20, q = 150, d = 3
+def f(a: f32[p, d], b: f32[q, d]) -> f32[p]:
+    return Reduce(min, sum((a - b) ** 2, d), q)""",
+}
+MERGED_TWICE = {
     "a product over the axes that it gives back": """axis a = 30, b = 30, c = a, d = b
 def f(x: f32[a, b], z: f32[a, b, c, d]) -> f32[a, b]:
     return rename(rename(MM(z, x, (a, b)), c, a), d, b)""",
     "a product over the axes of its rows": """axis a = 5, b = 24, c = a, d = b, n = 64
 def f(x: bf16[a, b, n], z: bf16[c, d, a, b]) -> f32[a, b, n]:
     return rename(rename(MM(z, x, (a, b)), c, a), d, b)""",
-    "all pairs": """axis p = 20, q = 150, d = 3
-def f(a: f32[p, d], b: f32[q, d]) -> f32[p]:
-    return Reduce(min, sum((a - b) ** 2, d), q)""",
 }
 SIDES = {
     "rows": """axis n = 5, t = 21, k = 64, c = 64
@@ -184,6 +186,12 @@ def test_a_layout_of_several_sweeps_keeps_the_meaning(monkeypatch, case, number)
 def test_and_is_generated(monkeypatch, case, number):
     force_layout(monkeypatch, number)
     generated(SWEEPS[case])
+
+
+@pytest.mark.parametrize("case", MERGED_TWICE)
+def test_a_reduction_does_not_bind_the_merged_axes_of_a_result(monkeypatch, case):
+    force_layout(monkeypatch, -1)
+    interpreted(MERGED_TWICE[case])
 
 
 @pytest.mark.parametrize("number", [0, 1, -1])
