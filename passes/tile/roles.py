@@ -118,7 +118,8 @@ def _is_along_long_rows(dot: Dot, target: Target) -> bool:
 def _rows(formulas: Formulas, dots: list[Dot]) -> list[Index | None]:
     """All products share their rows: an index that runs through the whole nest, as the queries do in attention.
 
-    The result's last index comes second if the same operands have it, since the result must then be turned.
+    The result's last index comes second, since the result must then be turned: if the same operands have it, or if the
+    usual rows share their operand with an index that is reduced later, and that could then be the columns.
     """
     result = max(formulas.results, key=lambda each: len(each.indices))
 
@@ -135,7 +136,14 @@ def _rows(formulas: Formulas, dots: list[Dot]) -> list[Index | None]:
         candidates = [index for index in outer if any(is_one_sided(index, dot) for dot in dots)]
     rows, operands = max(candidates, key=merit, default=None), [arg for dot in dots for arg in dot.args]
     last = (index for index in result.indices[-1:] if index in candidates and index is not rows)
-    return [rows, *(index for index in last if all((index in each.free) == (rows in each.free) for each in operands))]
+    reduced = {index for node in formulas.reductions for index in node.over}
+    is_pooled = any(rows in arg.free and reduced.intersection(arg.free, dot.free) for dot in dots for arg in dot.args)
+
+    def may_replace(index: Index) -> bool:
+        is_alike = all((index in each.free) == (rows in each.free) for each in operands)
+        return is_alike or (is_pooled and all(index in dot.free for dot in dots))
+
+    return [rows, *filter(may_replace, last)]
 
 
 def _matrix_roles(dots: list[Dot], rows: Index | None) -> Iterable[tuple[Index, Role]]:

@@ -35,7 +35,7 @@ def test_a_limit_that_only_mosaic_knows_ends_in_a_fall_back(monkeypatch):
     [
         pytest.param("hopper", "mosaic.plan.Shortcuts", marks=needs_mosaic),
         pytest.param("hopper", "mosaic.emit.start_workers", marks=needs_mosaic),
-        pytest.param("hopper", "mosaic.emit.instructions._quotients", marks=needs_mosaic),  # called while lowering
+        pytest.param("hopper", "mosaic.emit.ptx._like", marks=needs_mosaic),  # called while lowering
         ("tpu", "tpu.launch.Core"),
     ],
 )

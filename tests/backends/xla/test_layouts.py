@@ -79,14 +79,14 @@ def f(x: f32[n, t, d], keep: bool[n, t]) -> f32[d]:
     "a total within a product over the same axes": """axis a = 5, b = 8
 def f(x: f32[a, b]) -> f32:
     return MM(rmsnorm(x, (a, b)), x, (a, b))""",
-    "a total over one of a product's rows": """axis n = 5, t = 21, k = 64, c = 64
-def f(x: bf16[n, t, k], w: bf16[k, c], place: f32[t]) -> f32[n, t, c]:
-    return MM(x, w, k) + 9 * sum(place, t)""",
     "all pairs": """axis p = 20, q = 150, d = 3
 def f(a: f32[p, d], b: f32[q, d]) -> f32[p]:
     return Reduce(min, sum((a - b) ** 2, d), q)""",
 }
 MERGED_TWICE = {
+    "a total over one of a product's rows": """axis n = 5, t = 21, k = 64, c = 64
+def f(x: bf16[n, t, k], w: bf16[k, c], place: f32[t]) -> f32[n, t, c]:
+    return MM(x, w, k) + 9 * sum(place, t)""",
     "a product over the axes that it gives back": """axis a = 30, b = 30, c = a, d = b
 def f(x: f32[a, b], z: f32[a, b, c, d]) -> f32[a, b]:
     return rename(rename(MM(z, x, (a, b)), c, a), d, b)""",
@@ -186,6 +186,21 @@ def test_a_layout_of_several_sweeps_keeps_the_meaning(monkeypatch, case, number)
 def test_and_is_generated(monkeypatch, case, number):
     force_layout(monkeypatch, number)
     generated(SWEEPS[case])
+
+
+@pytest.mark.parametrize("pool", ["Reduce(max, y, token)", "sum(y, token)", "sum(softmax(y, token) * y, token)"])
+def test_a_product_that_is_pooled_takes_the_pooled_axis_as_its_columns(pool):
+    text = f"""axis text = 2, token = 20, k = 16, word = 70
+def f(h: bf16[text, token, k], w: bf16[word, k], bias: f32[word]) -> f32[text, word]:
+    y = relu(MM(h, w, k) + bias)
+    return {pool}"""
+    large = scheduled(graph(text, sizes={"text": 16, "token": 200, "k": 512, "word": 20_000}), HOPPER)
+    assert any("'word' as rows and 'token' as columns" in each.choice for each in large.decisions)
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        force_layout(monkeypatch, 1)
+        interpreted(text)
+        if HAS_GPU:
+            generated(text)
 
 
 @pytest.mark.parametrize("case", MERGED_TWICE)
