@@ -2,7 +2,7 @@
 
 A name is that of a program or of a folder. Times are the kernels' own, by CUDA's profiler. The table also says how far
 the cost model's predictions are from them. The exit status is 1 if a program failed, or gave a wrong result.
-The programs in `held_out/` have shaped neither the passes nor the model, and run only if they are named.
+The programs in `held_out/` are kept out of the fitting of the model, and run only if they are named.
 """
 
 from __future__ import annotations
