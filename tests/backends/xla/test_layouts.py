@@ -173,7 +173,7 @@ def test_a_layout_is_generated(monkeypatch, case, number):
     generated(FLAT[case])
 
 
-@pytest.mark.parametrize("number", [0, 1, 2, -1])
+@pytest.mark.parametrize("number", range(4))
 @pytest.mark.parametrize("case", SWEEPS)
 def test_a_layout_of_several_sweeps_keeps_the_meaning(monkeypatch, case, number):
     force_layout(monkeypatch, number)
@@ -189,18 +189,17 @@ def test_and_is_generated(monkeypatch, case, number):
 
 
 @pytest.mark.parametrize("pool", ["Reduce(max, y, token)", "sum(y, token)", "sum(softmax(y, token) * y, token)"])
-def test_a_product_that_is_pooled_takes_the_pooled_axis_as_its_columns(pool):
+def test_a_product_that_is_pooled_takes_the_pooled_axis_as_its_columns(monkeypatch, pool):
     text = f"""axis text = 2, token = 20, k = 16, word = 70
 def f(h: bf16[text, token, k], w: bf16[word, k], bias: f32[word]) -> f32[text, word]:
     y = relu(MM(h, w, k) + bias)
     return {pool}"""
     large = scheduled(graph(text, sizes={"text": 16, "token": 200, "k": 512, "word": 20_000}), HOPPER)
     assert any("'word' as rows and 'token' as columns" in each.choice for each in large.decisions)
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        force_layout(monkeypatch, 1)
-        interpreted(text)
-        if HAS_GPU:
-            generated(text)
+    force_layout(monkeypatch, 1)
+    interpreted(text)
+    if HAS_GPU:
+        generated(text)
 
 
 @pytest.mark.parametrize("case", MERGED_TWICE)
