@@ -47,6 +47,11 @@ def _in_double(function: np.ufunc) -> Callable[..., Any]:
     return lambda *operands: function(*operands, dtype=np.float64).astype(np.result_type(*operands))
 
 
+def _multiply_add(a: Any, b: Any, c: Any) -> Any:
+    """The product of two f32 is exact in float64."""
+    return (np.multiply(a, b, dtype=np.float64) + c).astype(np.result_type(a, b, c))
+
+
 def _binade(x: Any) -> Any:
     """The greatest power of two that is at most x, within a range in which its reciprocal is a normal f32 too."""
     _, exponent = np.frexp(np.clip(x, SMALLEST_NORMAL, 1 / SMALLEST_NORMAL))
@@ -83,6 +88,7 @@ OPS: dict[str, Op] = {
     "add": Op(2, _NUMBER, np.add, symbol="+", flops=1),
     "sub": Op(2, _NUMBER, np.subtract, symbol="-", flops=1),
     "mul": Op(2, _NUMBER, np.multiply, symbol="*", flops=1),
+    "fma": Op(3, _FLOAT, _multiply_add, flops=2),  # a * b + c, rounded once where the machine can
     "div": Op(2, _FLOAT, np.divide, symbol="/", flops=1),
     "floordiv": Op(2, _NUMBER, np.floor_divide, symbol="//", flops=1),
     "mod": Op(2, _NUMBER, np.mod, symbol="%", flops=1),

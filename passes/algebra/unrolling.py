@@ -22,7 +22,6 @@ from ...ir.expr import (
     Reduction,
     apply,
     apply_all,
-    combiner_of,
     positions_in,
 )
 from ...ir.types import Axis, DType
@@ -62,11 +61,20 @@ def unrolled(node: Expr, args: Sequence[Expr], axes: Collection[Axis]) -> Expr:
         return with_args(node, map(_rounded, args))
     if not isinstance(node, Reduce | Dot) or not (ours := [index for index in node.over if index.axis in axes]):
         return with_args(node, args)
-    term = apply("mul", *(_as_operand(each, node.precision) for each in args)) if isinstance(node, Dot) else args[0]
-    points = itertools.product(*(range(index.axis.size) for index in ours))
-    total = apply_all(combiner_of(node).name, (_at(term, dict(zip(ours, each, strict=True))) for each in points))
+    points = [dict(zip(ours, each, strict=True)) for each in itertools.product(*(range(i.axis.size) for i in ours))]
+    if isinstance(node, Dot):
+        return _multiply_adds([[_at(_as_operand(arg, node.precision), each) for arg in args] for each in points])
+    total = apply_all(node.combiner.name, (_at(args[0], each) for each in points))
     others = tuple(index for index in node.over if index not in ours)
     return rebuild_reduction(node, others, [total]) if others else total
+
+
+def _multiply_adds(pairs: Sequence[Sequence[Expr]]) -> Expr:
+    """As in any product of matrices, the terms are not rounded before they are added."""
+    total = simplified(apply("mul", *pairs[0]))
+    for pair in pairs[1:]:
+        total = apply("fma", *pair, total) if total.dtype is DType.F32 else apply("add", total, apply("mul", *pair))
+    return total
 
 
 def _is_shift(node: Apply, axes: Collection[Axis]) -> bool:

@@ -42,6 +42,8 @@ def _by_the_chain_rule(node: Apply, y: Expr, g: Expr, may_overflow: bool) -> lis
             return [apply("neg", g)]
         case "mul":
             return [_product(g, other), _product(g, x)]
+        case "fma":
+            return [_product(g, node.args[1]), _product(g, x), g]
         case "div":
             return [apply("div", g, other), apply("div", apply("neg", _product(g, y)), other)]
         case "mod":

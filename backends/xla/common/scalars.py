@@ -111,6 +111,7 @@ OPERATIONS: Operations = {
     "add": jnp.add,
     "sub": jnp.subtract,
     "mul": jnp.multiply,
+    "fma": lambda a, b, c: a * b + c,  # the compilers below us contract it
     "div": jnp.divide,
     "floordiv": _floordiv,
     "mod": _mod,
