@@ -38,7 +38,7 @@ def prefetch(array: Any, transfer: Transfer, here: Registers) -> None:
 def store(array: Any, transfer: Transfer, here: Registers, tile: Tile) -> None:
     dims = here.dims(transfer.dims)
     value = _stored_form(tile, dims, here)
-    if transfer.atomic or array.dtype == jnp.bool_ or not _is_plain(transfer, here):
+    if transfer.atomic or array.dtype == jnp.bool_ or _slid_sides(transfer, here) or not _is_plain(transfer, here):
         scatter(array, _places(transfer, here), value, transfer.atomic)
     elif dims and here.rows:
         write(_slice(array, transfer, here), value)
@@ -112,6 +112,13 @@ def _is_plain(transfer: Transfer, here: Registers) -> bool:
     return is_inside and transfer.is_sliced and here.plan.run_length(transfer, here.rows) is not None
 
 
+def _slid_sides(transfer: Transfer, here: Registers) -> list[Index]:
+    """Those along which a store must leave the start of its tile to another block."""
+    shapes, sides = here.plan.shapes, transfer.dims if transfer.is_store else ()
+    slid = (each for each in shapes.kernel.top.ranges if shapes.slides(each) and not shapes.stores_twice(each))
+    return [each.index for each in slid if each.index in sides]
+
+
 def _slice(array: Any, transfer: Transfer, here: Registers) -> Any:
     slices = {index: pl.ds(here.window(index).start, here.window(index).extent) for index in transfer.dims}
     return _sliced(array, transfer, here, slices)
@@ -146,7 +153,8 @@ def _places(transfer: Transfer, here: Registers) -> Places:
     """For any index map. No access may fault, so padding is loaded from offset 0, and not stored."""
     dims, shape, run = here.dims(transfer.dims), transfer.tensor.shape, here.plan.run_length(transfer, here.rows) or 1
     leading, inside = transfer.leading, dims if transfer.is_sliced else ()  # or else in the padding
-    padded = tuple(index for index in dims if here.window(index).valid_stop is not None)
+    slid = _slid_sides(transfer, here)
+    padded = tuple(index for index in dims if here.window(index).valid_stop is not None or index in slid)
     offsets = Tile(dims, here.spread(_row_major(transfer.positions[leading:], shape[leading:], here, inside), dims))
     if transfer.atomic:  # it must not be repeated where tiles overlap, and may fall outside the array
         is_inside = here.evaluate([_all_inside(zip(transfer.positions, shape, strict=True))])[0]

@@ -23,8 +23,12 @@ class Way(enum.Enum):
 class Shares:
     def __init__(self, shapes: PaddedShapes, multiprocessors: int) -> None:
         self.grid, top = shapes.kernel.grid, shapes.kernel.top
+
+        def unslid(each: Range) -> Way:
+            return Way.PAIRED if each.index is self.grid.paired else Way.SINGLE
+
         self.ways = {
-            each: Way.SLID if shapes.slides(each) else Way.PAIRED if each.index is self.grid.paired else Way.SINGLE
+            each: Way.SLID if shapes.stores_twice(each) else unslid(each)
             for each in (top.ranges if top.control is Control.PARALLEL else ())
         }
         self.count = math.prod(map(self.along, self.ways))

@@ -35,6 +35,11 @@ class PaddedShapes(TileShapes):
     def slides(self, each: Range) -> bool:
         return each.is_ragged and not self._overhangs and not self.is_padded(each.index)
 
+    def stores_twice(self, each: Range) -> bool:
+        """Whether it slides, and stores over its neighbour. After a sweep a mask costs less than waiting for that."""
+        is_masked = each in self.kernel.top.ranges and any(loop.states for loop in self.kernel.controllers[1:])
+        return self.slides(each) and not is_masked
+
     def may_overhang(self, index: Index) -> bool:
         """Whether some tile reaches past the positions that count."""
         return self.is_padded(index) or (self._overhangs and index.axis.size % self.tiles[index] != 0)
