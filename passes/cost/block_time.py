@@ -17,7 +17,7 @@ from ...ir.types import Axis
 from .block import Block
 from .census import Census, Loops
 from .kernel_time import MODEL_ERROR, Model, Tiles, all_trips, room_for_parts
-from .occupancy import blocks_on_a_unit, most_registers, most_slots, registers
+from .occupancy import blocks_on_a_unit, most_registers, most_slots, registers, unrolled_registers
 from .traffic import dram_bytes
 
 _SHARPNESS = 10  # the order of the norm of limits, which slow each other down only when they are close
@@ -99,7 +99,8 @@ class BlockModel(Model):
 
         engines = each_unit * self._busy_seconds(times) * (together > 1)
         paths = math.ceil(each_unit / together) * self._path_seconds(block, times, together)
-        running = together * units // cluster
+        unrolled = min(taken + unrolled_registers(self._census, block), most)  # fewer blocks then share the cache
+        running = max(min(blocks_on_a_unit(self._census, block, unrolled), each_unit), 1) * units // cluster
         dram = dram_bytes(self._census.accesses, self._grid, tiles, trips, cells, running, self._cache_bytes)
         padding = cells * block.traffic.padding_bytes / timings.padding_bytes_per_second
         memories = max(dram / self._target.dram_bytes_per_second + padding, cells * block.traffic.merging_seconds)

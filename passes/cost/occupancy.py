@@ -9,12 +9,13 @@ from ...ir.expr import Expr, Ref
 from .accesses import Access
 from .block import Block
 from .census import Census
-from .kernel_time import Tiles
+from .kernel_time import Tiles, axes_of
 
 _MOST_WARPGROUPS = 16  # on a unit
 _UNIT_REGISTERS = 512  # for each thread of a warpgroup, between all of them
 _THREAD_REGISTERS = 255
 _SPARE_REGISTERS = 24  # for addresses and temporaries
+_UNROLLED_TRIPS = 12  # of a short loop with no barrier, as its machine code shows
 
 
 def most_registers(block: Block) -> int:
@@ -50,6 +51,14 @@ def registers(census: Census, block: Block) -> tuple[float, float]:
     if census.readers > 1 and pipelined <= _THREAD_REGISTERS and block.layout.warpgroups == 1:
         return pipelined, pipelined
     return least, least + 2 * max(fetched, default=0) / block.layout.threads
+
+
+def unrolled_registers(census: Census, block: Block) -> float:
+    """That the assembler takes besides, if it may, to keep the loads of several trips in flight."""
+    loads = (each for each in census.accesses if each.loops and each.loops not in block.barriers)
+    refs = (each.buffer.ref for each in loads if each.loops[-1].index.axis.size >= _UNROLLED_TRIPS)
+    words = (block.words.get(ref, 0) * block.elements(axes_of(ref.indices)) for ref in refs if not block.layout.rows)
+    return (_UNROLLED_TRIPS - 1) * sum(words) / block.layout.threads
 
 
 def most_slots(census: Census, tiles: Tiles) -> int:

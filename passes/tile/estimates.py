@@ -87,8 +87,8 @@ def cheapest_layout(
     def layouts(formulas: Formulas) -> list[Tiled]:
         found = [tiled(formulas, roles) for roles in layouts_of(formulas, target)]
         may_flatten = is_atomic(formulas.nest, target) if formulas.nest.scatter else is_alone
-        if may_flatten and _may_gain_by_flattening(found[0]) and (flat := formulas.flattened()):
-            found += [tiled(flat, roles) for roles in layouts_of(flat, target)]
+        if may_flatten and _may_gain_by_flattening(found[0]):
+            found += [tiled(flat, roles) for flat in formulas.flattenings() for roles in layouts_of(flat, target)]
         may_merge = is_alone and target.timings and not formulas.nest.scatter
         if may_merge and (merged := formulas.with_merged_sides(target.widest_tile)):
             found += [tiled(merged, roles) for roles in layouts_of(merged, target)[: 1 if merged.reductions else None]]

@@ -83,15 +83,19 @@ class Formulas:
         other.unrolled_axes = axes
         return other
 
-    def flattened(self) -> Formulas | None:
-        """With one index for those of the results, or for those that are reduced if they are more."""
-        if not (parts := self._to_flatten()) or not (flat := self._merged_index(parts)):
-            return None
-        reads = Counter(node.tensor for node in self.nodes if isinstance(node, Read))
-        reread = {tensor for tensor, count in reads.items() if count > 1}
-        other = self._under(Flattening(parts, flat, self._views, reread))
-        other.flat = flat
-        return other
+    def flattenings(self) -> Iterator[Formulas]:
+        """With one index for those of the results, or for those that are reduced if they are more.
+
+        And with one for just the last of them, which every array has all or none of, and so needs no division.
+        """
+        reads, whole = [node for node in self.nodes if isinstance(node, Read)], self._to_flatten()
+        reread = {tensor for tensor, count in Counter(each.tensor for each in reads).items() if count > 1}
+        runs = [tuple(run) for _, run in itertools.groupby(whole, key=lambda i: [i in each.free for each in reads])]
+        for parts in [whole, runs[-1]] if runs[1:] and whole == self.results[0].indices else [whole]:
+            if sum(each.axis.size > 1 for each in parts) > 1 and (flat := self._merged_index(parts)):
+                other = self._under(Flattening(parts, flat, self._views, reread))
+                other.flat = flat
+                yield other
 
     def with_merged_sides(self, full: int) -> Formulas | None:
         """With one index for all the rows of its products, and one for their columns, if none fills `full` tiles."""
@@ -163,7 +167,7 @@ class Formulas:
             arrays = ([each for each in node.free if each in over] for node in self.nodes if isinstance(node, Read))
             largest = max(arrays, key=positions_in, default=[])
             parts = (*(each for each in self.reductions[0].over if each not in largest), *largest)
-        return parts if sum(each.axis.size > 1 for each in parts) > 1 and positions_in(parts) else ()
+        return parts if positions_in(parts) else ()
 
     def _rewritten(self, roots: list[Expr]) -> dict[Expr, Expr]:
         """What each node becomes under the rules. It keeps the name of the value that it was."""

@@ -17,7 +17,7 @@ from ....ir.expr import Const, Dot, Expr, Index, Read, Reduce, apply, apply_all,
 from ....ir.graph import Definition, Nest
 from ....ir.target import Role, Target
 from ....ir.types import Axis, Names, Tensor
-from ....ir.walk import postorder, rebuild_reduction, replace, with_args
+from ....ir.walk import postorder, reads_in, rebuild_reduction, replace, with_args
 from ..views import MergedAxis
 
 
@@ -49,8 +49,10 @@ def _unaligned(nest: Nest, target: Target) -> list[Axis]:
     sides -= {
         index.axis for node in nodes if isinstance(node, Reduce | Dot) and node not in dots for index in node.over
     }
-    matrices = [each for each in (*nest.reads, *nest.writes) if sum(size > 1 for size in each.shape) > 1]
-    odd = (each for each in matrices if each.shape[-1] * each.dtype.size_bytes % target.staging.row_alignment_bytes)
+    sizes = {each: each.dtype.size_bytes for each in (*nest.reads, *nest.writes)}
+    sizes |= {each.tensor: min(sizes[each.tensor], 2) for each in reads_in(dots) if each.tensor in sizes}  # once packed
+    matrices = [each for each in sizes if sum(size > 1 for size in each.shape) > 1]
+    odd = (each for each in matrices if each.shape[-1] * sizes[each] % target.staging.row_alignment_bytes)
     return list(dict.fromkeys(each.axes[-1] for each in odd if each.axes[-1] in sides and each.shape[-1] > 1))
 
 
