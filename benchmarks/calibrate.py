@@ -20,7 +20,7 @@ import numpy as np
 from gpu_jobs import Job, run_jobs
 from headrace.backends.xla.targets import HOPPER, hopper_card
 from headrace.ir.schedule import Kernel
-from headrace.ir.target import Timings
+from headrace.ir.timings import Timings
 from headrace.passes.cost import tiles_in
 from headrace.passes.cost.block_time import BlockModel
 

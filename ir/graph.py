@@ -97,6 +97,10 @@ class Nest:
         return self.scatter.overwrites if self.scatter else None
 
     @property
+    def in_place(self) -> Mapping[Tensor, Tensor]:
+        return {self.writes[0]: self.overwrites} if self.overwrites else {}
+
+    @property
     def span(self) -> Span | None:
         return self.definitions[-1].span
 

@@ -137,6 +137,7 @@ class Program:
     donated: tuple[Tensor, ...] = ()  # the inputs whose memory the caller gives up
     mesh: tuple[Side, ...] = ()  # with one, this is the program of each device, and its tensors are that device's
     version: int = 1  # of the text form: 2 once a pass has had a say in the order of tiles and stages
+    is_gradient: bool = False  # if it is derived as one, its sums may add their parts in any order
 
     @property
     def arguments(self) -> tuple[Tensor, ...]:

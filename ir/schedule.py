@@ -43,6 +43,7 @@ class Timing(enum.Enum):
     IN_TURN = "in turn"
     EARLY = "early"  # with the loop's other early products, and it is waited for only in its turn
     LATE = "late"  # in the next trip, right after the early ones; and it is waited for at the end of that trip
+    ASYNC = "async"  # in its turn, and it is waited for when its result is read, or else at the end of the trip
 
 
 @dataclass(frozen=True)
@@ -289,6 +290,7 @@ class Kernel:
     """A tiled nest, which is one launch unless a `SpatialKernel` holds it. `spans` are the patterns that went into it.
 
     A kernel that `overwrites` a tensor only scatters: what it writes starts as that tensor, in that tensor's memory.
+    Likewise for each tensor that it `accumulates`, to which all its cells add, in any order, beside any other stores.
     """
 
     name: str
@@ -296,6 +298,7 @@ class Kernel:
     spans: tuple[Span, ...] = ()
     overwrites: Tensor | None = None
     grid: Grid = Grid()
+    accumulates: Mapping[Tensor, Tensor] = field(default_factory=dict)  # with what each starts as
 
     def walk(self) -> Iterator[tuple[Stage | Controller, tuple[Controller, ...]]]:
         return self.top.walk()
@@ -323,7 +326,8 @@ class Kernel:
     @property
     def has_own_order(self) -> bool:
         """Whether any of its tiles or stages run out of the order that they are written in."""
-        return self.grid != Grid() or any(stage.timing is not Timing.IN_TURN for stage in self.stages)
+        is_timed = any(stage.timing is not Timing.IN_TURN for stage in self.stages)
+        return self.grid != Grid() or is_timed or bool(self.accumulates)
 
     @property
     def buffers(self) -> dict[Ref, Buffer]:
@@ -340,7 +344,12 @@ class Kernel:
 
     @property
     def reads(self) -> tuple[Tensor, ...]:
-        return (*self.loads, self.overwrites) if self.overwrites else self.loads
+        return (*self.loads, *self.in_place.values())
+
+    @property
+    def in_place(self) -> Mapping[Tensor, Tensor]:
+        """What it writes in the memory of another tensor, with that one."""
+        return {self.writes[0]: self.overwrites} if self.overwrites else self.accumulates
 
     @property
     def writes(self) -> tuple[Tensor, ...]:

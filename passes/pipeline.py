@@ -66,7 +66,7 @@ def run_passes(program: Program, target: Target, options: Options) -> dict[str, 
         require_fit(kernel, target)
         if kernel.has_own_order and not target.ordering:
             message = f"'{target.name}' runs tiles and stages in the order that they are written"
-            raise Error(message, kernel.span, "drop the `grid` line, `early` and `late`")
+            raise Error(message, kernel.span, "drop `grid`, `accumulate`, `early`, `late` and `async`")
     _require_links(program, target)
     for launch in program.launches:
         if isinstance(launch, SpatialKernel) and not target.joins_nests:

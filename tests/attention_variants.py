@@ -1,6 +1,6 @@
 """Variants of attention whose gradients should all come out as FlashAttention's."""
 
-_TEXT = """axis g = 2, s = {queries}, t = {keys}, d = {depth}, e = {width}
+_TEXT = """axis g = {count}, s = {queries}, t = {keys}, d = {depth}, e = {width}
 def f(q: bf16[g, s, d], k: bf16[{heads}t, d], v: bf16[{heads}t, e]{more}) -> bf16[g, s, e]:
     x, back = MM(q, k, d) / sqrt(size(d)), index(s) - index(t)
     {body}
@@ -13,6 +13,8 @@ VARIANTS = {
     "divided last": ("w = exp(x - Reduce(max, x, t))\n    return MM(w, v, t) / sum(w, t)", ""),
     "window and cap": ("return MM(softmax(where((back >= 0) & (back < 70), 5 * tanh(x / 5), -inf), t), v, t)", ""),
     "a bias for each key": (f"return MM(softmax({_CAUSAL} + b, t), v, t)", ", b: f32[g, t]"),
+    "a bias for each pair": ("return MM(softmax(where(back >= 0, x + b, -inf), t), v, t)", ", b: f32[s, t]"),
+    "lengths from data": ("return MM(softmax(where(index(t) <= n * 7, x, -inf), t), v, t)", ", n: i32[g]"),
     "dropout": ("return MM(dropout(masked_softmax(x, back >= 0, t), 0.2, 7, (g, s, t)), v, t)", ""),
     "sinks": (
         f"x = {_CAUSAL}\n    m = max(Reduce(max, x, t), sink)\n    w = exp(x - m)\n"
@@ -23,6 +25,7 @@ VARIANTS = {
 }
 
 
-def variant(name, queries=256, keys=256, depth=64, width=64):
-    (body, more), heads = VARIANTS[name], "" if name == "grouped heads" else "g, "
-    return _TEXT.format(queries=queries, keys=keys, depth=depth, width=width, heads=heads, more=more, body=body)
+def variant(name, queries=256, keys=256, depth=64, width=64, heads=2):
+    (body, more), own = VARIANTS[name], "" if name == "grouped heads" else "g, "
+    sizes = {"queries": queries, "keys": keys, "depth": depth, "width": width, "count": heads}
+    return _TEXT.format(**sizes, heads=own, more=more, body=body)

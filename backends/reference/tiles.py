@@ -33,11 +33,11 @@ def fresh_arrays(kernel: Kernel, tensors: Mapping[Tensor, Array], wanted: Iterab
     wanted += [send.collective.source for send in kernel.sends if send.tensor in wanted]
     sums = (store.tensor for store in kernel.top.stores if store.tensor in wanted and is_long_sum(store))
     residues = {_residues_of(tensor): np.zeros(math.prod(tensor.shape), np.float32) for tensor in sums}
-    if kernel.overwrites:
-        return residues | {tensor: tensors[kernel.overwrites].reshape(tensor.shape) for tensor in wanted}
-    if (size_bytes := sum(tensor.size_bytes for tensor in wanted)) > UNCHECKED_BYTES:
+    updated = {each: tensors[base].reshape(each.shape) for each, base in kernel.in_place.items() if each in wanted}
+    new = [tensor for tensor in wanted if tensor not in updated]
+    if (size_bytes := sum(tensor.size_bytes for tensor in new)) > UNCHECKED_BYTES:
         require_memory(size_bytes, f"kernel '{kernel.name}'", kernel.span)
-    return residues | {tensor: poisoned(tensor.shape, tensor.dtype) for tensor in wanted}
+    return residues | updated | {tensor: poisoned(tensor.shape, tensor.dtype) for tensor in new}
 
 
 def _residues_of(tensor: Tensor) -> Tensor:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 
 from ...ir.schedule import Engine
-from ...ir.target import Limits, Ordering, Peaks, Role, Space, Target, TileRule, Timings
+from ...ir.target import Limits, Ordering, Peaks, Role, Space, Target, TileRule
+from ...ir.timings import Timings
 from ...ir.types import DType
 
 _CACHE = Space("cache", 16 * 2**20, recycled=True)

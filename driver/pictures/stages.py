@@ -63,8 +63,8 @@ def _connect(canvas: Canvas, kernel: Kernel, nodes: Mapping[Stage, str]) -> None
         feed(refs_in(controller.bounds), controller.stages[0], style="dotted", label=labels.label(labels.note("bound")))
     for stage, node in nodes.items():
         stored = [each.tensor for each in stage.statements if isinstance(each, Store)]
-        if stored and kernel.overwrites:
-            canvas.reads(node, [kernel.overwrites], label=labels.label(labels.note("in place", palette.OFF_CHIP)))
+        if bases := [base for tensor, base in kernel.in_place.items() if tensor in stored]:
+            canvas.reads(node, bases, label=labels.label(labels.note("in place", palette.OFF_CHIP)))
         canvas.writes(node, stored)
 
 

@@ -28,8 +28,8 @@ class Owners(dict[Tensor, Tensor]):
         for step in body:
             if isinstance(step, View):
                 self[step.tensor] = self[step.source]
-            elif isinstance(step, Nest | Kernel) and step.overwrites:
-                self[step.writes[0]] = self[step.overwrites]
+            elif isinstance(step, Nest | Kernel) and step.in_place:
+                self.update({tensor: self[source] for tensor, source in step.in_place.items()})
             elif isinstance(step, Loop | SpatialKernel):
                 self._survey(step.body)
             for carry in step.carried if isinstance(step, Loop) else ():
@@ -63,13 +63,13 @@ def may_be_resident(body: Iterable[Step]) -> list[Tensor]:
     """What the steps define, less what a scatter writes or overwrites: only the DRAM's units can combine updates."""
     steps = list(all_steps(body))
     scatters = [step for step in steps if isinstance(step, Kernel) and step.top.scatters]
-    scattered = {tensor for step in scatters for tensor in (*step.writes, step.overwrites)}
+    scattered = {tensor for step in scatters for tensor in (*step.writes, *step.in_place.values())}
     return [tensor for tensor in _defined_by(steps) if tensor not in scattered]
 
 
 def unsafe_overwrites(program: Program) -> dict[Nest | Kernel, Refusal]:
     """The steps that must not overwrite what they say they do."""
-    if not any(isinstance(step, Nest | Kernel) and step.overwrites for step in all_steps(program.body)):
+    if not any(isinstance(step, Nest | Kernel) and step.in_place for step in all_steps(program.body)):
         return {}
     groups = [group for step in all_steps(program.body) for group in _passed_on(step)]
     sources = nx.DiGraph([(tensor, source) for tensor, *others in groups for source in others])
@@ -98,8 +98,10 @@ def _overwrites(body: Sequence[Step], afterwards: set[Tensor]) -> Iterator[tuple
         if isinstance(step, Loop):
             next_trip = set(Loop(step.control, step.over, (), step.body).reads).difference(step.writes)
             yield from _overwrites(step.body, wanted | next_trip | {carry.next for carry in step.carried})
-        elif isinstance(step, Nest | Kernel) and step.overwrites:
-            yield step, step.overwrites, wanted.union(_operands(step))
+        elif isinstance(step, Nest | Kernel):
+            sources = [*step.in_place.values()]
+            for place, source in enumerate(sources):
+                yield step, source, wanted.union(_operands(step), sources[:place])
         wanted.update(step.reads)
 
 

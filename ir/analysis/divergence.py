@@ -45,7 +45,7 @@ def _flows(program: Program) -> Iterator[_Flow]:
                 yield step.writes[0], (read.tensor for read in updates), None
             case Kernel():
                 for store in step.top.stores:
-                    sources = [*_loads_behind(store, step), *([step.overwrites] if step.overwrites else [])]
+                    sources = [*_loads_behind(store, step), *filter(None, [step.in_place.get(store.tensor)])]
                     yield store.tensor, sources, store.side if isinstance(store, Send) else None
             case Collective():
                 yield step.tensor, step.reads, step.side

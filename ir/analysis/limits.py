@@ -66,7 +66,7 @@ def _check_contents(kernel: Kernel, limits: Limits) -> None:
             raise Unsupported(refusal)
         if not is_slice and kernel.top.control is not Control.PARALLEL:
             raise Unsupported("its schedule scatters in order")
-        if not kernel.overwrites:
+        if scatter.tensor not in kernel.in_place:
             raise Unsupported("it scatters into a copy")
     nodes = postorder(value for stage in kernel.stages for value in stage.values)
     operations = {node.op for node in nodes if isinstance(node, Apply) and node.dtype is DType.F32}
@@ -116,9 +116,14 @@ def _check_rows(shapes: TileShapes, limits: Limits) -> None:
         if len(depth) != 1 or any(len(shapes.span(arg)) != 2 or depth[0] not in arg.free for arg in dot.args):
             raise Unsupported("a product is not one matrix by another")
         shapes.apart(shapes.operands(dot)[1], shapes.kernel)
+    for ref, dot in shapes.crossing.items():
+        sides = {(shapes.rows, side) for side in shapes.span(ref)}
+        operands = {tuple(sorted(shapes.span(arg), key=lambda each: each is not shapes.rows)) for arg in dot.args}
+        if len(sides) != 2 or operands != sides or shapes.wide(dot.over) != (shapes.rows,):
+            raise Unsupported(f"'{shapes.kernel.buffers[ref].ref.name}' is no product of two matrices over their rows")
     kernel, vectors = with_vectors_apart(shapes.kernel, shapes)
     for each in vectors:
         shapes.apart(each, kernel)
     states = (state for loop in shapes.kernel.controllers for state in loop.produces)
-    for ref in (*states, *(each.ref for each in shapes.transfers if each.is_store)):
+    for ref in (*states, *(each.ref for each in shapes.transfers if each.is_store and each.ref not in shapes.crossing)):
         shapes.require_rows(shapes.span(ref), shapes.rows)

@@ -14,6 +14,7 @@ from ..schedule import Engine, Kernel, Store
 from ..target import Role, Target
 from ..types import DType
 from ..walk import postorder
+from .crossing import crossing_products
 from .transfers import ends_of
 
 TileOf = Callable[[Index], int]
@@ -40,6 +41,7 @@ class Rows:
             terms[node] = free_in([*node.args, *node.over])
             self._reduced.update(node.over)
         self._dots = {node: indices for node, indices in terms.items() if isinstance(node, Dot)}
+        self._crossing = set(crossing_products(kernel).values())
         self._domains = dict.fromkeys(terms.get(node, node.free) for node in values)
         self._copies, self._loaded = list[_Copy](), set[Expr]()
         for each in (each for stage in kernel.stages if stage.engine is Engine.COPY for each in stage.statements):
@@ -50,7 +52,7 @@ class Rows:
 
     def matrices(self, tile_of: TileOf) -> list[tuple[Index, ...]]:
         """The sides of the tiles that must have the rows: the results of matrix products, or else all with two."""
-        domains = [dot.free for dot in self.products(tile_of)] or self._domains
+        domains = [dot.free for dot in self.products(tile_of) if dot not in self._crossing] or self._domains
         return [sides for each in domains if len(sides := _wide(each, tile_of)) > 1]
 
     def chosen(self, tile_of: TileOf) -> Index | None:
@@ -71,6 +73,7 @@ class Rows:
         is_loaded_across = index not in rigid
         others = (side for dot in products for side in _wide(dot.free, tile_of) if side is not index)
         return (
+            all(index in dot.over for dot in self._crossing),  # the cells of the grid differ in it
             is_kept or (not products and bool(rigid) and is_loaded_across),  # rows that are reduced must meet
             tile_of(index) <= rule.most,  # the threads can hold them
             is_loaded_across,  # the copy engine can load the tiles

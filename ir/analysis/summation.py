@@ -34,7 +34,9 @@ def most_meeting(store: Combine, kernel: Kernel | None = None) -> int:
     """How many of a scatter's updates may go to one element."""
     positions = list(map(Runs(kernel).written_out, store.positions)) if kernel else store.positions
     digits = _told_by(positions, store.indices)
-    return math.prod(_meeting(index, digits[index]) for index in store.indices)
+    ranges = kernel.top.ranges if kernel and store.tensor in kernel.accumulates else ()
+    cells = math.prod(each.trips for each in ranges if each.index not in store.indices)
+    return cells * math.prod(_meeting(index, digits[index]) for index in store.indices)
 
 
 def _told_by(positions: Iterable[Expr], indices: Sequence[Index]) -> dict[Index, list[_Digit]]:

@@ -15,6 +15,7 @@ from ..expr import Apply, Dot, Expr, Index, Reduce, Ref, free_in
 from ..schedule import Assign, Control, Controller, Engine, Kernel, Stage, Store, extents_under
 from ..target import Role, Target
 from ..walk import postorder, refs_in
+from .crossing import crossing_products
 from .rows import Rows
 from .transfers import Transfer, transfers_of
 
@@ -42,7 +43,9 @@ class TileShapes:
         self.tiles = _tiles(kernel)
         self.cut = {each.index for loop in kernel.controllers for each in loop.ranges if each.trips > 1}
         self.transfers = list(transfers_of(kernel, self.tiles, target))
-        self.values = [*postorder(value for stage in kernel.stages for value in stage.values), *kernel.buffers]
+        self.crossing = crossing_products(kernel)  # they are not among the `values`, which are held by the rows
+        values = (*postorder(value for stage in kernel.stages for value in stage.values), *kernel.buffers)
+        self.values = [each for each in values if each not in self.crossing and each not in self.crossing.values()]
         self.products = [node for node in self.values if isinstance(node, Dot) and self.is_matrix_product(node)]
         self.rows = self._rows()
         lanes = () if self.rows else self.tiles.items()

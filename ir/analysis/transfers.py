@@ -11,6 +11,7 @@ from ..graph import Nest
 from ..schedule import Buffer, Combine, Control, Engine, Kernel, Stage, Statement, Store
 from ..target import Target
 from ..types import Tensor
+from .crossing import crossing_products
 from .positions import Runs, row_shift
 from .summation import is_long_sum
 
@@ -79,7 +80,9 @@ def transfers_of(kernel: Kernel, tiles: Mapping[Index, int], target: Target) -> 
                 run, repeats = runs.contiguous(place, along), runs.equal(place.args, along)
                 transfer = replace(transfer, run=run, repeats=repeats, shift=shift)
             if isinstance(each, Combine) and not (each.is_slice and each.op == "replace"):
-                transfer = replace(transfer, atomic=atomic_operation(each, kernel), is_staged=False)
+                transfer = replace(transfer, atomic=atomic_operation(each, kernel))
+                is_block = transfer.atomic == "add" and ref in crossing_products(kernel)  # the copy engine adds it
+                transfer = replace(transfer, is_staged=transfer.is_staged and is_block)
             yield transfer
 
 
@@ -113,6 +116,7 @@ def _transfer(
     is_sliced = tuple(each for each, _ in varying) == dims and all(
         index.axis.size <= size for index, (_, size) in zip(dims, varying, strict=True)
     )
-    is_staged = buffer.space == target.staging.name and len(dims) == 2
+    is_vector = len(dims) == 1 and is_ahead and is_sliced
+    is_staged = buffer.space == target.staging.name and (len(dims) == 2 or is_vector)
     alignment = target.staging.row_alignment_bytes
     return Transfer(ref, tensor, place.args, dims, buffer.slots, is_store, is_staged, is_sliced, is_ahead, alignment)

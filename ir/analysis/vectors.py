@@ -20,12 +20,12 @@ from .tile_shapes import TileShapes
 
 def with_vectors_apart(kernel: Kernel, shapes: TileShapes) -> tuple[Kernel, list[Ref]]:
     """The kernel, and its new buffers."""
-    vectors: list[Ref] = []
+    vectors, products = list[Ref](), {*shapes.products, *shapes.crossing.values()}
 
     def lacks_rows(node: Expr) -> bool:
         if not isinstance(node, Reduce | Dot) or len(span := shapes.span(node)) != 2:
             return False
-        return shapes.rows not in span and bool(shapes.wide(node.over)) and node not in shapes.products
+        return shapes.rows not in span and bool(shapes.wide(node.over)) and node not in products
 
     def stages_for(stage: Stage) -> Iterator[Stage]:
         assigns: list[Assign] = []

@@ -55,7 +55,7 @@ Thing = TypeVar("Thing")
 
 _BY_SYMBOL = {op.symbol: name for name, op in OPS.items() if op.symbol}
 _DTYPES = {dtype.value: dtype for dtype in DType}
-_TIMINGS = {each.value: each for each in (Timing.EARLY, Timing.LATE)}
+_TIMINGS = {each.value: each for each in Timing if each is not Timing.IN_TURN}
 _GRID_SETTINGS = {  # the field of each, and what follows the word
     "persistent": ("is_persistent", "nothing"),
     "coarsen": ("coarsening", "a number"),
@@ -87,7 +87,7 @@ class _Reader:
         self._refs: dict[str, Ref] = {}  # the buffers of the kernel being read
 
     def program(self, tree: Node) -> Program:
-        version, header, *items = tree.children
+        version, header, gradient, *items = tree.children
         inputs, outputs, donated, samples, body = [], [], list[Tensor](), [], []
         for item in items:
             match item.data:
@@ -115,9 +115,8 @@ class _Reader:
         parts = tuple(self._axes.values()), tuple(inputs), tuple(outputs), tuple(body), tuple(samples)
         mesh, span = tuple(self._sides.values()), self._span(header)
         program = Program(name, *parts, after=after, target=target, span=span, donated=tuple(donated), mesh=mesh)
-        return dataclasses.replace(
-            program, version=2 if any(each.has_own_order for each in program.kernels) else int(version)
-        )
+        number = 2 if any(each.has_own_order for each in program.kernels) else int(version)
+        return dataclasses.replace(program, version=number, is_gradient=gradient is not None)
 
     def _side(self, name: Token, devices: Token) -> None:
         if name_of(name) in self._sides or not self._count(devices):
@@ -160,12 +159,15 @@ class _Reader:
             case "nest":
                 return self._nest(first, rest)
             case "kernel":
-                overwrite, grid, body = rest
+                overwrite, accumulations, grid, body = rest
                 source = overwrite and self._tensor(overwrite.children[2])
                 if overwrite:
                     self._declare(overwrite.children[1])
+                lines = [line.children for line in accumulations.children]
+                bases = [self._tensor(base) for _, base in lines]
+                totals = {self._declare(typed)[0]: base for (typed, _), base in zip(lines, bases, strict=True)}
                 top, self._refs = self._controller(body), {}
-                return Kernel(name_of(first), top, (self._span(first),), source, self._grid(grid))
+                return Kernel(name_of(first), top, (self._span(first),), source, self._grid(grid), totals)
             case "spatial_kernel":
                 name, *lines = rest
                 if first == Control.PARALLEL.value:

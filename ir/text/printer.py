@@ -73,9 +73,11 @@ def format_grid(grid: Grid) -> str:
 
 
 def _program(program: Program) -> Iterator[str]:
-    yield f"hrir {program.version}"
+    yield f"hrir {2 if program.is_gradient else program.version}"
     target = f" target {_name(program.target)}" if program.target else ""
     yield f"program {_name(program.name)} after {_name(program.after)}{target}"
+    if program.is_gradient:
+        yield "gradient"
     if program.mesh:
         yield "mesh " + ", ".join(f"{_name(side.name)} = {side.devices}" for side in program.mesh)
     if program.axes:
@@ -128,6 +130,8 @@ def _step(step: Step) -> Iterator[str]:
             yield f"kernel {_name(step.name)}:"
             if step.overwrites:
                 yield f"  overwrite {_declared(step.writes[0])} = {_name(step.overwrites.name)}"
+            for total, base in step.accumulates.items():
+                yield f"  accumulate {_declared(total)} = {_name(base.name)}"
             if settings := format_grid(step.grid):
                 yield f"  grid {settings}"
             yield from _indented(_controller(step.top))

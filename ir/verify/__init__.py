@@ -67,7 +67,7 @@ class _Verifier:
             require(output in written & visible, f"no kernel leaves the output '{output.name}' as declared", span)
         require(set(program.donated) <= set(program.inputs), "only an input can be donated", span)
         for step, refusal in unsafe_overwrites(program).items():
-            raise Invalid(f"'{step.writes[0].name}' cannot be updated in place: {refusal.reason}", step.span)
+            raise Invalid(f"'{[*step.in_place][-1].name}' cannot be updated in place: {refusal.reason}", step.span)
         if program.mesh:
             _agreed(program)
 

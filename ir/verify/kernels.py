@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from ..analysis.crossing import summed_indices
 from ..errors import Span
 from ..expr import Dot, Index, Read, Reduce, Ref, TileEnd
 from ..schedule import Assign, Combine, Control, Controller, Kernel, Send, Stage, Store, Update, engine_for
@@ -30,15 +31,23 @@ class KernelVerifier:
         self._stored: dict[Tensor, tuple[Controller, ...]] = {}  # and the controllers around each store
         self._names: set[str] = set()
         self._is_in_place = False
+        self._summed: dict[Tensor, tuple[Index, ...]] = {}  # what it accumulates, and what each addend sums over
 
     def kernel(self, kernel: Kernel) -> None:
         require(kernel.writes, f"kernel '{kernel.name}' stores nothing", kernel.span)
-        if source := kernel.overwrites:
-            self._is_in_place, (tensor, *_) = True, kernel.writes
+        for tensor, source in kernel.in_place.items():
             require(source in self._tensors, f"'{source.name}' is not available here", kernel.span)
             require(are_alike(tensor, source), f"'{tensor.name}' cannot take the place of '{source.name}'", kernel.span)
-            is_lone = [type(store) for store in kernel.top.stores] == [Combine]
+        if kernel.overwrites:
+            is_lone = [type(store) for store in kernel.top.stores] == [Combine] and not kernel.accumulates
             require(is_lone, "a kernel that overwrites has one scatter, and no other store", kernel.span)
+            self._is_in_place = True
+        for tensor in kernel.accumulates:
+            match [store for store in kernel.top.stores if store.tensor == tensor]:
+                case [Combine(op="add", value=addend)] if tensor.dtype is DType.F32:
+                    self._summed[tensor] = summed_indices(kernel.assignments.get(addend, addend))
+                case _:
+                    raise Invalid(f"'{tensor.name}' must be f32, and have one `scatter add`", kernel.span)
         self._controller(kernel.top, (), filled=set())
         if fault := grid_fault(kernel):
             raise Invalid(fault, kernel.span)
@@ -91,7 +100,8 @@ class KernelVerifier:
     def _bounds(self, controller: Controller, outer: list[Index], filled: set[Ref]) -> None:
         span = controller.span
         skips = any(each.visited for each in controller.ranges)
-        require(not (controller.stores and skips), "a loop that stores must visit every tile", span)
+        stores = any(store.tensor not in self._summed for store in controller.stores)
+        require(not (stores and skips), "a loop that stores must visit every tile", span)
         require(len(controller.ranges) == 1, "only a controller with one range can have bounds", span)
         require(skips or not controller.ranges[0].gap, "a gap lies within a range that is visited", span)
         for bound in controller.bounds:
@@ -104,7 +114,8 @@ class KernelVerifier:
     def _store(self, store: Store, around: tuple[Controller, ...], span: Span | None) -> None:
         name = store.tensor.name
         require(isinstance(store.value, Ref), "a store copies a buffer", span)
-        repeats = [index for index in _bound_by(around) if index not in store.indices and index.axis.size != 1]
+        own = (*store.indices, *self._summed.get(store.tensor, ()))
+        repeats = [index for index in _bound_by(around) if index not in own and index.axis.size != 1]
         require(not repeats, f"'{name}' is stored in a loop over an axis it lacks", span)
         if isinstance(store, Send):
             check_collective(store.collective, span)
@@ -119,6 +130,8 @@ class KernelVerifier:
         require(
             all(isinstance(each, Index | Ref) for each in store.positions), "a position is an index or a buffer", span
         )
+        if store.tensor in self._summed:
+            return
         shared = [each for each in around if each in self._stored.get(store.tensor, ())]
         is_after = bool(shared) and shared[-1].control is Control.SEQUENTIAL and not _bound_by(shared)
         require(

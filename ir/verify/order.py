@@ -29,6 +29,8 @@ def grid_fault(kernel: Kernel) -> str | None:
 def pipeline_fault(loop: Controller) -> tuple[Stage, str] | None:
     """The first stage that cannot run out of its turn, and why."""
     stages = [child for child in loop.body if isinstance(child, Stage)]
+    if loop.timed(Timing.ASYNC):
+        return next(_async_faults(loop, stages), None)
     for stage in (each for each in stages if each.timing is not Timing.IN_TURN):
         if loop.control is not Control.METAPIPE or len(loop.ranges) != 1 or len(stages) < len(loop.body) or loop.stores:
             return stage, "only a `metapipe` over one index, with no inner loop and no store, can be pipelined"
@@ -40,6 +42,21 @@ def pipeline_fault(loop: Controller) -> tuple[Stage, str] | None:
         for state in _ordered_states(loop):
             return stage, f"a pipelined loop takes its last tile first, and '{state.name}' depends on the order"
     return None
+
+
+def _async_faults(loop: Controller, stages: list[Stage]) -> Iterator[tuple[Stage, str]]:
+    starts = {each.ref: each.initial for each in loop.states}
+    for stage in (each for each in stages if each.timing is not Timing.IN_TURN):
+        if loop.control is not Control.METAPIPE or len(stages) < len(loop.body) or stage.timing is not Timing.ASYNC:
+            yield stage, "`async` stages belong in a `metapipe` with no inner loop, and with none `early` or `late`"
+        match stage.statements:
+            case (Assign(_, Dot() | Apply("strict", (Dot(),))),):
+                pass
+            case (Update(state, Apply("add", (old, Dot()))),) if old is state and starts[state] is Const(0.0):
+                if any(state in other.consumes for other in stages if other is not stage):
+                    yield stage, f"another stage reads '{state.name}', which would not be ready"
+            case _:
+                yield stage, "an `async` stage fills a buffer with a plain product, or adds one to a state that starts at 0"
 
 
 def _ordered_states(loop: Controller) -> Iterator[Ref]:

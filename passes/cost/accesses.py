@@ -128,8 +128,10 @@ class Access:
 
     def is_bulk(self, tiles: Tiles, rows: Axis | None) -> bool:
         """Whether the copy engine can move it."""
-        if not self.is_staged or self.is_scatter or len(sides := self.sides(tiles)) != 2:
+        if not self.is_staged or self.is_scatter or not (sides := self.sides(tiles)):
             return False
+        if len(sides) != 2:
+            return len(sides) == 1 and self.is_ahead and self.is_slice(tiles)
         if sides[-1].axis == rows and not (self.is_store or can_be_turned(self.place.tensor.dtype)):
             return False
         run_bytes = self.run(tiles) * self.place.tensor.dtype.size_bytes

@@ -6,7 +6,8 @@ import math
 from collections.abc import Iterable
 
 from ...ir.expr import Dot, Expr, free_in
-from ...ir.target import Role, Timings
+from ...ir.target import Role
+from ...ir.timings import Timings
 from ...ir.types import Axis
 from .accesses import PATCH
 from .census import Census, Loops, Meeting, Merge
@@ -46,6 +47,7 @@ class Block:
             self.flops += self._flops(dot) * trips(loops)
         for each in meetings:
             self._add_meeting(each)
+        self.waits += timings.meeting_seconds * sum(map(trips, census.exchanges))
         self._add_accesses(operands={arg for dot in matrices for arg in dot.args})
 
     def elements(self, axes: tuple[Axis, ...]) -> int:

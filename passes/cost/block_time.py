@@ -12,7 +12,8 @@ import math
 from typing import NamedTuple
 
 from ...ir.schedule import Controller, Kernel
-from ...ir.target import Target, Timings
+from ...ir.target import Target
+from ...ir.timings import Timings
 from ...ir.types import Axis
 from .block import Block
 from .census import Census, Loops

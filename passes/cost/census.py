@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ...ir.analysis.crossing import crossing_products
 from ...ir.analysis.positions import Runs
 from ...ir.analysis.precision import may_use_rough_functions
 from ...ir.analysis.rows import Rows
@@ -71,6 +72,8 @@ class Census:
         buffers, stored = kernel.buffers, {each.value for each in kernel.top.stores}
         self.shapes = {axes_of(ref.indices) for ref in buffers}
         self.kept = {buffer.ref for buffer in buffers.values() if buffer.space == target.local.name} - stored
+        self._exchanged = {arg for dot in crossing_products(kernel).values() for arg in dot.args}
+        self.exchanges: list[Loops] = []  # at each of which the warpgroups give each other their rows of an operand
         self.accesses = list(accesses_of(kernel, self._runs, target))
         self.instructions = defaultdict[Operation, float](float)
         self.products: list[tuple[Dot, Loops]] = []
@@ -106,7 +109,9 @@ class Census:
         self.meetings += [Meeting.of(node, loops) for node in nodes if isinstance(node, Reduce)]
         for ref in stage.produces:
             self.instructions[Operation(axes_of(ref.indices), loops)] += narrowing(ref.stored)
-            if ref not in self.kept and ref not in stored:  # an operand, which threads write to the staging memory
+            if ref in self._exchanged:
+                self.exchanges.append(loops)
+            elif ref not in self.kept and ref not in stored:  # an operand, which threads write to the staging memory
                 self.instructions[Operation(axes_of(ref.indices), loops)] += 2
                 self.meetings += [Meeting((), (), loops)] * 2
         if stage.engine is Engine.VECTOR:

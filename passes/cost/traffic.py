@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ...ir.analysis.transfers import WARP
 from ...ir.expr import Index
 from ...ir.schedule import Range
-from ...ir.target import Timings
+from ...ir.timings import Timings
 from .accesses import LINE_BYTES, SECTOR_BYTES, Access
 from .kernel_time import Tiles, all_trips, axes_of
 from .layout import Layout
@@ -68,9 +68,12 @@ class Traffic:
         if not access.is_bulk(tiles, self.layout.rows):
             (self._add_store if access.is_store else self._add_load)(access, trips)
             return
+        if len(sides) == 1:
+            return  # beside the matrices, a vector counts for nothing
         height, width = (tiles[axis] for axis in sides)
         is_lined_up = math.gcd(width, sides[-1].size) * size % LINE_BYTES == 0
         self.bulk_bytes += height * (width * size + (not is_lined_up) * self.timings.ragged_row_bytes) * times
+        self.merging_seconds += bool(access.combines) * height * width * size * times / SECTOR_BYTES * self.timings.atomic_sector_seconds
         padded = math.prod(max(self.layout.extents[axis], _NARROWEST_SIDE) for axis in sides)
         self.padding_bytes += (padded - height * width) * size * times * (not access.is_store)
 

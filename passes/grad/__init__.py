@@ -40,6 +40,7 @@ def differentiate(program: Program, wrt: Sequence[Tensor]) -> Differentiated:
         (*body,),
         program.samples,
         span=program.span,
+        is_gradient=True,
         source=program,
         wrt=(*wrt,),
     )

@@ -76,7 +76,8 @@ class Checkpoints:
         steps = live_steps(found.backward, {*found.gradients})
         body = live_steps([*views, *self._repaired([*self._recomputed(steps), *steps])], {*found.gradients})
         inputs = (*program.inputs, *(self.forward.outputs[each] for each in self.kept), *found.seeds)
-        return Program(f"{program.name}_grad", found.axes, inputs, found.gradients, (*body,), span=program.span)
+        name = f"{program.name}_grad"
+        return Program(name, found.axes, inputs, found.gradients, (*body,), span=program.span, is_gradient=True)
 
     @property
     def decisions(self) -> Iterator[Decision]:

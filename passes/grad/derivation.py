@@ -10,6 +10,7 @@ from ...ir.program import Program, Step, View
 from ...ir.types import Axis, Names, Tensor
 from .cotangents import Cotangent
 from .late_division import with_late_divisions
+from .late_scaling import with_late_scaling
 from .products import with_cheaper_products
 from .regions import pull_back
 from .sweep import Sweep
@@ -54,6 +55,7 @@ def derive(program: Program, wrt: Sequence[Tensor], of: Collection[Tensor]) -> D
             tape.store(gradient, total, program.span)
 
     with_cheaper_products(backward := tape.inner(), forward, tape.steps[len(forward) :])
+    forward = with_late_scaling(tape, forward)
     results = tuple(map(copies.__getitem__, program.outputs))
     return Derivation(tuple(tape.axes), forward, results, (*seeds.values(),), backward.steps, (*gradients,))
 

@@ -5,7 +5,9 @@
 before:  y = MM(p, v, j);  d_p = MM(d_y, v, d);  t = sum(p * d_p, j)            a sweep, with a product in it
 after:   y = MM(p, v, j);                        t = sum(d_y * y, d)            one short row
 
-*Masks.* An operand that a mask of -inf has made 0 gets that mask, so that `tile` can skip the tiles which it shuts out.
+*Masks.* An operand or a term that a mask of -inf has made 0 gets that mask, so that `tile` can skip the tiles which it shuts out.
+
+*Scales.* A constant factor of an operand that is larger than the product is applied to the product instead.
 """
 
 from __future__ import annotations
@@ -14,15 +16,21 @@ import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from ...ir.analysis.crossing import summed_indices
 from ...ir.errors import Span
-from ...ir.expr import Dot, Expr, Read, Reduce, apply, apply_all, positions_in
+from ...ir.expr import Apply, Const, Dot, Expr, Read, Reduce, apply, apply_all, positions_in
 from ...ir.graph import Definition, Nest
 from ...ir.program import Step, is_plain_nest
 from ...ir.types import DType
+from ...ir.walk import with_args
+from ..algebra.scales import scaled
 from .cotangents import ZERO
 from .factors import Homes, conjuncts, factors_of, homes_in, mask_under, written_out
 from .primitives import operation_of
 from .tape import Tape
+
+_WIDE_RANGE = DType.BF16, DType.F32
+_MOST_DEPTH, _MOST_SCALE = 8, 2.0**16  # limits on the work, and on what an operand loses of its range
 
 
 def with_cheaper_products(tape: Tape, forward: list[Step], backward: list[Step]) -> None:
@@ -32,20 +40,65 @@ def with_cheaper_products(tape: Tape, forward: list[Step], backward: list[Step])
     for each in homes_in(forward).values():
         for operand in each.body.args if isinstance(each.body, Dot) else ():
             products[operand].append(each)
+    scales = _Scales(tape, homes)
     for step in backward:
         if is_plain_nest(step):
             (old,) = step.definitions
             if isinstance(old.body, Dot):
-                operands = tuple(_masked(tape, each, old.body, old.span, homes) for each in old.body.args)
-                body: Expr = Dot(old.body.precision, old.body.over, operands)
+                operands = tuple(_masked(tape, each, old.body.precision, old.span, homes) for each in old.body.args)
+                body = scales.applied_late(Dot(old.body.precision, old.body.over, operands), old)
             else:
                 body = next(_reassociated(tape, old, homes, products), old.body)
+            if body is old.body and isinstance(body, Reduce) and summed_indices(body):
+                body = with_args(body, [_masked(tape, body.args[0], DType.F32, old.span, homes)])
             step = Nest(step.name, (dataclasses.replace(old, body=body),))
         tape.steps.append(step)
 
 
-def _masked(tape: Tape, operand: Expr, product: Dot, span: Span | None, homes: Homes) -> Expr:
-    factors = factors_of(operand, homes, product.precision)
+class _Scales:
+    """Takes constant factors out of the operands of products. In f16, one may be what keeps an operand in range."""
+
+    def __init__(self, tape: Tape, homes: Homes) -> None:
+        self._tape, self._homes = tape, homes
+        self._known: dict[Expr, tuple[Expr, float]] = {}
+
+    def applied_late(self, dot: Dot, product: Definition) -> Expr:
+        place = max(range(2), key=lambda each: positions_in(dot.args[each].free))
+        if dot.precision not in _WIDE_RANGE or positions_in(dot.args[place].free) <= positions_in(dot.free):
+            return dot
+        args = list(dot.args)
+        args[place], scale = self._parted(args[place], _MOST_DEPTH)
+        if scale == 1:
+            return with_args(dot, args)
+        name = f"{product.tensor.name}_unscaled"
+        unscaled = self._tape.pattern(name, DType.F32, with_args(dot, args), product.indices, product.span)
+        return apply("mul", unscaled, Const(scale))
+
+    def _parted(self, node: Expr, depth: int) -> tuple[Expr, float]:
+        """The value without a scale, and that scale. It looks through so many patterns."""
+        if found := scaled(node):
+            value, scale = self._parted(found[1], depth)
+            scale *= found[2].value ** (1 if found[0] == "mul" else -1)
+            return (value, scale) if 1 / _MOST_SCALE < scale < _MOST_SCALE else (node, 1)
+        match node:
+            case Apply("where", (mask, inner, Const(0.0))):
+                value, scale = self._parted(inner, depth)
+                return apply("where", mask, value, ZERO), scale
+            case Apply("mul", (cotangent, slope)):
+                value, scale = self._parted(cotangent, depth)
+                return apply("mul", value, slope), scale
+            case Read(tensor) if depth and tensor.dtype in _WIDE_RANGE and tensor in self._homes:
+                if node not in self._known:
+                    value, scale = self._parted(old := written_out(node, self._homes), depth - 1)
+                    name, span = f"{tensor.name}_unscaled", self._homes[tensor].span
+                    value = node if value is old else self._tape.pattern(name, tensor.dtype, value, node.free, span)
+                    self._known[node] = value, scale
+                return self._known[node]
+        return node, 1
+
+
+def _masked(tape: Tape, operand: Expr, precision: DType, span: Span | None, homes: Homes) -> Expr:
+    factors = factors_of(operand, homes, precision)
     found = filter(None, (mask_under(each, homes) for each in factors.above))
     masks = [mask for mask in found if not factors.masks.keys() >= {*conjuncts(mask, homes)}]
     if not (masks and isinstance(operand, Read)):

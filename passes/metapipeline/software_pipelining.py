@@ -3,7 +3,7 @@
 before:  for t:   scores(t);  wait;  softmax(t);  mix(t);  wait
 after:   for t:   scores(t) early;  mix(t - 1) late;  wait for scores;  softmax(t);  wait for mix
 `ir/verify/order.py` says which stages may be early or late. Each that is holds a tile for longer, so the choice is
-the most of them that have room.
+the most of them that have room. Failing that, all are `async`: each starts in its turn, and the worker goes on.
 """
 
 from __future__ import annotations
@@ -40,12 +40,25 @@ def pipelined(kernel: Kernel, target: Target) -> tuple[Kernel, list[Decision]]:
             rejected[choice] = (
                 f"a row's tiles would take {needed:,} bytes of '{target.local.name}', and {room:,} are free"
             )
+        if eager := _asynchronous(loop, shapes):
+            choice = f"the products of the loop over '{loop.ranges[-1].index}' are waited for only when needed"
+            decisions.append(on_order(kernel.name, choice, "that takes no more room", *rejected.items()))
+            return eager
         if rejected:
             choice = f"the stages of the loop over '{loop.ranges[0].index}' run in turn"
             decisions.append(on_order(kernel.name, choice, "no other order will do", *rejected.items()))
         return loop
 
     return kernel.rebuilt(changed), decisions
+
+
+def _asynchronous(loop: Controller, shapes: TileShapes) -> Controller | None:
+    """If its products feed each other, and can all be left running."""
+    products = [each for each in loop.body if isinstance(each, Stage) and shapes.product_in(each.values[0])]
+    body = (dataclasses.replace(each, timing=Timing.ASYNC) if isinstance(each, Stage) and each in products else each for each in loop.body)
+    eager = dataclasses.replace(loop, body=tuple(body))
+    is_chained = {type(each.statements[0]) for each in products} == {Assign, Update}
+    return eager if is_chained and not pipeline_fault(eager) and not shapes.unready_operand(loop) else None
 
 
 def _most_first(loop: Controller, shapes: TileShapes) -> Iterator[Controller]:

@@ -43,7 +43,7 @@ def overlapped(kernel: Kernel, target: Target, slots: int | None, spare: int = 0
         is_in_turn = target.has_stage_workers or (target.loads_ahead and target.parallel_units == 1)
         if loop.control is not Control.SEQUENTIAL and not is_in_turn:
             return feed(loop) if loop.control is Control.PARALLEL and target.loads_ahead else loop
-        if loop.scatters and len(loop.stores) > 1:
+        if loop.scatters and len(loop.stores) > 1 and not kernel.accumulates:
             return loop  # the updates wait for the whole of their base
         body = with_workers(loop)
         depths = _depths(body)

@@ -33,6 +33,7 @@ from .inlining import Formulas
 from .packing import Packing, cheapest_packing
 from .scatters import in_any_order, tile_scatter
 from .sending import can_send, relay, sending
+from .siblings import with_siblings_merged
 from .split_reduction import split_sweep
 
 
@@ -59,11 +60,15 @@ class _Tiling:
         self._other_names = Names((*(axis.name for axis in program.axes), *(nest.name for nest in program.nests)))
         self._steps: list[Step] = []
         self._may_overlap = options.overlap and options.fuse
+        self._may_merge = program.is_gradient and options.fuse and target.timings is not None
         self._collectives: list[Collective] = []  # of the region, that may become stages of its kernels
         self._merged: dict[tuple[Axis, ...], Axis] = {}
 
     def region(self, steps: list[Step], results: set[Tensor]) -> list[Step]:
         self._steps = []
+        if self._may_merge:
+            steps, decisions = with_siblings_merged(steps, self._target, self._names, self._other_names, self._fits)
+            self.decisions += decisions
         readers = Counter([*results, *(tensor for step in steps for tensor in step.reads)])
         self._collectives = [step for step in steps if isinstance(step, Collective) and self._may_overlap]
         for step in steps:
@@ -78,6 +83,10 @@ class _Tiling:
             else:
                 self._steps.append(step)
         return self._steps
+
+    def _fits(self, nest: Nest) -> bool:
+        is_free = not (self._options.tile or self._options.buffers)
+        return is_free or not self._cheapest(nest, {}, (), is_alone=True).estimate.falls_back
 
     def _send(self, collective: Collective, is_read_again: bool) -> None:
         for place, step in enumerate(self._steps if self._may_overlap else ()):

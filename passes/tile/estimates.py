@@ -80,6 +80,9 @@ def cheapest_layout(
     with the nest's short reductions written out.
     """
 
+    if formulas.partials:  # its grid is settled
+        is_alone = may_unroll = False
+
     def tiled(formulas: Formulas, roles: Roles) -> Tiled:
         sizer = Sizer(formulas, roles, target, options, taken, link_bytes)
         return Tiled(sizer, sizer.choose(target), target, may_split=is_alone and options.fuse)

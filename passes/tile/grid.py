@@ -27,28 +27,11 @@ def with_ordered_grids(program: Program, target: Target) -> Program:
 
     def ordered(kernel: Kernel) -> tuple[Kernel, list[Decision]]:
         shapes = shapes_of(kernel, target) if kernel.top.control is Control.PARALLEL and kernel.grid == Grid() else None
-        if shapes is None:
-            return kernel, []
-        steps = list(_refinements(shapes, ordering))
-        kernel, decisions = _with_sharers_together(shapes, ordering)
-        decisions += (on_order(kernel.name, choice, why) for _, choice, why in steps)
-        return dataclasses.replace(kernel, grid=steps[-1][0] if steps else kernel.grid), decisions
+        steps = list(_refinements(shapes, ordering)) if shapes else []
+        grid = steps[-1][0] if steps else kernel.grid
+        return dataclasses.replace(kernel, grid=grid), [on_order(kernel.name, choice, why) for _, choice, why in steps]
 
     return dataclasses.replace(map_kernels(program, ordered), version=2)
-
-
-def _with_sharers_together(shapes: TileShapes, ordering: Ordering) -> tuple[Kernel, list[Decision]]:
-    """One-sided tiles that load the same part of an array run back to back, if the cache could not keep it for them."""
-    kernel, top = shapes.kernel, shapes.kernel.top
-    loads = (each for each in shapes.transfers if not (each.is_store or shapes.rows))
-    large = [each for each in loads if each.tensor.size_bytes > ordering.cache_bytes // 2]
-    sharers = [each for each in top.ranges if each.trips > 1 and all(each.index not in e.ref.indices for e in large)]
-    ranges = tuple(sorted(top.ranges, key=sharers.__contains__))
-    if [each for each in ranges if each.trips > 1] == [each for each in top.ranges if each.trips > 1]:
-        return kernel, []
-    choice, reason = f"the tiles along '{ranges[-1].index}' run back to back", f"they share '{large[0].tensor.name}'"
-    reordered = dataclasses.replace(kernel, top=dataclasses.replace(top, ranges=ranges))
-    return reordered, [on_order(kernel.name, choice, f"{reason}, which the cache could not keep")]
 
 
 def _refinements(shapes: TileShapes, ordering: Ordering) -> Iterator[tuple[Grid, str, str]]:

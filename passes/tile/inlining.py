@@ -8,11 +8,12 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 
 from ...ir.analysis.limits import is_atomic
 from ...ir.errors import Span
 from ...ir.expr import Apply, Const, Dot, Expr, Index, Read, Reduce, Reduction, apply, free_in, positions_in, reduce
-from ...ir.graph import Nest
+from ...ir.graph import Definition, Nest
 from ...ir.program import View
 from ...ir.target import Target
 from ...ir.types import Axis, DType, Names, Tensor
@@ -23,6 +24,19 @@ from ..cost.kernel_time import axes_of
 from ..simplify.identities import simplified
 from .flattening import Flattening
 from .views import MergedAxis, Views
+
+
+@dataclass(frozen=True, eq=False)
+class Partial(Definition):
+    """A sum to which each cell of a `grid` adds its part. It starts as `base`.
+
+    The first of its `indices` are those of the parts that meet, and the last those of the tensor. The grid's last
+    index is the tiles' rows: a body that sums over that covers only the cell's own tile.
+    """
+
+    base: Tensor = field(kw_only=True)
+    grid: tuple[Index, ...] = field(kw_only=True)
+    has_sweep: bool = field(kw_only=True)  # whether it sums over more than the grid
 
 
 class Formulas:
@@ -69,6 +83,10 @@ class Formulas:
         self.strict_axes = {index.axis for node in marked if isinstance(node, Dot) for index in node.over}
 
     @property
+    def partials(self) -> list[Partial]:
+        return [each for each in self.results if isinstance(each, Partial)]
+
+    @property
     def axes(self) -> list[Axis]:
         indices: list[Index] = [index for result in self.results for index in result.indices]
         indices += [index for reduction in self.reductions for index in reduction.over]
@@ -86,12 +104,12 @@ class Formulas:
     def flattenings(self) -> Iterator[Formulas]:
         """With one index for those of the results, or for those that are reduced if they are more.
 
-        And with one for just the last of them, which every array has all or none of, and so needs no division.
+        Elementwise work may also have one for just the last of them, which each array has all or none of.
         """
         reads, whole = [node for node in self.nodes if isinstance(node, Read)], self._to_flatten()
         reread = {tensor for tensor, count in Counter(each.tensor for each in reads).items() if count > 1}
         runs = [tuple(run) for _, run in itertools.groupby(whole, key=lambda i: [i in each.free for each in reads])]
-        for parts in [whole, runs[-1]] if runs[1:] and whole == self.results[0].indices else [whole]:
+        for parts in [whole, runs[-1]] if runs[1:] and not self.reductions else [whole]:
             if sum(each.axis.size > 1 for each in parts) > 1 and (flat := self._merged_index(parts)):
                 other = self._under(Flattening(parts, flat, self._views, reread))
                 other.flat = flat

@@ -121,6 +121,8 @@ def _rows(formulas: Formulas, dots: list[Dot]) -> list[Index | None]:
     The result's last index comes second, since the result must then be turned: if the same operands have it, or if the
     usual rows share their operand with an index that is reduced later, and that could then be the columns.
     """
+    if formulas.partials:
+        return [formulas.partials[0].grid[-1]]
     result = max(formulas.results, key=lambda each: len(each.indices))
 
     def is_one_sided(index: Index, dot: Dot) -> bool:

@@ -111,9 +111,9 @@ class Sizer:
         nest = self.formulas.nest
         grid = StageCutter(loops, self._target, self._is_staged, self._has_products).controller(loops.grid)
         spans = tuple(each.span for each in nest.definitions if each.span)
-        return skip_tiles(
-            Kernel(nest.name, grid, spans, overwrites=nest.overwrites), self._target, loops.witnesses, loops.residues
-        )
+        bases = {each.tensor: each.base for each in self.formulas.partials}
+        kernel = Kernel(nest.name, grid, spans, overwrites=nest.overwrites, accumulates=bases)
+        return skip_tiles(kernel, self._target, loops.witnesses, loops.residues)
 
     def _search(self, target: Target, slots: int | None, keep_rules: bool, is_split: bool) -> Choice:
         """Few choices have long sweeps, so their residues are counted only if they would spoil the best choice."""
@@ -161,17 +161,22 @@ class Sizer:
     def _is_staged(self, ref: Ref, is_loaded: bool, is_stored: bool) -> bool:
         """A matrix that is loaded or stored, or a computed operand without the rows, which all the units need."""
         roles = [self._roles.get(index.axis, {Role.BATCH}) for index in ref.indices]
-        if sum(Role.BATCH not in each for each in roles) < 2:
-            return False
+        if len(sides := [each for each in roles if Role.BATCH not in each]) < 2:
+            # Two accumulators leave no registers in which a sweep's vectors could wait for their turn.
+            is_swept = sides == [{Role.COLUMNS, Role.DEPTH}] and is_loaded and ref.stored is DType.F32
+            return is_swept and self._products > 2 and self._target.timings is not None and self._is_aligned(ref)
+        if self.formulas.partials and is_stored:  # the staging memory is kept for the sums that leave on every trip
+            return not any(Role.ROWS in each for each in roles)
         if self._has_products:
             return is_loaded or is_stored or (ref.stored.is_narrow and not any(Role.ROWS in each for each in roles))
         if self._target.timings is None or (is_stored and self.formulas.nest.scatter):
             return False
         if is_loaded and Role.ROWS in roles[-1] and ref.indices[-1].axis not in self._reduced and self._reduced:
             return False  # threads load it turned, so that each reduces a few columns on its own
-        width = ref.indices[-1].axis.size
-        is_aligned = width * ref.stored.size_bytes % self._target.staging.row_alignment_bytes == 0
-        return (is_loaded and is_aligned) or (is_stored and (is_aligned or width >= WARP))
+        return (is_loaded or is_stored) if self._is_aligned(ref) else is_stored and ref.indices[-1].axis.size >= WARP
+
+    def _is_aligned(self, ref: Ref) -> bool:
+        return ref.indices[-1].axis.size * ref.stored.size_bytes % self._target.staging.row_alignment_bytes == 0
 
     def _is_split(self, dot: Dot) -> bool:
         limits, axes = self._target.limits, (index.axis for index in (*dot.free, *dot.over))

@@ -71,6 +71,8 @@ class _Skipper:
         flat = replace((value for stage in stages for value in stage.values), formulas)
         statements = (each for stage in stages for each in stage.statements if isinstance(each, Update))
         updates = {each.target: flat[each.value] for each in statements if each.target not in self._zeros}
+        addends = (each.value for each in loop.stores if isinstance(each.value, Ref))
+        updates |= {ref: apply("add", ref, flat[ref]) for ref in addends}  # as if each went to a state
         inner = {
             buffer.ref
             for node, _ in loop.walk()

@@ -52,11 +52,13 @@ class StageCutter:
         loaded = {each.target for each in statements if _is_copy(each) and not isinstance(each, Store)}
 
         def space(ref: Ref) -> str:
-            is_staged = self._is_staged(ref, ref in loaded, ref in stored)
+            is_staged = ref in self._loops.exchanged or self._is_staged(ref, ref in loaded, ref in stored)
             return (self._target.staging if is_staged else self._target.local).name
 
         states = tuple(Buffer(ref, space(ref), initial=initial) for ref, initial in block.states.items())
-        buffers = tuple(Buffer(each.target, space(each.target)) for each in statements if isinstance(each, Assign))
+        filled = (each.target for each in statements if isinstance(each, Assign))
+        # With two slots, one worker can hand over its next operand while another still reads the last.
+        buffers = tuple(Buffer(ref, space(ref), 1 + (ref in self._loops.exchanged and bool(states))) for ref in filled)
         return Controller(block.control, tuple(Range(index, 1) for index in block.indices), states, buffers, body)
 
     def _passes(self, run: list[Statement]) -> list[list[Statement]]:

@@ -48,9 +48,7 @@ class _Emitter:
 
     def kernel(self, kernel: Kernel) -> dict[Tensor, Array]:
         results = {each.name: self.packed(jnp.zeros(each.shape, each.dtype.numpy)) for each in kernel.writes}
-        if kernel.overwrites:
-            (tensor,) = kernel.writes
-            results = {tensor.name: self.operands[kernel.overwrites].reshape(tensor.shape)}
+        results |= {each.name: self.operands[base].reshape(each.shape) for each, base in kernel.in_place.items()}
         self._controller(kernel.top, {}, {}, results)
         return {tensor: self.unpacked(results[tensor.name], tensor) for tensor in kernel.writes}
 

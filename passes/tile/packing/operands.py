@@ -41,10 +41,10 @@ def possible_packs(nest: Nest, target: Target, names: Names, merged_axis: Merged
         for operand, partner in (dot.args, dot.args[::-1]):
             if isinstance(operand, Read) and dot.is_matrix and len(operand.free) == len(operand.args):
                 uses.setdefault(operand.tensor, []).append((dot, operand, partner))
-    for tensor, ((dot, read, partner), *others) in uses.items():
+    for tensor, ((dot, read, partner), *_) in uses.items():
         cone = _cone(tensor, made)
-        is_alike = all((one.precision, is_bf16(its)) == (dot.precision, is_bf16(partner)) for one, _, its in others)
-        if is_alike and tensor.size_bytes <= room and not any(each.reduces or each.stored for each in cone):
+        kinds = {(one.precision, one.precision.is_narrow or is_bf16(its)) for one, _, its in uses[tensor]}
+        if len(kinds) == 1 and tensor.size_bytes <= room and not any(each.reduces or each.stored for each in cone):
             summed = [place for place, position in enumerate(read.args) if position in dot.over]
             pack = _pack(read, cone, dot, partner, summed, target, names, merged_axis)
             is_ready = not cone and pack.order == sorted(pack.order) and pack.terms[0].dtype is tensor.dtype

@@ -111,8 +111,7 @@ def test_and_so_they_do_without_copies_when_all_arrive_at_once(tokens, width, ti
     monkeypatch.setattr(sizer, "descend", lambda sizes, _: {a: min(tile, max(each)) for a, each in sizes.items()})
     text = scatter(by("add"), "f32", tokens, width)
     arrays = [np.zeros((37, width), np.float32), np.full((tokens, width), 0.1, np.float32), np.ones(tokens, np.int32)]
-    bound = tokens**0.5 * 2**-23 * (2 if width >= 64 else 1)  # there, only every other warp sees the sum
-    np.testing.assert_allclose(np.asarray(run_generated(text, arrays))[1], tokens / 10, rtol=bound)
+    np.testing.assert_allclose(np.asarray(run_generated(text, arrays))[1], tokens / 10, rtol=tokens**0.5 * 2**-23)
 
 
 @lowers

@@ -30,8 +30,8 @@ def generate(launch: Launch, plans: list[Plan], try_out: bool) -> Emitted | Refu
     """To `try_out` the kernel meets any limit that only the device's compiler knows, while we can still fall back."""
     nests = nests_of(launch)
     loads = [tensor for nest in nests for tensor in nest.loads]
-    updated = {nest.writes[0]: nest.overwrites for nest in nests if nest.overwrites}
-    written = [tensor for nest in nests if not nest.overwrites for tensor in nest.writes]
+    updated = {tensor: base for nest in nests for tensor, base in nest.in_place.items()}
+    written = [tensor for nest in nests for tensor in nest.writes if tensor not in updated]
     # Unless it is inlined, XLA aborts where the interpreter runs a kernel that has no operands.
     call = jax.jit(functools.partial(_call, launch.name, plans, [*loads, *updated], written), inline=True)
     types = _array_types(loads, plans), _array_types(updated, plans)

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import functools
-from typing import Any
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith
 from jaxlib.mlir.dialects import llvm
 
 from .....ir.analysis.summation import most_plain_terms
-from .....ir.analysis.transfers import WARP
 from ....evaluator import Array
 from ...common.scalars import OPERATIONS
-from .ptx import single
 
 # For what the memory cannot do, a thread tries until nobody has changed the element in between.
 _INSTRUCTIONS = {"add": "add.rn", "mul": "mul.rn", "max": "max.NaN", "min": "min.NaN"}
@@ -60,21 +59,6 @@ shr.u32 bits, dice, 15;
 xor.b32 dice, dice, bits;
 mul.lo.u32 dice, dice, 0x85EBCA6B;"""
 
-# The share is at most a half. So every other warp may add without seeing the sum, which saves the cache an answer,
-# while the rest correct twice as often. Lanes cannot take such turns: all that see would arrive after all that do not.
-_IN_TURNS = """.reg .b32 coin, warp;
-.reg .pred is_unseen;
-mov.u32 coin, %ctaid.x;
-mad.lo.u32 coin, coin, 0x9E3779B1, {salt};
-mul.lo.u32 coin, coin, coin;
-mov.u32 warp, %tid.x;
-shr.u32 warp, warp, 5;
-mad.lo.u32 coin, warp, 0x80000000, coin;
-setp.lt.s32 is_unseen, coin, 0;
-@is_unseen {addition}
-@is_unseen bra done;"""
-_MOST_MEETING_LANES = 2  # of a warp that takes turns: the errors of their terms are not independent
-
 # By the time that a last place arrives, the sum may have outgrown it. So it is dithered in its turn, by what is left of
 # the dice.
 _DITHER = """{{
@@ -83,7 +67,7 @@ _DITHER = """{{
 mov.f32 term, {value};
 mad.lo.u32 dice, dice, 0x2C9277B5, 0xAC564B05;
 cvt.rn.f32.u32 chance, dice;
-mul.rn.f32 chance, chance, {scale};
+mul.rn.f32 chance, chance, 0f2F800000;
 again:
 add.rn.f32 sum, {old}, term;
 sub.rn.f32 lost, sum, {old};
@@ -106,24 +90,21 @@ settled:
 }}"""
 
 
-def combine(op: str, pointer: Any, run: list[Any], row_length: int, salt: int) -> None:
-    """The values are neighbours, in a row that has so many different places. `salt` tells a thread's runs apart."""
+class Run(NamedTuple):
+    """Neighbours that one instruction can combine, unless their `offset` is negative."""
+
+    offset: Any
+    pointer: Any
+    values: list[Any]
+
+
+def combine(op: str, pointer: Any, run: list[Any]) -> None:
+    """The values are neighbours."""
     kind, bits = str(run[0].type).replace("i", "s"), run[0].type.width
     values = {f"[$0+{bits // 8 * place}]": f"${place + 1}" for place in range(len(run))}
-    vector, terms = f".v{len(run)}" * (len(run) > 1), _listed([*values.values()])
-    olds = [f"old{place}" for place in range(len(run))]
-    addition = f"red.global.add{vector}.f32 [$0], {terms};"
-    if op == "dithered":
-        ratio, seed = float(most_plain_terms(is_narrow=False)), salt * 0xC2B2AE35 % 2**32
-        lines = [_DICE.format(salt=seed), f".reg .f32 {', '.join(olds)};"]
-        if takes_turns := WARP * len(run) <= _MOST_MEETING_LANES * row_length:
-            lines.append(_IN_TURNS.format(salt=seed, addition=addition))
-        lines.append(f"atom.global.add{vector}.f32 {_listed(olds)}, [$0], {terms};")
-        dither = functools.partial(_DITHER.format, ratio=ratio, scale=single(2.0 ** -(32 + takes_turns)))
-        lines += (dither(at=at, value=values[at], old=old) for at, old in zip(values, olds, strict=True))
-        lines.append("done:")
-    elif (op, kind) == ("add", "f32"):
-        lines = [addition]
+    vector, olds = f".v{len(run)}" * (len(run) > 1), [f"old{place}" for place in range(len(run))]
+    if (op, kind) == ("add", "f32"):
+        lines = [f"red.global.add{vector}.f32 [$0], {_listed([*values.values()])};"]
     elif kind == "f32" and op in _EXTREMES:
         lines = [f".reg .b32 {', '.join(olds)};", f"ld.relaxed.gpu.global{vector}.b32 {_listed(olds)}, [$0];"]
         lines += (
@@ -139,6 +120,25 @@ def combine(op: str, pointer: Any, run: list[Any], row_length: int, salt: int) -
     registers = "l" + {"f32": ",f", "s32": ",r"}.get(kind, ",h") * len(run)
     text = "\n".join(["{", *lines, "}"])
     llvm.inline_asm(ir.Type.parse("!llvm.void"), [pointer, *operands], text, registers, has_side_effects=True)
+
+
+def add_dithered(runs: Sequence[Run], salt: int) -> None:
+    """All are sent before any answer is waited for. `salt` tells a thread's calls apart."""
+    names = (f"${number}" for number in itertools.count())
+    sending, dithering = [_DICE.format(salt=salt * 0xC2B2AE35 % 2**32)], list[str]()
+    for number, run in enumerate(runs):
+        offset, pointer, *terms = itertools.islice(names, 2 + len(run.values))
+        olds, vector = [f"old{number}_{place}" for place in range(len(terms))], f".v{len(terms)}" * (len(terms) > 1)
+        sending += [f".reg .f32 {', '.join(olds)};", *(f"mov.f32 {old}, 0.0;" for old in olds)]  # beside 0, none is due
+        addition = f"atom.global.add{vector}.f32 {_listed(olds)}, [{pointer}], {_listed(terms)};"
+        sending.append(f"{{ .reg .pred is_inside; setp.ge.s32 is_inside, {offset}, 0; @is_inside {addition} }}")
+        for place, (old, term) in enumerate(zip(olds, terms, strict=True)):
+            at, ratio = f"[{pointer}+{4 * place}]", float(most_plain_terms(is_narrow=False))
+            dithering.append(_DITHER.format(at=at, value=term, old=old, ratio=ratio))
+    operands = [each for run in runs for each in (run.offset, run.pointer, *run.values)]
+    registers = ",".join("r,l" + ",f" * len(run.values) for run in runs)
+    text = "\n".join(["{", *sending, *dithering, "}"])
+    llvm.inline_asm(ir.Type.parse("!llvm.void"), operands, text, registers, has_side_effects=True)
 
 
 def combined(op: str, old: Array, value: Array) -> Array:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,6 +21,7 @@ from ....evaluator import Array, Tile
 from ...common.trips import Number
 from ..plan import Plan
 from . import memory
+from .asynchronous import AsyncLoop
 from .channels import Inbound, Outbound
 from .cluster import Cluster
 from .elements import array_dtype
@@ -26,7 +29,7 @@ from .grid import GridWalk
 from .layouts import tile_windows
 from .loops import Loop
 from .registers import Registers
-from .shared import allocation
+from .shared import allocation, overlaid, views_of
 from .software_pipeline import PipelinedLoop
 from .workers import Block, Trip, Worker
 
@@ -37,12 +40,16 @@ def shared_memory(plan: Plan) -> dict[str, Any]:
         "inbound": {
             ref.name: Inbound.allocations(forms[ref], plan.loads[ref].slots, plan.workers) for ref in plan.inbound
         },
-        "outbound": {tensor.name: allocation(form, plan.workers) for tensor, form in plan.outbound.items()},
+        "outbound": {
+            lender.name: overlaid([view for _, _, views in users for view in views])
+            for lender, users in _outbound_rooms(plan).items()
+        },
         "relays": {
             tensor.name: plgpu.SMEM((plan.workers, each.height, each.pitch), array_dtype(tensor.dtype))
             for tensor, each in plan.relays.items()
         },
         "prepared": {ref.name: _room_to_prepare(ref, plan) for ref in plan.prepared},
+        "exchanged": {ref.name: allocation(forms[ref], plan.kernel.buffers[ref].slots) for ref in plan.exchanged},
         "meeting": plgpu.Barrier(num_arrivals=plan.workers) if plan.workers > 1 else None,
         "cluster": Cluster.allocations() if plan.shapes.spread else None,
     }
@@ -53,14 +60,27 @@ def laid_out(plan: Plan, number: Array, arrays: Mapping[Tensor, Any], room: Mapp
         ref: Inbound(plan.loads[ref], plan.forms[ref], arrays[plan.loads[ref].tensor], *room["inbound"][ref.name])
         for ref in plan.inbound
     }
-    outs = {
-        tensor: Outbound(plan.stores[tensor], form, arrays[tensor], room["outbound"][tensor.name])
-        for tensor, form in plan.outbound.items()
-    }
+    outs = {}
+    for lender, users in _outbound_rooms(plan).items():
+        made = iter(room["outbound"][lender.name])
+        for tensor, stride, views in users:
+            own = [*itertools.islice(made, len(views))]
+            outs[tensor] = Outbound(plan.stores[tensor], plan.outbound[tensor], arrays[tensor], own, stride)
     rooms = {ref: room["prepared"][ref.name][0] for ref in plan.prepared}
+    rooms |= {ref: room["exchanged"][ref.name][0] for ref in plan.exchanged}
     peers = Cluster(plan.shapes.blocks, room["cluster"]) if plan.shapes.spread else None
     relays = {tensor: room["relays"][tensor.name] for tensor in plan.relays}
     return Block(plan, number, arrays, ins, outs, relays, rooms, room["meeting"], peers)
+
+
+def _outbound_rooms(plan: Plan) -> dict[Tensor, list[tuple[Tensor, int, list[Any]]]]:
+    """The results that leave through each one's room: how many of their tiles fill a warpgroup's share, and views."""
+    rooms = defaultdict[Tensor, list[tuple[Tensor, int, list[Any]]]](list)
+    for tensor, form in plan.outbound.items():
+        lender = plan.borrowed.get(tensor, tensor)
+        stride = plan.outbound[lender].size_bytes // form.size_bytes
+        rooms[lender].append((tensor, stride, views_of(form, plan.workers * stride)))
+    return rooms
 
 
 def _room_to_prepare(ref: Ref, plan: Plan) -> Any:
@@ -88,7 +108,7 @@ def start_workers(block: Block) -> None:
 
 def _run_worker(block: Block, number: Number | None) -> None:
     plan, top, worker = block.plan, block.plan.kernel.top, Worker(block, number, _run_loop)
-    outside = Trip(top, {}, {}, {ref.name: jnp.int32(0) for ref in block.inbound})
+    outside = Trip(top, {}, {}, {ref.name: jnp.int32(0) for ref in worker.counted})
     worker.steps(plan.first_loads, outside)
     ahead = functools.partial(_prefetch, block, outside.refs)
     ahead(block.number)
@@ -98,7 +118,7 @@ def _run_worker(block: Block, number: Number | None) -> None:
         worker.finish_stores(overlaps)
         trip = Trip(top, tile_windows(plan.shapes, tiles, may_be_ragged=True), dict(outside.refs), dict(counts))
         worker.steps([child for child in top.body if child not in plan.hoisted], trip)
-        return trip.counts_after(block.inbound)
+        return trip.counts_after(worker.counted)
 
     if top.control is Control.PARALLEL:
         outside.counts = GridWalk(plan.shares).run(block.number, iteration, outside.counts, ahead)
@@ -108,7 +128,8 @@ def _run_worker(block: Block, number: Number | None) -> None:
 
 
 def _run_loop(worker: Worker, controller: Controller, outside: Trip) -> None:
-    (PipelinedLoop if controller.timed(Timing.LATE) else Loop)(worker, controller, outside).run()
+    kind = PipelinedLoop if controller.timed(Timing.LATE) else AsyncLoop if controller.timed(Timing.ASYNC) else Loop
+    kind(worker, controller, outside).run()
 
 
 def _prefetch(block: Block, known: Mapping[Ref, Tile], share: Array) -> None:

@@ -18,7 +18,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from .....ir.analysis.transfers import Transfer
 from ....evaluator import Array, Tile
 from ..plan.shared import SharedForm
-from .memory import slab_of
+from .elements import is_interpreted
+from .memory import add_plainly, slab_of
 from .registers import Registers
 from .shared import InShared, allocation
 
@@ -42,7 +43,8 @@ class Inbound:
         pl.when(count >= self.transfer.slots)(functools.partial(plgpu.barrier_wait, self.empty.at[slot]))
         for slab in range(self.form.slabs):
             source = slab_of(self.array, self.transfer, here, self.form, slab)
-            plgpu.copy_gmem_to_smem(source, self.views[-1].at[slot, slab], self.full.at[slot])
+            room = self.views[-1].at[slot] if self.form.is_vector else self.views[-1].at[slot, slab]
+            plgpu.copy_gmem_to_smem(source, room, self.full.at[slot])
 
     def tile(self, count: Array) -> Tile:
         return Tile(self.form.dims, InShared(self.form, self.views[0], self._slot(count)))
@@ -50,9 +52,7 @@ class Inbound:
     def wait(self, count: Array) -> None:
         plgpu.barrier_wait(self.full.at[self._slot(count)])
 
-    def release(self, count: Array, was_read_by_threads: bool) -> None:
-        if was_read_by_threads:
-            plgpu.commit_smem()  # orders those reads before the copy engine's next write
+    def release(self, count: Array) -> None:
         plgpu.barrier_arrive(self.empty.at[self._slot(count)])
 
     def drain(self, count: Array) -> None:
@@ -72,11 +72,16 @@ class Outbound:
     form: SharedForm
     array: Any
     views: Any
+    stride: int = 1  # between the warpgroups' tiles, in a room that is made for larger ones
 
-    def send(self, tile: Tile, here: Registers, worker: Array | int) -> None:
+    def send(self, tile: Tile, here: Registers, number: Array | int) -> None:
+        worker = number * self.stride if self.stride > 1 else number
+        if self.transfer.atomic and is_interpreted():
+            add_plainly(self.array, self.transfer, here, tile)
+            return
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         here.write(InShared(self.form, self.views[0], worker), tile, offset=0)
         plgpu.commit_smem()
         for slab in range(self.form.slabs):
             target = slab_of(self.array, self.transfer, here, self.form, slab)
-            plgpu.copy_smem_to_gmem(self.views[-1].at[worker, slab], target)
+            plgpu.copy_smem_to_gmem(self.views[-1].at[worker, slab], target, reduction_op=self.transfer.atomic)

@@ -5,7 +5,6 @@ Pallas has none of these, so they drop down to Mosaic itself. Its interpreter ca
 
 from __future__ import annotations
 
-import itertools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -23,10 +22,11 @@ from jaxlib.mlir.dialects import llvm
 
 from .....ir.types import DType
 from ....evaluator import Array
-from .atomics import combine, combined
+from .atomics import Run, add_dithered, combine, combined
 from .ptx import lanes
 
 _READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()  # since JAX 0.12
+_IN_FLIGHT = 8  # of a thread's atomic additions whose answers it needs
 _EMPTY_CALL = pl.pallas_call(lambda: None, out_shape=())
 
 
@@ -55,7 +55,6 @@ class Places:
     layout: Any
     held: int  # the neighbours along the last side that a thread holds together
     step: int | None  # between their offsets, if it is always 0 or always 1; then only the first is looked at
-    run: int = 1  # the neighbours along that side, whoever holds them, that are neighbours in the array
 
     @property
     def as_followed(self) -> Array:
@@ -120,18 +119,26 @@ def scatter(array: Any, places: Places, values: Array, atomic: str | None) -> No
     )
     def store(_: Any, target: Any, row: Any, offsets: Any, elements: Any) -> None:
         line = _line(target, row, places.row_length)
-        salts = itertools.count()
-        for where, what in zip(offsets.registers.flat, elements.registers.flat, strict=True):
-            for offset, value in zip(lanes(where), [what] if places.step == 1 else lanes(what), strict=False):
-                with mosaic.when(arith.cmpi(arith.CmpIPredicate.sge, offset, mosaic.c(0, offset.type))):
-                    if atomic and atomic != "replace":
-                        pointer = mosaic.utils.memref_ptr(mosaic.memref_slice(line, mosaic.ds(_index(offset), 1)))
-                        terms = lanes(value) if places.step == 1 else [value]
-                        combine(atomic, pointer, terms, places.run, next(salts))
-                    elif places.step == 1:
-                        vector.store(value, line, [_index(offset)], alignment=_bytes(value.type))
-                    else:
-                        memref.store(value, line, [_index(offset)])
+        pairs = zip(offsets.registers.flat, elements.registers.flat, strict=True)
+        wholes = ((where, [what] if places.step == 1 else lanes(what)) for where, what in pairs)
+        writes = [each for where, values in wholes for each in zip(lanes(where), values, strict=False)]
+
+        def run(offset: Any, value: Any) -> Run:
+            pointer = mosaic.utils.memref_ptr(mosaic.memref_slice(line, mosaic.ds(_index(offset), 1)))
+            return Run(offset, pointer, lanes(value) if places.step == 1 else [value])
+
+        if atomic == "dithered":
+            for first in range(0, len(writes), _IN_FLIGHT):
+                add_dithered([run(*each) for each in writes[first : first + _IN_FLIGHT]], salt=first)
+            return
+        for offset, value in writes:
+            with mosaic.when(arith.cmpi(arith.CmpIPredicate.sge, offset, mosaic.c(0, offset.type))):
+                if atomic and atomic != "replace":
+                    combine(atomic, *run(offset, value)[1:])
+                elif places.step == 1:
+                    vector.store(value, line, [_index(offset)], alignment=_bytes(value.type))
+                else:
+                    memref.store(value, line, [_index(offset)])
 
     store(array, places.row, *(plgpu.layout_cast(each, places.layout) for each in (places.offsets, values)))
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from .....ir.expr import Index, Read, Ref
@@ -35,7 +36,7 @@ class Layouts(JaxEvaluator):
 
     def narrow(self, rows: Index, share: Number, height: int) -> None:
         self.rows, self.offset = rows, share * height
-        self._take(rows, share, height)
+        self.take(rows, share, height)
 
     def replicate(self) -> None:
         """With rows that no tile has, every vector lies along the columns, and each warp holds all of it."""
@@ -45,9 +46,9 @@ class Layouts(JaxEvaluator):
         """Keeps just this block's share of each side that is spread over the cluster."""
         shapes, self.cluster = self.plan.shapes, cluster
         for index in shapes.spread:
-            self._take(index, cluster.rank, shapes.extents[index] // shapes.blocks)
+            self.take(index, cluster.rank, shapes.extents[index] // shapes.blocks)
 
-    def _take(self, index: Index, share: Number, length: int) -> None:
+    def take(self, index: Index, share: Number, length: int) -> None:
         whole = self.window(index)
         own = Window(whole.start + share * length, length, whole.valid_start, whole.valid_stop)
         self.windows = {**self.windows, index: own}
@@ -81,7 +82,11 @@ class Layouts(JaxEvaluator):
         raise AssertionError("loads belong to `memory.py`")
 
     def widen(self, tile: Tile) -> Tile:
-        if isinstance(shared := tile.array, InShared):
+        if isinstance(shared := tile.array, InShared) and shared.form.is_vector:
+            ours = pl.ds(self.offset if tile.dims[0] is self.rows else 0, *self.shape(tile.dims))
+            source = shared.memory.at[shared.slot, ours]
+            tile = Tile(tile.dims, plgpu.load(source, layout=self.layout(tile.dims), optimized=False))
+        elif isinstance(shared, InShared):
             dims = self.dims(tile.dims)
             pieces = (shared.piece(dims, cuts) for cuts in self.pieces(dims, [shared], self.offset, cut_rows=True))
             loaded = [plgpu.load(piece, layout=self.layout(dims), optimized=False) for piece in pieces]

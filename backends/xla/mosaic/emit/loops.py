@@ -36,7 +36,7 @@ class Loop:
             for each in self.states
             if each.initial
         }
-        filled = [ref.name for stage in stages for ref in stage.produces if ref in self.worker.inbound]
+        filled = [ref.name for stage in stages for ref in stage.produces if ref in self.worker.counted]
         final = self.sweep(Carried(initial, {name: self.outside.counts[name] for name in filled}))
         self.outside.counts.update(final.counts)
         self.outside.refs.update(self.tiles(final))
@@ -67,4 +67,4 @@ class Loop:
 
     def carried(self, trip: Trip, tiles: dict[Ref, Tile]) -> Carried:
         values = {ref.name: self.here.laid_out(tile.array, tile.dims) for ref, tile in tiles.items()}
-        return Carried(values, trip.counts_after(self.worker.inbound))
+        return Carried(values, trip.counts_after(self.worker.counted))

@@ -46,6 +46,14 @@ def store(array: Any, transfer: Transfer, here: Registers, tile: Tile) -> None:
         _slice(array, transfer, here)[...] = value
 
 
+def add_plainly(array: Any, transfer: Transfer, here: Registers, tile: Tile) -> None:
+    """For Mosaic's interpreter, whose copy engine cannot add."""
+    if _is_plain(transfer, here):
+        _slice(array, transfer, here)[...] += tile.array
+    else:
+        store(array, transfer, here, tile)
+
+
 def relay(array: Any, transfer: Transfer, here: Registers, tile: Tile, room: Any) -> None:
     """Stores a tile piece by piece. Each comes back from the `room` with a warp's threads along the array's rows."""
     dims, form, shape = here.dims(transfer.dims), here.plan.relays[transfer.tensor], transfer.tensor.shape
@@ -94,6 +102,9 @@ def _all_inside(positions: Iterable[tuple[Expr, int]]) -> Expr:
 
 def slab_of(array: Any, transfer: Transfer, here: Registers, form: SharedForm, number: int) -> Any:
     """The part of an array that one slab of a tile covers. It may hang over the array's edges."""
+    if form.is_vector:
+        (index,) = transfer.dims
+        return _sliced(array, transfer, here, {index: _unchecked(here.window(index).start, *form.shape, *form.shape)})
     top, left = (here.window(index).start for index in transfer.dims)
     top += here.evaluate([transfer.shift])[0].array if transfer.shift else 0
     rows = _unchecked(top, form.shape[0], 1 if form.has_slabs else BLOCK_ROWS)
@@ -163,5 +174,4 @@ def _places(transfer: Transfer, here: Registers) -> Places:
     row = _row_major(transfer.positions[:leading], shape[:leading], here).array
     are_same = (here.plan.held_among(transfer.repeats, transfer.dims[-1], here.rows) or 1) > 1
     step, held = 1 if run > 1 else 0 if are_same else None, here.plan.held_together(dims[-1], here.rows)
-    side = 1 if here.rows else transfer.pitch if transfer.is_sliced and transfer.is_contiguous else transfer.run
-    return Places(row, math.prod(shape[leading:]), offsets.array, here.layout(dims), held, step, side)
+    return Places(row, math.prod(shape[leading:]), offsets.array, here.layout(dims), held, step)

@@ -20,13 +20,23 @@ _RefUnion = pl.RefUnion if hasattr(pl, "RefUnion") else plgpu.RefUnion  # it mov
 
 
 def allocation(form: SharedForm, count: int) -> Any:
-    """Room for `count` tiles. Slabs are seen in two ways: in blocks, and by the copy engine as rows."""
+    """Room for `count` tiles."""
+    return overlaid(views_of(form, count))
+
+
+def views_of(form: SharedForm, count: int) -> list[Any]:
+    """Slabs are seen in two ways: in blocks, and by the copy engine as rows."""
+    if form.is_vector:
+        return [plgpu.SMEM((count, *form.shape), array_dtype(form.dtype))]
     shape, dtype = (count, form.slabs, form.shape[0], form.slab_columns), array_dtype(form.dtype)
     swizzle = plgpu.SwizzleTransform(form.swizzle_bytes)
     blocks = plgpu.SMEM(shape, dtype, transforms=(plgpu.TilingTransform((BLOCK_ROWS, form.block_columns)), swizzle))
-    if not form.has_slabs or is_interpreted():
-        return (blocks,)
-    return _RefUnion(blocks, plgpu.SMEM(shape, dtype, transforms=(swizzle,)))
+    return [blocks, plgpu.SMEM(shape, dtype, transforms=(swizzle,))] if form.has_slabs and not is_interpreted() else [blocks]
+
+
+def overlaid(views: list[Any]) -> Any:
+    """All in one room, except in Mosaic's interpreter."""
+    return _RefUnion(*views) if views[1:] and not is_interpreted() else tuple(views)
 
 
 @dataclass(frozen=True)

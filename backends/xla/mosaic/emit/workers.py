@@ -28,6 +28,7 @@ from ..plan.padding import MATRIX_ROWS
 from . import memory
 from .channels import Inbound, Outbound
 from .cluster import Cluster
+from .crossing import Part
 from .elements import packed
 from .registers import Registers
 from .shared import InShared
@@ -59,7 +60,7 @@ class Block:
     inbound: Mapping[Ref, Inbound]
     outbound: Mapping[Tensor, Outbound]
     relays: Mapping[Tensor, Any]  # the shared memory of each
-    prepared: Mapping[Ref, Any]  # likewise
+    prepared: Mapping[Ref, Any]  # likewise, and of those that are exchanged
     meeting: Any  # the barrier at which the compute warpgroups wait for each other
     cluster: Cluster | None
 
@@ -72,6 +73,7 @@ class Worker:
     ) -> None:
         self.plan = block.plan
         self.inbound = block.inbound
+        self.counted = [*block.inbound, *block.plan.exchanged]  # the buffers that have slots
         self.computes = number is not None
         self._block = block
         self._number: Number = 0 if number is None else number
@@ -98,11 +100,18 @@ class Worker:
                 self.acquire(child, trip)
                 self._run_loop(self, child, trip)
             else:
-                with jax.named_scope(child.name):
-                    self._fill(child, trip)
-                    self.acquire(child, trip)
-                    self.execute(child, trip, unrounded)
+                self.work(child, trip, unrounded)
             self.release(child, trip)
+
+    def work(self, stage: Stage, trip: Trip, unrounded: Collection[Ref] = ()) -> None:
+        with jax.named_scope(stage.name):
+            self._fill(stage, trip)
+            self.acquire(stage, trip)
+            self.execute(stage, trip, unrounded)
+
+    def part_of(self, ref: Ref, trip: Trip) -> Part:
+        """This warpgroup's, of a product over the rows."""
+        return Part(self.plan, self.plan.crossings[ref], trip.windows, trip.refs, self._number)
 
     def acquire(self, child: Child, trip: Trip) -> None:
         for ref in self.plan.barriers.waits[child] if self.computes else ():
@@ -110,8 +119,14 @@ class Worker:
             trip.refs[ref] = self.inbound[ref].tile(trip.counts[ref.name])
 
     def release(self, child: Child, trip: Trip) -> None:
-        for ref in self.plan.barriers.frees[child] if self.computes else ():
-            self.inbound[ref].release(trip.counts[ref.name], self.plan.is_read_by_threads(ref))
+        if self.computes:
+            self.give_back(self.plan.barriers.frees[child], trip)
+
+    def give_back(self, refs: Sequence[Ref], trip: Trip) -> None:
+        if any(map(self.plan.is_read_by_threads, refs)):
+            plgpu.commit_smem()  # orders those reads before the copy engine's next write
+        for ref in refs:
+            self.inbound[ref].release(trip.counts[ref.name])
 
     def finish_stores(self, is_overlapping: Array | bool) -> None:
         """Before a tile that slides back over an earlier one is stored, the earlier one's stores must be done."""
@@ -131,11 +146,17 @@ class Worker:
         statements = [each for each in stage.statements if self.computes and self.plan.is_computed(each)]
         if stage.engine is Engine.COPY:
             for each in statements:
-                if isinstance(each, Store):
+                if isinstance(each, Store) and each.value in self.plan.crossings:
+                    part = self.part_of(self.plan.stores[each.tensor].ref, trip)
+                    pl.when(part.is_own)(functools.partial(self._store, each, part))
+                elif isinstance(each, Store):
                     pl.when(memory.is_in_range(each.place, here))(functools.partial(self._store, each, here))
                 else:
                     trip.refs[each.target] = self._load(each.target, here)
         else:
+            for ref in (ref for ref in stage.produces if ref in self.plan.crossings and self.computes):
+                trip.refs[ref] = self.part_of(ref, trip).product()
+            statements = [each for each in statements if isinstance(each, Store) or each.target not in self.plan.crossings]
             for each, value in zip(statements, here.compute([each.value for each in statements]), strict=True):
                 assert not isinstance(each, Store)
                 is_exact = each.target in unrounded and value.dims == here.dims(each.target.indices)
@@ -149,6 +170,20 @@ class Worker:
                 self._survey(ref, trip)
             elif ref in self.plan.prepared and self.computes:
                 self._prepare(ref, trip)
+            elif ref in self.plan.exchanged and self.computes:
+                self._exchange(ref, trip)
+
+    def _exchange(self, ref: Ref, trip: Trip) -> None:
+        """Each warpgroup writes its own rows. With a second slot, the last meeting has shown that the room is free."""
+        here, slots = self.view(trip), self.plan.kernel.buffers[ref].slots
+        slot = lax.rem(trip.counts[ref.name], jnp.int32(slots))
+        shared = InShared(self.plan.forms[ref], self._block.prepared[ref], slot)
+        if slots == 1:
+            self._meet()
+        here.write(shared, here.as_operand(ref, shared.form.dims[0]), here.offset)
+        plgpu.commit_smem()
+        self._meet()
+        trip.refs[ref] = Tile(shared.form.dims, shared)
 
     def _survey(self, ref: Ref, trip: Trip) -> None:
         here = Registers(self.plan, trip.windows, refs := dict(trip.refs))

@@ -23,6 +23,7 @@ from .....ir.walk import refs_in
 from ...targets import HOPPER
 from .addressing import Recipes, recipes, without_unknown_bounds
 from .barriers import Barriers
+from .crossing import crossing
 from .grid import Shares, Way
 from .padding import MATRIX_ROWS, THREADS, PaddedShapes
 from .routes import routes
@@ -61,15 +62,20 @@ class Plan:
         self.stores = {each.tensor: each for each in shapes.transfers if each.is_store}
 
         self.forms, self.prepared, self._unloaded = routes(self.kernel, shapes, vectors)
-        self.inbound = [ref for ref in self.forms if ref not in self.prepared]
+        delivered = self.loads.keys() - self._unloaded.keys()
+        self.inbound = [ref for ref in self.forms if ref in delivered]
+        self.exchanged = [ref for ref in self.forms if ref not in delivered and ref not in self.prepared]
         self.has_loader = any(self.loads[ref].is_ahead for ref in self.inbound)
         self.addressing = self._addressing()
         self.in_registers = self._in_registers()
         self.prepared = {ref: each for ref, each in self.prepared.items() if each.depth or ref in self.in_registers}
-        self.workers = shapes.row_workers(self.in_registers)
+        self.workers = shapes.row_workers(self.in_registers.difference(shapes.crossing.values()))
         self.registers = self._registers() if self.has_loader else None
-        self.outbound = self._outbound()
-        direct = (each for each in self.stores.values() if each.tensor not in self.outbound)
+        across = (each for each in self.stores.values() if each.ref in shapes.crossing)
+        self.crossings = {each.ref: crossing(shapes.crossing[each.ref], each, shapes, self.workers) for each in across}
+        self.outbound = self._outbound(self.stores.values())
+        self.borrowed = self._borrowed()
+        direct = (each for each in self.stores.values() if each.tensor not in self.outbound and not each.atomic)
         self.relays = {each.tensor: relay for each in direct if (relay := relay_for(each, shapes, self.workers))}
         self._check_tiles()
         for transfer in shapes.transfers:
@@ -83,7 +89,7 @@ class Plan:
         self.prefetched = list(filter(self._can_prefetch, shapes.varying_loads if self.hoisted else ()))
         self.gathered_at_once = self._gathered_at_once()
         self.shortcuts = Shortcuts(self.kernel, shapes.products)
-        dots = (node for node in self.in_registers if isinstance(node, Dot) and node not in shapes.products)
+        dots = (node for node in self.in_registers if isinstance(node, Dot) and not shapes.is_matrix_product(node))
         self.vector_operands = {arg for dot in dots for arg in dot.args}
 
     @property
@@ -193,16 +199,28 @@ class Plan:
         return _MOST_REGISTERS if max(held) / (4 * 2 * THREADS) + loading >= computing else _REGISTERS[2]
 
     def _comes_through_shared(self, node: Expr) -> bool:
-        return node in self.forms or node in self.prepared
+        return (node in self.forms and node not in self.exchanged) or node in self.prepared
 
-    def _outbound(self) -> dict[Tensor, SharedForm]:
+    def _borrowed(self) -> dict[Tensor, Tensor]:
+        """The results that leave through the room of a sum across the rows, once its sweep is over."""
+        sums = [each for each in self.outbound if self.stores[each].ref in self.crossings]
+        others = (each for each in self.stores.values() if len(each.dims) == 2 and not (each.is_staged or each.atomic))
+        borrowed = {}
+        for tensor, form in self._outbound(dataclasses.replace(each, is_staged=True) for each in others if sums).items():
+            if lender := next((each for each in sums if self.outbound[each].size_bytes % form.size_bytes == 0), None):
+                self.outbound[tensor], borrowed[tensor] = form, lender
+        return borrowed
+
+    def _outbound(self, stores: Iterable[Transfer]) -> dict[Tensor, SharedForm]:
         """Each warpgroup sends its own rows. What the copy engine cannot move, its threads store."""
         forms = {}
-        for tensor, store in self.stores.items():
+        for store in stores:
             if isinstance(form := bulk_form(store, self.shapes), SharedForm):
-                shares = (self.workers if index is self.shapes.rows else 1 for index in form.dims)
+                across = self.crossings.get(store.ref)
+                divided, parts = (across.divided, across.parts) if across else (self.shapes.rows, self.workers)
+                shares = (parts if index is divided else 1 for index in form.dims)
                 shape = tuple(side // share for side, share in zip(form.shape, shares, strict=True))
-                forms[tensor] = dataclasses.replace(form, shape=shape)
+                forms[store.tensor] = dataclasses.replace(form, shape=shape)
         return forms
 
     def _addressing(self) -> Recipes:
@@ -230,14 +248,14 @@ class Plan:
                 continue
             held.add(node)
             if isinstance(node, Dot) and shapes.is_matrix_product(node):
-                pending += [arg for arg in node.args if arg not in self.forms]
+                pending += [arg for arg in node.args if arg not in self.forms or arg in self.exchanged]
             else:
                 pending += [assigned[node]] if node in assigned and not self._comes_through_shared(node) else node.args
         return held
 
     def _check_tiles(self) -> None:
         shapes, widest = self.shapes, _WIDEST_PRODUCT[self.workers]
-        for node in self.in_registers:
+        for node in self.in_registers.difference(shapes.crossing, shapes.crossing.values()):
             shapes.require_rows(shapes.span(node), shapes.rows)
         if any(
             shapes.extents[each] > widest
@@ -249,18 +267,13 @@ class Plan:
 
     def _check_transfer(self, transfer: Transfer) -> None:
         shapes, ref, tensor = self.shapes, transfer.ref, transfer.tensor
-        if (
-            form := self.outbound.get(tensor)
-            if transfer.is_store
-            else self.forms.get(ref)
-            if ref in self.inbound
-            else None
-        ):
+        form = self.outbound.get(tensor) if transfer.is_store else self.forms[ref] if ref in self.inbound else None
+        if form:
             # Threads transpose 64 rows at a time. The tensor cores, and a store, take all of a warpgroup's at once.
             heights = {each.dims[0]: MATRIX_ROWS for each in self.prepared.values() if ref in each.consumes}
             if shapes.rows and (transfer.is_store or any(ref in dot.args for dot in shapes.products)):
                 heights[shapes.rows] = shapes.extents[shapes.rows] // self.workers
-            if form.slab_columns % heights.get(form.dims[1], 1):
+            if form.slab_columns % heights.get(form.dims[-1], 1):
                 raise Unsupported(f"it can transpose a tile of '{tensor.name}' only if its sizes are multiples of 64")
         elif transfer.dims:
             users = (each for each in self.prepared.values() if any(ref is one.target for one in each.statements))

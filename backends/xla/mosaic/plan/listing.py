@@ -43,14 +43,18 @@ def _resources(plan: Plan) -> Iterator[str]:
     yield from (f"prefetch {each.tensor.name}" for each in plan.prefetched)
     yield from (f"shared {ref.name}: {_form(plan.forms[ref])}, slots: {plan.loads[ref].slots}" for ref in plan.inbound)
     yield from (f"shared {ref.name}: {_form(plan.forms.get(ref))}, prepared by threads" for ref in plan.prepared)
-    yield from (f"shared {each.name}: {_form(form)}, for each warpgroup" for each, form in plan.outbound.items())
+    yield from (f"shared {ref.name}: {_form(plan.forms[ref])}, from all warpgroups" for ref in plan.exchanged)
+    yield from (f"{ref.name} is made in {each.parts} parts along {each.divided}" for ref, each in plan.crossings.items())
+    for tensor, form in plan.outbound.items():
+        lent = f", in the room of {plan.borrowed[tensor].name}" if tensor in plan.borrowed else ""
+        yield f"shared {tensor.name}: {_form(form)}, for each warpgroup{lent}"
     for tensor, relay in plan.relays.items():
         way = "down" if relay.is_transposed else "across"
         yield f"shared {tensor.name}: {relay.width} columns at a time, stored {way} by threads"
 
 
 def _form(form: SharedForm | None) -> str:
-    if form is None:
+    if form is None or form.is_vector:
         return "a vector"
     return (
         f"{form.dtype}{list(form.shape)}, {form.swizzle_bytes}-byte swizzle" + f", {form.slabs} slabs" * form.has_slabs

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from .....ir.errors import Unsupported
 from .....ir.expr import Ref
 from .....ir.schedule import Kernel
 from .operands import Preparation, preparations
@@ -25,10 +26,19 @@ def routes(
         for ref, each in prepared.items():
             if each.depth and (own := operand_form(each.dims, ref.stored, shapes, widest[ref])):
                 forms[ref] = own
+        exchanged = (arg for dot in shapes.crossing.values() for arg in dot.args if arg not in forms)
+        for ref in [each for each in exchanged if isinstance(each, Ref)]:
+            dims = tuple(sorted(shapes.span(ref), key=lambda index: index is not shapes.rows))
+            if not (own := operand_form(dims, ref.stored, shapes, widest[ref])):
+                raise Unsupported(f"the warpgroups cannot exchange a tile of the shape of '{ref.name}'")
+            forms[ref] = own
 
         # A warpgroup prepares 64 rows at a time, and two operands that are both in shared memory have one swizzle.
         short = [each.dims[0] for each in prepared.values() if shapes.extents[each.dims[0]] % MATRIX_ROWS]
-        pairs = (pair for pair in map(shapes.operands, shapes.products) if all(ref in forms for ref in pair))
+        tops = (each.dims[0] for each in shapes.transfers if each.ref in shapes.crossing)
+        short += (index for index in tops if shapes.extents[index] % MATRIX_ROWS)
+        products = (*shapes.products, *shapes.crossing.values())
+        pairs = (pair for pair in map(shapes.operands, products) if all(ref in forms for ref in pair))
         unlike = [pair for pair in pairs if len({forms[ref].swizzle_bytes for ref in pair}) > 1]
         if not short and not unlike:
             return forms, prepared, {ref: why for ref, why in found.items() if isinstance(why, str)}

@@ -30,16 +30,25 @@ class SharedForm:
     has_slabs: bool = False
 
     @property
+    def is_vector(self) -> bool:
+        """Then it lies as it does in its array."""
+        return len(self.dims) == 1
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.size_bytes
+
+    @property
     def block_columns(self) -> int:
         return self.swizzle_bytes // self.dtype.size_bytes
 
     @property
     def slab_columns(self) -> int:
-        return self.block_columns if self.has_slabs else self.shape[1]
+        return self.block_columns if self.has_slabs else self.shape[-1]
 
     @property
     def slabs(self) -> int:
-        return self.shape[1] // self.slab_columns
+        return self.shape[-1] // self.slab_columns
 
 
 @dataclass(frozen=True)
@@ -82,6 +91,8 @@ def bulk_form(transfer: Transfer, shapes: PaddedShapes, widest_bytes: int = WIDE
     dtype = transfer.tensor.dtype
     if not transfer.is_bulk or (transfer.is_store and dtype is DType.BOOL):
         return f"moves only slices whose rows are multiples of {transfer.alignment_bytes} bytes"
+    if len(transfer.dims) == 1:
+        return _vector_form(transfer, shapes)
     if transfer.dims[1] is shapes.rows and dtype.size_bytes not in ((2, 4) if transfer.is_store else (2,)):
         return f"would leave it transposed, which threads cannot undo for {dtype}"
     is_overhanging = any(_overhangs_data(transfer, index, shapes) for index in transfer.dims)
@@ -100,9 +111,19 @@ def bulk_form(transfer: Transfer, shapes: PaddedShapes, widest_bytes: int = WIDE
     return SharedForm(form.dims, form.shape, dtype, form.swizzle_bytes, has_slabs=True)
 
 
+def _vector_form(transfer: Transfer, shapes: PaddedShapes) -> SharedForm | str:
+    (index,), dtype = transfer.dims, transfer.tensor.dtype
+    length = shapes.extents[index]
+    is_even = length == shapes.tiles[index] <= _LONGEST_SIDE and length * dtype.size_bytes % WIDEST_SWIZZLE_BYTES == 0
+    if not is_even or dtype is not DType.F32 or shapes.rows in (None, index):
+        return "moves a vector only if it is whole lines of f32, along the columns"
+    return SharedForm(transfer.dims, (length,), dtype, swizzle_bytes=0)
+
+
 def _overhangs_data(transfer: Transfer, index: Index, shapes: PaddedShapes) -> bool:
     """Whether padding that must be 0, or stay unstored, lies inside the array, where the copy engine would move it."""
-    is_summed = any(transfer.ref in dot.args and index in dot.over for dot in shapes.products)
+    products = (*shapes.products, *shapes.crossing.values())
+    is_summed = any(transfer.ref in dot.args and index in dot.over for dot in products)
     if not (transfer.is_store or is_summed):
         return False  # threads mask what they reduce or store
     if index in shapes.cut and shapes.is_padded(index):
