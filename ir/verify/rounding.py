@@ -23,6 +23,7 @@ from ..types import DType, Tensor
 from ..walk import postorder, reads_in
 
 LONGEST_REPEATED_SUM = 256  # every target can take a product of this depth in one tile, and so in one order
+REPEATED_TILE = 64  # of a deeper one that is `strict`, whose tiles are then added in turn
 
 _SELECTIONS = ("where", "max", "min", "neg", "abs", "strict")
 _ALWAYS_ALIKE = (*_SELECTIONS, *COMPARISONS, "add", "sub", "floor", "finite", "binade", "to_i32")
@@ -131,9 +132,13 @@ def _rounds_to(node: Expr) -> DType | None:
 
 
 class Repetitions:
-    """The third rule. The user has cut the axes that are called `tiled`."""
+    """The third rule. The user has cut the axes that are called `tiled`.
 
-    def __init__(self, lineage: Lineage, tiled: Collection[str] = ()) -> None:
+    A deep product of narrow operands is repeated only if it is marked already, or if the caller `marks_deep` ones.
+    """
+
+    def __init__(self, lineage: Lineage, tiled: Collection[str] = (), marks_deep: bool = False) -> None:
+        self._marks_deep = marks_deep
         self._lineage = lineage
         self._tiled = tiled
         self.to_store: dict[Value, Meeting] = {}  # these cannot be computed twice alike
@@ -166,10 +171,10 @@ class Repetitions:
         pending = list(lineage.among(fed | lineage.frontier(meeting) & meeting.private)) if is_repeated else []
         for value in pending:
             nodes = list(postorder(lineage.expressions(value)))
-            if not all(self._is_repeatable(node, meeting.is_decisive) for node in nodes):
+            marked = {node.args[0] for node in nodes if isinstance(node, Apply) and node.op == "strict"}
+            if not all(self._is_repeatable(node, meeting.is_decisive, node in marked) for node in nodes):
                 self.to_store[value] = meeting
                 continue
-            marked = {node.args[0] for node in nodes if isinstance(node, Apply) and node.op == "strict"}
             if any(needs_mark(node) and node not in marked for node in nodes):
                 self.to_mark[value] = meeting
             pending += (each for each in value.operands.values() if each.bit & lineage.repeated and each not in pending)
@@ -188,19 +193,17 @@ class Repetitions:
                 if is_moved(read) and reader.operands[read.tensor].cone & lineage.shared(meeting):
                     yield reader, reader.operands[read.tensor]
 
-    def _is_repeatable(self, node: Expr, is_decisive: bool) -> bool:
+    def _is_repeatable(self, node: Expr, is_decisive: bool, is_marked: bool) -> bool:
         """A product is repeated only where it is larger than its operands, and a comparison never trusts it."""
         match node:
             case Dot(over=over, args=(left, right)) if node.dtype is DType.F32:
                 is_outer = all(
                     positions_in(set(one.free) - set(other.free)) > 1 for one, other in ((left, right), (right, left))
                 )
-                is_whole = (
-                    positions_in(over) <= LONGEST_REPEATED_SUM
-                    and len(over) == 1
-                    and over[0].axis.name not in self._tiled
-                )
-                return is_outer and is_whole and not is_decisive
+                may_be_deep = node.precision.is_narrow and (is_marked or self._marks_deep)
+                is_in_order = len(over) == 1 and over[0].axis.name not in self._tiled
+                is_in_order &= may_be_deep or positions_in(over) <= LONGEST_REPEATED_SUM
+                return is_outer and is_in_order and not is_decisive
             case Reduce():
                 return not _adds_up(node)
             case Apply("tanh"):

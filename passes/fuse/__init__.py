@@ -37,6 +37,7 @@ from .privatisation import privatised
 from .products import with_products
 from .repeats import without_repeats
 from .rounding import reconciled, retyped
+from .strip_mining import in_strips
 from .totals import with_totals_by_rows
 from .transposition import transposed
 
@@ -69,7 +70,7 @@ def fuse(program: Program, target: Target, options: Options) -> Program:
             region = _Region(steps, results, kept, target, region.cuts, parted)
         decisions.extend(region.decisions)
         cut_for_speed.update(each.name for each in parted.keys() - results)
-        narrower = as_operands(region.steps, parted.keys() - results)
+        narrower = as_operands(region.steps, {*parted, *region.cuts} - results)
         steps = [retyped(step, narrower) if narrower and isinstance(step, Nest) else step for step in region.steps]
         steps, turns = transposed(steps, results, target)
         decisions.extend(turns)
@@ -85,7 +86,7 @@ def fuse(program: Program, target: Target, options: Options) -> Program:
         return dataclasses.replace(step, name=names.fresh(program.name if is_single else step.name))
 
     program = dataclasses.replace(program, target=target.name).with_body(map_steps(body, named), reversed(decisions))
-    return reconciled(program, options.tile, to_widen=cut_for_speed)
+    return in_strips(reconciled(program, options.tile, to_widen=cut_for_speed), target, options.tile)
 
 
 class _Region:

@@ -61,9 +61,12 @@ def _cost(steps: Sequence[Step], target: Target) -> Estimate:
 def last_narrow_points(steps: Iterable[Step], sources: Collection[Tensor]) -> dict[Tensor, Tensor]:
     readers: defaultdict[Tensor, list[Definition | None]] = defaultdict(list)  # None: one that cannot be moved
     places: dict[Definition, int] = {}
+    copies: dict[Tensor, Definition] = {}  # of a value that several nests compute, the first stands for all
     for step in steps if sources else ():
         is_plain = isinstance(step, Nest) and not step.scatter
         for definition in step.definitions if isinstance(step, Nest) and is_plain else ():
+            if copies.setdefault(definition.tensor, definition) is not definition:
+                continue
             places[definition] = len(places)
             for tensor in definition.reads:
                 is_gathered = any(read.tensor == tensor and reads_in(read.args) for read in reads_in([definition.body]))

@@ -48,10 +48,11 @@ class Checkpoints:
         traffic, needed = self._traffic(spoilt, wider), {each for step in found.backward for each in step.reads}
 
         self._forced = set[Tensor]()  # their last bits show, and cannot be computed twice alike
+        marks_deep = bool(target and target.timings)  # tensor cores lose nothing by short tiles along a sum
         while True:
             self.saved = to_save(found.forward, needed, traffic, self._forced, target) if target else []
             lineage = lineage_of(program, found, self._recomputed(found.backward))
-            self._repetitions = Repetitions(lineage, tiled)
+            self._repetitions = Repetitions(lineage, tiled, marks_deep)
             if not (target and self._repetitions.to_store):
                 break
             self._forced.update(each.tensor for each in self._repetitions.to_store)

@@ -61,7 +61,8 @@ class Tiled:
     def library_seconds(self) -> float | None:
         """If it is a lone product, which the target's library could take instead."""
         limits, kernel = self.target.limits, self.sizer.kernel(self.choice.tiles)
-        product = limits and limits.has_library and not self.sizer.formulas.flat and lone_product(kernel)
+        is_free = not (self.sizer.formulas.flat or self.sizer.formulas.strict_axes)  # to add its terms in any order
+        product = limits and limits.has_library and is_free and lone_product(kernel)
         return library_seconds(product, self.target) + self.target.launch_seconds if product else None
 
 

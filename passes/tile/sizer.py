@@ -15,6 +15,7 @@ from ...ir.options import Options
 from ...ir.schedule import Kernel
 from ...ir.target import Role, Target
 from ...ir.types import Axis, DType
+from ...ir.verify.rounding import LONGEST_REPEATED_SUM, REPEATED_TILE
 from ..cost import MODEL_ERROR, model_for
 from ..cost.block_time import BlockModel
 from ..cost.kernel_time import Model, Tiles
@@ -144,7 +145,8 @@ class Sizer:
         if axis.name in self._options.tile:
             return Allowed([max(min(self._options.tile[axis.name], axis.size), 1)], "set by the tile option")
         if axis in self.formulas.strict_axes:
-            return Allowed([axis.size], "its sums must be the same wherever they are computed")
+            size = axis.size if axis.size <= LONGEST_REPEATED_SUM else REPEATED_TILE
+            return Allowed([size], "its sums must be the same wherever they are computed")
         rules = {role: ruler.rule(role) for role in Role if ruler and role in self._roles[axis]}
         return candidates(axis, rules, axis in self._reduced)
 

@@ -68,7 +68,8 @@ def split_sweep(sizer: Sizer, whole: Choice, target: Target, tensor_names: Names
     sweeps = [child for child in grid.body if isinstance(child, Controller)]
     if len(sweeps) != 1 or not sweeps[0].states or len(sweeps[0].ranges) != 1 or not grid.trips:
         return None
-    swept = sweeps[0].ranges[0]
+    if (swept := sweeps[0].ranges[0]).index.axis in sizer.formulas.strict_axes:
+        return None
     if isinstance(model := choice.model_for(roomy), BlockModel):
         split_seconds, count = model.best_split(roomy)
     else:
