@@ -116,6 +116,7 @@ OPS: dict[str, Op] = {
     "sqrt": _function(np.sqrt),
     "rsqrt": _function(lambda x: 1 / np.sqrt(x)),
     "tanh": _function(np.tanh),
+    "rough_tanh": _function(np.tanh),  # a GPU may give only eleven good bits, but the same in every kernel
     "erf": _function(_erf),
     "sin": _function(np.sin),
     "cos": _function(np.cos),

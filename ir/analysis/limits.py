@@ -120,7 +120,7 @@ def _check_rows(shapes: TileShapes, limits: Limits) -> None:
         sides = {(shapes.rows, side) for side in shapes.span(ref)}
         operands = {tuple(sorted(shapes.span(arg), key=lambda each: each is not shapes.rows)) for arg in dot.args}
         if len(sides) != 2 or operands != sides or shapes.wide(dot.over) != (shapes.rows,):
-            raise Unsupported(f"'{shapes.kernel.buffers[ref].ref.name}' is no product of two matrices over their rows")
+            raise Unsupported("a sum across its blocks is no product of two matrices over their rows")
     kernel, vectors = with_vectors_apart(shapes.kernel, shapes)
     for each in vectors:
         shapes.apart(each, kernel)

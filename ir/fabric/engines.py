@@ -35,6 +35,7 @@ _FUNCTIONS = (
     "sqrt",
     "rsqrt",
     "tanh",
+    "rough_tanh",
     "erf",
     "sin",
     "cos",

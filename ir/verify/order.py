@@ -56,7 +56,10 @@ def _async_faults(loop: Controller, stages: list[Stage]) -> Iterator[tuple[Stage
                 if any(state in other.consumes for other in stages if other is not stage):
                     yield stage, f"another stage reads '{state.name}', which would not be ready"
             case _:
-                yield stage, "an `async` stage fills a buffer with a plain product, or adds one to a state that starts at 0"
+                yield (
+                    stage,
+                    "an `async` stage fills a buffer with a plain product, or adds one to a state that starts at 0",
+                )
 
 
 def _ordered_states(loop: Controller) -> Iterator[Ref]:

@@ -19,6 +19,7 @@ _INSTRUCTIONS: dict[str, float] = {
     "mul": 0.5,  # it often joins an addition
     **dict.fromkeys((*COMPARISONS, "max", "min", "where", "round_bf16", "round_f16"), 2),  # on half as many lanes
     **dict.fromkeys(("finite", "exp", "exp2", "rsqrt", "sqrt", "floor", "to_i32", "to_f32", "unit", "binade"), 4),
+    "rough_tanh": 4,
     "mix": 10,
     "div": 12,
     **dict.fromkeys(("tanh", "floordiv", "mod"), 16),
@@ -27,7 +28,7 @@ _INSTRUCTIONS: dict[str, float] = {
     **dict.fromkeys(("erf", "log1p"), 30),
     "pow": 60,
 }
-_IF_ROUGH = {"erf": 20, "tanh": 4}
+_IF_ROUGH = {"erf": 20, "tanh": _INSTRUCTIONS["rough_tanh"]}
 _BESIDE_ITS_SINE = 8  # a cosine
 _HIDDEN_DIVISION = 5  # whose last bits narrow results hide
 _BY_A_RECIPROCAL = {True: 1, False: 8}  # a division, by whether they do

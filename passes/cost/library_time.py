@@ -25,7 +25,7 @@ def library_seconds(product: Product, target: Target) -> float:
     moving = sum(each.size_bytes for each in {each.tensor for each in arrays}) / target.dram_bytes_per_second
     transposed = (each.tensor for each in arrays if not _is_a_stack(each, dot))
     copying = sum(target.launch_seconds + 2 * each.size_bytes / target.dram_bytes_per_second for each in transposed)
-    return timings.start_seconds + norm(2 * timings.overlap, computing, moving) + copying
+    return max(timings.start_seconds + norm(2 * timings.overlap, computing, moving), target.launch_seconds) + copying
 
 
 def _is_a_stack(array: Read, dot: Dot) -> bool:

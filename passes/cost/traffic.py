@@ -73,7 +73,9 @@ class Traffic:
         height, width = (tiles[axis] for axis in sides)
         is_lined_up = math.gcd(width, sides[-1].size) * size % LINE_BYTES == 0
         self.bulk_bytes += height * (width * size + (not is_lined_up) * self.timings.ragged_row_bytes) * times
-        self.merging_seconds += bool(access.combines) * height * width * size * times / SECTOR_BYTES * self.timings.atomic_sector_seconds
+        self.merging_seconds += (
+            bool(access.combines) * height * width * size * times / SECTOR_BYTES * self.timings.atomic_sector_seconds
+        )
         padded = math.prod(max(self.layout.extents[axis], _NARROWEST_SIDE) for axis in sides)
         self.padding_bytes += (padded - height * width) * size * times * (not access.is_store)
 

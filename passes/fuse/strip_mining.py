@@ -3,7 +3,7 @@
 before:  g[t, v] = f(dot(x, w));  d_x[t] = dot(g, w over v);  d_w[v] = dot(g, x over t)
 after:   for i:  g[t, u] = f(dot(x, w[i, u]));  d_x[t] += dot(g, w[i, u] over u);  d_w[i, u] = dot(g, x over t)
 
-That is for a value that is larger than the cache, and than all inputs and results together. Each strip is no larger than
+That is for a value that is larger than the cache, and than all inputs and results together. No strip is larger than
 the largest of those. The axis is the one that leaves the least to add up, and the number of strips must divide it.
 """
 
@@ -46,7 +46,9 @@ def _users(value: Tensor, program: Program) -> list[Nest]:
     nests = list(filter(is_plain_nest, steps))
     if not nests[1:] or nests != steps or value in program.outputs:
         return []
-    between = [step for step in program.body[program.body.index(nests[0]) : program.body.index(nests[-1])] if step not in nests]
+    between = [
+        step for step in program.body[program.body.index(nests[0]) : program.body.index(nests[-1])] if step not in nests
+    ]
     others = {each for nest in nests for each in nest.writes} - {value}
     return nests if all(others.isdisjoint(step.reads) for step in (*between, *nests)) else []
 
@@ -62,7 +64,11 @@ def _can_cut(nests: Sequence[Nest], axis: Axis) -> bool:
             own = {one for node in nodes for one in (*node.free, *each.indices) if one.axis == axis}
             local = {one.tensor for one in nest.definitions}.union(*(one.writes for one in nests))
             moved = (node for node in nodes if isinstance(node, Read) and node.tensor in local)
-            is_moved = any((at == axis) != (arg is index) for read in moved for at, arg in zip(read.tensor.axes, read.args, strict=True))
+            is_moved = any(
+                (at == axis) != (arg is index)
+                for read in moved
+                for at, arg in zip(read.tensor.axes, read.args, strict=True)
+            )
             is_late = not later.isdisjoint(each.reads)
             if own - {index} or is_moved or reduced != [each.body] * is_summed or (own and is_late):
                 return False
@@ -96,7 +102,9 @@ class _Strips:
         place = old.body.index(nests[-1])
         steps = [*(each for each in old.body[:place] if each not in nests), *self._before, loop, *self._after]
         choice = f"'{self._value.name}' is made in {self._strips.size} strips along '{self._whole}'"
-        remark = Decision(choice, f"whole, its {self._value.size_bytes:,} bytes would outgrow the inputs and results", span)
+        remark = Decision(
+            choice, f"whole, its {self._value.size_bytes:,} bytes would outgrow the inputs and results", span
+        )
         new = dataclasses.replace(old, axes=(*old.axes, self._strips, self._within.axis))
         return new.with_body([*steps, *old.body[place + 1 :]], [remark])
 
@@ -111,7 +119,9 @@ class _Strips:
                 slices += [self._slice(each.tensor, inner[-1])] if each.stored and each.tensor != self._value else []
             elif self._whole in summed_indices(each.body):
                 total = self._carry(dataclasses.replace(each.tensor, dtype=DType.F32), each)
-                part = Definition(self._like(total.tensor, "part"), each.indices, self._cut(each.body), each.span, False)
+                part = Definition(
+                    self._like(total.tensor, "part"), each.indices, self._cut(each.body), each.span, False
+                )
                 added = apply("add", Read(total.tensor, each.indices), Read(part.tensor, each.indices))
                 inner += [part, Definition(total.next, each.indices, added, each.span)]
                 outer.append(dataclasses.replace(each, body=Read(total.tensor, each.indices)))
@@ -154,7 +164,7 @@ class _Strips:
         whole = self._carry(self._like(result, "strips", [self._strips, self._within.axis]), strip)
         self._after.append(View(result, whole.tensor, strip.span))
         indices, place = indices_of(whole.tensor.axes), strip.indices.index(self._within)
-        positions = (*strip.indices[:place], self._number, *strip.indices[place:])
+        positions: tuple[Expr, ...] = (*strip.indices[:place], self._number, *strip.indices[place:])
         scatter = Scatter("replace", strip.indices, positions, Read(strip.tensor, strip.indices))
         start = Definition(whole.next, indices, Read(whole.tensor, indices), strip.span)
         return Nest(self._other_names.fresh(whole.next.name), (start,), scatter)

@@ -22,7 +22,7 @@ from ..simplify.dead_code import live_steps
 from .derivation import derive
 from .factors import homes_in
 from .min_cut import tables_among, to_save
-from .precision import between_twins, lineage_of, spoilt_by_rounding, wider_forms
+from .precision import between_twins, lineage_of, roughened, spoilt_by_rounding, wider_forms
 from .tape import whole
 
 
@@ -48,11 +48,11 @@ class Checkpoints:
         traffic, needed = self._traffic(spoilt, wider), {each for step in found.backward for each in step.reads}
 
         self._forced = set[Tensor]()  # their last bits show, and cannot be computed twice alike
-        marks_deep = bool(target and target.timings)  # tensor cores lose nothing by short tiles along a sum
+        self._is_for_gpu = bool(target and target.timings)  # whose tensor cores lose nothing by short tiles of a sum
         while True:
             self.saved = to_save(found.forward, needed, traffic, self._forced, target) if target else []
-            lineage = lineage_of(program, found, self._recomputed(found.backward))
-            self._repetitions = Repetitions(lineage, tiled, marks_deep)
+            self._lineage = lineage = lineage_of(program, found, self._recomputed(found.backward))
+            self._repetitions = Repetitions(lineage, tiled, marks_deep=self._is_for_gpu)
             if not (target and self._repetitions.to_store):
                 break
             self._forced.update(each.tensor for each in self._repetitions.to_store)
@@ -122,6 +122,7 @@ class Checkpoints:
     def _repaired(self, steps: Sequence[Step]) -> tuple[Step, ...]:
         """So that both passes compute the same bits."""
         marked = with_marks(steps, self._repetitions)
+        marked = roughened(marked, self._lineage, self._found) if self._is_for_gpu else marked
         return map_steps(marked, lambda step: retyped(step, self._wider) if isinstance(step, Nest) else step)
 
 

@@ -68,7 +68,7 @@ def _by_the_chain_rule(node: Apply, y: Expr, g: Expr, may_overflow: bool) -> lis
             return [_product(_quotient(g, y), _HALF)]
         case "rsqrt":
             return [_by_steep(g, _product(Const(-0.5), apply("div", y, x)))]
-        case "tanh":
+        case "tanh" | "rough_tanh":
             return [_product(g, apply("sub", _ONE, _product(y, y)))]
         case "erf":
             return [_product(g, Const(2 / math.sqrt(math.pi)), apply("exp", apply("neg", _product(x, x))))]

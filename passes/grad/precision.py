@@ -5,9 +5,10 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from ...ir.analysis.lineage import Lineage, union
+from ...ir.analysis.lineage import Lineage, Meeting, union
 from ...ir.expr import Apply, Dot
-from ...ir.program import Program, Step, is_plain_nest
+from ...ir.graph import Definition
+from ...ir.program import Program, Step, is_plain_nest, map_steps
 from ...ir.types import DType, Tensor
 from ...ir.verify.rounding import Roundings
 from ...ir.walk import postorder
@@ -46,6 +47,33 @@ def between_twins(lineage: Lineage) -> set[Tensor]:
     members = union(each.members for each in lineage.meetings if each.private & lineage.repeated)
     inexact = lineage.among(members & Roundings(lineage).inexact(rounded=0))
     return {each.tensor for each in inexact if each.cone & lineage.repeated}
+
+
+def roughened(steps: Sequence[Step], lineage: Lineage, found: Derivation) -> tuple[Step, ...]:
+    """With a GPU's own `tanh` in both passes, if the results are narrow and only an exponent sees its last bits."""
+
+    def is_exponent(meeting: Meeting) -> bool:
+        return any(isinstance(each, Apply) and each.op == "exp" for each in lineage.expressions(meeting.value))
+
+    seen = union(
+        each.members for each in lineage.meetings if each.is_decisive or not (each.is_share or is_exponent(each))
+    )
+    hidden = {each for each in _values(found) if each.dtype is DType.BF16} - {
+        each.tensor for each in lineage.among(seen)
+    }
+
+    def rough(definition: Definition) -> Definition:
+        match definition.body:
+            case Apply("strict", (Apply("tanh", args),)) if definition.tensor in hidden:
+                return dataclasses.replace(definition, body=Apply("rough_tanh", args))
+        return definition
+
+    def changed(step: Step) -> Step:
+        return (
+            dataclasses.replace(step, definitions=tuple(map(rough, step.definitions))) if is_plain_nest(step) else step
+        )
+
+    return map_steps(steps, changed) if all(each.dtype.is_narrow for each in found.results) else tuple(steps)
 
 
 def wider_forms(found: Derivation) -> dict[Tensor, Tensor]:

@@ -5,7 +5,7 @@
 before:  y = MM(p, v, j);  d_p = MM(d_y, v, d);  t = sum(p * d_p, j)            a sweep, with a product in it
 after:   y = MM(p, v, j);                        t = sum(d_y * y, d)            one short row
 
-*Masks.* An operand or a term that a mask of -inf has made 0 gets that mask, so that `tile` can skip the tiles which it shuts out.
+*Masks.* A factor or a term that a mask of -inf has made 0 gets that mask, so that `tile` can skip what it shuts out.
 
 *Scales.* A constant factor of an operand that is larger than the product is applied to the product instead.
 """

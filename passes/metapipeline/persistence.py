@@ -46,6 +46,8 @@ def persistent(kernel: Kernel, target: Target) -> tuple[Kernel, list[Decision]]:
         choice, reason = "each tile has a block of its own", "the hardware then evens the work out"
         return kernel, [on_order(kernel.name, choice, reason, ("a persistent grid", why))]
 
+    if kernel.accumulates:
+        return refused("its blocks would keep in step, and all add to one tile at a time")
     if refs_in(kernel.skipping_bounds):
         return refused("how much work a tile has is known only at run time")
     grid = dataclasses.replace(grid, is_persistent=True, is_reversed=False)

@@ -55,7 +55,10 @@ def pipelined(kernel: Kernel, target: Target) -> tuple[Kernel, list[Decision]]:
 def _asynchronous(loop: Controller, shapes: TileShapes) -> Controller | None:
     """If its products feed each other, and can all be left running."""
     products = [each for each in loop.body if isinstance(each, Stage) and shapes.product_in(each.values[0])]
-    body = (dataclasses.replace(each, timing=Timing.ASYNC) if isinstance(each, Stage) and each in products else each for each in loop.body)
+    body = (
+        dataclasses.replace(each, timing=Timing.ASYNC) if isinstance(each, Stage) and each in products else each
+        for each in loop.body
+    )
     eager = dataclasses.replace(loop, body=tuple(body))
     is_chained = {type(each.statements[0]) for each in products} == {Assign, Update}
     return eager if is_chained and not pipeline_fault(eager) and not shapes.unready_operand(loop) else None

@@ -33,7 +33,7 @@ from .inlining import Formulas
 from .packing import Packing, cheapest_packing
 from .scatters import in_any_order, tile_scatter
 from .sending import can_send, relay, sending
-from .siblings import with_siblings_merged
+from .siblings.choice import with_siblings_merged
 from .split_reduction import split_sweep
 
 

@@ -18,6 +18,7 @@ from ..cost.library_time import library_seconds
 from .inlining import Formulas
 from .roles import Roles, layouts_of
 from .search import Choice
+from .siblings.partials import partials_in
 from .sizer import Sizer
 from .split_reduction import split_sweep
 from .views import MergedAxis
@@ -81,7 +82,7 @@ def cheapest_layout(
     with the nest's short reductions written out.
     """
 
-    if formulas.partials:  # its grid is settled
+    if partials_in(formulas.nest):  # its grid is settled
         is_alone = may_unroll = False
 
     def tiled(formulas: Formulas, roles: Roles) -> Tiled:

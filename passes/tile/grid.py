@@ -13,8 +13,9 @@ from collections.abc import Iterator
 
 from ...ir.analysis.tile_shapes import TileShapes, shapes_of
 from ...ir.decisions import Decision, on_order
+from ...ir.expr import Const
 from ...ir.program import Program, map_kernels
-from ...ir.schedule import Control, Grid, Kernel
+from ...ir.schedule import Control, Grid, Kernel, coupled_by
 from ...ir.target import Ordering, Target
 
 REVERSAL = "the last tiles start first", "under a mask they tend to have the most work"
@@ -37,7 +38,9 @@ def with_ordered_grids(program: Program, target: Target) -> Program:
 def _refinements(shapes: TileShapes, ordering: Ordering) -> Iterator[tuple[Grid, str, str]]:
     """The grid after each choice, with that choice and its reason."""
     kernel, grid = shapes.kernel, Grid()
-    if kernel.skipping_bounds and kernel.top.trips > 1:
+    visits = [each.visited for loop in kernel.controllers for each in loop.ranges if each.visited]
+    do_shrink = all(coupled_by([each.start]) and isinstance(each.stop, Const) for each in visits)
+    if not do_shrink and kernel.top.trips > 1:
         grid = dataclasses.replace(grid, is_reversed=True)
         yield grid, *REVERSAL
 

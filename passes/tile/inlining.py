@@ -8,12 +8,11 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 
 from ...ir.analysis.limits import is_atomic
 from ...ir.errors import Span
 from ...ir.expr import Apply, Const, Dot, Expr, Index, Read, Reduce, Reduction, apply, free_in, positions_in, reduce
-from ...ir.graph import Definition, Nest
+from ...ir.graph import Nest
 from ...ir.program import View
 from ...ir.target import Target
 from ...ir.types import Axis, DType, Names, Tensor
@@ -24,19 +23,6 @@ from ..cost.kernel_time import axes_of
 from ..simplify.identities import simplified
 from .flattening import Flattening
 from .views import MergedAxis, Views
-
-
-@dataclass(frozen=True, eq=False)
-class Partial(Definition):
-    """A sum to which each cell of a `grid` adds its part. It starts as `base`.
-
-    The first of its `indices` are those of the parts that meet, and the last those of the tensor. The grid's last
-    index is the tiles' rows: a body that sums over that covers only the cell's own tile.
-    """
-
-    base: Tensor = field(kw_only=True)
-    grid: tuple[Index, ...] = field(kw_only=True)
-    has_sweep: bool = field(kw_only=True)  # whether it sums over more than the grid
 
 
 class Formulas:
@@ -81,10 +67,6 @@ class Formulas:
         self.reductions: list[Reduction] = [node for node in self.nodes if isinstance(node, Reduce | Dot)]
         marked = (node.args[0] for node in self.nodes if isinstance(node, Apply) and node.op == "strict")
         self.strict_axes = {index.axis for node in marked if isinstance(node, Dot) for index in node.over}
-
-    @property
-    def partials(self) -> list[Partial]:
-        return [each for each in self.results if isinstance(each, Partial)]
 
     @property
     def axes(self) -> list[Axis]:

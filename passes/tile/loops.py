@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
-from typing import TypeGuard
 
 from ...ir.decisions import Decision
 from ...ir.expr import (
@@ -29,14 +28,14 @@ from ...ir.expr import (
     positions_in,
 )
 from ...ir.graph import Definition
-from ...ir.schedule import Assign, Combine, Control, Engine, Statement, Store, Update, engine_for
+from ...ir.schedule import Assign, Combine, Control, Statement, Store, Update
 from ...ir.text.printer import format_expr
 from ...ir.types import Axis, DType, Names, Tensor
 from ...ir.walk import postorder, rebuild_reduction, replace, with_args
 from ..algebra.fold import Accumulator, Fold, moved, parts
 from ..algebra.terms import multiplied
 from .compensation import Lengths, compensated
-from .inlining import Formulas, Partial
+from .inlining import Formulas
 from .split_products import operand_pairs
 from .sweeps import Planner, SecondSweep
 
@@ -77,8 +76,7 @@ class LoopBuilder:
         self.labels: dict[Expr, str] = {}
         self.witnesses: set[Ref] = set()
         self.residues: set[Ref] = set()  # of compensated sums
-        self.exchanged: set[Ref] = set()  # the operands of a sum across the rows, which all workers need
-        self._riders = [each for each in formulas.partials if not each.has_sweep]
+        self.exchanged: set[Ref] = set()  # operands that every worker needs whole; see `siblings/partials.py`
         self._derived: dict[Expr, str | Expr] = {}
         self._planner = Planner(formulas, self._is_cut, self._name_for, lengths.is_long)
         if (scatter := formulas.nest.scatter) and formulas.is_in_order:
@@ -87,41 +85,7 @@ class LoopBuilder:
             self.grid = Block(Control.PARALLEL, self._grid_indices(), None)
 
     def all_results(self) -> None:
-        self._results(self.grid, [each for each in self._formulas.results if each not in self._riders])
-        while self._riders:  # no sweep goes their way
-            loop = Block(Control.SEQUENTIAL, self._unlooped(self._riders[0]), self.grid)
-            self._add_riders(loop)
-            self.grid.body.append(loop)
-
-    def _unlooped(self, result: Definition) -> tuple[Index, ...]:
-        return tuple(index for index in result.indices if self._is_cut(index) and index not in self.grid.indices)
-
-    def _add_riders(self, loop: Block) -> None:
-        """The partial sums that need a loop over just these indices. The last product then hides their stores."""
-        riders = [each for each in self._riders if set(self._unlooped(each)) == set(loop.indices)]
-        is_product = loop.body and isinstance(last := loop.body[-1], Update) and engine_for(last) is Engine.MATRIX
-        postponed = [loop.body.pop()] if riders and is_product else []
-        for each in riders:
-            self._riders.remove(each)
-            is_across = each.grid[-1] not in each.indices
-            self._sweeps(loop, each.body.args if is_across else [each.body])
-            value = self._across_rows(each.body, loop) if is_across else self._value(each.body, loop)
-            postponed.append(self._stored(loop, each, value))
-        loop.body += postponed
-
-    def _across_rows(self, node: Expr, loop: Block) -> Expr:
-        assert isinstance(node, Reduce | Dot)
-        if not isinstance(total := self._reduction(node, loop), Dot):
-            return total
-        loaded = {each.target for block in loop.chain for each in block.body if _is_load(each)}
-        operands = []
-        for arg, ref in zip(node.args, total.args, strict=True):
-            assert isinstance(ref, Ref)
-            if ref not in loaded:
-                ref = self._buffered(ref, ref.stored, self._place(arg, loop), f"{ref.name}_shared")
-                self.exchanged.add(ref)
-            operands.append(ref)
-        return with_args(total, operands)
+        self._results(self.grid, self._formulas.results)
 
     def states_only(self, part: Index, names: Names) -> tuple[Fold, dict[Ref, Store]]:
         """Builds just the nest's one sweep, in a grid that has `part` too, and stores its states in new tensors."""
@@ -141,8 +105,6 @@ class LoopBuilder:
         tensor, indices = result.tensor, result.indices
         tile = Ref(self.names.fresh(f"{tensor.name}_tile"), tensor.dtype, indices)
         block.body.append(Assign(tile, self._value(result.body, block) if value is None else value))
-        if isinstance(result, Partial):
-            return Combine(tensor, indices, tile, "add", indices[-len(tensor.axes) :])
         if scatter := self._formulas.nest.scatter:
             values = (self._value(each, block) for each in self._formulas.positions)
             positions = (
@@ -162,8 +124,6 @@ class LoopBuilder:
     def _grid_indices(self) -> tuple[Index, ...]:
         """An index that some sweep lacks stays out of the grid, or that sweep would run again for each of its tiles."""
         results = self._formulas.results
-        if self._formulas.partials:
-            return tuple(filter(self._is_cut, self._formulas.partials[0].grid))
         shared = [index for index in results[0].indices if all(index in each.indices for each in results)]
         shared = list(filter(self._is_cut, shared))
         scratch_names = Names()
@@ -211,8 +171,6 @@ class LoopBuilder:
             self._derived |= fold.labels
             self.witnesses |= fold.witnesses.difference(fold.finish.values())
             self._step(loop, fold)
-            if block is self.grid:
-                self._add_riders(loop)
             block.body.append(loop)
             block.computed.update({state: state for state in loop.states})
             for reduction, formula in fold.finish.items() if finish else ():
@@ -346,10 +304,6 @@ class LoopBuilder:
         reason = f"{obstacle} cannot be repaired when '{moving}' moves"
         span = formulas.span(second.reduction)
         return Decision(f"'{needy}' needs a second sweep over {axes}", reason, span, kernel=formulas.nest.name)
-
-
-def _is_load(item: Statement | Block) -> TypeGuard[Assign]:
-    return isinstance(item, Assign) and isinstance(item.value, Read)
 
 
 def _kind(value: Expr) -> str:

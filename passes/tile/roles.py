@@ -9,6 +9,7 @@ from ...ir.expr import Dot, Index, Read, combiner_of, positions_in
 from ...ir.target import Role, Target
 from ...ir.types import Axis
 from .inlining import Formulas
+from .siblings.partials import partials_in
 
 _VECTORS_IN_A_LONG_ROW = 4
 _ROWS_THAT_FILL_A_UNIT = 8  # each of one vector, in flight together
@@ -121,8 +122,8 @@ def _rows(formulas: Formulas, dots: list[Dot]) -> list[Index | None]:
     The result's last index comes second, since the result must then be turned: if the same operands have it, or if the
     usual rows share their operand with an index that is reduced later, and that could then be the columns.
     """
-    if formulas.partials:
-        return [formulas.partials[0].grid[-1]]
+    if partials := partials_in(formulas.nest):
+        return [partials[0].grid[-1]]
     result = max(formulas.results, key=lambda each: len(each.indices))
 
     def is_one_sided(index: Index, dot: Dot) -> bool:

@@ -25,6 +25,7 @@ from .inlining import Formulas
 from .loops import LoopBuilder
 from .roles import Roles
 from .search import Allowed, Choice, candidates, descend
+from .siblings.partials import PartialLoopBuilder, partials_in
 from .skipping import skip_tiles
 from .stages import StageCutter
 
@@ -54,6 +55,7 @@ class Sizer:
         self._target = target
         self._options = options
         self._taken = taken
+        self._partials = partials_in(formulas.nest)
         self._roles = roles
         self._has_products = any(Role.DEPTH in each for each in self._roles.values())
         self._products = sum(isinstance(each, Dot) for each in formulas.reductions)
@@ -112,7 +114,7 @@ class Sizer:
         nest = self.formulas.nest
         grid = StageCutter(loops, self._target, self._is_staged, self._has_products).controller(loops.grid)
         spans = tuple(each.span for each in nest.definitions if each.span)
-        bases = {each.tensor: each.base for each in self.formulas.partials}
+        bases = {each.tensor: each.base for each in self._partials}
         kernel = Kernel(nest.name, grid, spans, overwrites=nest.overwrites, accumulates=bases)
         return skip_tiles(kernel, self._target, loops.witnesses, loops.residues)
 
@@ -155,7 +157,8 @@ class Sizer:
 
     def _draft(self, tiles: Tiles, lengths: Lengths) -> _Draft:
         if (key := (self._whole(tiles), lengths)) not in self._drafts:
-            loops = LoopBuilder(self.formulas, key[0], self._taken, lengths, self._is_split)
+            builder = PartialLoopBuilder if self._partials else LoopBuilder
+            loops = builder(self.formulas, key[0], self._taken, lengths, self._is_split)
             loops.all_results()
             self._drafts[key] = _Draft(self.staged(loops), loops.remarks)
         return self._drafts[key]
@@ -167,7 +170,7 @@ class Sizer:
             # Two accumulators leave no registers in which a sweep's vectors could wait for their turn.
             is_swept = sides == [{Role.COLUMNS, Role.DEPTH}] and is_loaded and ref.stored is DType.F32
             return is_swept and self._products > 2 and self._target.timings is not None and self._is_aligned(ref)
-        if self.formulas.partials and is_stored:  # the staging memory is kept for the sums that leave on every trip
+        if self._partials and is_stored:  # the staging memory is kept for the sums that leave on every trip
             return not any(Role.ROWS in each for each in roles)
         if self._has_products:
             return is_loaded or is_stored or (ref.stored.is_narrow and not any(Role.ROWS in each for each in roles))

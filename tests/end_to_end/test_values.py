@@ -51,7 +51,8 @@ def test_attention_with_an_empty_axis(empty):
 
 FLOATS = np.float32([-np.inf, -7.5, -2, -1, -0.0, 0, 1e-4, 0.5, 1, 3, 3e9, np.inf, np.nan])
 INTEGERS = np.int32([-(2**31), -7, -2, -1, 0, 1, 2, 5, 2**31 - 1])
-FUNCTIONS = [name for name, op in OPS.items() if op.arity == 1 and op.flops and name not in ("neg", "finite", "binade")]
+UNSPELT = ("neg", "finite", "binade", "rough_tanh")  # the language has no function of these names
+FUNCTIONS = [name for name, op in OPS.items() if op.arity == 1 and op.flops and name not in UNSPELT]
 FLOAT_FORMULAS = [
     *(f"{name}(x) + 0 * index(b)" for name in FUNCTIONS),
     *(f"x {symbol} y" for symbol in ("+", "-", "*", "/", "//", "%", "**", "<", "!=")),

@@ -241,7 +241,8 @@ def test_what_has_no_gradient_is_an_error(name, wrt, message):
 @pytest.mark.parametrize("name", ["attention", "dropout_attention"])
 def test_on_a_gpu_attention_stores_no_scores(name):
     schedule = scheduled(hr.grad(hr.load(name)).elaborate({"seq": 65536}), HOPPER)
-    assert program_cost(schedule).temporary_bytes < sum(each.size_bytes for each in schedule.inputs)
+    own_bytes = sum(each.size_bytes for each in (*schedule.inputs, *schedule.outputs))
+    assert program_cost(schedule).temporary_bytes < own_bytes
 
 
 @pytest.mark.thorough

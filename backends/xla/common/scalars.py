@@ -139,6 +139,7 @@ OPERATIONS: Operations = {
     "sqrt": jnp.sqrt,
     "rsqrt": lax.rsqrt,
     "tanh": jnp.tanh,
+    "rough_tanh": jnp.tanh,
     "erf": lax.erf,
     "sin": jnp.sin,
     "cos": jnp.cos,

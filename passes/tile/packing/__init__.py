@@ -15,7 +15,7 @@ from ....ir.target import Target
 from ....ir.types import Names, Tensor
 from ...cost import MODEL_ERROR
 from ..estimates import Estimate, estimate, trial_axes
-from ..inlining import Partial
+from ..siblings.partials import partials_in
 from ..views import MergedAxis
 from .im2col import with_one_depth
 from .operands import Pack, possible_packs, reading
@@ -59,8 +59,7 @@ def cheapest_packing(
     forms = [(plain.nest, []), padded(plain.nest, target, names, merged_axis, tiled), turned(plain.nest, names)]
     if unrolled := with_one_depth(plain.nest, target, names, merged_axis, tiled):
         forms.append((unrolled, []))
-    has_partials = any(isinstance(each, Partial) for each in plain.nest.definitions)  # those keep their shapes
-    for nest, trims in filter(None, forms[:1] if has_partials else forms):
+    for nest, trims in filter(None, forms[:1] if partials_in(plain.nest) else forms):  # those keep their shapes
         if (other := with_packs(nest, trims)).estimate.beats(best.estimate, MODEL_ERROR):
             best = other
     return best

@@ -11,8 +11,8 @@ from ....ir.expr import Const, Dot, Expr, Index, Read, Reduce
 from ....ir.graph import Definition, Nest
 from ....ir.types import DType, Names, Tensor
 from ....ir.walk import rebuild_reduction
-from ..inlining import Partial
 from ..packing.operands import without_dead
+from .partials import Partial, partials_in
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Merger:
 
     @property
     def partials(self) -> list[Partial]:
-        return [each for each in self.main.definitions if isinstance(each, Partial)]
+        return partials_in(self.main)
 
 
 def merged(
@@ -54,7 +54,9 @@ def merged(
     if not (main.writes and all(map(_has_distinct_axes, main.definitions))):
         return None
     merger = Merger(tuple(siblings), (), main, grid)
-    starts = (Definition(each.base, each.indices[-len(each.base.axes) :], Const(0.0), each.span) for each in merger.partials)
+    starts = (
+        Definition(each.base, each.indices[-len(each.base.axes) :], Const(0.0), each.span) for each in merger.partials
+    )
     finishes = (_cone(each, outer) for each in outer if each.stored)
     before, after = (
         [Nest(nest_names.fresh(each[-1].tensor.name), each) for each in group]
@@ -73,7 +75,9 @@ def _partial(total: Definition, grid: tuple[Index, ...], names: Names) -> Partia
     if isinstance(body, Dot) and not (kept and body.precision.is_narrow):
         return None
     value: Expr = rebuild_reduction(body, kept, body.args) if kept else body.args[0]
-    tensor, base = (Tensor(names.fresh(f"{total.tensor.name}_{end}"), DType.F32, total.tensor.axes) for end in ("sum", "start"))
+    tensor, base = (
+        Tensor(names.fresh(f"{total.tensor.name}_{end}"), DType.F32, total.tensor.axes) for end in ("sum", "start")
+    )
     tensor = total.tensor if total.stored and total.tensor.dtype is DType.F32 else tensor
     indices = (*(index for index in over if index not in kept), *total.indices)
     return Partial(tensor, indices, value, total.span, base=base, grid=grid, has_sweep=not set(kept) <= set(grid))

@@ -12,8 +12,8 @@ from headrace.ir.schedule import Engine
 from headrace.ir.text.printer import format_program
 from headrace.passes.grad import differentiate
 from headrace.passes.grad.checkpoints import Checkpoints
-from headrace.passes.tile import siblings
 from headrace.passes.tile.estimates import estimate
+from headrace.passes.tile.siblings import choice
 from support import as_tuple, assert_agrees, draw_inputs, graph, scheduled
 
 RAGGED = {"queries": 250, "keys": 1025, "depth": 24, "width": 40}
@@ -24,15 +24,15 @@ SIZES = [{}, RAGGED, {"queries": 1000, "keys": 777, "depth": 128, "width": 128},
 @pytest.fixture(params=["apart", "by keys", "by queries"])
 def merging(request, monkeypatch):
     """The largest group of siblings is merged, whatever that costs."""
-    every = siblings._mergers
+    every = choice._mergers
 
     def chosen(table, nests):
         rows = {"by keys": "t", "by queries": "s"}.get(request.param)
         found = (each for each in every(table, nests) if each.grid[-1].axis.name == rows)
         return [each for each in found if not estimate(each.main, HOPPER).falls_back][:1]
 
-    monkeypatch.setattr(siblings, "_mergers", chosen)
-    monkeypatch.setattr(siblings, "MODEL_ERROR", 0)
+    monkeypatch.setattr(choice, "_mergers", chosen)
+    monkeypatch.setattr(choice, "MODEL_ERROR", 0)
     return request.param
 
 

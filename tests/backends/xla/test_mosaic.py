@@ -162,6 +162,11 @@ CASES = {
     "softmax unfused": (example("softmax"), {"rows": 2, "cols": 256}, {"fuse": False}),
     "softmax of an odd width": (example("softmax"), {"rows": 3, "cols": 1001}, {}),
     "softmax of narrow rows": (example("softmax"), {"rows": 128, "cols": 40}, {}),
+    "ragged lanes that are swept": (
+        "axis r = 5, c = 300\ndef f(x: f32[r, c]) -> f32[c]:\n    return sum(x, r)\n",
+        {},
+        {"tile": {"c": 128}},
+    ),
     "narrow rows, ragged": (example("softmax"), {"rows": 200, "cols": 40}, {"tile": {"rows": 128}}),
     "unaligned rows, ragged": (example("softmax"), {"rows": 200, "cols": 3}, {"tile": {"rows": 128}}),
     "softmax down the columns": (rows("softmax(x, over=r)"), {}, {}),

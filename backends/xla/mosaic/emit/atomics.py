@@ -11,8 +11,10 @@ from jax.extend.mlir.dialects import arith
 from jaxlib.mlir.dialects import llvm
 
 from .....ir.analysis.summation import most_plain_terms
+from .....ir.analysis.transfers import WARP
 from ....evaluator import Array
 from ...common.scalars import OPERATIONS
+from .ptx import single
 
 # For what the memory cannot do, a thread tries until nobody has changed the element in between.
 _INSTRUCTIONS = {"add": "add.rn", "mul": "mul.rn", "max": "max.NaN", "min": "min.NaN"}
@@ -59,6 +61,15 @@ shr.u32 bits, dice, 15;
 xor.b32 dice, dice, bits;
 mul.lo.u32 dice, dice, 0x85EBCA6B;"""
 
+# The share is at most a half. So of two runs, one may go without seeing the sum, which saves the cache an answer, while
+# the other corrects twice as often. They must alternate: a warp that sends two unseen ones in a row biases the sum.
+_COIN = """.reg .b32 coin;
+.reg .pred is_odd, is_even;
+shfl.sync.idx.b32 coin, dice, 0, 31, -1;
+and.b32 coin, coin, 0x8000;
+setp.ne.b32 is_odd|is_even, coin, 0;"""
+_MOST_MEETING_LANES = 2  # of a warp whose runs take turns: the errors of their terms are not independent
+
 # By the time that a last place arrives, the sum may have outgrown it. So it is dithered in its turn, by what is left of
 # the dice.
 _DITHER = """{{
@@ -67,7 +78,7 @@ _DITHER = """{{
 mov.f32 term, {value};
 mad.lo.u32 dice, dice, 0x2C9277B5, 0xAC564B05;
 cvt.rn.f32.u32 chance, dice;
-mul.rn.f32 chance, chance, 0f2F800000;
+mul.rn.f32 chance, chance, {scale};
 again:
 add.rn.f32 sum, {old}, term;
 sub.rn.f32 lost, sum, {old};
@@ -122,19 +133,28 @@ def combine(op: str, pointer: Any, run: list[Any]) -> None:
     llvm.inline_asm(ir.Type.parse("!llvm.void"), [pointer, *operands], text, registers, has_side_effects=True)
 
 
-def add_dithered(runs: Sequence[Run], salt: int) -> None:
-    """All are sent before any answer is waited for. `salt` tells a thread's calls apart."""
-    names = (f"${number}" for number in itertools.count())
-    sending, dithering = [_DICE.format(salt=salt * 0xC2B2AE35 % 2**32)], list[str]()
-    for number, run in enumerate(runs):
-        offset, pointer, *terms = itertools.islice(names, 2 + len(run.values))
-        olds, vector = [f"old{number}_{place}" for place in range(len(terms))], f".v{len(terms)}" * (len(terms) > 1)
+def add_dithered(runs: Sequence[Run], row_length: int, salt: int) -> None:
+    """All are sent before any answer is waited for. A row has so many places. `salt` tells a thread's calls apart."""
+    names, width = (f"${number}" for number in itertools.count()), len(runs[0].values)
+    takes_turns = len(runs) % 2 == 0 and WARP * width <= _MOST_MEETING_LANES * row_length
+    ratio, scale = float(most_plain_terms(is_narrow=False)), single(2.0 ** -(32 + takes_turns))
+    sending = [_DICE.format(salt=salt * 0xC2B2AE35 % 2**32), *[_COIN] * takes_turns, ".reg .pred is_seen, is_unseen;"]
+    dithering, vector = list[str](), f".v{width}" * (width > 1)
+    for number in range(len(runs)):
+        offset, pointer, *terms = itertools.islice(names, 2 + width)
+        olds, turn = [f"old{number}_{place}" for place in range(width)], ("is_even", "is_odd")[number % 2]
         sending += [f".reg .f32 {', '.join(olds)};", *(f"mov.f32 {old}, 0.0;" for old in olds)]  # beside 0, none is due
-        addition = f"atom.global.add{vector}.f32 {_listed(olds)}, [{pointer}], {_listed(terms)};"
-        sending.append(f"{{ .reg .pred is_inside; setp.ge.s32 is_inside, {offset}, 0; @is_inside {addition} }}")
+        sending.append(
+            f"setp.ge.and.s32 is_seen, {offset}, 0, {turn};" if takes_turns else f"setp.ge.s32 is_seen, {offset}, 0;"
+        )
+        sending.append(f"@is_seen atom.global.add{vector}.f32 {_listed(olds)}, [{pointer}], {_listed(terms)};")
+        if takes_turns:
+            sending.append(f"setp.ge.and.s32 is_unseen, {offset}, 0, !{turn};")
+            sending.append(f"@is_unseen red.global.add{vector}.f32 [{pointer}], {_listed(terms)};")
         for place, (old, term) in enumerate(zip(olds, terms, strict=True)):
-            at, ratio = f"[{pointer}+{4 * place}]", float(most_plain_terms(is_narrow=False))
-            dithering.append(_DITHER.format(at=at, value=term, old=old, ratio=ratio))
+            dithering.append(
+                _DITHER.format(at=f"[{pointer}+{4 * place}]", value=term, old=old, ratio=ratio, scale=scale)
+            )
     operands = [each for run in runs for each in (run.offset, run.pointer, *run.values)]
     registers = ",".join("r,l" + ",f" * len(run.values) for run in runs)
     text = "\n".join(["{", *sending, *dithering, "}"])

@@ -21,16 +21,16 @@ from ....evaluator import Array, Tile
 from ...common.trips import Number
 from ..plan import Plan
 from . import memory
-from .asynchronous import AsyncLoop
 from .channels import Inbound, Outbound
 from .cluster import Cluster
 from .elements import array_dtype
 from .grid import GridWalk
 from .layouts import tile_windows
 from .loops import Loop
+from .loops.asynchronous import AsyncLoop
+from .loops.software_pipeline import PipelinedLoop
 from .registers import Registers
 from .shared import allocation, overlaid, views_of
-from .software_pipeline import PipelinedLoop
 from .workers import Block, Trip, Worker
 
 

@@ -55,6 +55,7 @@ class Places:
     layout: Any
     held: int  # the neighbours along the last side that a thread holds together
     step: int | None  # between their offsets, if it is always 0 or always 1; then only the first is looked at
+    run: int = 1  # the neighbours along that side, whoever holds them, that are neighbours in the array
 
     @property
     def as_followed(self) -> Array:
@@ -129,7 +130,7 @@ def scatter(array: Any, places: Places, values: Array, atomic: str | None) -> No
 
         if atomic == "dithered":
             for first in range(0, len(writes), _IN_FLIGHT):
-                add_dithered([run(*each) for each in writes[first : first + _IN_FLIGHT]], salt=first)
+                add_dithered([run(*each) for each in writes[first : first + _IN_FLIGHT]], places.run, salt=first)
             return
         for offset, value in writes:
             with mosaic.when(arith.cmpi(arith.CmpIPredicate.sge, offset, mosaic.c(0, offset.type))):

@@ -156,7 +156,9 @@ class Worker:
         else:
             for ref in (ref for ref in stage.produces if ref in self.plan.crossings and self.computes):
                 trip.refs[ref] = self.part_of(ref, trip).product()
-            statements = [each for each in statements if isinstance(each, Store) or each.target not in self.plan.crossings]
+            statements = [
+                each for each in statements if isinstance(each, Store) or each.target not in self.plan.crossings
+            ]
             for each, value in zip(statements, here.compute([each.value for each in statements]), strict=True):
                 assert not isinstance(each, Store)
                 is_exact = each.target in unrounded and value.dims == here.dims(each.target.indices)

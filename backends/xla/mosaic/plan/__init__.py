@@ -206,7 +206,9 @@ class Plan:
         sums = [each for each in self.outbound if self.stores[each].ref in self.crossings]
         others = (each for each in self.stores.values() if len(each.dims) == 2 and not (each.is_staged or each.atomic))
         borrowed = {}
-        for tensor, form in self._outbound(dataclasses.replace(each, is_staged=True) for each in others if sums).items():
+        for tensor, form in self._outbound(
+            dataclasses.replace(each, is_staged=True) for each in others if sums
+        ).items():
             if lender := next((each for each in sums if self.outbound[each].size_bytes % form.size_bytes == 0), None):
                 self.outbound[tensor], borrowed[tensor] = form, lender
         return borrowed

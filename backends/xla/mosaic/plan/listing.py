@@ -44,7 +44,9 @@ def _resources(plan: Plan) -> Iterator[str]:
     yield from (f"shared {ref.name}: {_form(plan.forms[ref])}, slots: {plan.loads[ref].slots}" for ref in plan.inbound)
     yield from (f"shared {ref.name}: {_form(plan.forms.get(ref))}, prepared by threads" for ref in plan.prepared)
     yield from (f"shared {ref.name}: {_form(plan.forms[ref])}, from all warpgroups" for ref in plan.exchanged)
-    yield from (f"{ref.name} is made in {each.parts} parts along {each.divided}" for ref, each in plan.crossings.items())
+    yield from (
+        f"{ref.name} is made in {each.parts} parts along {each.divided}" for ref, each in plan.crossings.items()
+    )
     for tensor, form in plan.outbound.items():
         lent = f", in the room of {plan.borrowed[tensor].name}" if tensor in plan.borrowed else ""
         yield f"shared {tensor.name}: {_form(form)}, for each warpgroup{lent}"

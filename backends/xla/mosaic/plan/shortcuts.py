@@ -13,7 +13,7 @@ from .....ir.ops import COMPARISONS, STEP_FUNCTIONS
 from .....ir.schedule import Engine, Kernel, Stage, Store
 from .....ir.walk import postorder
 
-_NEVER_EXACT = {"exp", "log", "log1p", "tanh", "erf", "sin", "cos"}  # so nobody can count on their last bits
+_NEVER_EXACT = {"exp", "log", "log1p", "tanh", "rough_tanh", "erf", "sin", "cos"}  # nobody counts on their last bits
 
 
 class Shortcuts:

@@ -13,12 +13,12 @@ import jax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from .....ir.expr import Dot, Ref
-from .....ir.schedule import Controller, Engine, Stage, Timing
-from ....evaluator import Tile
-from ...common.trips import Number, Stretch
-from .loops import Carried, Loop
-from .workers import Trip, Worker
+from ......ir.expr import Dot, Ref
+from ......ir.schedule import Controller, Engine, Stage, Timing
+from .....evaluator import Tile
+from ....common.trips import Number, Stretch
+from ..workers import Trip, Worker
+from . import Carried, Loop
 
 
 class _Buffers(dict[Ref, Tile]):
@@ -38,7 +38,9 @@ class AsyncLoop(Loop):
         super().__init__(worker, controller, outside)
         timed = controller.timed(Timing.ASYNC) if worker.computes else []
         self._products = {each: found[0] for each in timed if (found := worker.plan.shapes.product_in(each.values[0]))}
-        self._sums = {ref: dot for each, dot in self._products.items() for ref in each.produces if ref in controller.produces}
+        self._sums = {
+            ref: dot for each, dot in self._products.items() for ref in each.produces if ref in controller.produces
+        }
         self._accumulators: dict[Ref, Any] = {}
         self.states = [each for each in self.states if each.ref not in self._sums]
 
@@ -48,7 +50,9 @@ class AsyncLoop(Loop):
             values, counts = Loop.sweep(self, carried)
             return Carried(values | {ref.name: each[...] for ref, each in self._accumulators.items()}, counts)
 
-        swept: Carried = pl.run_scoped(scope, *map(self.here.accumulator, self._sums.values())) if self._sums else scope()
+        swept: Carried = (
+            pl.run_scoped(scope, *map(self.here.accumulator, self._sums.values())) if self._sums else scope()
+        )
         return swept
 
     def iteration(self, stretch: Stretch, number: Number, carried: Carried) -> Carried:

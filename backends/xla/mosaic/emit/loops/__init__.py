@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from .....ir.expr import Ref
-from .....ir.schedule import Controller
-from ....evaluator import Array, Tile
-from ...common.trips import Number, Stretch, Trips, repeat
-from .layouts import tile_windows
-from .registers import Registers
-from .workers import Trip, Worker
+from ......ir.expr import Ref
+from ......ir.schedule import Controller
+from .....evaluator import Array, Tile
+from ....common.trips import Number, Stretch, Trips, repeat
+from ..layouts import tile_windows
+from ..registers import Registers
+from ..workers import Trip, Worker
 
 
 class Carried(NamedTuple):

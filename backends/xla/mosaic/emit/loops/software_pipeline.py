@@ -21,13 +21,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from .....ir.expr import Dot, Expr, Ref
-from .....ir.schedule import Controller, Stage, Timing
-from ....evaluator import Array, Tile
-from ...common.trips import Number, Stretch, repeat
-from .elements import is_interpreted
-from .loops import Carried, Loop
-from .workers import Trip, Worker
+from ......ir.expr import Dot, Expr, Ref
+from ......ir.schedule import Controller, Stage, Timing
+from .....evaluator import Array, Tile
+from ....common.trips import Number, Stretch, repeat
+from ..elements import is_interpreted
+from ..workers import Trip, Worker
+from . import Carried, Loop
 
 
 @dataclass(frozen=True)
