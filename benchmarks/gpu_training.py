@@ -1,6 +1,7 @@
 """Times forward and backward passes together, beside their peers: `python benchmarks/gpu_training.py [ROW ...]`.
 
 Each of our gradients is first compared with the peer's. The exit status is 1 if one differs by more than bf16 explains.
+Memory is the peak of one call beside its arguments: by XLA's plan of its buffers, or by PyTorch's allocator.
 """
 
 from __future__ import annotations
@@ -41,6 +42,7 @@ class Step:
     run: Callable[[], Any]
     wait: Callable[[Any], Any]
     gradients: Callable[[Any], Sequence[jax.Array]]
+    peak_bytes: Callable[[], int]  # of one call, beside its arguments
 
 
 def in_jax(contender: Contender, inputs: Sequence[jax.Array], cotangent: jax.Array) -> Step:
@@ -49,14 +51,29 @@ def in_jax(contender: Contender, inputs: Sequence[jax.Array], cotangent: jax.Arr
         result, pull_back = jax.vjp(lambda *floats: contender.run(*floats, *arrays[count:]), *arrays[:count])
         return result, pull_back(cotangent)
 
-    run = functools.partial(jax.jit(both), contender.arrange(*inputs), *contender.arrange(cotangent))
-    return Step(run, jax.block_until_ready, lambda both: list(map(contender.restore, both[1])))
+    def peak_bytes() -> int:
+        memory = compiled.memory_analysis()
+        return int(memory.temp_size_in_bytes + memory.output_size_in_bytes)
+
+    arguments = contender.arrange(*inputs), *contender.arrange(cotangent)
+    run = functools.partial(compiled := jax.jit(both).lower(*arguments).compile(), *arguments)
+    return Step(run, jax.block_until_ready, lambda both: list(map(contender.restore, both[1])), peak_bytes)
 
 
 def in_torch(contender: Contender, inputs: Sequence[jax.Array], cotangent: jax.Array) -> Step:
     arguments, given = contender.arrange(*inputs), gpu_torch.to_torch(cotangent)
     floats = [each.requires_grad_() for each in arguments if torch.is_tensor(each) and each.is_floating_point()]
-    return Step(lambda: torch.autograd.grad(contender.run(*arguments), floats, given), gpu_torch.wait, gpu_torch.to_jax)
+
+    def run() -> Any:
+        return torch.autograd.grad(contender.run(*arguments), floats, given)
+
+    def peak_bytes() -> int:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        gpu_torch.wait(run())
+        return int(torch.cuda.max_memory_allocated() - before)
+
+    return Step(run, gpu_torch.wait, gpu_torch.to_jax, peak_bytes)
 
 
 def attention(causal: bool, **options: Any) -> tuple[Step, Step]:
@@ -125,14 +142,16 @@ def main() -> int:
     names, worst = parser.parse_args().rows or list(ROWS), 0.0
     if unknown := set(names) - set(ROWS):
         parser.error(f"there is no row '{unknown.pop()}'")
-    print("| Row | Ours, µs | Peer, µs | Which | Our speed over its | Difference |\n" + "|---" * 6 + "|")
+    print("| Row | Ours, µs | Peer, µs | Which | Our speed over its | Difference | GB |\n" + "|---" * 7 + "|")
     for name in names:
         peer, steps = ROWS[name][0], ROWS[name][1]()
         difference = max(map(distance, *(each.gradients(each.run()) for each in steps)))
         clock = wall_microseconds if peer == "PyTorch" else lambda step: time_round(step.run, step.wait).microseconds
         rounds = [list(map(clock, steps)) for _ in range(ROUNDS)]
         ours, theirs = map(statistics.median, zip(*rounds, strict=True))
-        print(f"| {name} | {ours:,.0f} | {theirs:,.0f} | {peer} | {theirs / ours:.2f} | {difference:.0e} |", flush=True)
+        memory = "" if peer == "PyTorch" else " against ".join(f"{each.peak_bytes() / 1e9:.2f}" for each in steps)
+        figures = f"{ours:,.0f} | {theirs:,.0f} | {peer} | {theirs / ours:.2f} | {difference:.0e} | {memory}"
+        print(f"| {name} | {figures} |", flush=True)
         worst = worst if difference <= worst else difference
     return int(not worst <= TOLERANCE)
 

@@ -132,6 +132,7 @@ OPS: dict[str, Op] = {
     "binade": Op(1, _FLOAT, _binade, flops=2),
     "strict": Op(1, _FLOAT, lambda x: x),  # its operand's operation is done so that every kernel gets the same bits
     "stop_gradient": Op(1, _FLOAT, lambda x: x),  # no gradient passes; `simplify` drops it
+    "among": Op(2, _INTEGER, lambda position, terms: position + 0 * terms),  # about so many go to a scatter's position
     "mix": Op(1, _INTEGER, _mix),
     "unit": Op(1, _INTEGER, lambda x: (x.astype(np.uint32) >> 8) / 2.0**24, DType.F32),  # the top 24 bits, in [0, 1)
     "edge": Op(1, (DType.BOOL,), lambda x: x),  # a condition that holds throughout its loop's interior

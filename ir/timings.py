@@ -33,7 +33,7 @@ class Timings:
     partial_sector_seconds: float  # for the cache to merge a store that fills little of a sector
     atomic_sector_seconds: float  # likewise to combine the updates of one sector
     atomic_seconds: float  # and for each instruction's worth of them
-    dither_slowdown: float  # of those in a long sum, which wait for the old value
+    dither_slowdown: float  # of those in a long sum, which wait for the old value; more for a run of neighbours
     conflict_seconds: float  # between two such updates of one line
     matrix_flops_per_second: float
     instructions_per_second: float  # each for one element

@@ -27,7 +27,7 @@ def to_jax(tensor: torch.Tensor, wanted: DType) -> Array:
 
 def from_jax(array: Array) -> Any:
     """Nothing is copied. On a GPU it is PyTorch's current stream that waits for the array, and not the host."""
-    array = jnp.asarray(array)
+    array = array if isinstance(array, jax.Array) else jnp.asarray(array)
     tensor = torch.from_dlpack(jax.device_put(array, jax.devices()[0]) if len(array.devices()) > 1 else array)
     if tensor.is_cuda:
         _READERS.add(torch.cuda.current_stream(tensor.device))

@@ -16,6 +16,7 @@ _Digit = tuple[int, int]  # its stride and its radix
 
 # A sum that rounds up or down at random, with no bias, errs by about sqrt(n) / 2**25 of its size.
 MOST_DITHERED_TERMS = 2**20
+FEW_TERMS = 128  # by an estimate, which is then all but never a quarter of the truth
 
 
 def most_plain_terms(is_narrow: bool) -> int:
@@ -28,6 +29,12 @@ def terms_of(store: Store, kernel: Kernel | None = None) -> int:
     if not (isinstance(store, Combine) and store.op == "add" and store.tensor.dtype is DType.F32):
         return 0
     return most_meeting(store, kernel)
+
+
+def estimated_terms(store: Combine, kernel: Kernel) -> Expr | None:
+    """About how many terms go where each of its own does, if a position says so."""
+    positions = (kernel.assignments.get(each) for each in store.positions)
+    return next((each.args[1] for each in positions if isinstance(each, Apply) and each.op == "among"), None)
 
 
 def most_meeting(store: Combine, kernel: Kernel | None = None) -> int:

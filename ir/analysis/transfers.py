@@ -13,7 +13,7 @@ from ..target import Target
 from ..types import Tensor
 from .crossing import crossing_products
 from .positions import Runs, row_shift
-from .summation import is_long_sum
+from .summation import estimated_terms, is_long_sum
 
 WARP = 32  # threads that make one access together
 
@@ -36,6 +36,7 @@ class Transfer:
     repeats: int = 1  # likewise, how many are the same element
     shift: Expr | None = None  # of its rows, if only that keeps it from being a slice
     atomic: str | None = None  # a scatter's operation, or "dithered" for a long sum
+    terms: Expr | None = None  # of such a sum at each place, if they have been estimated
 
     @property
     def pitch(self) -> int:
@@ -81,8 +82,9 @@ def transfers_of(kernel: Kernel, tiles: Mapping[Index, int], target: Target) -> 
                 transfer = replace(transfer, run=run, repeats=repeats, shift=shift)
             if isinstance(each, Combine) and not (each.is_slice and each.op == "replace"):
                 transfer = replace(transfer, atomic=atomic_operation(each, kernel))
+                terms = estimated_terms(each, kernel) if transfer.atomic == "dithered" else None
                 is_block = transfer.atomic == "add" and ref in crossing_products(kernel)  # the copy engine adds it
-                transfer = replace(transfer, is_staged=transfer.is_staged and is_block)
+                transfer = replace(transfer, is_staged=transfer.is_staged and is_block, terms=terms)
             yield transfer
 
 

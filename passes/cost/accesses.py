@@ -14,6 +14,7 @@ import numpy as np
 
 from ...ir.analysis.positions import Runs, range_of, row_shift
 from ...ir.analysis.rows import can_be_turned
+from ...ir.analysis.summation import estimated_terms
 from ...ir.analysis.transfers import WARP, atomic_operation, ends_of
 from ...ir.expr import Const, Expr, Index, Read, apply
 from ...ir.schedule import Buffer, Combine, Control, Engine, Kernel, Range, Stage, Store
@@ -186,6 +187,8 @@ def accesses_of(kernel: Kernel, runs: Runs, target: Target) -> Iterator[Access]:
             ref, place = ends_of(each)
             is_scatter = isinstance(each, Combine) and not each.is_slice
             combines = atomic_operation(each, kernel) if isinstance(each, Combine) and each.op != "replace" else None
+            if combines == "dithered" and isinstance(each, Combine) and estimated_terms(each, kernel) is not None:
+                combines = "add"  # random positions crowd nowhere
             is_store = isinstance(each, Store)
             earlier = () if is_store else loaded[place.tensor, id(around[-1])][-_MOST_EARLIER:]
             loaded[place.tensor, id(around[-1])] += () if is_store else (place,)

@@ -105,11 +105,12 @@ class Traffic:
         is_relayed = len(sides) > 1 and access.is_staged and not access.is_scatter and sides[-1] >= WARP
         relayed = math.prod(sides) / WARP + footprint.line_bytes / LINE_BYTES  # it is turned in the staging memory
         self.stored_bytes += footprint.sector_bytes * times
-        times *= timings.dither_slowdown if access.combines == "dithered" else 1
+        together = access.moved_together(layout.tiles, layout.rows, layout.held)
+        times *= timings.dither_slowdown ** math.sqrt(together) if access.combines == "dithered" else 1
         self.requests += (relayed if is_relayed else footprint.lookups) * times
         if access.combines:
             sectors, is_sum = footprint.sector_bytes / SECTOR_BYTES, access.combines in ("add", "dithered")
-            run = access.moved_together(layout.tiles, layout.rows, layout.held) if is_sum else 1
+            run = together if is_sum else 1
             repeats = math.prod(sides) - footprint.useful_bytes / access.place.tensor.dtype.size_bytes
             sectors += repeats / run  # updates of one element each take a turn
             conflicts = sectors / math.ceil(access.place.tensor.size_bytes / LINE_BYTES or 1)

@@ -154,6 +154,7 @@ OPERATIONS: Operations = {
     "finite": lambda x: jnp.minimum(jnp.maximum(x, -LARGEST_FLOAT), LARGEST_FLOAT),
     "binade": binade,
     "strict": rounded,
+    "among": lambda position, terms: position + 0 * terms,
     "mix": _mix,
     "unit": lambda x: _shift_right(x, 8).astype(jnp.float32) * 2.0**-24,
     "edge": _unchanged,

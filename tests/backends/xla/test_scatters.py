@@ -1,6 +1,7 @@
 """Scatters whose updates a GPU's memory combines, in any order."""
 
 import dataclasses
+import importlib
 import math
 from collections import Counter
 
@@ -17,6 +18,7 @@ from headrace.driver.measure.agreement import worst_error
 from headrace.ir.analysis.summation import terms_of
 from headrace.ir.expr import Const, Index, apply
 from headrace.ir.schedule import Combine
+from headrace.ir.text.printer import format_program
 from headrace.ir.types import Axis, DType, Tensor
 from headrace.passes.fuse import privatisation
 from headrace.passes.tile import sizer
@@ -112,6 +114,26 @@ def test_and_so_they_do_without_copies_when_all_arrive_at_once(tokens, width, ti
     text = scatter(by("add"), "f32", tokens, width)
     arrays = [np.zeros((37, width), np.float32), np.full((tokens, width), 0.1, np.float32), np.ones(tokens, np.int32)]
     np.testing.assert_allclose(np.asarray(run_generated(text, arrays))[1], tokens / 10, rtol=tokens**0.5 * 2**-23)
+
+
+@pytest.mark.parametrize("formula", [by("add"), OTHERS["positions from floats"], OTHERS["computed updates"]])
+def test_a_census_keeps_the_meaning(formula, layout, monkeypatch):
+    monkeypatch.setattr(importlib.import_module("headrace.passes.tile"), "MODEL_ERROR", 0)
+    arrays = draw_inputs(program := graph(scatter(formula, tokens=600)))
+    assert "among(" in format_program(schedule := scheduled(program, HOPPER))
+    assert_agrees(interpret(schedule, arrays, HOPPER)[0], program, arrays)
+
+
+@lowers
+@pytest.mark.parametrize("crowded", [2**10, 2**14, 2**16, 2**20])
+def test_it_finds_a_crowded_place_among_many(crowded):
+    text = scatter(by("add"), "f32", 2**20, 64).replace("row = 37", "row = 100000")
+    assert "among(" in hr.jit(hr.parse(text), target="hopper").lower().ir()
+    if HAS_GPU:
+        at = np.concatenate([np.zeros(crowded, np.int32), np.arange(2**20 - crowded, dtype=np.int32) % 99999 + 1])
+        found = run_generated(text, [jnp.zeros((100000, 64)), jnp.full((2**20, 64), 0.37), at])
+        expected = np.bincount(at, minlength=100000) * float(np.float32(0.37))
+        np.testing.assert_allclose(np.asarray(found)[:, 5], expected, rtol=max(crowded**0.5 * 2**-23, 2**9 * 2**-25))
 
 
 @lowers

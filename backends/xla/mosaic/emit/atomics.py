@@ -10,11 +10,9 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith
 from jaxlib.mlir.dialects import llvm
 
-from .....ir.analysis.summation import most_plain_terms
-from .....ir.analysis.transfers import WARP
+from .....ir.analysis.summation import FEW_TERMS, most_plain_terms
 from ....evaluator import Array
 from ...common.scalars import OPERATIONS
-from .ptx import single
 
 # For what the memory cannot do, a thread tries until nobody has changed the element in between.
 _INSTRUCTIONS = {"add": "add.rn", "mul": "mul.rn", "max": "max.NaN", "min": "min.NaN"}
@@ -61,14 +59,11 @@ shr.u32 bits, dice, 15;
 xor.b32 dice, dice, bits;
 mul.lo.u32 dice, dice, 0x85EBCA6B;"""
 
-# The share is at most a half. So of two runs, one may go without seeing the sum, which saves the cache an answer, while
-# the other corrects twice as often. They must alternate: a warp that sends two unseen ones in a row biases the sum.
-_COIN = """.reg .b32 coin;
-.reg .pred is_odd, is_even;
-shfl.sync.idx.b32 coin, dice, 0, 31, -1;
-and.b32 coin, coin, 0x8000;
-setp.ne.b32 is_odd|is_even, coin, 0;"""
-_MOST_MEETING_LANES = 2  # of a warp whose runs take turns: the errors of their terms are not independent
+_SEND = """setp.ge.s32 is_inside, {offset}, 0;
+setp.ge.and.s32 is_seen|is_unseen, {terms}, {few}, is_inside;
+or.pred is_any, is_any, is_seen;
+@is_seen atom.global.add{vector}.f32 {olds}, [{at}], {values};
+@is_unseen red.global.add{vector}.f32 [{at}], {values};"""
 
 # By the time that a last place arrives, the sum may have outgrown it. So it is dithered in its turn, by what is left of
 # the dice.
@@ -78,7 +73,7 @@ _DITHER = """{{
 mov.f32 term, {value};
 mad.lo.u32 dice, dice, 0x2C9277B5, 0xAC564B05;
 cvt.rn.f32.u32 chance, dice;
-mul.rn.f32 chance, chance, {scale};
+mul.rn.f32 chance, chance, 0f2F800000;
 again:
 add.rn.f32 sum, {old}, term;
 sub.rn.f32 lost, sum, {old};
@@ -107,10 +102,11 @@ class Run(NamedTuple):
     offset: Any
     pointer: Any
     values: list[Any]
+    terms: Any  # about how many go to their places
 
 
-def combine(op: str, pointer: Any, run: list[Any]) -> None:
-    """The values are neighbours."""
+def combine(op: str, neighbours: Run) -> None:
+    pointer, run = neighbours.pointer, neighbours.values
     kind, bits = str(run[0].type).replace("i", "s"), run[0].type.width
     values = {f"[$0+{bits // 8 * place}]": f"${place + 1}" for place in range(len(run))}
     vector, olds = f".v{len(run)}" * (len(run) > 1), [f"old{place}" for place in range(len(run))]
@@ -133,32 +129,28 @@ def combine(op: str, pointer: Any, run: list[Any]) -> None:
     llvm.inline_asm(ir.Type.parse("!llvm.void"), [pointer, *operands], text, registers, has_side_effects=True)
 
 
-def add_dithered(runs: Sequence[Run], row_length: int, salt: int) -> None:
-    """All are sent before any answer is waited for. A row has so many places. `salt` tells a thread's calls apart."""
+def add_dithered(runs: Sequence[Run], salt: int) -> None:
+    """All are sent before any answer is waited for. `salt` tells a thread's calls apart.
+
+    A run that is among few terms needs no answer. Others cannot go without one in turn: they would overtake the rest.
+    """
     names, width = (f"${number}" for number in itertools.count()), len(runs[0].values)
-    takes_turns = len(runs) % 2 == 0 and WARP * width <= _MOST_MEETING_LANES * row_length
-    ratio, scale = float(most_plain_terms(is_narrow=False)), single(2.0 ** -(32 + takes_turns))
-    sending = [_DICE.format(salt=salt * 0xC2B2AE35 % 2**32), *[_COIN] * takes_turns, ".reg .pred is_seen, is_unseen;"]
-    dithering, vector = list[str](), f".v{width}" * (width > 1)
+    sending, dithering = [".reg .pred is_inside, is_seen, is_unseen, is_any;", "mov.pred is_any, 0;"], list[str]()
+    vector, ratio = f".v{width}" * (width > 1), float(most_plain_terms(is_narrow=False))
     for number in range(len(runs)):
-        offset, pointer, *terms = itertools.islice(names, 2 + width)
-        olds, turn = [f"old{number}_{place}" for place in range(width)], ("is_even", "is_odd")[number % 2]
+        offset, pointer, terms, *values = itertools.islice(names, 3 + width)
+        olds = [f"old{number}_{place}" for place in range(width)]
         sending += [f".reg .f32 {', '.join(olds)};", *(f"mov.f32 {old}, 0.0;" for old in olds)]  # beside 0, none is due
-        sending.append(
-            f"setp.ge.and.s32 is_seen, {offset}, 0, {turn};" if takes_turns else f"setp.ge.s32 is_seen, {offset}, 0;"
-        )
-        sending.append(f"@is_seen atom.global.add{vector}.f32 {_listed(olds)}, [{pointer}], {_listed(terms)};")
-        if takes_turns:
-            sending.append(f"setp.ge.and.s32 is_unseen, {offset}, 0, !{turn};")
-            sending.append(f"@is_unseen red.global.add{vector}.f32 [{pointer}], {_listed(terms)};")
-        for place, (old, term) in enumerate(zip(olds, terms, strict=True)):
-            dithering.append(
-                _DITHER.format(at=f"[{pointer}+{4 * place}]", value=term, old=old, ratio=ratio, scale=scale)
-            )
-    operands = [each for run in runs for each in (run.offset, run.pointer, *run.values)]
-    registers = ",".join("r,l" + ",f" * len(run.values) for run in runs)
-    text = "\n".join(["{", *sending, *dithering, "}"])
-    llvm.inline_asm(ir.Type.parse("!llvm.void"), operands, text, registers, has_side_effects=True)
+        operands = {"at": pointer, "olds": _listed(olds), "values": _listed(values), "vector": vector}
+        sending.append(_SEND.format(offset=offset, terms=terms, few=FEW_TERMS, **operands))
+        for place, (old, value) in enumerate(zip(olds, values, strict=True)):
+            dithering.append(_DITHER.format(at=f"[{pointer}+{4 * place}]", value=value, old=old, ratio=ratio))
+    dice = _DICE.format(salt=salt * 0xC2B2AE35 % 2**32)
+    text = "\n".join(["{", *sending, "@!is_any bra done;", dice, *dithering, "done:", "}"])
+    inputs = [each for run in runs for each in (run.offset, run.pointer, run.terms, *run.values)]
+    llvm.inline_asm(
+        ir.Type.parse("!llvm.void"), inputs, text, ",".join(["r,l,r" + ",f" * width] * len(runs)), has_side_effects=True
+    )
 
 
 def combined(op: str, old: Array, value: Array) -> Array:

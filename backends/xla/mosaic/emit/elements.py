@@ -20,7 +20,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, memref, vector
 from jaxlib.mlir.dialects import llvm
 
-from .....ir.types import DType
+from .....ir.types import LARGEST_SIZE, DType
 from ....evaluator import Array
 from .atomics import Run, add_dithered, combine, combined
 from .ptx import lanes
@@ -55,7 +55,7 @@ class Places:
     layout: Any
     held: int  # the neighbours along the last side that a thread holds together
     step: int | None  # between their offsets, if it is always 0 or always 1; then only the first is looked at
-    run: int = 1  # the neighbours along that side, whoever holds them, that are neighbours in the array
+    terms: Array = None  # about how many a scatter adds at each place, if it knows
 
     @property
     def as_followed(self) -> Array:
@@ -115,33 +115,37 @@ def scatter(array: Any, places: Places, values: Array, atomic: str | None) -> No
         lax.fori_loop(0, jnp.sum(offsets >= 0), store_one, None)
         return
 
-    @plgpu.inline_mgpu(  # type: ignore[untyped-decorator]
-        arg_types=(plgpu.RefType(), plgpu.Layout.WG_SPLAT(()), places.layout, places.layout)
-    )
-    def store(_: Any, target: Any, row: Any, offsets: Any, elements: Any) -> None:
-        line = _line(target, row, places.row_length)
-        pairs = zip(offsets.registers.flat, elements.registers.flat, strict=True)
-        wholes = ((where, [what] if places.step == 1 else lanes(what)) for where, what in pairs)
-        writes = [each for where, values in wholes for each in zip(lanes(where), values, strict=False)]
+    tiles = [
+        plgpu.layout_cast(each, places.layout) for each in (places.offsets, values, places.terms) if each is not None
+    ]
 
-        def run(offset: Any, value: Any) -> Run:
+    @plgpu.inline_mgpu(  # type: ignore[untyped-decorator]
+        arg_types=(plgpu.RefType(), plgpu.Layout.WG_SPLAT(()), *[places.layout] * len(tiles))
+    )
+    def store(_: Any, target: Any, row: Any, offsets: Any, elements: Any, *terms: Any) -> None:
+        line, writes = _line(target, row, places.row_length), list[tuple[Any, ...]]()
+        for where, what, *among in zip(*(each.registers.flat for each in (offsets, elements, *terms)), strict=True):
+            writes += zip(lanes(where), [what] if places.step == 1 else lanes(what), *map(lanes, among), strict=False)
+
+        def run(offset: Any, value: Any, among: Any = None) -> Run:
             pointer = mosaic.utils.memref_ptr(mosaic.memref_slice(line, mosaic.ds(_index(offset), 1)))
-            return Run(offset, pointer, lanes(value) if places.step == 1 else [value])
+            values = lanes(value) if places.step == 1 else [value]
+            return Run(offset, pointer, values, mosaic.c(LARGEST_SIZE, offset.type) if among is None else among)
 
         if atomic == "dithered":
             for first in range(0, len(writes), _IN_FLIGHT):
-                add_dithered([run(*each) for each in writes[first : first + _IN_FLIGHT]], places.run, salt=first)
+                add_dithered([run(*each) for each in writes[first : first + _IN_FLIGHT]], salt=first)
             return
         for offset, value in writes:
             with mosaic.when(arith.cmpi(arith.CmpIPredicate.sge, offset, mosaic.c(0, offset.type))):
                 if atomic and atomic != "replace":
-                    combine(atomic, *run(offset, value)[1:])
+                    combine(atomic, run(offset, value))
                 elif places.step == 1:
                     vector.store(value, line, [_index(offset)], alignment=_bytes(value.type))
                 else:
                     memref.store(value, line, [_index(offset)])
 
-    store(array, places.row, *(plgpu.layout_cast(each, places.layout) for each in (places.offsets, values)))
+    store(array, places.row, *tiles)
 
 
 def into_cache(row: Any) -> None:

@@ -174,5 +174,5 @@ def _places(transfer: Transfer, here: Registers) -> Places:
     row = _row_major(transfer.positions[:leading], shape[:leading], here).array
     are_same = (here.plan.held_among(transfer.repeats, transfer.dims[-1], here.rows) or 1) > 1
     step, held = 1 if run > 1 else 0 if are_same else None, here.plan.held_together(dims[-1], here.rows)
-    side = 1 if here.rows else transfer.pitch if transfer.is_sliced and transfer.is_contiguous else transfer.run
-    return Places(row, math.prod(shape[leading:]), offsets.array, here.layout(dims), held, step, side)
+    terms = None if transfer.terms is None else here.spread(here.evaluate([transfer.terms])[0], dims)
+    return Places(row, math.prod(shape[leading:]), offsets.array, here.layout(dims), held, step, terms)
