@@ -64,8 +64,6 @@ class Boundaries:
             text = f"'{tensor.name}' goes off chip: {'; '.join(reasons) or self._necessity(tensor, kernel)}"
             if tensor in self._resident:
                 text = f"'{tensor.name}' stays on chip"
-            elif tensor in kernel.accumulates:
-                text += ", and all blocks add to it"
             elif kernel.overwrites:
                 text = f"'{tensor.name}' updates '{kernel.overwrites.name}' in place"
             if readers := [each.name for each in self._readers[tensor] if each is not kernel]:

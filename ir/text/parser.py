@@ -166,6 +166,8 @@ class _Reader:
                 lines = [line.children for line in accumulations.children]
                 bases = [self._tensor(base) for _, base in lines]
                 totals = {self._declare(typed)[0]: base for (typed, _), base in zip(lines, bases, strict=True)}
+                if len(totals) < len(lines):
+                    raise Error("a tensor is accumulated twice", self._span(accumulations))
                 top, self._refs = self._controller(body), {}
                 return Kernel(name_of(first), top, (self._span(first),), source, self._grid(grid), totals)
             case "spatial_kernel":

@@ -12,7 +12,10 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection, Iterator, Sequence
 
+import networkx as nx
+
 from ...ir.analysis.crossing import summed_indices
+from ...ir.analysis.dependences import around
 from ...ir.decisions import Decision
 from ...ir.expr import Const, Dot, Expr, Index, Read, Reduce, apply, constant, indices_of
 from ...ir.graph import Definition, Nest, Scatter
@@ -29,28 +32,26 @@ def in_strips(program: Program, target: Target, tiled: Collection[str]) -> Progr
     if not (program.is_gradient and target.ordering) or program.mesh:
         return program
     own = [each.size_bytes for each in (*program.inputs, *program.outputs)]
-    made = [each for step in program.body if is_plain_nest(step) for each in step.writes]
-    for value in (each for each in made if each.size_bytes > max(sum(own), target.ordering.cache_bytes)):
-        nests = _users(value, program)
-        counts = range(-(-value.size_bytes // max(own)), _MOST_STRIPS + 1)
-        axes = [axis for axis in value.axes if nests and axis.name not in tiled and _can_cut(nests, axis)]
-        cuts = ((axis, count) for axis in axes for count in counts if axis.size % count == 0)
-        if cut := min(cuts, key=lambda each: (_summed_bytes(nests, each[0]), each[1]), default=None):
-            program = _Strips(program, value, *cut).program(nests)
+    made = (each for step in program.body if is_plain_nest(step) for each in step.writes)
+    vast = [each for each in made if each.size_bytes > max(sum(own), target.ordering.cache_bytes)]
+    users = nx.Graph((each, step) for each in vast for step in program.body if each in (*step.reads, *step.writes))
+    for part in nx.connected_components(users):
+        values, steps = [each for each in vast if each in part], [step for step in program.body if step in part]
+        nests, largest = list(filter(is_plain_nest, steps)), max(values, key=lambda each: each.size_bytes)
+        others = {each for nest in nests for each in nest.writes}.difference(values)
+        is_closed = nests == steps and all(others.isdisjoint(each.reads) for each in nests)
+        axes = [axis for axis in largest.axes if axis.name not in tiled and all(axis in each.axes for each in values)]
+        counts = range(-(-largest.size_bytes // max(own)), _MOST_STRIPS + 1)
+        cuts = [(axis, n) for axis in axes if is_closed and _can_cut(nests, axis) for n in counts if axis.size % n == 0]
+        if not (cuts and (sides := around(program.body, nests))):
+            reason = "no axis of it can be cut into equal strips for all its readers"
+            program = program.with_body(
+                program.body, [Decision(f"'{largest.name}' is made whole", reason, nests[0].span)]
+            )
+            continue
+        axis, count = min(cuts, key=lambda each: (_summed_bytes(nests, each[0]), each[1]))
+        program = _Strips(program, values, axis, count).program(nests, *sides)
     return program
-
-
-def _users(value: Tensor, program: Program) -> list[Nest]:
-    """Its writer and its readers, if they are plain nests that can all run in the last one's turn."""
-    steps = [step for step in program.body if value in (*step.reads, *step.writes)]
-    nests = list(filter(is_plain_nest, steps))
-    if not nests[1:] or nests != steps or value in program.outputs:
-        return []
-    between = [
-        step for step in program.body[program.body.index(nests[0]) : program.body.index(nests[-1])] if step not in nests
-    ]
-    others = {each for nest in nests for each in nest.writes} - {value}
-    return nests if all(others.isdisjoint(step.reads) for step in (*between, *nests)) else []
 
 
 def _can_cut(nests: Sequence[Nest], axis: Axis) -> bool:
@@ -84,8 +85,8 @@ def _summed_bytes(nests: Sequence[Nest], axis: Axis) -> int:
 
 
 class _Strips:
-    def __init__(self, program: Program, value: Tensor, axis: Axis, count: int) -> None:
-        self._program, self._value, self._whole = program, value, Index(axis, 0)
+    def __init__(self, program: Program, values: Sequence[Tensor], axis: Axis, count: int) -> None:
+        self._program, self._values, self._whole = program, values, Index(axis, 0)
         self._names = program.unused_names()
         self._other_names = Names((*(each.name for each in program.axes), *(nest.name for nest in program.nests)))
         self._strips = Axis(self._other_names.fresh(f"{axis.name}_strip"), count)
@@ -96,17 +97,14 @@ class _Strips:
         self._carried: list[Carry] = []
         self._before, self._after = list[Step](), list[Step]()
 
-    def program(self, nests: Sequence[Nest]) -> Program:
+    def program(self, nests: Sequence[Nest], before: Sequence[Step], after: Sequence[Step]) -> Program:
         body, span, old = [step for nest in nests for step in self._trip(nest)], nests[0].span, self._program
         loop = Loop(self._number.tensor, self._strips, tuple(self._carried), tuple(body), span)
-        place = old.body.index(nests[-1])
-        steps = [*(each for each in old.body[:place] if each not in nests), *self._before, loop, *self._after]
-        choice = f"'{self._value.name}' is made in {self._strips.size} strips along '{self._whole}'"
-        remark = Decision(
-            choice, f"whole, its {self._value.size_bytes:,} bytes would outgrow the inputs and results", span
-        )
+        reason = "whole, it would outgrow the inputs and results together"
+        along = f"is made in {self._strips.size} strips along '{self._whole}'"
+        remarks = (Decision(f"'{each.name}' {along}", reason, span) for each in self._values)
         new = dataclasses.replace(old, axes=(*old.axes, self._strips, self._within.axis))
-        return new.with_body([*steps, *old.body[place + 1 :]], [remark])
+        return new.with_body([*before, *self._before, loop, *self._after, *after], remarks)
 
     def _trip(self, nest: Nest) -> Iterator[Step]:
         """What a nest does for one strip. Whatever lacks the axis and is stored comes after the loop."""
@@ -116,7 +114,9 @@ class _Strips:
                 tensor = self._narrowed.setdefault(each.tensor, self._like(each.tensor, "strip", [self._within.axis]))
                 indices = tuple(self._within if index is self._whole else index for index in each.indices)
                 inner.append(Definition(tensor, indices, self._cut(each.body), each.span, each.stored))
-                slices += [self._slice(each.tensor, inner[-1])] if each.stored and each.tensor != self._value else []
+                slices += (
+                    [self._slice(each.tensor, inner[-1])] if each.stored and each.tensor not in self._values else []
+                )
             elif self._whole in summed_indices(each.body):
                 total = self._carry(dataclasses.replace(each.tensor, dtype=DType.F32), each)
                 part = Definition(

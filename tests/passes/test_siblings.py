@@ -83,6 +83,27 @@ def test_any_merger_keeps_the_meaning(seed, monkeypatch):
     assert (counts.dram_bytes, counts.flops) == (program_cost(schedule).dram_bytes, program_cost(schedule).flops)
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "body",
+    [
+        "merge(attend(heads(q), heads(k), heads(v)), (h, d), m)",
+        "merge(attend(rmsnorm(heads(q), d), rmsnorm(heads(k), d), heads(v)), (h, d), m)",
+    ],
+    ids=["views", "norms"],
+)
+def test_the_steps_between_siblings_make_way(body):
+    text = f"""axis s = 4096, t = s, h = 32, d = 128, m = h * d
+def heads(x):
+    return split(x, m, (h, d))
+def attend(q, k, v):
+    return MM(softmax(MM(q, k, d) / 11, t), v, t)
+def f(q: bf16[s, m], k: bf16[t, m], v: bf16[t, m]) -> bf16[s, m]:
+    return {body}
+"""
+    assert any(each.accumulates for each in scheduled(hr.grad(hr.parse(text)).elaborate(), HOPPER).kernels)
+
+
 @pytest.fixture(scope="module")
 def merged():
     return hr.jit(hr.grad(hr.parse(variant("causal", 4096, 4096, 128, 128, heads=32))), target="hopper").lower()

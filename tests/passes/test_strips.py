@@ -19,6 +19,7 @@ LOSSES = {
     "plain": LOSS,
     "capped": LOSS.replace(LOGITS, f"20 * tanh({LOGITS} / 20)"),
     "with a bias": LOSS.replace(LOGITS, f"{LOGITS} + bias").replace("label: i32", "bias: f32[vocab], label: i32"),
+    "with a temperature": LOSS.replace(LOGITS, f"{LOGITS} * sigmoid(c)").replace("label: i32", "c: f32, label: i32"),
     "with weights turned": LOSS.replace("bf16[vocab, model]", "bf16[model, vocab]"),
 }
 

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeGuard
 
+from ....ir.analysis.dependences import around
 from ....ir.decisions import Decision, goes_off_chip, on_order, times_as_long
 from ....ir.expr import Dot, Index
 from ....ir.graph import Definition, Nest
-from ....ir.program import Step, View, is_plain_nest
+from ....ir.program import Step, is_plain_nest
 from ....ir.target import Target
-from ....ir.types import Names, Tensor
+from ....ir.types import Names
 from ...cost import MODEL_ERROR
 from ..estimates import Estimate, estimate
 from ..packing import packed_estimate
-from .merging import Merger, merged
+from ..packing.operands import without_dead
+from .merging import Merger, cone, merged
 from .partials import partials_in
 
 
@@ -38,18 +42,21 @@ def with_siblings_merged(
         each.tensor: each for step in steps if is_plain_nest(step) for each in step.definitions if _is_table(each)
     }
     for table in tables.values():
-        if not (best := min(_mergers(table, _siblings(table, steps)), key=loss, default=None)):
+        parted = [part for step in steps for part in _unpaired_first(step, table, nest_names)]
+        mergers = (each for each in _mergers(table, _siblings(table, parted)) if around(parted, each.siblings))
+        if not (best := min(mergers, key=loss, default=None)):
+            if (users := [step for step in steps if _computes(step, table)])[1:]:
+                decisions.append(_kept_apart(users[-1], table, "no grid and no order suit all that compute it"))
             continue
         together, apart = total(best.nests), total(best.siblings)
         if not (together.beats(apart, MODEL_ERROR) and fits(best.main)):
             why = f"it would take {times_as_long(together.seconds, apart.seconds)}"
             rejected = "one kernel for them all", "it would fall back" if together.falls_back else why
-            choice = f"it computes '{table.tensor.name}' again"
-            decisions.append(on_order(best.siblings[-1].name, choice, "sharing it is not clearly faster", rejected))
+            last = [step for step in steps if _computes(step, table)][-1]
+            decisions.append(_kept_apart(last, table, "sharing it is not clearly faster", rejected))
             continue
         best = merged(best.siblings, table.tensor, best.grid, names, nest_names) or best
-        place = steps.index(best.siblings[-1])
-        steps = [*(each for each in steps[:place] if each not in best.siblings), *best.nests, *steps[place + 1 :]]
+        steps = [*sides[0], *best.nests, *sides[1]] if (sides := around(parted, best.siblings)) else steps
         decisions += _decisions(best, table, times_as_long(apart.seconds, together.seconds))
     return steps, decisions
 
@@ -65,16 +72,32 @@ def _sides(table: Definition) -> list[Index]:
     return [max(each, key=lambda index: index.axis.size) for each in owns] if all(owns) else []
 
 
+def _computes(step: Step, table: Definition) -> TypeGuard[Nest]:
+    return is_plain_nest(step) and not partials_in(step) and any(e.tensor == table.tensor for e in step.definitions)
+
+
+def _unpaired_first(step: Step, table: Definition, nest_names: Names) -> Iterator[Step]:
+    """What a sibling stores that does not come from the table gets a nest of its own, since another may read it."""
+    if not _computes(step, table):
+        yield step
+        return
+    paired = {table.tensor}
+    for each in step.definitions:
+        paired.update(() if paired.isdisjoint(each.reads) else [each.tensor])
+    if not (others := [each for each in step.definitions if each.stored and each.tensor not in paired]):
+        yield step
+        return
+    yield from (Nest(nest_names.fresh(each.tensor.name), cone(each, step.definitions)) for each in others)
+    rest = dataclasses.replace(step, definitions=tuple(each for each in step.definitions if each not in others))
+    yield from [without_dead(rest)] if rest.writes else []
+
+
 def _siblings(table: Definition, steps: Sequence[Step]) -> list[Nest]:
-    """The nests that compute it, from the last back, as far as they can wait until the last one's turn."""
-    found, wanted = list[Nest](), set[Tensor]()
-    for step in reversed(steps):
-        has_it = is_plain_nest(step) and any(each.tensor == table.tensor for each in step.definitions)
-        if has_it and isinstance(step, Nest) and wanted.isdisjoint(step.writes) and not partials_in(step):
+    """The nests that compute it, from the last back, as far as they can run together and read nothing of each other."""
+    found = list[Nest]()
+    for step in (step for step in reversed(steps) if _computes(step, table)):
+        if all({*step.writes}.isdisjoint(each.reads) for each in found) and around(steps, [step, *found]):
             found.insert(0, step)
-        elif found and not (is_plain_nest(step) or isinstance(step, View)):
-            break
-        wanted.update(step.reads if found else ())
     return found
 
 
@@ -93,6 +116,10 @@ def _mergers(table: Definition, siblings: list[Nest]) -> Iterator[Merger]:
         groups = [alone, plain, *([*plain, each] for each in alone)]
         for group in dict.fromkeys(tuple(each for each in alone if each in group) for group in groups):
             yield from filter(None, [on_trial(group, grid)] if group[1:] else [])
+
+
+def _kept_apart(nest: Nest, table: Definition, reason: str, *rejected: tuple[str, str]) -> Decision:
+    return on_order(nest.name, f"it computes '{table.tensor.name}' again", reason, *rejected)
 
 
 def _decisions(merger: Merger, table: Definition, otherwise: str) -> Iterator[Decision]:

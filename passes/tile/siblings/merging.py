@@ -36,7 +36,7 @@ def merged(
     paired, later = {table}, set[Tensor]()  # what comes from the table, and what from a crossing sum
     for each in definitions:
         is_own = all(index in each.indices or index.axis.size == 1 for index in grid)
-        if not later.isdisjoint(each.reads) or (each.stored and not is_own and paired.isdisjoint(each.reads)):
+        if not later.isdisjoint(each.reads):
             later.add(each.tensor)
             outer.append(each)
         elif is_own or paired.isdisjoint(each.reads):
@@ -57,7 +57,7 @@ def merged(
     starts = (
         Definition(each.base, each.indices[-len(each.base.axes) :], Const(0.0), each.span) for each in merger.partials
     )
-    finishes = (_cone(each, outer) for each in outer if each.stored)
+    finishes = (cone(each, outer) for each in outer if each.stored)
     before, after = (
         [Nest(nest_names.fresh(each[-1].tensor.name), each) for each in group]
         for group in ([(each,) for each in starts], finishes)
@@ -89,6 +89,6 @@ def _has_distinct_axes(definition: Definition) -> bool:
     return len(set(axes)) == len(axes)
 
 
-def _cone(result: Definition, definitions: Iterable[Definition]) -> tuple[Definition, ...]:
+def cone(result: Definition, definitions: Iterable[Definition]) -> tuple[Definition, ...]:
     """The result, with the local values that it needs."""
     return without_dead(Nest("", tuple(each for each in definitions if each is result or not each.stored))).definitions

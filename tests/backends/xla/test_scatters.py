@@ -120,7 +120,8 @@ def test_and_so_they_do_without_copies_when_all_arrive_at_once(tokens, width, ti
 def test_a_census_keeps_the_meaning(formula, layout, monkeypatch):
     monkeypatch.setattr(importlib.import_module("headrace.passes.tile"), "MODEL_ERROR", 0)
     arrays = draw_inputs(program := graph(scatter(formula, tokens=600)))
-    assert "among(" in format_program(schedule := scheduled(program, HOPPER))
+    schedule = scheduled(program, HOPPER)
+    assert "among(" in format_program(schedule)
     assert_agrees(interpret(schedule, arrays, HOPPER)[0], program, arrays)
 
 

@@ -43,7 +43,8 @@ def _resources(plan: Plan) -> Iterator[str]:
     yield from (f"prefetch {each.tensor.name}" for each in plan.prefetched)
     yield from (f"shared {ref.name}: {_form(plan.forms[ref])}, slots: {plan.loads[ref].slots}" for ref in plan.inbound)
     yield from (f"shared {ref.name}: {_form(plan.forms.get(ref))}, prepared by threads" for ref in plan.prepared)
-    yield from (f"shared {ref.name}: {_form(plan.forms[ref])}, from all warpgroups" for ref in plan.exchanged)
+    for ref in plan.exchanged:
+        yield f"shared {ref.name}: {_form(plan.forms[ref])}, from all warpgroups, slots: {plan.kernel.buffers[ref].slots}"
     yield from (
         f"{ref.name} is made in {each.parts} parts along {each.divided}" for ref, each in plan.crossings.items()
     )
