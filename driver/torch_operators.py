@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import uuid
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from ..backends.xla.torch_arrays import await_readers, from_jax, to_jax
+from ..backends.xla.torch_arrays import from_jax, to_jax
 from ..ir.errors import Error
 from ..ir.types import DType
 from .arguments.arrays import Array
@@ -46,9 +46,10 @@ def layer(given: Function) -> Callable[..., Any]:
 @torch.library.custom_op("headrace::forward", mutates_args=())
 def _forward(tensors: list[torch.Tensor], key: str, names: str, wrt: list[int]) -> list[torch.Tensor]:
     """The results, and then what else is saved for the gradients of the `tensors` at the places `wrt`."""
-    known, arrays = _prepared(tensors, key, names)
+    known, arrays, _ = _prepared(tensors, key, names)
     outputs = known.pullback.forward(arrays, _places(key, names, wrt)) if wrt else known.executable(arrays)
-    return [from_jax(each).to(_device(tensors)) for each in outputs]
+    device = _device(tensors)
+    return [each.to(device) for each in from_jax(outputs)]
 
 
 @_forward.register_fake
@@ -72,11 +73,12 @@ def _backward(
     of: list[int],
 ) -> list[torch.Tensor]:
     """From what the forward operator has `saved`, and the cotangents of the results `of`."""
-    (known, arrays), places = _prepared(tensors, key, names), _places(key, names, wrt)
-    given = dict(zip(of, (to_jax(each, DType.F32) for each in cotangents), strict=True))
-    gradients = known.pullback.backward(arrays, [to_jax(each, DType.F32) for each in saved], places, given)
+    (known, arrays, others), places = _prepared(tensors, key, names, [*saved, *cotangents]), _places(key, names, wrt)
+    given = dict(zip(of, others[len(saved) :], strict=True))
+    found = known.pullback.backward(arrays, others[: len(saved)], places, given)
+    gradients = dict(zip(found, from_jax(found.values()), strict=True))
     return [
-        from_jax(gradients[place]).to(like) if place in gradients else like.new_zeros(like.shape)
+        gradients[place].to(like) if place in gradients else like.new_zeros(like.shape)
         for place, like in zip(places, map(tensors.__getitem__, wrt), strict=True)
     ]
 
@@ -135,11 +137,14 @@ def _pullback(tensors: list[torch.Tensor], key: str, names: str) -> Pullbacks:
     return _FUNCTIONS[key]._pullback(dict(zip(names.split(), shapes, strict=True)))
 
 
-def _prepared(tensors: list[torch.Tensor], key: str, names: str) -> tuple[Any, list[Array]]:
+def _prepared(
+    tensors: list[torch.Tensor], key: str, names: str, others: Sequence[torch.Tensor] = ()
+) -> tuple[Any, list[Array], list[Array]]:
+    """What to run, its arguments, and some `others` as JAX's arrays."""
     function, dtypes = _FUNCTIONS[key], {each.name: each.dtype for each in _FUNCTIONS[key]._parameters}
-    pairs = zip(names.split(), tensors, strict=True)
-    await_readers()
-    return function._prepared((), {name: to_jax(tensor, dtypes[name]) for name, tensor in pairs})
+    wanted = [*map(dtypes.__getitem__, names.split()), *[DType.F32] * len(others)]
+    arrays = to_jax(zip((*tensors, *others), wanted, strict=True))
+    return *function._prepared((), dict(zip(names.split(), arrays, strict=False))), arrays[len(tensors) :]
 
 
 def _tensor(value: Any, name: str) -> torch.Tensor:

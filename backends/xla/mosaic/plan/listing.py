@@ -44,7 +44,8 @@ def _resources(plan: Plan) -> Iterator[str]:
     yield from (f"shared {ref.name}: {_form(plan.forms[ref])}, slots: {plan.loads[ref].slots}" for ref in plan.inbound)
     yield from (f"shared {ref.name}: {_form(plan.forms.get(ref))}, prepared by threads" for ref in plan.prepared)
     for ref in plan.exchanged:
-        yield f"shared {ref.name}: {_form(plan.forms[ref])}, from all warpgroups, slots: {plan.kernel.buffers[ref].slots}"
+        slots = plan.kernel.buffers[ref].slots
+        yield f"shared {ref.name}: {_form(plan.forms[ref])}, from all warpgroups, slots: {slots}"
     yield from (
         f"{ref.name} is made in {each.parts} parts along {each.divided}" for ref, each in plan.crossings.items()
     )
