@@ -1,12 +1,16 @@
 """The backward passes of attention, as generated GPU kernels."""
 
 import headrace as hr
+import jax
+import jax.numpy as jnp
 import pytest
 from attention_variants import VARIANTS, variant
 from generated import HAS_GPU, lowers, run_generated, runs
 from headrace.backends.reference.interpreter import interpret
+from headrace.backends.reference.meaning import evaluate
 from headrace.backends.xla import emitters
 from headrace.backends.xla.targets import HOPPER
+from headrace.driver.measure.agreement import relative_error
 from headrace.ir.errors import Refusal
 from headrace.ir.schedule import Engine
 from headrace.ir.text.printer import format_program
@@ -89,6 +93,37 @@ def test_both_passes_are_generated_and_give_the_gradients(name, sizes, merging):
         return run_generated(format_program(program), arrays, may_race=merging != "apart")
 
     assert_gives_the_gradients(variant(name, **sizes), run)
+
+
+@lowers
+@runs
+@pytest.mark.thorough
+@pytest.mark.parametrize("merging", ["by keys"], indirect=True)
+def test_and_without_pipelining(merging):
+    def run(program, arrays):
+        return run_generated(format_program(program), arrays, may_race=True, pipeline=False)
+
+    assert_gives_the_gradients(variant("causal"), run)
+
+
+@pytest.mark.parametrize("merging", ["by keys"], indirect=True)
+@pytest.mark.parametrize("name", ["full", "causal"])
+def test_the_errors_are_within_twice_those_of_the_plain_formula_in_bf16(name, merging):
+    forward, kept, backward, whole = passes_of(variant(name))
+    *inputs, cotangent = arrays = draw_inputs(whole)
+
+    def run(program, arrays):
+        return run_generated(format_program(program), arrays) if HAS_GPU else interpreted(program, arrays)
+
+    def plain(q, k, v):
+        scores = jnp.where(jnp.tri(256, dtype=bool) | (name == "full"), q @ k.mT / 8, -jnp.inf)
+        return jax.nn.softmax(scores) @ v
+
+    outputs = run(forward, inputs)
+    ours = run(backward, [*inputs, *(outputs[each] for each in kept), cotangent])
+    theirs = jax.vjp(plain, *map(jnp.asarray, inputs))[1](jnp.asarray(cotangent))
+    for one, other, exact in zip(ours, theirs, evaluate(whole, arrays), strict=True):
+        assert relative_error(one, exact) <= 2 * relative_error(other, exact)
 
 
 def products_in(schedule):

@@ -148,9 +148,8 @@ def add_dithered(runs: Sequence[Run], salt: int) -> None:
     dice = _DICE.format(salt=salt * 0xC2B2AE35 % 2**32)
     text = "\n".join(["{", *sending, "@!is_any bra done;", dice, *dithering, "done:", "}"])
     inputs = [each for run in runs for each in (run.offset, run.pointer, run.terms, *run.values)]
-    llvm.inline_asm(
-        ir.Type.parse("!llvm.void"), inputs, text, ",".join(["r,l,r" + ",f" * width] * len(runs)), has_side_effects=True
-    )
+    registers = ",".join(["r,l,r" + ",f" * width] * len(runs))
+    llvm.inline_asm(ir.Type.parse("!llvm.void"), inputs, text, registers, has_side_effects=True)
 
 
 def combined(op: str, old: Array, value: Array) -> Array:

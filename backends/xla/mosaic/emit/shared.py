@@ -31,11 +31,9 @@ def views_of(form: SharedForm, count: int) -> list[Any]:
     shape, dtype = (count, form.slabs, form.shape[0], form.slab_columns), array_dtype(form.dtype)
     swizzle = plgpu.SwizzleTransform(form.swizzle_bytes)
     blocks = plgpu.SMEM(shape, dtype, transforms=(plgpu.TilingTransform((BLOCK_ROWS, form.block_columns)), swizzle))
-    return (
-        [blocks, plgpu.SMEM(shape, dtype, transforms=(swizzle,))]
-        if form.has_slabs and not is_interpreted()
-        else [blocks]
-    )
+    if not form.has_slabs or is_interpreted():
+        return [blocks]
+    return [blocks, plgpu.SMEM(shape, dtype, transforms=(swizzle,))]
 
 
 def overlaid(views: list[Any]) -> Any:

@@ -154,11 +154,6 @@ class Worker:
                 else:
                     trip.refs[each.target] = self._load(each.target, here)
         else:
-            for ref in (ref for ref in stage.produces if ref in self.plan.crossings and self.computes):
-                trip.refs[ref] = self.part_of(ref, trip).product()
-            statements = [
-                each for each in statements if isinstance(each, Store) or each.target not in self.plan.crossings
-            ]
             for each, value in zip(statements, here.compute([each.value for each in statements]), strict=True):
                 assert not isinstance(each, Store)
                 is_exact = each.target in unrounded and value.dims == here.dims(each.target.indices)
@@ -168,7 +163,9 @@ class Worker:
                     held = Tile(held.dims, packed(here.laid_out(held.array, held.dims), here.layout(held.dims)))
                 (trip.refs if isinstance(each, Assign) else trip.updates)[each.target] = held
         for ref in stage.produces:
-            if ref in self.plan.addressing:
+            if ref in self.plan.crossings and self.computes:
+                trip.refs[ref] = self.part_of(ref, trip).product()
+            elif ref in self.plan.addressing:
                 self._survey(ref, trip)
             elif ref in self.plan.prepared and self.computes:
                 self._prepare(ref, trip)

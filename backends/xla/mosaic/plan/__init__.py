@@ -74,7 +74,9 @@ class Plan:
         across = (each for each in self.stores.values() if each.ref in shapes.crossing)
         self.crossings = {each.ref: crossing(shapes.crossing[each.ref], each, shapes, self.workers) for each in across}
         self.outbound = self._outbound(self.stores.values())
-        self.borrowed = self._borrowed()
+        self.borrowed: dict[Tensor, Tensor] = {}
+        for tensor, form, lender in self._borrowed():
+            self.outbound[tensor], self.borrowed[tensor] = form, lender
         direct = (each for each in self.stores.values() if each.tensor not in self.outbound and not each.atomic)
         self.relays = {each.tensor: relay for each in direct if (relay := relay_for(each, shapes, self.workers))}
         self._check_tiles()
@@ -133,7 +135,8 @@ class Plan:
         """Whether the compute warpgroups run it on their own rows."""
         if not isinstance(statement, Assign):
             return True
-        return statement.target in self.in_registers and not self._comes_through_shared(statement.target)
+        ref = statement.target
+        return ref in self.in_registers and ref not in self.crossings and not self._comes_through_shared(ref)
 
     def vector_width(self, index: Index) -> int:
         """How many neighbours along a one-dimensional tile a thread holds, so that it moves them in one access."""
@@ -201,17 +204,14 @@ class Plan:
     def _comes_through_shared(self, node: Expr) -> bool:
         return (node in self.forms and node not in self.exchanged) or node in self.prepared
 
-    def _borrowed(self) -> dict[Tensor, Tensor]:
-        """The results that leave through the room of a sum across the rows, once its sweep is over."""
-        sums = [each for each in self.outbound if self.stores[each].ref in self.crossings]
+    def _borrowed(self) -> Iterator[tuple[Tensor, SharedForm, Tensor]]:
+        """The results that leave through the room of a sum across the rows, once its sweep is over, with that sum."""
+        sums = {tensor: form for tensor, form in self.outbound.items() if self.stores[tensor].ref in self.crossings}
         others = (each for each in self.stores.values() if len(each.dims) == 2 and not (each.is_staged or each.atomic))
-        borrowed = {}
-        for tensor, form in self._outbound(
-            dataclasses.replace(each, is_staged=True) for each in others if sums
-        ).items():
-            if lender := next((each for each in sums if self.outbound[each].size_bytes % form.size_bytes == 0), None):
-                self.outbound[tensor], borrowed[tensor] = form, lender
-        return borrowed
+        staged = [dataclasses.replace(each, is_staged=True) for each in others if sums]
+        for tensor, form in self._outbound(staged).items():
+            if lender := next((each for each, room in sums.items() if room.size_bytes % form.size_bytes == 0), None):
+                yield tensor, form, lender
 
     def _outbound(self, stores: Iterable[Transfer]) -> dict[Tensor, SharedForm]:
         """Each warpgroup sends its own rows. What the copy engine cannot move, its threads store."""
