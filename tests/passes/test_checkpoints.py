@@ -47,7 +47,7 @@ def test_three_sigmoids_take_five_accesses(target):
 
 @pytest.mark.thorough
 @targets
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", [each for each in VARIANTS if each != "a bias for each pair"])  # a quadratic input
 def test_attention_saves_a_few_numbers_a_row_and_stays_linear(name, target):
     chosen = checkpoints(program := graph(variant(name, 65536, 65536)), target)
     query_bytes = program.inputs[0].size_bytes
