@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import uuid
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -36,7 +36,10 @@ def layer(given: Function) -> Callable[..., Any]:
             bind(function._program, positional, named)  # says what is wrong
         tensors = [_tensor(each, name) for each, name in zip((*positional, *named.values()), names, strict=True)]
         wrt = [place for place, each in enumerate(tensors) if each.requires_grad and torch.is_grad_enabled()]
-        outputs = _forward(tensors, key, " ".join(names), wrt)[:count]
+        if wrt and not torch.compiler.is_compiling():
+            outputs = _Eager.apply(key, " ".join(names), wrt, *tensors)
+        else:
+            outputs = _forward(tensors, key, " ".join(names), wrt)[:count]
         return outputs[0] if count == 1 else tuple(outputs)
 
     call.__name__ = function.__name__
@@ -76,11 +79,14 @@ def _backward(
     (known, arrays, others), places = _prepared(tensors, key, names, [*saved, *cotangents]), _places(key, names, wrt)
     given = dict(zip(of, others[len(saved) :], strict=True))
     found = known.pullback.backward(arrays, others[: len(saved)], places, given)
+    return _like(found, places, [tensors[each] for each in wrt])
+
+
+def _like(found: Mapping[int, Array], places: list[int], tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The gradients at these places, with the types and devices of the tensors that they are for."""
     gradients = dict(zip(found, from_jax(found.values()), strict=True))
-    return [
-        gradients[place].to(like) if place in gradients else like.new_zeros(like.shape)
-        for place, like in zip(places, map(tensors.__getitem__, wrt), strict=True)
-    ]
+    pairs = zip(places, tensors, strict=True)
+    return [gradients[place].to(like) if place in gradients else like.new_zeros(like.shape) for place, like in pairs]
 
 
 @_backward.register_fake
@@ -114,6 +120,36 @@ def _gradients(ctx: Any, cotangents: list[torch.Tensor | None]) -> tuple[list[to
 
 
 _forward.register_autograd(_gradients, setup_context=_save)
+
+
+class _Eager(torch.autograd.Function):  # type: ignore[misc]
+    """Outside PyTorch's compiler, JAX's arrays wait for the backward pass as they are: converting takes the host long.
+
+    They hang on a tensor that is saved, and so go when the others do. Where a hook replaces it, the operator is used.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, key: str, names: str, wrt: list[int], *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        (known, arrays, _), places = _prepared([*tensors], key, names), _places(key, names, wrt)
+        outputs, device = known.pullback.forward(arrays, places), _device([*tensors])
+        results, hanger = [each.to(device) for each in from_jax(outputs)], torch.empty(0)
+        vars(hanger)["arrays"] = arrays, known.pullback.saved(outputs, places)
+        ctx.function, ctx.pullback, ctx.key, ctx.names, ctx.wrt = _FUNCTIONS[key], known.pullback, key, names, wrt
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*tensors, *known.pullback.saved(results, places), hanger)
+        return tuple(results[: _result_count(ctx.function)])
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        (*held, hanger), count = ctx.saved_tensors, len(ctx.names.split())
+        given = {number: each for number, each in enumerate(cotangents) if each is not None}
+        if torch.is_grad_enabled() or "arrays" not in vars(hanger):
+            gradients = _backward(held[:count], held[count:], [*given.values()], ctx.key, ctx.names, ctx.wrt, [*given])
+        else:
+            places, arrays = _places(ctx.key, ctx.names, ctx.wrt), to_jax((each, DType.F32) for each in given.values())
+            found = ctx.pullback.backward(*hanger.arrays, places, dict(zip(given, arrays, strict=True)))
+            gradients = _like(found, places, [held[each] for each in ctx.wrt])
+        return None, None, None, *map(dict(zip(ctx.wrt, gradients, strict=True)).get, range(count))
 
 
 def _device(tensors: list[torch.Tensor]) -> torch.device:

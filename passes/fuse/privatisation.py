@@ -26,7 +26,7 @@ from ...ir.walk import Substitution
 from ..cost import MODEL_ERROR
 from ..simplify.dead_code import live_steps
 from ..tile.estimates import Estimate, estimate
-from ..tile.scatters import in_any_order
+from ..tile.scatters import counted_if_faster, in_any_order
 
 _STEP = 8  # from one number of copies that is tried to the next
 
@@ -74,7 +74,8 @@ def _cheapest(nest: Nest, target: Target) -> tuple[int, Decision] | None:
         if not is_atomic(scatter, target):
             return Estimate(falls_back=True, seconds=0)
         *start, updates = in_any_order(scatter, Names(), Names())
-        return sum((estimate(each, target) for each in (*start, *others)), start=estimate(updates, target))
+        counted, _ = counted_if_faster(updates, target, Names(), Names())
+        return sum((estimate(each, target) for each in (*start, *counted, *others)), start=Estimate(False, 0))
 
     plain, best, costs = cost(nest), 1, dict[int, Estimate]()
     for count in counts:

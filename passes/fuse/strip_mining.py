@@ -3,8 +3,9 @@
 before:  g[t, v] = f(dot(x, w));  d_x[t] = dot(g, w over v);  d_w[v] = dot(g, x over t)
 after:   for i:  g[t, u] = f(dot(x, w[i, u]));  d_x[t] += dot(g, w[i, u] over u);  d_w[i, u] = dot(g, x over t)
 
-That is for a value that is larger than the cache, and than all inputs and results together. No strip is larger than
-the largest of those. The axis is the one that leaves the least to add up, and the number of strips must divide it.
+That is for a value that is larger than the cache, and than all inputs and results together. All that one trip
+stores is no larger than the largest of those. The axis is the one that leaves the least to add up, and the number of
+strips must divide it.
 """
 
 from __future__ import annotations
@@ -41,7 +42,7 @@ def in_strips(program: Program, target: Target, tiled: Collection[str]) -> Progr
         others = {each for nest in nests for each in nest.writes}.difference(values)
         is_closed = nests == steps and all(others.isdisjoint(each.reads) for each in nests)
         axes = [axis for axis in largest.axes if axis.name not in tiled and all(axis in each.axes for each in values)]
-        counts = range(-(-largest.size_bytes // max(own)), _MOST_STRIPS + 1)
+        counts = range(-(-sum(each.size_bytes for each in (*values, *others)) // max(own)), _MOST_STRIPS + 1)
         cuts = [(axis, n) for axis in axes if is_closed and _can_cut(nests, axis) for n in counts if axis.size % n == 0]
         if not (cuts and (sides := around(program.body, nests))):
             reason = "no axis of it can be cut into equal strips for all its readers"

@@ -18,7 +18,7 @@ from collections.abc import Mapping
 
 from ...ir.analysis.capacity import require_fit
 from ...ir.analysis.limits import is_atomic
-from ...ir.decisions import Decision, Topic, goes_off_chip, on_kernel, on_order, times_as_long
+from ...ir.decisions import Decision, Topic, goes_off_chip, on_kernel, times_as_long
 from ...ir.graph import Nest
 from ...ir.mesh import Collective, Piece
 from ...ir.options import Options
@@ -26,12 +26,12 @@ from ...ir.program import Program, Step, all_steps, map_regions
 from ...ir.schedule import Grid, Kernel
 from ...ir.target import Role, Target
 from ...ir.types import LARGEST_SIZE, Axis, Names, Tensor
-from ..cost import MODEL_ERROR, tiles_in
-from .estimates import Estimate, Tiled, cheapest_layout, estimate
+from ..cost import tiles_in
+from .estimates import Estimate, Tiled, cheapest_layout
 from .grid import with_ordered_grids
 from .inlining import Formulas
 from .packing import Packing, cheapest_packing
-from .scatters import in_any_order, tile_scatter, with_census
+from .scatters import counted_if_faster, in_any_order, tile_scatter
 from .sending import can_send, relay, sending
 from .siblings.choice import with_siblings_merged
 from .split_reduction import split_sweep
@@ -146,15 +146,10 @@ class _Tiling:
 
     def _add_atomic(self, scatter: Nest) -> None:
         *before, last = in_any_order(scatter, self._names, self._other_names)
-        if self._options.fuse and (counted := with_census(last, self._names, self._other_names)):
-            plain, informed = (
-                sum((estimate(each, self._target) for each in nests), start=Estimate(False, 0))
-                for nests in ([last], counted)
-            )
-            if informed.beats(plain, MODEL_ERROR):
-                why = f"waiting for every sum would take {times_as_long(plain.seconds, informed.seconds)}"
-                self.decisions.append(on_order(last.name, "a census finds the crowded places first", why))
-                *before, last = *before, *counted
+        if self._options.fuse:
+            counted, decisions = counted_if_faster(last, self._target, self._names, self._other_names)
+            *before, last = *before, *counted
+            self.decisions += decisions
         for nest in (*before, last):
             self._add(nest)
         reason = f"the scatter into '{last.writes[0].name}' needs it to run in parallel"

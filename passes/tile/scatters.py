@@ -23,12 +23,14 @@ from collections.abc import Callable, Iterator, Mapping
 from ...ir.analysis.limits import is_atomic
 from ...ir.analysis.summation import FEW_TERMS, is_long_sum
 from ...ir.analysis.transfers import scatter_store
+from ...ir.decisions import Decision, on_order, times_as_long
 from ...ir.expr import Const, Expr, Index, Read, apply, free_in, indices_of, positions_in
 from ...ir.graph import Definition, Nest, Scatter
 from ...ir.packing import pack
 from ...ir.schedule import Control, Controller, Kernel
 from ...ir.target import Target
 from ...ir.types import DType, Names, Tensor
+from .estimates import Estimate, estimate
 
 # Tiles the updates of a scatter or an ordinary nest, given tiles that it must use, and names that it must not.
 TileNest = Callable[[Nest, Mapping[str, int], tuple[str, ...]], Kernel]
@@ -65,8 +67,22 @@ def in_any_order(nest: Nest, names: Names, nest_names: Names) -> Iterator[Nest]:
     yield Nest(nest.name, (*locals_, start), dataclasses.replace(scatter, indices=indices, overwrites=base))
 
 
-def with_census(nest: Nest, names: Names, nest_names: Names) -> list[Nest] | None:
-    """For the last nest that `in_any_order` gives. None unless most places would get few terms, at random positions."""
+def counted_if_faster(nest: Nest, target: Target, names: Names, nest_names: Names) -> tuple[list[Nest], list[Decision]]:
+    """For the last nest that `in_any_order` gives. Any gain will do: the model prices a census as if it counted all."""
+    if not (counted := _with_census(nest, names, nest_names)):
+        return [nest], []
+    plain, informed = (
+        estimate(nest, target),
+        sum((estimate(each, target) for each in counted), start=Estimate(False, 0)),
+    )
+    if not informed.beats(plain):
+        return [nest], []
+    why = f"waiting for every sum would take {times_as_long(plain.seconds, informed.seconds)}"
+    return counted, [on_order(nest.name, "a census finds the crowded places first", why)]
+
+
+def _with_census(nest: Nest, names: Names, nest_names: Names) -> list[Nest] | None:
+    """None unless most places would get few terms, at random positions."""
     assert nest.scatter
     scatter, (*locals_, start) = nest.scatter, nest.definitions
     looped = [index for index in scatter.indices if index not in scatter.positions]

@@ -1,5 +1,6 @@
 """Functions as operators of PyTorch's."""
 
+import functools
 import gc
 
 import headrace as hr
@@ -91,6 +92,13 @@ def test_forward_mode_is_refused_and_so_is_what_is_no_tensor():
         torch.func.jvp(lambda x: layer(x, w)[0], (x,), (x,))
     with pytest.raises(hr.Error, match="not NoneType"):
         layer(x, None)
+
+
+def test_hooks_and_checkpoints_may_replace_what_is_saved():
+    layer = loss_of(hr.to_torch(hr.jit(hr.parse(LAYER))))
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
+        assert_same_gradients(layer)
+    assert_same_gradients(functools.partial(torch.utils.checkpoint.checkpoint, layer, use_reentrant=False))
 
 
 def test_a_large_integer_for_a_float_keeps_its_value():

@@ -1,7 +1,6 @@
 """Scatters whose updates a GPU's memory combines, in any order."""
 
 import dataclasses
-import importlib
 import math
 from collections import Counter
 
@@ -21,7 +20,8 @@ from headrace.ir.schedule import Combine
 from headrace.ir.text.printer import format_program
 from headrace.ir.types import Axis, DType, Tensor
 from headrace.passes.fuse import privatisation
-from headrace.passes.tile import sizer
+from headrace.passes.tile import scatters, sizer
+from headrace.passes.tile.estimates import Estimate
 from support import assert_agrees, draw_inputs, graph, scheduled
 
 KINDS = [(op, dtype) for op in ("add", "mul", "max", "min", "replace") for dtype in ("f32", "i32", "bf16")]
@@ -118,7 +118,9 @@ def test_and_so_they_do_without_copies_when_all_arrive_at_once(tokens, width, ti
 
 @pytest.mark.parametrize("formula", [by("add"), OTHERS["positions from floats"], OTHERS["computed updates"]])
 def test_a_census_keeps_the_meaning(formula, layout, monkeypatch):
-    monkeypatch.setattr(importlib.import_module("headrace.passes.tile"), "MODEL_ERROR", 0)
+    costs = iter([9.0, 1.0, 1.0, 1.0] * 9)  # without a census, and of its three nests
+    monkeypatch.setattr(scatters, "estimate", lambda *_: Estimate(False, next(costs)))
+    monkeypatch.setattr(privatisation, "MODEL_ERROR", math.inf)
     arrays = draw_inputs(program := graph(scatter(formula, tokens=600)))
     schedule = scheduled(program, HOPPER)
     assert "among(" in format_program(schedule)
