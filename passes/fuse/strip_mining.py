@@ -17,13 +17,15 @@ import networkx as nx
 
 from ...ir.analysis.crossing import summed_indices
 from ...ir.analysis.dependences import around
-from ...ir.decisions import Decision
+from ...ir.decisions import Decision, goes_off_chip, times_as_long
 from ...ir.expr import Const, Dot, Expr, Index, Read, Reduce, apply, constant, indices_of
 from ...ir.graph import Definition, Nest, Scatter
 from ...ir.program import Carry, Loop, Program, Step, View, is_plain_nest
 from ...ir.target import Target
 from ...ir.types import Axis, DType, Names, Tensor
 from ...ir.walk import postorder, rebuild_reduction, with_args
+from ..cost import MODEL_ERROR
+from ..tile.estimates import Estimate, least_estimate
 from ..tile.packing.operands import without_dead
 
 _MOST_STRIPS = 64
@@ -51,7 +53,7 @@ def in_strips(program: Program, target: Target, tiled: Collection[str]) -> Progr
             )
             continue
         axis, count = min(cuts, key=lambda each: (_summed_bytes(nests, each[0]), each[1]))
-        program = _Strips(program, values, axis, count).program(nests, *sides)
+        program = _Strips(program, values, axis, count).program(nests, *sides, target)
     return program
 
 
@@ -97,17 +99,19 @@ class _Strips:
         self._views: dict[tuple[Tensor, int], Tensor] = {}
         self._carried: list[Carry] = []
         self._before, self._after = list[Step](), list[Step]()
+        self._parts, self._decisions = set[Tensor](), list[Decision]()
 
-    def program(self, nests: Sequence[Nest], before: Sequence[Step], after: Sequence[Step]) -> Program:
-        body, span, old = [step for nest in nests for step in self._trip(nest)], nests[0].span, self._program
+    def program(self, nests: Sequence[Nest], before: Sequence[Step], after: Sequence[Step], target: Target) -> Program:
+        body = [step for nest in nests for each in self._trip(nest) for step in self._fastest(each, target)]
+        span, old = nests[0].span, self._program
         loop = Loop(self._number.tensor, self._strips, tuple(self._carried), tuple(body), span)
         reason = "whole, it would outgrow the inputs and results together"
         along = f"is made in {self._strips.size} strips along '{self._whole}'"
         remarks = (Decision(f"'{each.name}' {along}", reason, span) for each in self._values)
         new = dataclasses.replace(old, axes=(*old.axes, self._strips, self._within.axis))
-        return new.with_body([*before, *self._before, loop, *self._after, *after], remarks)
+        return new.with_body([*before, *self._before, loop, *self._after, *after], [*remarks, *self._decisions])
 
-    def _trip(self, nest: Nest) -> Iterator[Step]:
+    def _trip(self, nest: Nest) -> Iterator[Nest]:
         """What a nest does for one strip. Whatever lacks the axis and is stored comes after the loop."""
         inner, outer, slices = list[Definition](), list[Definition](), list[Nest]()
         for each in nest.definitions:
@@ -123,6 +127,7 @@ class _Strips:
                 part = Definition(
                     self._like(total.tensor, "part"), each.indices, self._cut(each.body), each.span, False
                 )
+                self._parts.add(part.tensor)
                 added = apply("add", Read(total.tensor, each.indices), Read(part.tensor, each.indices))
                 inner += [part, Definition(total.next, each.indices, added, each.span)]
                 outer.append(dataclasses.replace(each, body=Read(total.tensor, each.indices)))
@@ -133,6 +138,36 @@ class _Strips:
             self._after.append(without_dead(Nest(self._other_names.fresh(f"{nest.name}_end"), tuple(outer))))
         yield without_dead(Nest(nest.name, tuple(inner)))
         yield from slices
+
+    def _fastest(self, nest: Nest, target: Target) -> list[Nest]:
+        """A running sum takes room from its product's tiles. On its own, the product may also go to a library."""
+        made = {each.tensor for each in nest.definitions}
+        parts = [each for each in nest.definitions if each.tensor in self._parts and made.isdisjoint(each.reads)]
+        if not (products := [each for each in parts if isinstance(each.body, Dot)]):
+            return [nest]
+        rest = Nest(nest.name, tuple(each for each in nest.definitions if each not in products))
+        apart = [*(step for each in products for step in self._lone_product(each)), rest]
+        whole, cut = (
+            sum((least_estimate(each, target) for each in way), Estimate(False, 0)) for way in ([nest], apart)
+        )
+        if not cut.beats(whole, MODEL_ERROR):
+            return [nest]
+        reason = f"adding it up in the same kernel would take {times_as_long(whole.seconds, cut.seconds)}"
+        self._decisions += [goes_off_chip(each.tensor.name, reason, each.span, is_remark=False) for each in products]
+        return apart
+
+    def _lone_product(self, part: Definition) -> Iterator[Nest]:
+        """After a copy of each operand that is not a whole array."""
+        operands = list(part.body.args)
+        for place, read in enumerate(operands):
+            if isinstance(read, Read) and self._number in read.args:
+                indices = tuple(dict.fromkeys(index for arg in read.args for index in arg.free))
+                axes = tuple(index.axis for index in indices)
+                copy = Tensor(self._names.fresh(f"{read.tensor.name}_one"), read.tensor.dtype, axes)
+                operands[place] = Read(copy, indices)
+                yield Nest(self._other_names.fresh(copy.name), (Definition(copy, indices, read, part.span),))
+        product = dataclasses.replace(part, body=with_args(part.body, operands), stored=True)
+        yield Nest(self._other_names.fresh(part.tensor.name), (product,))
 
     def _cut(self, body: Expr) -> Expr:
         start = apply("mul", self._number, Const(self._within.axis.size))

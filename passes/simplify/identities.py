@@ -135,6 +135,34 @@ def settled_comparison(node: Expr) -> Expr | None:
     return None
 
 
+def circular_shift(node: Expr) -> Expr | None:
+    """((i - 1) % n + 3) % n = (i + 2) % n, so that a periodic stencil of a stencil reads each neighbour once.
+
+    The shift comes out positive, which makes the remainder cheap. Legal when nothing could wrap.
+    """
+    match node:
+        case Apply("mod", (position, Const(int(period)) as length)) if period > 0 and range_of(node):
+            position, shift = _unshifted(position, period)
+            shifted = apply("add", position, Const(shift % period)) if shift % period else position
+            if ends := range_of(shifted):
+                return shifted if 0 <= ends[0] <= ends[1] < period else apply("mod", shifted, length)
+    return None
+
+
+def _unshifted(position: Expr, period: int) -> tuple[Expr, int]:
+    shift = 0
+    while True:
+        match position:
+            case Apply("add", (inner, Const(int(by)))) | Apply("add", (Const(int(by)), inner)):
+                position, shift = inner, shift + by
+            case Apply("sub", (inner, Const(int(by)))):
+                position, shift = inner, shift - by
+            case Apply("mod", (inner, Const(int(divisor)))) if divisor == period:
+                position = inner
+            case _:
+                return position, shift
+
+
 RULES = (
     without_stop,
     chosen_maximum,
@@ -148,6 +176,7 @@ RULES = (
     builtin_part,
     unguarded_combiner,
     settled_comparison,
+    circular_shift,
 )
 
 

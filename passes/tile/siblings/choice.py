@@ -48,7 +48,8 @@ def with_siblings_merged(
             if (users := [step for step in steps if _computes(step, table)])[1:]:
                 decisions.append(_kept_apart(users[-1], table, "no grid and no order suit all that compute it"))
             continue
-        together, apart = total(best.nests), total(best.siblings)
+        after = [*(step for step in parted if step not in best.siblings), *best.nests]
+        together, apart = total(_nests_only_in(after, steps)), total(_nests_only_in(steps, after))
         if not (together.beats(apart, MODEL_ERROR) and fits(best.main)):
             why = f"it would take {times_as_long(together.seconds, apart.seconds)}"
             rejected = "one kernel for them all", "it would fall back" if together.falls_back else why
@@ -59,6 +60,10 @@ def with_siblings_merged(
         steps = [*sides[0], *best.nests, *sides[1]] if (sides := around(parted, best.siblings)) else steps
         decisions += _decisions(best, table, times_as_long(apart.seconds, together.seconds))
     return steps, decisions
+
+
+def _nests_only_in(ours: Sequence[Step], theirs: Sequence[Step]) -> list[Nest]:
+    return [each for each in ours if isinstance(each, Nest) and each not in theirs]
 
 
 def _is_table(definition: Definition) -> bool:
