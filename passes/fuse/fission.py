@@ -18,6 +18,7 @@ from dataclasses import dataclass
 
 import networkx as nx
 
+from ...ir.analysis.limits import is_atomic
 from ...ir.analysis.lineage import Lineage
 from ...ir.decisions import times_as_long
 from ...ir.errors import Refusal
@@ -33,6 +34,7 @@ from ..cost.instructions import has_subroutine
 from ..cost.recomputation import bytes_read, computing_seconds, least_seconds
 from ..tile.estimates import Estimate, estimate
 from ..tile.packing import packed_estimate
+from ..tile.scatters import atomic_estimate
 from .materialisation import last_narrow_points
 from .rounding import retyped
 
@@ -58,10 +60,10 @@ class Fission:
         """A nest with a copy of a value that is cut is about to change, so it is left for the next call."""
         cuts: dict[Tensor, Cut] = {}
         for nest in (step for step in steps if self._target.limits and isinstance(step, Nest)):
-            if all(each.tensor not in cuts for each in nest.definitions):
-                plain = _without_scatter(nest)
-                if candidates := _candidates(plain, results):
-                    cuts |= _Trial(plain, candidates, self._target, self._estimates).cuts()
+            is_changing = any(each.tensor in cuts for each in nest.definitions)
+            if not is_changing and (candidates := _candidates(nest, results)):
+                tried = nest if is_atomic(nest, self._target) else _without_scatter(nest)
+                cuts |= _Trial(tried, candidates, self._target, self._estimates).cuts()
         return cuts
 
 
@@ -76,6 +78,8 @@ class _Trial:
         self._target = target
         self._estimates = estimates
         self._reads = {each.tensor: each.reads for each in self._nest.definitions}
+        if scatter := self._nest.scatter:
+            self._reads[nest.writes[0]] += tuple(each.tensor for each in reads_in([scatter.value, *scatter.positions]))
         self._traffic_bytes = _traffic_bytes(nest)
 
     def cuts(self) -> dict[Tensor, Cut]:
@@ -162,11 +166,13 @@ class _Trial:
     def _estimate(self, kept: list[Definition], results: Collection[Tensor], is_packed: bool) -> Estimate:
         if (key := (tuple((each.tensor, each.tensor in results) for each in kept), is_packed)) not in self._estimates:
             nest = Nest(self._nest.name, tuple(dataclasses.replace(e, stored=e.tensor in results) for e in kept))
-            self._estimates[key] = (
-                packed_estimate(nest, self._estimate(kept, results, is_packed=False), self._target)
-                if is_packed
-                else estimate(nest, self._target)
-            )
+            if self._nest.scatter and self._nest.writes[0] in results:
+                found = atomic_estimate(dataclasses.replace(nest, scatter=self._nest.scatter), self._target)
+            elif is_packed:
+                found = packed_estimate(nest, self._estimate(kept, results, is_packed=False), self._target)
+            else:
+                found = estimate(nest, self._target)
+            self._estimates[key] = found
         return self._estimates[key]
 
     def _members(self, results: Collection[Tensor], loaded: Collection[Tensor]) -> list[Definition]:
@@ -195,9 +201,10 @@ def _without_scatter(nest: Nest) -> Nest:
 def _candidates(nest: Nest, results: Collection[Tensor]) -> list[Tensor]:
     """Each reduction, or better the end of the elementwise work that follows it; and each operand that comes of one.
 
-    So is a function such as `sin` that is repeated along another axis, and each of several `results` or stored
-    reductions. The other operands of products are left to `tile/packing/`.
+    So is a function such as `sin` that is repeated along another axis, or anything that a scatter's updates repeat;
+    and each of several `results` or stored reductions. The other operands of products are left to `tile/packing/`.
     """
+    scatters, nest = bool(nest.scatter), _without_scatter(nest)
     local = [each for each in nest.definitions if not each.stored]
     reductions = [each.tensor for each in local if each.reduces]
     later = last_narrow_points([nest], reductions)
@@ -213,7 +220,7 @@ def _candidates(nest: Nest, results: Collection[Tensor]) -> list[Tensor]:
         for read in reads_in([each.body])
         if 1 < positions_in(read.free) < positions_in(each.indices)
     }
-    wanted.update(each.tensor for each in local if each.tensor in spread and has_subroutine(each.body))
+    wanted.update(each.tensor for each in local if each.tensor in spread and (scatters or has_subroutine(each.body)))
     if len(stored := [each for each in nest.definitions if each.stored]) > 1:
         wanted.update(each.tensor for each in stored if each.reduces or each.tensor in results)
     return [each.tensor for each in nest.definitions if each.tensor in wanted]
@@ -259,6 +266,6 @@ def as_operands(steps: Iterable[Step], values: Collection[Tensor]) -> dict[Tenso
 def _traffic_bytes(nest: Nest) -> int:
     """If each operand were read only once."""
     operands: Counter[Tensor] = Counter()
-    for definition in nest.definitions:
+    for definition in _without_scatter(nest).definitions:
         operands |= Counter(bytes_read(definition))
     return sum(operands[each] for each in nest.reads) + sum(each.size_bytes for each in nest.writes)

@@ -26,7 +26,7 @@ from ...ir.walk import Substitution
 from ..cost import MODEL_ERROR
 from ..simplify.dead_code import live_steps
 from ..tile.estimates import Estimate, estimate
-from ..tile.scatters import counted_if_faster, in_any_order
+from ..tile.scatters import atomic_estimate
 
 _STEP = 8  # from one number of copies that is tried to the next
 
@@ -73,9 +73,7 @@ def _cheapest(nest: Nest, target: Target) -> tuple[int, Decision] | None:
     def cost(scatter: Nest, *others: Nest) -> Estimate:
         if not is_atomic(scatter, target):
             return Estimate(falls_back=True, seconds=0)
-        *start, updates = in_any_order(scatter, Names(), Names())
-        counted, _ = counted_if_faster(updates, target, Names(), Names())
-        return sum((estimate(each, target) for each in (*start, *counted, *others)), start=Estimate(False, 0))
+        return sum((estimate(each, target) for each in others), start=atomic_estimate(scatter, target))
 
     plain, best, costs = cost(nest), 1, dict[int, Estimate]()
     for count in counts:

@@ -81,6 +81,13 @@ def counted_if_faster(nest: Nest, target: Target, names: Names, nest_names: Name
     return counted, [on_order(nest.name, "a census finds the crowded places first", why)]
 
 
+def atomic_estimate(nest: Nest, target: Target) -> Estimate:
+    """Of all the kernels that a scatter becomes, if the memory combines its updates."""
+    *start, updates = in_any_order(nest, Names(), Names())
+    counted, _ = counted_if_faster(updates, target, Names(), Names())
+    return sum((estimate(each, target) for each in (*start, *counted)), start=Estimate(False, 0))
+
+
 def _with_census(nest: Nest, names: Names, nest_names: Names) -> list[Nest] | None:
     """None unless most places would get few terms, at random positions."""
     assert nest.scatter

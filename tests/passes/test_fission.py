@@ -158,3 +158,11 @@ def test_a_statistic_of_each_row_is_stored_by_the_kernel_of_those_rows(body, wid
     head = "def f(x: bf16[s, d], y: bf16[t, d]) -> (bf16[s, d], f32[s]):"
     text = f"axis s = 32768, t = 4096, d = {width}\n{head}\n    {body}\n"
     assert len(scheduled(graph(text), HOPPER).kernels) == 1
+
+
+def test_weights_that_a_scatter_repeats_along_its_rows_are_stored():
+    program = graph("""axis n = 20000, d = 50, c = 80, cell = 30000
+def splat(x: f32[n, c], logits: f32[d, n], at: i32[d, n]) -> f32[cell, c]:
+    return Scatter(add, full(0.0, over=(cell, c)), at, softmax(logits, over=d) * x, over=cell)
+""")
+    assert any(each.shape == (50, 20000) for kernel in scheduled(program, HOPPER).kernels for each in kernel.writes)

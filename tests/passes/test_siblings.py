@@ -16,6 +16,7 @@ from headrace.driver.measure.agreement import worst_error
 from headrace.ir.analysis.counts import program_cost
 from headrace.ir.text.printer import format_program
 from headrace.passes.fuse import fission
+from headrace.passes.grad.checkpoints import Checkpoints
 from headrace.passes.tile.estimates import estimate
 from headrace.passes.tile.siblings import choice
 from support import draw_inputs, scheduled
@@ -136,3 +137,11 @@ def test_a_broken_rule_is_reported(merged, old, new, message):
 def test_a_merger_that_has_no_room_for_the_given_tiles_is_not_made():
     backward = hr.grad(hr.parse(variant("causal", 4096, 4096, 128, 128, heads=32)))
     assert "d_q_unscaled_sum" not in hr.jit(backward, target="hopper", tile={"s": 128, "t": 128}).lower().ir()
+
+
+@pytest.mark.thorough
+def test_no_sibling_is_parted_for_a_merger_that_gains_less_than_that_costs():
+    sizes = {"batch": 4, "head": 16, "seq": 4096, "dim": 128}
+    program = hr.load("window_cap").elaborate(sizes)
+    backward = scheduled(Checkpoints(program, program.inputs, HOPPER).backward(program.outputs), HOPPER)
+    assert not any(len(each.writes) == 1 and each.writes[0].name == "d_v" for each in backward.kernels)

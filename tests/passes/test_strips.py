@@ -7,6 +7,7 @@ import pytest
 from headrace.backends.reference.interpreter import interpret
 from headrace.backends.xla.targets import HOPPER
 from headrace.ir.analysis.counts import peak_bytes
+from headrace.passes.fuse import strip_mining
 from headrace.passes.grad import differentiate
 from headrace.passes.grad.checkpoints import Checkpoints
 from support import assert_agrees, draw_inputs, example, graph, scheduled
@@ -58,3 +59,13 @@ def test_vast_logits_meet_their_peak_exactly():
 def test_training_takes_less_memory_than_the_logits(vocab):
     forward, backward, _, _ = both_passes(LOSS, HOPPER, token=8192, model=2048, vocab=vocab)
     assert peak_bytes(forward) + peak_bytes(backward) < 0.7 * 2 * 8192 * vocab
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.thorough] * (n != "plain")) for n in LOSSES])
+def test_and_so_they_do_with_their_products_apart(name, monkeypatch):
+    monkeypatch.setattr(strip_mining, "MODEL_ERROR", 0)
+    forward, backward, kept, whole = both_passes(LOSSES[name], NO_CACHE, **SIZES)
+    assert any("_part' goes off chip" in each.choice for each in backward.decisions)
+    arrays = draw_inputs(whole)
+    arrays[0] = (arrays[0] / 8).astype(arrays[0].dtype)
+    assert_agrees(gradients_by(forward, backward, kept, arrays), whole, arrays)

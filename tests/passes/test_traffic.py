@@ -1,6 +1,7 @@
 """What the cost model finds out about a block's layout, loads and stores."""
 
 import pytest
+from headrace.backends.reference.interpreter import interpret
 from headrace.backends.xla.mosaic.plan import Plan
 from headrace.backends.xla.targets import HOPPER
 from headrace.ir.analysis.positions import Runs, range_of
@@ -11,7 +12,7 @@ from headrace.passes.cost import predicted_seconds, tiles_in
 from headrace.passes.cost.accesses import accesses_of
 from headrace.passes.cost.block import Block
 from headrace.passes.cost.block_time import BlockModel
-from support import graph, scheduled
+from support import assert_agrees, draw_inputs, graph, scheduled
 from test_cost import planned
 
 
@@ -86,3 +87,15 @@ def test_tanh_is_rough_only_where_a_narrow_type_hides_it(formula, dtype, result,
 @pytest.mark.parametrize(("shift", "ends"), [(0, (0, 4)), (-1, (0, 7)), (6, (0, 7))])
 def test_a_remainder_is_no_more_than_a_natural_dividend(shift, ends):
     assert range_of(apply("mod", apply("add", Index(Axis("c", 5), 0), Const(shift)), Const(8))) == ends
+
+
+@pytest.mark.parametrize(("first", "second", "loads"), [(-1, 1, 3), (-2, -1, 4), (299, 2, 4), (-301, 1, 3)])
+def test_a_periodic_stencil_of_a_stencil_reads_each_neighbour_once(first, second, loads):
+    program = graph(f"""axis row = 3, cell = 300
+def f(u: f32[row, cell]) -> f32[row, cell]:
+    a = u * Gather(u, (index(cell) + {first}) % 300, over=cell)
+    return a - Gather(a, ({second} + index(cell)) % 300, over=cell)
+""")
+    schedule, arrays = scheduled(program, HOPPER), draw_inputs(program)
+    assert sum(stage.name.startswith("load") for each in schedule.kernels for stage in each.stages) == loads
+    assert_agrees(interpret(schedule, arrays)[0], program, arrays)
