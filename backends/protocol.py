@@ -33,6 +33,8 @@ class Activity:
     blocked_cycles: int  # waiting for a credit from a consumer
     units: Mapping[str, int] = field(default_factory=dict)  # of one copy
     children: tuple[Activity, ...] = ()
+    idle_cycles: int = 0  # all the rest of the kernel's: during its launch, outside this one's turn, or after its end
+    copy_cycles: tuple[int, ...] = ()  # of a nest's top controller: the busy cycles of each copy
 
 
 @dataclass(frozen=True)
@@ -43,10 +45,15 @@ class KernelRun:
     cycles: int  # launches included
     copies: int  # of the pipeline, side by side on the chip
     units: Mapping[str, int]  # of all copies: "pcu", "pmu" and "address_generator"
-    bottleneck: str  # the name of a stage, or "DRAM", "DRAM latency", "coalescing units", "links" or "launch"
+    bottleneck: (
+        str  # it starts with a stage's name, or is "DRAM", "DRAM latency", "coalescing units", "links", "launch"
+    )
     dram_utilisation: float  # of the peak bandwidth
     row_hit_rate: float
     tree: Activity
+    short_of: str | None = None  # what the bottleneck would need more of
+    breakdown: Mapping[str, int] | None = None  # the cycles of one call, by cause
+    transferred_bytes: int | None = None  # in whole bursts
 
 
 @dataclass(frozen=True)
@@ -85,6 +92,9 @@ class Measurement:
     collectives: Mapping[str, LinkRun] = field(default_factory=dict)  # by the name of the result
     timeline: Sequence[Bar] = ()
     timeline_notes: Sequence[str] = ()  # what it leaves out
+    transferred_bytes: int | None = None  # in whole bursts
+    energy_breakdown: Mapping[str, float] | None = None  # joules, by cause
+    area_mm2: float | None = None
 
 
 class Executable(Protocol):

@@ -25,6 +25,7 @@ class Pcu:
     reduction_stages: int  # to combine across the lanes
     function_stages: int  # for a division, or a function such as exp
     systolic: bool  # whether every stage of every lane can multiply and add 16-bit floats in a matrix product
+    packs: bool = False  # whether a lane of a matrix product takes as many narrow elements as fill a word
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,19 @@ class Energy:
     flop_pj: float
     sram_word_pj: float
     dram_word_pj: float
+    dram_row_pj: float = 0.0  # to open a row, and to close it again
+
+
+@dataclass(frozen=True)
+class Area:
+    function_unit_mm2: float  # one stage of one lane of a PCU, with its registers
+    pcu_input_mm2: float  # the queue of one lane of one vector input
+    pcu_rest_mm2: float
+    kibibyte_mm2: float  # of a PMU's scratchpad
+    pmu_input_mm2: float  # the queue of one bank of one vector input
+    pmu_rest_mm2: float
+    link_word_mm2: float  # one word of one of a switch's links; each place of the grid has a switch
+    channel_mm2: float  # a memory controller, with its share of the address generators and coalescing units
 
 
 @dataclass(frozen=True)
@@ -109,3 +123,19 @@ class Chip:
     dram: Dram
     link: Link
     energy: Energy
+    area: Area | None = None
+
+    @property
+    def area_mm2(self) -> float | None:
+        if (area := self.area) is None:
+            return None
+        pcu, pmu = self.pcu, self.pmu
+        lane = pcu.stages * area.function_unit_mm2 + pcu.vector_inputs * area.pcu_input_mm2
+        bank = pmu.bank_bytes / 1024 * area.kibibyte_mm2 + pmu.vector_inputs * area.pmu_input_mm2
+        switch = self.network.links * self.network.link_words * area.link_word_mm2
+        return (
+            pcu.count * (pcu.lanes * lane + area.pcu_rest_mm2)
+            + pmu.count * (pmu.banks * bank + area.pmu_rest_mm2)
+            + self.grid.rows * self.grid.columns * switch
+            + self.dram.channels * area.channel_mm2
+        )

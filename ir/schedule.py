@@ -121,10 +121,9 @@ class Stage:
     statements: tuple[Statement, ...]
     labels: Mapping[Expr, str] = field(default_factory=dict)
     span: Span | None = None
-    units: int | None = (
-        None  # where stages have units, how many work on it side by side; None leaves that to the back end
-    )
+    units: int | None = None  # where stages have units, how many work side by side; None leaves that to the back end
     timing: Timing = Timing.IN_TURN
+    array: tuple[int, ...] = ()  # how many of a matrix stage's `units` share its rows, its columns and its sums
 
     @property
     def values(self) -> list[Expr]:
@@ -283,6 +282,7 @@ class Grid:
     swizzle: int = 1  # the last two indices are walked in bands that are this many tiles high
     is_reversed: bool = False  # the last iteration starts first
     is_library: bool = False  # the kernel is a lone product, which the back end's library does in its own order
+    copies: int | None = None  # of the pipeline, where stages have units; None leaves that to the back end
 
 
 @dataclass(frozen=True, eq=False)
@@ -327,7 +327,12 @@ class Kernel:
     def has_own_order(self) -> bool:
         """Whether any of its tiles or stages run out of the order that they are written in."""
         is_timed = any(stage.timing is not Timing.IN_TURN for stage in self.stages)
-        return self.grid != Grid() or is_timed or bool(self.accumulates)
+        return self.grid != Grid(copies=self.grid.copies) or is_timed or bool(self.accumulates)
+
+    @property
+    def needs_version_2(self) -> bool:
+        """Of the IR's text."""
+        return self.has_own_order or self.grid != Grid() or any(stage.array for stage in self.stages)
 
     @property
     def buffers(self) -> dict[Ref, Buffer]:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import enum
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 LARGEST_SIZE = 2**31 - 1
@@ -27,18 +27,27 @@ class DType(enum.Enum):
     def __str__(self) -> str:
         return self.value
 
-    @property
+    @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
-        return _NUMPY[self]
+        if self in (DType.BF16, DType.F8E4M3, DType.F8E5M2):
+            import ml_dtypes  # it takes as long to import as all the rest, and counting cycles has no need of it
 
-    @property
+            kind: type[np.generic] = getattr(ml_dtypes, _FORMATS[self][0])
+            return np.dtype(kind)
+        return np.dtype(_FORMATS[self][0])
+
+    @functools.cached_property
     def size_bytes(self) -> int:
-        return self.numpy.itemsize
+        return _FORMATS[self][1]
 
     @property
     def limits(self) -> Any:
         """NumPy's `finfo` or `iinfo`."""
-        describe: Any = ml_dtypes.finfo if self.is_float else np.iinfo
+        if not self.is_narrow:
+            return np.finfo(self.numpy) if self.is_float else np.iinfo(self.numpy)
+        import ml_dtypes
+
+        describe: Any = ml_dtypes.finfo
         return describe(self.numpy)
 
     @property
@@ -65,14 +74,14 @@ class DType(enum.Enum):
         return DType.F32 if self.is_float else self
 
 
-_NUMPY: dict[DType, np.dtype[Any]] = {
-    DType.F32: np.dtype(np.float32),
-    DType.BF16: np.dtype(ml_dtypes.bfloat16),
-    DType.F16: np.dtype(np.float16),
-    DType.F8E4M3: np.dtype(ml_dtypes.float8_e4m3fn),
-    DType.F8E5M2: np.dtype(ml_dtypes.float8_e5m2),
-    DType.I32: np.dtype(np.int32),
-    DType.BOOL: np.dtype(np.bool_),
+_FORMATS = {  # NumPy's name, and the bytes
+    DType.F32: ("float32", 4),
+    DType.BF16: ("bfloat16", 2),
+    DType.F16: ("float16", 2),
+    DType.F8E4M3: ("float8_e4m3fn", 1),
+    DType.F8E5M2: ("float8_e5m2", 1),
+    DType.I32: ("int32", 4),
+    DType.BOOL: ("bool", 1),
 }
 
 

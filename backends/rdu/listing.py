@@ -43,14 +43,16 @@ def _nest(mapped: Mapped, layout: Layout) -> Iterator[str]:
         return _places((unit for unit in layout.places if (unit.owner, unit.kind, unit.copy) == wanted), layout)
 
     for stage, model in allocation.models.items():
-        rows, columns = allocation.widths[stage]
+        rows, columns, depth = allocation.widths[stage]
         shape = {
-            Engine.COPY: f"{rows} address generators" if model.units((rows, 1)) else f"{rows} ports of PMUs",
+            Engine.COPY: f"{rows} address generators"
+            if model.units(allocation.widths[stage])
+            else f"{rows} ports of PMUs",
             Engine.LINK: f"{rows} address generators",
-            Engine.MATRIX: f"{rows} x {columns} PCUs",
+            Engine.MATRIX: f"{rows} x {columns}{f' x {depth}' * (depth > 1)} PCUs",
             Engine.VECTOR: f"{rows} chains of {model.chain} PCUs",
         }[stage.engine]
-        work, latency = allocation.work_cycles(stage, model.extent), mapped.latency_cycles[stage, 0]
+        work, latency = allocation.work_cycles(stage), mapped.latency_cycles[stage, 0]
         yield f"  {stage.engine.value} {stage.name}: {shape}; a tile takes {work} + {latency} cycles"
         if own := places(stage.name, model.kind):
             yield f"    at {own}"

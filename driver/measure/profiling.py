@@ -88,4 +88,7 @@ def make_report(compilation: Compilation, measurement: Measurement | None) -> Re
         devices=devices_in(executable.program.mesh),
         collectives=describe_collectives(executable.program, measurement),
         outputs=measured.outputs,
+        transferred_bytes=measured.transferred_bytes,
+        area_mm2=measured.area_mm2,
+        energy_breakdown=dict(measured.energy_breakdown) if measured.energy_breakdown else None,
     )

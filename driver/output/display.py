@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from ...backends import get_backend
 from ...ir.analysis.counts import program_cost
 from ...ir.program import Program
-from .controller_tree import format_kernel_run
+from .controller_tree import format_kernel_run, shares
 from .layout import ABSENT, BYTES, JOULES, SECONDS, THOUSANDS, count, counted, paragraph, scaled, table
 from .records import Figures, KernelReport
 from .terminal import printable
@@ -32,14 +32,17 @@ def format_comparison(reports: Sequence[Figures]) -> str:
 
 
 def report_figures(report: Figures) -> dict[str, str]:
+    causes = shares(report.energy_breakdown or {})
     return {
         "kernel calls": count(report.kernel_calls),
         "device launches": count(report.device_launches),
         "off-chip bytes": scaled(report.dram_bytes, BYTES),
+        "in whole bursts": scaled(report.transferred_bytes, BYTES),
         "temporary bytes": scaled(report.temporary_bytes, BYTES),
         "FLOPs": scaled(report.flops, THOUSANDS),
         "cycles": count(report.cycles),
-        "energy": scaled(report.energy_joules, JOULES),
+        "energy": scaled(report.energy_joules, JOULES) + (f": {causes}" if causes else ""),
+        "area": _area(report.area_mm2),
         "time": scaled(report.seconds, SECONDS),
         "compile time": scaled(report.compile_seconds, SECONDS),
         "error": _error(report.error),
@@ -157,6 +160,10 @@ def _hidden(report: Figures) -> float | None:
     times = [((each.cycles or 0) * (each.calls or 0), each.hidden or 0.0) for each in report.collectives]
     total = sum(cycles for cycles, _ in times)
     return sum(cycles * hidden for cycles, hidden in times) / total if total else None
+
+
+def _area(mm2: float | None) -> str:
+    return ABSENT if mm2 is None else f"{mm2:,.1f} mm²"
 
 
 def _share(value: float | None) -> str:

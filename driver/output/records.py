@@ -40,11 +40,14 @@ class StageReport(_Record):
     blocked_cycles: int  # waiting for a consumer
     units: dict[str, int]  # of one copy
     children: list[StageReport]
+    idle_cycles: int = 0  # the rest of the kernel's cycles
+    copy_cycles: list[int] = field(default_factory=list)  # of a nest's top controller, the busy cycles of each copy
 
 
 @dataclass(frozen=True, eq=False)
 class KernelReport(_Record):
-    """One kernel. Bytes, FLOPs and cycles are those of one call. Only a simulation fills `cycles` to `stages`.
+    """One kernel. Bytes, FLOPs and cycles are those of one call. Only a simulation fills `cycles` to `stages`,
+    and those from `short_of` on.
 
     A `while` inside the kernel counts for one trip in the bytes and the FLOPs.
     """
@@ -66,6 +69,9 @@ class KernelReport(_Record):
     predicted_seconds: float | None = None  # by the cost model
     bound_seconds: float | None = None  # no call is faster
     grid: int | None = None  # the thread blocks of a generated GPU kernel
+    short_of: str | None = None  # what the bottleneck would need more of
+    breakdown: dict[str, int] | None = None  # the cycles, by cause
+    transferred_bytes: int | None = None  # in whole bursts
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,6 +113,9 @@ class Figures:
     collectives: list[CollectiveReport] = field(default_factory=list)
     baseline: bool = False  # whether this is the row for `jax.jit`
     outputs: tuple[Any, ...] | None = field(default=None, repr=False)  # None if it was only timed, or did not run
+    transferred_bytes: int | None = None  # in whole bursts
+    area_mm2: float | None = None  # of one chip
+    energy_breakdown: dict[str, float] | None = None  # joules, by cause
 
     def to_dict(self) -> dict[str, Any]:
         """Every field but `outputs`, ready for `json.dumps`."""
@@ -163,6 +172,9 @@ def _with_run(report: KernelReport, run: KernelRun) -> KernelReport:
         dram_utilisation=run.dram_utilisation,
         row_hit_rate=run.row_hit_rate,
         stages=_describe_stage(run.tree),
+        short_of=run.short_of,
+        breakdown=dict(run.breakdown) if run.breakdown else None,
+        transferred_bytes=run.transferred_bytes and run.transferred_bytes // run.calls,
     )
 
 
@@ -176,6 +188,8 @@ def _describe_stage(activity: Activity) -> StageReport:
         blocked_cycles=activity.blocked_cycles,
         units=dict(activity.units),
         children=[_describe_stage(child) for child in activity.children],
+        idle_cycles=activity.idle_cycles,
+        copy_cycles=list(activity.copy_cycles),
     )
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -181,27 +181,47 @@ def _nest_cost(nest: Nest) -> Cost:
 
 def repeats(work: Work) -> int:
     """How many positions the work is done for, over all iterations."""
-    bound = {each.index for each in work.ranges}
-    whole = math.prod(index.axis.size for index in work.indices if index not in bound)
-    skipping = [each for each in work.ranges if each.visited and not refs_in(each.visited.ends)]
-    coupled = coupled_by(end for each in skipping for end in each.skipping_bounds)
+    return int(np.sum(_repeats(work, listed=())))
 
-    # Where a bound couples two loops, the outer one's tiles are listed along a dimension of their own.
-    total: Any = np.ones((), dtype=object)
+
+def repeats_by_tile(work: Work, outer: Sequence[Range]) -> Any:
+    """Likewise for each tile of its first ranges: an array of floats, which is 1 long where all are alike."""
+    ragged = [each.index for each in outer if each.is_ragged]
+    total = np.asarray(_repeats(work, ragged), float)
+    listed = {*ragged, *_coupled(work)}
+    shape = [each.trips if each.index in listed else 1 for each in outer]
+    alike = math.prod(each.trips for each in outer if each.index not in listed)
+    return total.T.reshape(*shape, -1).sum(axis=-1) / alike if all(shape) and alike else np.zeros(shape)
+
+
+def _skipping(work: Work) -> list[Range]:
+    return [each for each in work.ranges if each.visited and not refs_in(each.visited.ends)]
+
+
+def _coupled(work: Work) -> set[Index]:
+    return coupled_by(end for each in _skipping(work) for end in each.skipping_bounds)
+
+
+def _repeats(work: Work, listed: Collection[Index]) -> Any:
+    """The tiles of a range that is `listed`, or that a bound reads, get a dimension. The innermost comes first."""
+    bound, skipping = {each.index for each in work.ranges}, _skipping(work)
+    total: Any = np.array(math.prod(index.axis.size for index in work.indices if index not in bound), dtype=object)
+    listed = {*listed, *_coupled(work)}
     firsts: dict[Index, tuple[Any, Range]] = {}
     parts = {each.part for each in work.ranges}  # between them, they run each tile once
-    for each in (each for each in work.ranges if each.index not in parts or each.index in work.indices):
+    for each in (each for each in work.ranges if each.index not in parts or each.index in (*work.indices, *listed)):
         size = each.index.axis.size
         ends = _visited(each, firsts) if each in skipping else [0, each.trips, each.trips, each.trips]
-        if each.index in coupled:
+        if each.index in listed:
             number = np.arange(each.trips).reshape(-1, *[1] * len(firsts))
             firsts[each.index] = np.minimum(number * each.tile, size - each.extent), each
             ends = [np.clip(end, number, number + 1) for end in ends]
         if each.index in work.indices:
             ends = [np.minimum(end * each.tile, size) for end in ends]
         start, pause, resume, stop = ends
-        total = total * np.asarray(pause - start + stop - resume).astype(object)  # Python's integers do not overflow
-    return whole * int(np.sum(total))
+        count = pause - start + stop - resume
+        total = total * (count if isinstance(count, int) else np.asarray(count).astype(object))  # lest it overflow
+    return total
 
 
 def trips_by_tile(inner: Range, outer: Range) -> Any:

@@ -7,10 +7,13 @@ through each of its ports per *step*; a step is one cycle unless a buffer's bank
 from __future__ import annotations
 
 import abc
+import dataclasses
+import functools
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..analysis.streaming import passes_over_tile
 from ..chip import WORD_BYTES, Chip
@@ -20,7 +23,6 @@ from ..types import DType, Tensor
 from ..walk import postorder
 from .netlist import Kind
 
-Width = tuple[int, int]  # rows and columns of a matrix stage; for the others, the second is 1
 Count = Callable[[Index], int]  # the positions of a tile along an index
 
 _DIVISIONS = ("div", "floordiv", "mod")
@@ -44,20 +46,33 @@ _FUNCTIONS = (
 _FREE = frozenset(["edge", "round_f32", "strict"])
 
 
-@dataclass(frozen=True)
+class Width(NamedTuple):
+    """Only a matrix stage has columns. Its `depth` is the number of PCUs that share each sum."""
+
+    rows: int
+    columns: int = 1
+    depth: int = 1
+
+
+@dataclass(frozen=True, eq=False)
 class Port:
     """A stage's access to one buffer. Each of `groups` is one stream, and lists the units at the stage's end of it."""
 
     ref: Ref
     writes: bool
     along: Index | None  # the index that the lanes run along, or None if one value serves a whole vector
-    groups: tuple[tuple[int, ...], ...]
+    groups: tuple[Sequence[int], ...]
 
 
 def engine_model(stage: Stage, extents: Mapping[Index, int], chip: Chip, resident: Collection[Tensor]) -> EngineModel:
     copy = ResidentCopyModel if all(place.tensor in resident for place in places_of(stage)) else CopyModel
     models = {Engine.COPY: copy, Engine.MATRIX: MatrixModel, Engine.VECTOR: VectorModel, Engine.LINK: CopyModel}
-    return models[stage.engine](stage, lambda index: extents.get(index, index.axis.size), chip)  # type: ignore[abstract]
+    return models[stage.engine](stage, _Extents(extents).__getitem__, chip)  # type: ignore[abstract]
+
+
+class _Extents(dict[Index, int]):
+    def __missing__(self, index: Index) -> int:
+        return self.setdefault(index, index.axis.size)
 
 
 class EngineModel(abc.ABC):
@@ -68,25 +83,26 @@ class EngineModel(abc.ABC):
         self.extent = extent
         self.chip = chip
         self.chain = 1  # units in series
+        self.packing = 1  # elements that a lane takes at once
 
     def units(self, width: Width) -> int:
-        return width[0] * width[1] * self.chain
+        return math.prod(width) * self.chain
 
-    @property
-    def depth_cycles(self) -> int:
+    def depth_cycles(self, width: Width) -> int:
         """From a vector's way in to its result's way out, hops aside."""
         return self.chain * self.chip.pcu.stages
 
     def wider(self, width: Width) -> Iterator[Width]:
         """The next widths to try."""
-        yield _grown(width[0]), 1
+        yield Width(_grown(width.rows))
 
     def of_units(self, units: int) -> Width:
-        return units, 1
+        return Width(units)
 
-    def links(self, width: Width) -> Iterator[tuple[int, int]]:
-        """The pairs of its own units that a stream joins."""
-        return ((unit, unit + 1) for unit in range(self.units(width)) if (unit + 1) % self.chain)
+    def chains(self, width: Width) -> Iterator[range]:
+        """Its own units that streams join in series."""
+        length = self.chain * width.depth
+        return (range(first, first + length) for first in range(0, self.units(width), length))
 
     @abc.abstractmethod
     def steps(self, width: Width, count: Count) -> int: ...
@@ -128,7 +144,7 @@ class VectorModel(EngineModel):
             vectors = _positions(self._domain[:-1], count) * _ceiling(count(self._domain[-1]), lanes)
         else:
             vectors = _ceiling(_positions(self._domain, count), lanes)
-        return self._passes * _ceiling(vectors, width[0])
+        return self._passes * _ceiling(vectors, width.rows)
 
     def ports(self, width: Width) -> list[Port]:
         ports = []
@@ -137,7 +153,7 @@ class VectorModel(EngineModel):
                 # Inputs enter from the head of the chain on, and results leave from its tail back.
                 place = min(number // max(self.chip.pcu.vector_inputs - 1, 1), self.chain - 1)
                 place = self.chain - 1 - place if writes else place
-                units = [chain * self.chain + place for chain in range(width[0])]
+                units = [chain * self.chain + place for chain in range(width.rows)]
                 is_private = set(self._domain) <= set(ref.indices)
                 groups = tuple((unit,) for unit in units) if is_private else (tuple(units),)
                 ports.append(Port(ref, writes, self._along if self._along in ref.indices else None, groups))
@@ -160,41 +176,50 @@ class MatrixModel(EngineModel):
         self._extra_stages = max(_stages_for(nodes, chip) - 2, 0)
         is_narrow = all(dot.precision.is_narrow for dot in self._dots)
         self._columns_at_once = chip.pcu.stages if chip.pcu.systolic and is_narrow else 1
+        self._depth_cycles = 1 + chip.pcu.reduction_stages + _stages_for(nodes, chip)
+        operands = [arg for dot in self._dots for arg in dot.args if isinstance(arg, Ref)]
+        self.packing = WORD_BYTES // max(each.stored.size_bytes for each in operands) if chip.pcu.packs else 1
+        self._shapes = functools.lru_cache(maxsize=1)(self._shapes_of)  # the same tile is tried at many widths
 
-    @property
-    def depth_cycles(self) -> int:
-        return 1 + self.chip.pcu.reduction_stages + _stages_for(postorder(self.stage.values), self.chip)
+    def depth_cycles(self, width: Width) -> int:
+        return self._depth_cycles + width.depth - 1
 
     def wider(self, width: Width) -> Iterator[Width]:
-        rows, columns = width
         # A step or two more may be needed before the tile divides any better.
         for more in range(1, 4):
-            yield from ((rows + more, columns), (rows, columns + more))
+            yield from (Width(width.rows + more, width.columns), Width(width.rows, width.columns + more))
 
     def of_units(self, units: int) -> Width:
-        widths = [(rows, units // rows) for rows in range(1, min(units, self.chip.pcu.count) + 1) if units % rows == 0]
+        if self.stage.array:
+            return Width(*self.stage.array)
+        counts = (rows for rows in range(1, min(units, self.chip.pcu.count) + 1) if units % rows == 0)
+        widths = (Width(rows, units // rows) for rows in counts)
         return min(widths, key=lambda width: (self.steps(width, self.extent), sum(width)))
 
-    def steps(self, width: Width, count: Count) -> int:
-        total = 0
+    def _shapes_of(self, count: Count) -> tuple[list[list[int]], int]:
+        """The batch, rows, columns and terms of each product, and the most results of any operation."""
+        shapes = []
         for dot in self._dots:
             left, right = (set(arg.free) for arg in dot.args)
-            batch, rows, columns = (
-                _positions((index for index in dot.free if index in group), count)
-                for group in (left & right, left - right, right - left)
-            )
-            depth = _ceiling(_positions(dot.over, count), self.chip.pcu.lanes)
-            own = _ceiling(columns, width[1])
-            total += batch * max(_ceiling(rows, width[0]) * _ceiling(own, self._columns_at_once), own) * depth
+            sides = (group.intersection(dot.free) for group in (left & right, left - right, right - left))
+            shapes.append([_positions(each, count) for each in (*sides, dot.over)])
+        return shapes, max(_positions(node.free, count) for node in (*self._dots, *self._others))
+
+    def steps(self, width: Width, count: Count) -> int:
+        (shapes, results), total = self._shapes(count), 0
+        for batch, rows, columns, terms in shapes:
+            depth = _ceiling(terms, self.chip.pcu.lanes * self.packing * width.depth)
+            own = _ceiling(columns, width.columns)
+            total += batch * max(_ceiling(rows, width.rows) * _ceiling(own, self._columns_at_once), own) * depth
         pcu = self.chip.pcu
         passes = _ceiling(2, pcu.vector_inputs)  # a PCU with one input takes its two operands in turn
-        results = max(_positions(node.free, count) for node in (*self._dots, *self._others))
         return total * passes + _ceiling(results * self._extra_stages, self.units(width) * pcu.lanes * pcu.stages)
 
     def ports(self, width: Width) -> list[Port]:
-        rows, columns = width
-        by_row = tuple(tuple(range(row * columns, (row + 1) * columns)) for row in range(rows))
-        by_column = tuple(zip(*by_row, strict=True))
+        rows, columns, depth = width
+        row = columns * depth
+        by_row = tuple(range(at * row + part, (at + 1) * row, depth) for at in range(rows) for part in range(depth))
+        by_column = tuple(range(first, rows * row, row) for first in range(row))
         operands = {}
         for dot in self._dots:
             along = max(reversed(dot.over), key=self.extent)
@@ -210,7 +235,7 @@ class MatrixModel(EngineModel):
                 vectors = _ceiling(_positions(ref.indices, self.extent), self.chip.pcu.lanes)
                 streams = max(min(_ceiling(vectors, steps), rows * columns), 1)
                 cuts = [rows * columns * stream // streams for stream in range(streams + 1)]
-                groups = tuple(tuple(range(start, stop)) for start, stop in itertools.pairwise(cuts))
+                groups = tuple(range((a + 1) * depth - 1, b * depth, depth) for a, b in itertools.pairwise(cuts))
                 ports.append(Port(ref, writes, next(reversed(self._wide(ref.indices)), None), groups))
         return ports
 
@@ -220,8 +245,7 @@ class CopyModel(EngineModel):
 
     kind = Kind.ADDRESS_GENERATOR
 
-    @property
-    def depth_cycles(self) -> int:
+    def depth_cycles(self, width: Width) -> int:
         return 1
 
     def steps(self, width: Width, count: Count) -> int:
@@ -230,11 +254,11 @@ class CopyModel(EngineModel):
             elements = _positions(place.free, count)
             is_dense = all(isinstance(arg, Index) or not self._wide(arg.free) for arg in place.args)
             per_step = self.chip.pcu.lanes * (WORD_BYTES // place.tensor.dtype.size_bytes if is_dense else 1)
-            total += _ceiling(elements, per_step * width[0])
+            total += _ceiling(elements, per_step * width.rows)
         return total
 
     def ports(self, width: Width) -> list[Port]:
-        groups = tuple((unit,) for unit in range(width[0]))
+        groups = tuple((unit,) for unit in range(width.rows))
         accesses = [(ref, False) for ref in self.stage.consumes] + [(ref, True) for ref in self.stage.produces]
         return [Port(ref, writes, next(reversed(self._wide(ref.indices)), None), groups) for ref, writes in accesses]
 
@@ -248,6 +272,16 @@ class ResidentCopyModel(CopyModel):
         return 0
 
 
+class HeldModel(ResidentCopyModel):
+    """A load of all of a resident tensor, which its writer has put straight into the buffer. Nothing moves."""
+
+    def steps(self, width: Width, count: Count) -> int:
+        return 0
+
+    def ports(self, width: Width) -> list[Port]:
+        return [dataclasses.replace(each, groups=()) for each in super().ports(width)]
+
+
 def places_of(stage: Stage) -> list[Read]:
     """Where each statement of a copy stage loads from, or stores to."""
     places = (each.place if isinstance(each, Store) else each.value for each in stage.statements)
@@ -258,7 +292,7 @@ def vector_words(model: EngineModel, dtype: DType) -> float:
     """The words that one of a stage's ports moves in a step."""
     if isinstance(model, CopyModel):
         return model.chip.pcu.lanes
-    return model.chip.pcu.lanes * dtype.size_bytes / WORD_BYTES
+    return model.chip.pcu.lanes * min(model.packing * dtype.size_bytes / WORD_BYTES, 1)
 
 
 def _stages_for(nodes: Iterable[Expr], chip: Chip) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ class Bank:
     readers: tuple[Access, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Storage:
     """A buffer no larger than a vector has no `banks`: it stays in the registers of the units that use it."""
 
@@ -31,7 +32,7 @@ class Storage:
     banks: tuple[Bank, ...]
     step_cycles: dict[Access, float]  # how long each access takes to move one vector through a port
 
-    @property
+    @functools.cached_property
     def pmus(self) -> int:
         return sum(bank.pmus for bank in self.banks)
 

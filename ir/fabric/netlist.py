@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum
+from typing import NamedTuple
 
 
 class Kind(Enum):
@@ -11,12 +12,13 @@ class Kind(Enum):
     PMU = "pmu"
     ADDRESS_GENERATOR = "address_generator"
 
+    __hash__ = object.__hash__  # units are keys everywhere, and an enum's own hash is written in Python
+
 
 PLURALS = {Kind.PCU: "PCUs", Kind.PMU: "PMUs", Kind.ADDRESS_GENERATOR: "address generators"}
 
 
-@dataclass(frozen=True)
-class Unit:
+class Unit(NamedTuple):
     kind: Kind
     owner: str  # the stage or buffer that it serves
     number: int  # among its owner's units; in an array of PCUs, row * columns + column

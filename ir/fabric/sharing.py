@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from ..analysis.aliasing import places_in_memory
@@ -14,26 +14,22 @@ from ..errors import Refusal
 from ..program import Loop, SpatialKernel, all_steps
 from ..schedule import Kernel, Stage
 from ..types import Tensor
-from .allocate import Allocation, Allocator, units_of
+from .allocate import Allocator, Share
+from .allocation import units_of
 from .engines import ResidentCopyModel, places_of
 from .netlist import PLURALS, Kind, Unit
-
-
-@dataclass(frozen=True)
-class Share:
-    allocation: Allocation
-    copies: int
-    firings: Mapping[Stage, int]
 
 
 @dataclass(frozen=True)
 class Shares:
     nests: Mapping[Kernel, Share]
     homes: Mapping[Tensor, tuple[Unit, ...]]  # the PMUs of each resident tensor; none for one that fits a register
+    held: Collection[Tensor] = ()  # those whose home is the buffer of their one reader
 
     @property
     def units(self) -> Counter[Kind]:
-        units = Counter(unit.kind for unit in {unit for home in self.homes.values() for unit in home})
+        own = (home for tensor, home in self.homes.items() if tensor not in self.held)
+        units = Counter(unit.kind for unit in {unit for home in own for unit in home})
         for share in self.nests.values():
             units.update({kind: count * share.copies for kind, count in share.allocation.units.items()})
         return units
@@ -48,10 +44,11 @@ def room_for(chip: Chip, kernel: SpatialKernel) -> Refusal | None:
 
 
 def share_out(kernel: SpatialKernel, chip: Chip, is_frugal: bool = False) -> Shares:
-    resident = frozenset(kernel.resident)
-    nests = {
-        nest: _share(nest, chip, is_frugal, resident.intersection((*nest.reads, *nest.writes))) for nest in kernel.nests
-    }
+    resident, held = frozenset(kernel.resident), dict(_held_loads(kernel, chip))
+    nests = {}
+    for nest in kernel.nests:
+        own = resident.intersection((*nest.reads, *nest.writes))
+        nests[nest] = _share(nest, chip, is_frugal, own, tuple(each for each in nest.stages if each in held))
     ports: Counter[Tensor] = Counter()
     for allocation in (share.allocation for share in nests.values()):
         for stage, model in allocation.models.items():
@@ -67,7 +64,31 @@ def share_out(kernel: SpatialKernel, chip: Chip, is_frugal: bool = False) -> Sha
         size_bytes = sum(slots.get(tensor, 0) * tensor.size_bytes for tensor in tensors)
         count = max(math.ceil(size_bytes / chip.pmu.capacity_bytes), *(ports[tensor] for tensor in tensors))
         homes |= dict.fromkeys(tensors, tuple(Unit(Kind.PMU, tensors[0].name, number) for number in range(count)))
-    return Shares(nests, homes)
+    for nest, share in nests.items():
+        for stage in (each for each in nest.stages if each in held):
+            owner, count = prefix_of(nest) + stage.produces[0].name, share.allocation.storage[stage.produces[0]].pmus
+            home = tuple(Unit(Kind.PMU, owner, number) for number in range(count))
+            homes |= dict.fromkeys(next(each for each in places_in_memory(kernel.body) if held[stage] in each), home)
+    return Shares(nests, homes, [tensor for tensor in homes if homes[tensor] in map(homes.get, held.values())])
+
+
+def prefix_of(nest: Kernel) -> str:
+    """It keeps the units of one nest apart from another's."""
+    return f"{nest.name}."
+
+
+def _held_loads(kernel: SpatialKernel, chip: Chip) -> Iterator[tuple[Stage, Tensor]]:
+    """A resident tensor that one stage loads, whole and once a run, needs no PMUs beside that stage's buffer."""
+    loads = [(nest, stage, place) for nest in kernel.nests for stage in nest.stages for place in places_of(stage)]
+    loads = [(nest, stage, place) for nest, stage, place in loads if stage.produces]
+    slots = slots_of(kernel)
+    for nest, stage, place in loads:
+        if (tensor := place.tensor) not in kernel.resident or slots.get(tensor) != 1 or stage not in nest.top.body:
+            continue
+        group = next(each for each in places_in_memory(kernel.body) if tensor in each)
+        is_only = sum(other.tensor in group for _, _, other in loads) == len(stage.statements) == nest.top.trips == 1
+        is_whole = place.args == place.free and tuple(index.axis for index in place.free) == tensor.axes
+        yield from [(stage, tensor)] if is_only and is_whole and tensor.size_bytes > chip.pmu.capacity_bytes else []
 
 
 def slots_of(kernel: SpatialKernel) -> dict[Tensor, int]:
@@ -78,6 +99,5 @@ def slots_of(kernel: SpatialKernel) -> dict[Tensor, int]:
 
 
 @functools.lru_cache(maxsize=256)  # `join` asks about each nest in many companies
-def _share(nest: Kernel, chip: Chip, is_frugal: bool, resident: frozenset[Tensor]) -> Share:
-    allocator = Allocator(nest, chip, is_frugal, resident)
-    return Share(*allocator.best(units_of(chip)), allocator.firings)
+def _share(nest: Kernel, chip: Chip, is_frugal: bool, resident: frozenset[Tensor], held: tuple[Stage, ...]) -> Share:
+    return Allocator(nest, chip, is_frugal, resident, held).best(units_of(chip))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -63,6 +64,7 @@ _GRID_SETTINGS = {  # the field of each, and what follows the word
     "pair": ("paired", "an index"),
     "swizzle": ("swizzle", "a number"),
     "reverse": ("is_reversed", "nothing"),
+    "copies": ("copies", "a number"),
     "library": ("is_library", "nothing"),
 }
 _WORDS: dict[str, bool | float] = {"true": True, "false": False, "inf": float("inf"), "nan": float("nan")}
@@ -115,7 +117,7 @@ class _Reader:
         parts = tuple(self._axes.values()), tuple(inputs), tuple(outputs), tuple(body), tuple(samples)
         mesh, span = tuple(self._sides.values()), self._span(header)
         program = Program(name, *parts, after=after, target=target, span=span, donated=tuple(donated), mesh=mesh)
-        number = 2 if any(each.has_own_order for each in program.kernels) else int(version)
+        number = 2 if any(each.needs_version_2 for each in program.kernels) else int(version)
         return dataclasses.replace(program, version=number, is_gradient=gradient is not None)
 
     def _side(self, name: Token, devices: Token) -> None:
@@ -304,7 +306,9 @@ class _Reader:
             raise Error("a stage must write something", self._span(name))
         stage = Stage(name_of(name), Engine(engine), name_of(worker), tuple(statements), labels, self._span(name))
         timing = self._look_up(word, _TIMINGS, "timing") if word else Timing.IN_TURN
-        return dataclasses.replace(stage, units=units and self._count(units), timing=timing)
+        counts = tuple(map(self._count, units.children))
+        units, array = math.prod(counts) if counts else None, counts if counts[1:] else ()
+        return dataclasses.replace(stage, units=units, timing=timing, array=array)
 
     def _scatter(self, tree: Node, names: Mapping[str, Expr]) -> Combine:
         op, tensor, positions, indices, value = tree.children

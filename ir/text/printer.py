@@ -68,6 +68,7 @@ def format_grid(grid: Grid) -> str:
         f"swizzle {grid.swizzle}": grid.swizzle != 1,
         "reverse": grid.is_reversed,
         "library": grid.is_library,
+        f"copies {grid.copies}": grid.copies,
     }
     return ", ".join(text for text, is_set in settings.items() if is_set)
 
@@ -191,7 +192,7 @@ def _buffer(buffer: Buffer) -> str:
 
 
 def _stage(stage: Stage) -> Iterator[str]:
-    units = f" * {stage.units}" if stage.units else ""
+    units = "".join(f" * {count}" for count in stage.array or filter(None, [stage.units]))
     timing = "" if stage.timing is Timing.IN_TURN else f" {stage.timing.value}"
     head = f"{stage.engine.value} {_name(stage.name)} @{_name(stage.worker)}{units}{timing}:"
     taken = tuple(ref.name for ref in (*stage.consumes, *stage.produces))

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from ..analysis.crossing import summed_indices
 from ..errors import Span
 from ..expr import Dot, Index, Read, Reduce, Ref, TileEnd
-from ..schedule import Assign, Combine, Control, Controller, Kernel, Send, Stage, Store, Update, engine_for
+from ..schedule import Assign, Combine, Control, Controller, Engine, Kernel, Send, Stage, Store, Update, engine_for
 from ..types import DType, Tensor
 from ..walk import postorder
 from .checks import (
@@ -148,6 +148,8 @@ class KernelVerifier:
         for store in (each for each in stage.statements if isinstance(each, Store)):
             self._store(store, around, span)
         require(stage.units != 0, "a stage needs at least one unit", span)
+        is_array = stage.engine is Engine.MATRIX and len(stage.array) <= 3
+        require(is_array or not stage.array, "only a matrix stage has `* rows * columns * depth`", span)
         require(stage.name not in self._stage_names, f"two stages are called '{stage.name}'", span)
         self._stage_names.add(stage.name)
         for ref in stage.consumes:

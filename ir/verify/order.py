@@ -19,6 +19,8 @@ def grid_fault(kernel: Kernel) -> str | None:
         return "only a lone product of two whole arrays can go to the `library`"
     if min(grid.coarsening, grid.swizzle) < 1:
         return "`coarsen` and `swizzle` take a number of at least 1"
+    if grid.copies is not None and not 1 <= grid.copies <= max(top.trips, 1):
+        return f"there must be at least one copy, and at most one for each of the {top.trips} iterations"
     if grid.paired and all(each.index is not grid.paired for each in top.ranges):
         return f"'{grid.paired}' is not an index of the grid"
     if grid.swizzle > 1 and sum(each.trips > 1 for each in top.ranges) < 2:

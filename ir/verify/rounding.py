@@ -15,6 +15,8 @@ import functools
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from ..analysis.lineage import Lineage, Meeting, Value, Values, is_moved, union
 from ..expr import Apply, Const, Dot, Expr, Read, Reduce, apply, positions_in
 from ..mesh import Collective
@@ -99,7 +101,7 @@ class Roundings:
             match node := pending.pop():
                 case _ if node in seen:
                     pass
-                case Const() if apply(f"round_{dtype}", node) is node:
+                case Const() if _holds(dtype, node):
                     pass
                 case Read(tensor) if (
                     dtype in (tensor.dtype, tensor.dtype.widened) and not value.operands[tensor].bit & loose
@@ -230,3 +232,10 @@ def breaches(lineage: Lineage) -> Iterator[Breach]:
     yield from Repetitions(lineage).breaches()
     for each in Roundings(lineage).breaches():
         yield Breach(each.value, f"it is read unrounded, though {each.reason}")
+
+
+def _holds(dtype: DType, constant: Const) -> bool:
+    """A bf16 is the upper half of an f32, which is told without the long import of that type."""
+    if dtype is DType.BF16:
+        return not np.float32(constant.value).view(np.uint32) & 0xFFFF
+    return apply(f"round_{dtype}", constant) is constant

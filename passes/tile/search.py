@@ -28,6 +28,7 @@ class Choice:
     allowed: Mapping[Axis, Allowed]
     model_for: Callable[[Tiles], Model]
     link_bytes: int
+    finer_seconds: Callable[[Tiles], float] | None = None  # the model that had the last word, if another did
 
     @property
     def fits(self) -> bool:
@@ -36,6 +37,9 @@ class Choice:
     @property
     def seconds(self) -> float:
         return self.model_for(self.tiles).seconds(self.tiles)
+
+    def cost(self, tiles: Tiles) -> tuple[int, float]:
+        return (model := self.model_for(tiles)).overflow_bytes(tiles), model.seconds(tiles, self.link_bytes)
 
     def decisions(self, nest: Nest) -> Iterator[Decision]:
         """For each axis that is cut, what speaks against the next smaller tile and the next larger."""
@@ -53,11 +57,14 @@ class Choice:
         other = {**self.tiles, axis: size}
         if shortage := next(self.model_for(other).shortages(other), None):
             return str(shortage)
-        theirs, ours = (self.model_for(each).seconds(each, self.link_bytes) for each in (other, self.tiles))
+        seconds = self.finer_seconds or (lambda tiles: self.model_for(tiles).seconds(tiles, self.link_bytes))
+        theirs, ours = seconds(other), seconds(self.tiles)
+        if theirs == math.inf:
+            return "the chip would have too few units"
         return (
             f"the model predicts {theirs / ours - 1:.1%} more time"
             if ours > 0 and round(theirs / ours, 3) > 1
-            else "the model predicts no gain"
+            else f"the model predicts no {'clear ' * bool(self.finer_seconds)}gain"
         )
 
 

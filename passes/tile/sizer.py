@@ -23,6 +23,7 @@ from ..metapipeline.workers import overlapped
 from .compensation import Lengths
 from .inlining import Formulas
 from .loops import LoopBuilder
+from .refinement import refined
 from .roles import Roles
 from .search import Allowed, Choice, candidates, descend
 from .siblings.partials import PartialLoopBuilder, partials_in
@@ -81,6 +82,10 @@ class Sizer:
             # The operands of two products overlap with one slot each, which leaves room for larger tiles.
             larger = self._search(target, 1, True, is_split)
             choice = larger if larger.fits and MODEL_ERROR * larger.seconds < choice.seconds else choice
+        if target.chip and choice.fits and not self._link_bytes:
+            return refined(
+                choice, self._removable, lambda tiles: overlapped(self.kernel(tiles), target, attempt[1]), target
+            )
         return choice
 
     @property

@@ -15,7 +15,7 @@ from ...ir.expr import Apply, Const, Dot, Expr, Read, apply
 from ...ir.types import DType
 
 TERM_MARK = "#"  # in the names of the terms that `packing/` stores, and in no name of a user's
-_LARGEST = float(DType.BF16.limits.max)
+_LARGEST = (2 - 2.0**-7) * 2.0**127  # bf16
 _SHRINKING = Const(1 - 2.0**-7)
 
 

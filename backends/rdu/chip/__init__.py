@@ -11,10 +11,10 @@ import os
 import re
 import reprlib
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Any, get_args, get_type_hints
 
 import numpy as np
 
@@ -30,15 +30,20 @@ _MAX_FILE_BYTES = 2**20
 _MAX_LINE_CHARACTERS = 1000  # tomllib's time grows with the square of a dotted key's length
 
 
-def _key_types(record: type, prefix: str = "") -> Iterator[tuple[str, type]]:
-    for name, kind in get_type_hints(record).items():
-        if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-            yield from _key_types(kind, f"{name}.")
-        else:
-            yield prefix + name, kind
+def _fields(record: type) -> dict[str, Any]:
+    """The type of each. That of an optional table is the table's own."""
+    return {name: (*get_args(kind), kind)[0] for name, kind in get_type_hints(record).items()}
 
 
-KEY_TYPES = dict(_key_types(Chip))
+def _keys(record: Any, prefix: str = "") -> Iterator[tuple[str, type, bool]]:
+    """Each with its type, and whether a file may leave it out. A table comes before its keys."""
+    for name, kind in _fields(record).items():
+        yield prefix + name, kind, hasattr(record, name)
+        yield from _keys(kind, f"{name}.") if dataclasses.is_dataclass(kind) else ()
+
+
+KEY_TYPES = {key: kind for key, kind, _ in _keys(Chip) if not dataclasses.is_dataclass(kind)}
+_OPTIONAL = {key for key, _, is_optional in _keys(Chip) if is_optional}
 _TABLES = {key.partition(".")[0] for key in KEY_TYPES if "." in key}
 _TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "a string"}
 
@@ -66,9 +71,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "dram.t_refi": (1, 10**9),
     "link.gigabytes_per_second": (0.001, 10**6),
     "link.latency_cycles": (0, 10**9),
-    "energy.flop_pj": (0, 10**6),
-    "energy.sram_word_pj": (0, 10**6),
-    "energy.dram_word_pj": (0, 10**6),
+    **{key: (0, 10**6) for key in KEY_TYPES if key.startswith(("energy.", "area."))},
 }
 
 
@@ -88,6 +91,8 @@ def load_chip(chip: str | os.PathLike[str] | Chip, settings: Mapping[str, object
     for key, value in (settings or {}).items():
         _check_known(str(key), None)
         entries[key] = _Entry(_from_text(value, KEY_TYPES[key]) if isinstance(value, str) else value)
+    for key in _missing(entries):
+        raise Error(f"the chip has no '{key}'", repair=f"set every key of '{key.partition('.')[0]}', or none")
     loaded: Chip = _build(Chip, {key: _checked_value(key, entry) for key, entry in entries.items()})
     for keys, complaint, repair in _contradictions(loaded):
         raise Error(complaint, next(filter(None, (entries[key].span for key in keys)), None), repair)
@@ -96,7 +101,7 @@ def load_chip(chip: str | os.PathLike[str] | Chip, settings: Mapping[str, object
 
 def _entries_of(chip: object) -> dict[str, _Entry]:
     if isinstance(chip, Chip):
-        return {key: _Entry(value) for key, value in _flatten(dataclasses.asdict(chip))}
+        return {key: _Entry(value) for key, value in _flatten(dataclasses.asdict(chip)) if value is not None}
     if not isinstance(chip, str | os.PathLike):
         raise Error(f"a chip is a preset's name, a path or a Chip, not {_shown(chip)}")
     if chip in PRESETS:
@@ -139,11 +144,16 @@ def _read_entries(path: str | os.PathLike[str]) -> dict[str, _Entry]:
     for key, entry in given.items():
         _check_known(key, entry.span)
     entries = (_entries_of(base.value) if base else {}) | {"name": _Entry(Path(source.name).stem)} | given
-    for key in KEY_TYPES:
-        if key not in entries:
-            repair = 'add it, or start from a preset with base = "plasticine"'
-            raise Error(f"the chip file has no '{key}'", span_of(key), repair)
+    for key in _missing(entries):
+        repair = 'add it, or start from a preset with base = "plasticine"'
+        raise Error(f"the chip file has no '{key}'", span_of(key), repair)
     return entries
+
+
+def _missing(given: Collection[str]) -> Iterator[str]:
+    """An optional table is given whole, or not at all."""
+    absent = _OPTIONAL.difference(key.partition(".")[0] for key in given)
+    return (key for key in KEY_TYPES if key not in given and absent.isdisjoint((key, key.partition(".")[0])))
 
 
 def _parse(source: Source) -> dict[str, Any]:
@@ -236,10 +246,12 @@ def _shown(value: object) -> str:
 
 
 def _build(record: Any, values: Mapping[str, object], prefix: str = "") -> Any:
+    given = {*values, *(key.partition(".")[0] for key in values)}
     return record(
         **{
             name: _build(kind, values, f"{name}.") if dataclasses.is_dataclass(kind) else values[prefix + name]
-            for name, kind in get_type_hints(record).items()
+            for name, kind in _fields(record).items()
+            if prefix + name in given
         }
     )
 

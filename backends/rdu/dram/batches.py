@@ -73,7 +73,9 @@ def summarise(bursts: Integers, dram: Dram) -> Batch:
 
     # A request meets in the queue those just before it and those just after it: two queues' worth in each channel.
     reach = 2 * dram.read_queue_bursts * dram.channels
-    order = np.lexsort((row, position // reach, bank))
+    is_ascending = bool((row[1:] >= row[:-1]).all())  # as a tile is, and then a quick sort by bank will do
+    narrow = bank.astype(np.min_scalar_type(dram.channels * dram.banks))
+    order = narrow.argsort(kind="stable") if is_ascending else np.lexsort((row, position // reach, bank))
     bank, row = bank[order], row[order]
     piece_clocks = (end - position)[order] * dram.burst_clocks
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,8 +12,7 @@ from ....ir.chip import Dram
 Integers = NDArray[np.int64]
 
 
-@dataclass(frozen=True)
-class Block:
+class Block(NamedTuple):
     """A strided tile of an off-chip array. `start` and `strides` are in bytes."""
 
     start: int

@@ -7,9 +7,12 @@ from dataclasses import dataclass
 
 from ....ir.chip import Chip
 from ....ir.errors import Error, Refusal
-from ....ir.fabric.allocate import Allocation, Allocator, runs_in_turn, units_of
+from ....ir.fabric.allocate import Allocator
+from ....ir.fabric.allocation import Allocation, units_of
+from ....ir.fabric.dealing import Cells
+from ....ir.fabric.links import runs_in_turn
 from ....ir.fabric.netlist import Kind, Netlist, Unit
-from ....ir.fabric.sharing import Share, Shares, share_out
+from ....ir.fabric.sharing import Shares, prefix_of, share_out
 from ....ir.program import Launch, SpatialKernel, nests_of
 from ....ir.schedule import Controller, Kernel, Stage
 from ....ir.types import Tensor
@@ -26,8 +29,9 @@ class Mapped:
     kernel: Kernel
     allocation: Allocation
     copies: int
+    cells: Cells
     latency_cycles: Mapping[tuple[Stage, int], int]  # of each stage in each copy: hops in, its depth, and hops out
-    firings: Mapping[Stage, int]  # in one run; an upper bound if tiles are skipped at run time
+    firings: int  # of all stages in one run; an upper bound if tiles are skipped at run time
     prefix: str  # of the owners of its units
 
 
@@ -47,7 +51,7 @@ def configure(launch: Launch, chip: Chip) -> Configuration | Refusal:
         _require_owned_states(nest)
     refusals: list[Refusal] = []
     for shares in _attempts_alone(launch, chip) if isinstance(launch, Kernel) else _attempts_together(launch, chip):
-        prefixes = {nest: "" if nest is launch else f"{nest.name}." for nest in shares.nests}
+        prefixes = {nest: "" if nest is launch else prefix_of(nest) for nest in shares.nests}
         wirings = {
             nest: Wiring(each.allocation, each.copies, prefixes[nest], shares.homes)
             for nest, each in shares.nests.items()
@@ -63,8 +67,9 @@ def configure(launch: Launch, chip: Chip) -> Configuration | Refusal:
                     nest,
                     each.allocation,
                     each.copies,
+                    each.cells,
                     wirings[nest].latencies(layout, chip),
-                    each.firings,
+                    sum(each.estimator.firings[stage] for stage in nest.stages),
                     prefixes[nest],
                 )
                 for nest, each in shares.nests.items()
@@ -78,9 +83,9 @@ def _attempts_alone(kernel: Kernel, chip: Chip) -> Iterator[Shares]:
     for is_frugal in (False, True):
         allocator, budget = Allocator(kernel, chip, is_frugal), units_of(chip)
         while True:
-            allocation, copies = allocator.best(budget)
-            yield Shares({kernel: Share(allocation, copies, allocator.firings)}, homes={})
-            if allocation is allocator.least and copies == 1:
+            allocation, copies, *_ = share = allocator.best(budget)
+            yield Shares({kernel: share}, homes={})
+            if allocation is allocator.least and copies == (kernel.grid.copies or 1):
                 break
             least = allocator.least.units
             budget = {kind: max(int(_RETRY_SHARE * copies * allocation.units[kind]), least[kind]) for kind in Kind}

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from ....ir.chip import Chip
-from ....ir.fabric.allocate import Allocation
+from ....ir.fabric.allocation import Allocation
 from ....ir.fabric.engines import ResidentCopyModel, places_of
 from ....ir.fabric.memories import Storage
 from ....ir.fabric.netlist import Kind, Net, Netlist, Unit
@@ -41,7 +41,7 @@ class Wiring:
             return max((sum(layout.hops[net] for net in route) for route in routes), default=0)
 
         return {
-            (stage, copy): self._allocation.models[stage].depth_cycles
+            (stage, copy): self._allocation.depth_cycles(stage)
             + chip.network.hop_cycles * sum(map(hops, parts.values()))
             for (stage, copy), parts in self._routes.items()
         }
@@ -52,10 +52,9 @@ class Wiring:
             own = functools.partial(self._units_of, stage, copy)
             self._units.update(dict.fromkeys(own(range(model.units(width)))))
             self._units.update({unit: None for place in places_of(stage) for unit in self._homes.get(place.tensor, ())})
-            chains: defaultdict[int, list[Net]] = defaultdict(list)
-            for source, sink in model.links(width):
-                chains[source // model.chain] += self._connect(own([source]), own([sink]))
-            routes["along"] += chains.values()
+            for chain in model.chains(width):
+                pairs = itertools.pairwise(own(chain))
+                routes["along"].append([net for source, sink in pairs for net in self._connect((source,), (sink,))])
 
             for place in places_of(stage) if stage.engine is Engine.LINK else ():
                 routes["out"].append(self._connect(own([0]), tuple(self._homes.get(place.tensor, ()))))
@@ -82,7 +81,7 @@ class Wiring:
         model = self._allocation.models[stage]
         if isinstance(model, ResidentCopyModel):
             home = self._homes[places_of(stage)[0].tensor]
-            return tuple(home[number] for number in numbers if home)
+            return tuple(home[number % len(home)] for number in numbers if home)
         return tuple(Unit(model.kind, self._prefix + stage.name, each, copy) for each in numbers)
 
     def _connect(self, sources: tuple[Unit, ...], sinks: tuple[Unit, ...]) -> list[Net]:

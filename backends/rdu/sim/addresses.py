@@ -10,7 +10,7 @@ import numpy as np
 from ....ir.analysis.aliasing import Owners
 from ....ir.chip import Chip
 from ....ir.errors import Error
-from ....ir.expr import Index, Read
+from ....ir.expr import Index, Read, free_in
 from ....ir.program import Loop, Program, Release, SpatialKernel, Step
 from ....ir.types import Tensor
 from ...evaluator import Array
@@ -65,8 +65,8 @@ def lay_out(program: Program, chip: Chip) -> Mapping[Tensor, int]:
     return bases
 
 
-def touched(place: Read, base: int, here: Point) -> Block | Array:
-    """A strided block where the index map is a slice, and otherwise the address of each element."""
+def touched(place: Read, base: int, here: Point, burst_bytes: int) -> Block | Array:
+    """A strided block where the index map is a slice, and otherwise addresses: at least one in each burst, in order."""
     tensor = place.tensor
     element_bytes = tensor.dtype.size_bytes
     strides = [element_bytes * math.prod(tensor.shape[axis + 1 :]) for axis in range(len(tensor.shape))]
@@ -81,9 +81,15 @@ def touched(place: Read, base: int, here: Point) -> Block | Array:
             if isinstance(arg, Index) and arg in steps:
                 steps[arg] += stride
         return Block(base, tuple(map(here.count, dims)), tuple(steps.values()), element_bytes)
-    addresses = np.int64(base)
-    for position, stride, size in zip(here.evaluate(place.args), strides, tensor.shape, strict=True):
-        addresses = addresses + stride * np.clip(here.spread(position, dims)[here.inside(dims)], 0, size - 1).astype(
-            np.int64
-        )
+    # A whole row that is gathered needs only an address for each of its bursts.
+    *others, last = place.args
+    is_row = dims[-1] is last and last not in free_in(others) and dims[-1].axis.size <= tensor.shape[-1]
+    positions, row = (others, dims[-1]) if is_row else (place.args, None)
+    dims, addresses = tuple(each for each in dims if each is not row), np.int64(base)
+    for tile, stride, size in zip(here.evaluate(positions), strides, tensor.shape, strict=False):
+        position = np.clip(here.spread(tile, dims)[here.inside(dims)], 0, size - 1)
+        addresses = addresses + stride * position.astype(np.int64)
+    if row:
+        first, length = here.window(row).start * element_bytes, (here.count(row) - 1) * element_bytes
+        addresses = np.add.outer(addresses, first + np.append(np.arange(0, length, burst_bytes), length))
     return np.ravel(addresses)

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from ....ir.analysis.counts import collectives_of, runs_of
 from ....ir.chip import Chip
+from ....ir.fabric.links import Child
 from ....ir.graph import Nest
 from ....ir.program import Launch, Loop, Program, SpatialKernel, all_steps, nests_of
 from ....ir.schedule import Kernel, Stage
@@ -23,7 +24,9 @@ from .machine import Setting, Tally, Watcher
 from .sampling import extrapolate, sample_of
 from .sequencer import simulate_together
 from .simulation import simulate
-from .summary import energy_joules, summarise
+from .summary import energy_breakdown, summarise
+
+WAITING = "waits for the other copies"  # the track of a copy that is done
 
 _MOST_BARS = 500_000
 _LARGEST_KEY_BYTES = 2**12  # of the values by which two calls are found to be alike
@@ -62,11 +65,15 @@ class Run:
         total = sum(tallies.values(), collections.Counter[tuple[object, ...]]())
         whiles = (step for step in all_steps(program.body) if isinstance(step, Loop) and not step.over)
         while_trips.update({loop.control.name: total[loop, "trips"] for loop in whiles})
+        energy = energy_breakdown(configurations.values(), total, chip)
         return Measurement(
             outputs=None if self._request.timing_only else self._devices.results(),
             seconds=self._now_cycles / (chip.clock_ghz * 1e9),
             cycles=self._now_cycles,
-            energy_joules=sum(energy_joules(configurations[name], tally, chip) for name, tally in tallies.items()),
+            energy_joules=sum(energy.values()),
+            energy_breakdown=energy,
+            area_mm2=chip.area_mm2,
+            transferred_bytes=total["bursts",] * chip.dram.burst_bytes,
             dram_bytes=total["dram_bytes",],
             flops=total["flops",],
             while_trips=while_trips,
@@ -123,7 +130,7 @@ class Run:
         tensors.update(dict.fromkeys(kernel.writes) | fresh_arrays(kernel, tensors, wanted))
         sample = sample_of(mapped, self._chip) if may_sample else None
         share = (7 * sample.length + 3 * len(sample.tail)) / kernel.top.trips if sample else 1
-        report, draw = self._watchers(kernel, round(share * sum(mapped.firings.values())))
+        report, draw = self._watchers(kernel, round(share * mapped.firings))
         if sample is None:
             return simulate(mapped, self._watched(socket, report, draw))
         if self._request.trace:
@@ -133,7 +140,7 @@ class Run:
 
     def _simulate_together(self, kernel: SpatialKernel, sockets: Sequence[Setting]) -> Tally:
         configuration, runs = self._configurations[kernel.name], dict(runs_of([kernel]))
-        firings = sum(runs[nest] * sum(mapped.firings.values()) for nest, mapped in configuration.nests.items())
+        firings = sum(runs[nest] * mapped.firings for nest, mapped in configuration.nests.items())
         watchers = self._watchers(kernel, firings)
         settings = [self._watched(socket, *watchers) for socket in sockets]
         tally = simulate_together(configuration, self._devices, settings, may_skip=self._request.timing_only)
@@ -149,19 +156,20 @@ class Run:
     def _watchers(self, kernel: Launch, firings: int) -> tuple[Watcher, Watcher]:
         """One that reports progress, and one that draws the timeline."""
         name, progress = kernel.name, self._request.progress
-        nests = {stage: each for each in self._configurations[name].nests.values() for stage in each.kernel.stages}
+        nests = {node: each for each in self._configurations[name].nests.values() for node, _ in each.kernel.walk()}
         fired, total = 0, max(firings, 1)
 
-        def report(stage: Stage, copy: int, start: int, cycles: int) -> None:
+        def report(node: Child, copy: int, start: int, cycles: int) -> None:
             nonlocal fired
-            fired += 1
+            fired += isinstance(node, Stage)
             if progress and (fired % 16 == 1 or fired == total):
                 progress(name, min(fired / total, 1))
 
-        def draw(stage: Stage, copy: int, start: int, cycles: int) -> None:
+        def draw(node: Child, copy: int, start: int, cycles: int) -> None:
             if self._request.trace:
-                track = nests[stage].prefix + stage.name + (f" (copy {copy})" if nests[stage].copies > 1 else "")
-                self._draw(Bar(name, track, stage.name, self._now_cycles + start, cycles))
+                label = node.name if isinstance(node, Stage) else WAITING
+                track = nests[node].prefix + label + (f" (copy {copy})" if nests[node].copies > 1 else "")
+                self._draw(Bar(name, track, label, self._now_cycles + start, cycles))
 
         return report, draw
 

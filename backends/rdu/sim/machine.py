@@ -12,19 +12,23 @@ import simpy
 
 from ....ir.chip import Chip
 from ....ir.errors import Error
+from ....ir.fabric.links import Child
 from ....ir.program import Launch
-from ....ir.schedule import Stage
 from ....ir.types import Tensor
 from ...evaluator import Array
 from ..dram import Batch, Memory
 from .backward_slice import Needs
-from .control import Counter, Process
+from .control import Counter
+from .critical_path import Cause
 from .links import Links
 
 # What is counted: ("cycles",), ("bursts",), (stage, "busy") and so on. Every count grows in step with the iterations.
 Tally = collections.Counter[tuple[object, ...]]
 Counted = Generator[simpy.Event, Any, Tally]
-Watcher = Callable[[Stage, int, int, int], None]  # is told a firing's stage, copy, start and cycles
+Spent = Generator[simpy.Event, Any, dict[Cause, int]]  # gives the cycles that it took, by what it waited for
+
+# Is told a firing's stage, copy, start and cycles. With a nest's top controller, that copy waits for the others.
+Watcher = Callable[[Child, int, int, int], None]
 
 
 @dataclass
@@ -55,31 +59,40 @@ class Machine:
         process = self.clock.process(work)
         self.clock.run()
         if not process.triggered:
-            waits = "; ".join(dict.fromkeys(each.waiting_for for each in self.counters if each.is_awaited))
+            waits = "; ".join(dict.fromkeys(filter(None, (each.complaint for each in self.counters))))
             raise Error(f"kernel '{kernel.name}' is deadlocked at cycle {self.clock.now:,}: {waits}", kernel.span)
         return cast(Tally, process.value)
 
-    def serve(self, requests: Sequence[tuple[Batch, bool, bool]], work_cycles: int, tally: Tally) -> Process:
+    def serve(self, requests: Sequence[tuple[Batch, bool, bool]], work_cycles: int, tally: Tally) -> Spent:
         """Sends batches to the DRAM a few at a time, and no faster than a stage's ports move them.
 
         With each comes whether it is a write, and whether it is sparse.
         """
         clock, memory = self.clock, self.memory
         start, sent, total = int(clock.now), 0, sum(batch.bursts for batch, _, _ in requests)
-        ends: list[int] = []
+        ends, spent, row_hits = list[int](), dict.fromkeys((Cause.DRAM, Cause.PORTS, Cause.COALESCING), 0), 0
         for batch, is_write, is_sparse in requests:
             has_room = ends[-Memory.BATCHES_IN_FLIGHT] if len(ends) >= Memory.BATCHES_IN_FLIGHT else 0
             ready = max(has_room, start + work_cycles * sent // max(total, 1))
-            if ready > clock.now:
-                yield clock.timeout(ready - clock.now)
-            if is_sparse:  # each coalescing unit sends on one burst in a cycle
-                cycles = math.ceil(batch.bursts / self.setting.chip.dram.coalescing_units)
-                tally["coalescing",] += cycles
-                with self.coalescing_units.request() as turn:
-                    yield turn
-                    yield clock.timeout(cycles)
-            row_hits = memory.row_hits
+            if (cycles := ready - int(clock.now)) > 0:
+                spent[Cause.DRAM if ready == has_room else Cause.PORTS] += cycles
+                yield clock.timeout(cycles)
+            if is_sparse:
+                spent[Cause.COALESCING] += yield from self._coalesce(batch)
+            row_hits -= memory.row_hits
             ends.append(memory.serve(batch, is_write, int(clock.now)))
-            tally.update({("bursts",): batch.bursts, ("row_hits",): memory.row_hits - row_hits})
-            sent += batch.bursts
-        yield clock.timeout(max([*ends, clock.now]) - clock.now)
+            sent, row_hits = sent + batch.bursts, row_hits + memory.row_hits
+        tally["bursts",] += total
+        tally["row_hits",] += row_hits
+        if (cycles := max(ends, default=0) - int(clock.now)) > 0:
+            spent[Cause.DRAM] += cycles
+            yield clock.timeout(cycles)
+        return spent
+
+    def _coalesce(self, batch: Batch) -> Generator[simpy.Event, Any, int]:
+        """Each unit sends on one burst in a cycle. Gives the cycles, with the wait for its turn."""
+        start = self.clock.now
+        with self.coalescing_units.request() as turn:
+            yield turn
+            yield self.clock.timeout(math.ceil(batch.bursts / self.setting.chip.dram.coalescing_units))
+        return int(self.clock.now - start)

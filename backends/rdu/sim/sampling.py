@@ -55,12 +55,12 @@ def sample_of(mapped: Mapped, chip: Chip) -> Sample | None:
     last = 0
     if uneven[:1] == [0] and ranges[0].index not in coupled:  # only its last tile differs
         uneven, last = uneven[1:], top.trips // ranges[0].trips
-    period = math.lcm(math.prod(each.trips for each in ranges[uneven[0] :]) if uneven else 1, mapped.copies)
+    period = mapped.copies * (math.prod(each.trips for each in ranges[uneven[0] :]) if uneven else 1)  # it deals evenly
 
     sweep_bytes = chip.dram.channels * chip.dram.banks * chip.dram.row_bytes
     dram_bytes = kernel_cost(kernel).dram_bytes
     share = max(
-        _LEAST_FIRINGS / max(sum(mapped.firings.values()), 4 * dram_bytes / sweep_bytes, 1),
+        _LEAST_FIRINGS / max(mapped.firings, 4 * dram_bytes / sweep_bytes, 1),
         _LEAST_DRAM_SWEEPS * sweep_bytes / max(dram_bytes, 1),
     )
     length = math.ceil(max(share * top.trips, _LEAST_ITERATIONS * mapped.copies) / period) * period

@@ -24,10 +24,11 @@ from ...reference.regions import deliver, pass_on, set_counter
 from ...reference.tiles import fresh_arrays
 from ..mapping import Configuration
 from .backward_slice import deciding
-from .control import Process
+from .control import Process, Traced
+from .critical_path import START, Path, latest
 from .machine import Counted, Machine, Setting, Tally
 from .sampling import Forecast
-from .simulation import Gates, NestOnChip
+from .simulation import Gates, NestOnChip, counted, path_of
 
 _TRIPS_AHEAD = 2  # a nest is at most one trip ahead of the last, so no more need be started
 
@@ -76,16 +77,22 @@ class _Sequencer:
         }
         self._latest: dict[Kernel | None, simpy.Event] = {}  # the last run of each nest, and of any
         self._accounts = [_Account()]  # of the call, and of the present trip of each loop around
+        self._path = START
 
     def call(self) -> Tally:
         def everything() -> Counted:
             yield from self._steps(self._kernel.body)
-            yield self._clock.all_of(self._latest.values())
+            yield from self._wait_for([*self._latest.values()])
             return self._accounts[0].tally
 
         tally = self._machines[0].finish(everything(), self._kernel)
         tally["cycles",] = int(self._clock.now) + tally["skipped_cycles",]
+        tally.update(counted(self._path))
         return tally
+
+    def _wait_for(self, runs: Sequence[simpy.Event]) -> Process:
+        yield self._clock.all_of(runs)
+        self._path = latest([self._path, *map(path_of, runs)])
 
     def _steps(self, body: Iterable[Step]) -> Process:
         for step in body:
@@ -112,7 +119,7 @@ class _Sequencer:
             tensors.update(fresh)
             arrays.append({tensor: tensors[tensor] for tensor in nest.loads} | fresh)
         before = self._latest.get(nest if self._kernel.is_overlapped else None)
-        run = self._clock.process(self._run(nest, arrays, gates, before, list(self._accounts)))
+        run = self._clock.process(self._run(nest, arrays, gates, before, list(self._accounts), self._path))
 
         self._latest[nest] = self._latest[None] = run
         for account in self._accounts[1:]:
@@ -137,25 +144,33 @@ class _Sequencer:
         gates: Gates,
         before: simpy.Event | None,
         accounts: list[_Account],
-    ) -> Process:
+        path: Path,
+    ) -> Traced:
         if before:
-            yield before
-        runs = [self._clock.process(each.run(own, gates)) for each, own in zip(self._nests[nest], arrays, strict=True)]
+            path = latest([path, (yield before)])
+        sockets = zip(self._nests[nest], arrays, strict=True)
+        runs = [self._clock.process(each.run(own, gates, path)) for each, own in sockets]
         yield self._clock.all_of(runs)
         deliver(self._devices, nest, arrays)
-        busiest = max((cast(Tally, run.value) for run in runs), key=lambda tally: tally[nest.top, "busy"])
+        tallies, paths = zip(*(cast(tuple[Tally, Path], run.value) for run in runs), strict=True)
+        busiest = max(tallies, key=lambda tally: tally[nest.top, "busy"])
         for account in accounts:
             account.tally.update(busiest)
         # Even if it skipped every tile, it ends after the runs that it follows.
-        yield self._clock.all_of(event for events in gates.values() for event in events)
+        yield self._clock.all_of(followed := [event for events in gates.values() for event in events])
+        return latest([*paths, *map(path_of, followed)])
 
     def _loop(self, loop: Loop) -> Process:
         self._pass_on({carry.tensor: carry.initial for carry in loop.carried})
         forecast, under_way = Forecast() if self._has_alike_trips(loop) else None, collections.deque[_Account]()
+        before = START  # the path to the end of the trip before the oldest
         for trip in range(loop.over.size) if loop.over else itertools.count():
             if len(under_way) == _TRIPS_AHEAD:
                 oldest = under_way.popleft()
-                yield self._clock.all_of(oldest.runs)
+                yield from self._wait_for(oldest.runs)
+                oldest.tally.update(counted(self._path))
+                oldest.tally.subtract(counted(before))
+                before = self._path
                 if (
                     loop.over
                     and forecast
@@ -167,7 +182,7 @@ class _Sequencer:
             if loop.over:
                 set_counter(self._held, loop, trip)
             else:  # nothing of a trip starts until its condition is known
-                yield self._clock.all_of(self._values[loop.control].writers)
+                yield from self._wait_for(self._values[loop.control].writers)
                 if not self._held[0][loop.control]:
                     return
             self._accounts.append(_Account())

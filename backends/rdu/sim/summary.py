@@ -1,4 +1,4 @@
-"""Turns the counts of a simulation into the report's controller tree, bottleneck and energy."""
+"""Turns the counts of a simulation into the report's controller tree, breakdown and energy."""
 
 from __future__ import annotations
 
@@ -8,67 +8,64 @@ from collections.abc import Iterable, Iterator
 
 from ....ir.chip import WORD_BYTES, Chip
 from ....ir.fabric.engines import vector_words
+from ....ir.fabric.links import Child, name_of
 from ....ir.fabric.netlist import Kind
 from ....ir.program import Loop, Step
-from ....ir.schedule import Engine, Kernel, Stage
+from ....ir.schedule import Kernel, Stage
 from ...protocol import Activity, KernelRun
 from ..mapping import Configuration, Mapped
-from .control import Child, name_of
+from .bottleneck import bottleneck
+from .critical_path import Cause, breakdown
 from .machine import Tally
 
 
 def summarise(configuration: Configuration, tally: Tally, chip: Chip) -> KernelRun:
     calls, running, launch = tally["calls",], tally["cycles",], configuration.launch
-    launching = calls * chip.launch_cycles
+    launching, transferred_bytes = calls * chip.launch_cycles, tally["bursts",] * chip.dram.burst_bytes
     peak_bytes = running * chip.dram.peak_bytes_per_second / (chip.clock_ghz * 1e9)
     units = Counter(unit.kind for unit in configuration.layout.places)
     if isinstance(launch, Kernel):
         copies, tree = configuration.nests[launch].copies, _activity(launch.top, configuration.nests[launch], tally)
     else:
         copies, tree = 1, _parent(launch.name, "spatial", calls, running, _steps(launch.body, configuration, tally))
+    causes = breakdown({cause: tally["path", cause] for cause in Cause} | {Cause.LAUNCH: launching}, calls)
+    slowest, short_of = bottleneck(configuration, tally, chip)
     return KernelRun(
         calls=calls,
         cycles=running + launching,
         copies=copies,
         units={kind.value: units[kind] for kind in Kind},
-        bottleneck="launch" if launching > running else _bottleneck(configuration, tally, chip),
-        dram_utilisation=tally["bursts",] * chip.dram.burst_bytes / peak_bytes if running else 0.0,
+        bottleneck=slowest,
+        short_of=short_of,
+        breakdown=causes,
+        transferred_bytes=transferred_bytes,
+        dram_utilisation=transferred_bytes / peak_bytes if running else 0.0,
         row_hit_rate=tally["row_hits",] / max(tally["bursts",], 1),
-        tree=tree,
+        tree=_with_idle(tree, running + launching),
     )
 
 
-def energy_joules(configuration: Configuration, tally: Tally, chip: Chip) -> float:
-    """Arithmetic, words through the PMUs' ports, and whole bursts of DRAM."""
-    sram_words = 0.0
-    for storage in (each for nest in configuration.nests.values() for each in nest.allocation.storage.values()):
+def energy_breakdown(configurations: Iterable[Configuration], tally: Tally, chip: Chip) -> dict[str, float]:
+    """Joules for arithmetic, for words through the PMUs' ports, for whole bursts, and for opening their rows."""
+    sram_words, nests = 0.0, (nest for each in configurations for nest in each.nests.values())
+    for storage in (each for nest in nests for each in nest.allocation.storage.values()):
         for model, port in storage.step_cycles:
             copies = len(storage.banks) if port.writes else 1
             words = vector_words(model, port.ref.stored) if port.along else 0
             sram_words += tally[model.stage, "steps"] * len(port.groups) * words * copies
-    dram_words = tally["bursts",] * chip.dram.burst_bytes / WORD_BYTES
-    energy = chip.energy
-    return 1e-12 * (
-        tally["flops",] * energy.flop_pj + sram_words * energy.sram_word_pj + dram_words * energy.dram_word_pj
-    )
+    picojoules = {
+        "compute": tally["flops",] * chip.energy.flop_pj,
+        "sram": sram_words * chip.energy.sram_word_pj,
+        "dram": tally["bursts",] * chip.dram.burst_bytes / WORD_BYTES * chip.energy.dram_word_pj,
+        "dram_rows": (tally["bursts",] - tally["row_hits",]) * chip.energy.dram_row_pj,
+    }
+    return {cause: 1e-12 * each for cause, each in picojoules.items()}
 
 
-def _bottleneck(configuration: Configuration, tally: Tally, chip: Chip) -> str:
-    """The busiest stage. If that is a copy which mostly waits for its data, what it waits for."""
-    stages = {stage: nest for nest in configuration.nests.values() for stage in nest.kernel.stages}
-    busiest = max(stages, key=lambda stage: tally[stage, "busy"] / stages[stage].copies)
-    is_waiting = stages[busiest].allocation.models[busiest].kind is Kind.ADDRESS_GENERATOR
-    is_waiting &= tally[busiest, "work"] < 0.9 * tally[busiest, "busy"]
-    if is_waiting and busiest.engine is Engine.LINK:
-        return "links"
-    if is_waiting and tally["coalescing",] > 0.75 * tally["cycles",]:
-        return "coalescing units"
-    if not is_waiting:
-        return busiest.name
-    # With fewer bursts in a tile than one channel can serve during an access, more bandwidth would change nothing.
-    access_bursts = (chip.dram.t_rp + chip.dram.t_rcd + chip.dram.t_cl) / chip.dram.burst_clocks
-    copies = sum(tally[stage, "firings"] for stage in stages if stage.engine is Engine.COPY)
-    return "DRAM latency" if tally["bursts",] < access_bursts * copies else "DRAM"
+def _with_idle(node: Activity, cycles: int) -> Activity:
+    idle = max(cycles - node.busy_cycles - node.starved_cycles - node.blocked_cycles, 0)
+    children = tuple(_with_idle(child, cycles) for child in node.children)
+    return dataclasses.replace(node, idle_cycles=idle, children=children)
 
 
 def _steps(body: Iterable[Step], configuration: Configuration, tally: Tally) -> Iterator[Activity]:
@@ -105,4 +102,6 @@ def _activity(node: Child, mapped: Mapped, tally: Tally) -> Activity:
         for child in children:
             units.update(child.units)
     busy, starved, blocked = (tally[node, state] // mapped.copies for state in ("busy", "starved", "blocked"))
-    return Activity(name_of(node), kind, tally[node, "firings"], busy, starved, blocked, dict(+units), children)
+    found = Activity(name_of(node), kind, tally[node, "firings"], busy, starved, blocked, dict(+units), children)
+    copies = range(mapped.copies if node is mapped.kernel.top else 0)
+    return dataclasses.replace(found, copy_cycles=tuple(tally[node, "copy", copy] for copy in copies))
