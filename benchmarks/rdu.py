@@ -1,22 +1,31 @@
 """The emulator beside published figures, and its own speed: `python benchmarks/rdu.py [PART ...]`.
 
-The parts are cycles, speed, llama, sockets and sampling. Cycles are the same on every machine. Timing a command needs a
-Unix.
+The parts are cycles, lstm, speed, llama, sockets and sampling. Cycles are the same on every machine. Timing a command
+needs a Unix.
 """
 
 from __future__ import annotations
 
 import math
 import os
+import re
 import subprocess
 import sys
 import time
+from importlib import resources
 from typing import Any
 
 import headrace as hr
 
 LARGE = {"batch": 4, "head": 16, "seq": 4096, "dim": 128}
 CHIPS = ("plasticine", "sn40l")
+LSTMS = {  # by the size of the state: the steps, `hu`, `ru`, and the µs that Zhao, Zhang and Olukotun give
+    256: (150, 6, 4, 41.9),
+    512: (25, 4, 8, 13.9),
+    1024: (25, 4, 8, 29.2),
+    1536: (50, 4, 8, 122.4),
+    2048: (25, 4, 8, 106.0),
+}
 PRODUCT = """axis batch = 1, m = 1, k = 1, n = 1
 def product(a: bf16[batch, m, k], b: bf16[k, n]) -> bf16[batch, m, n]:
     return MM(a, b, over=k)
@@ -43,6 +52,29 @@ def cycles() -> None:
     for entry in ("full", "causal"):
         gain = timed("attention", entry, pipeline=False).cycles / timed("attention", entry).cycles
         print(f"attention {entry}: metapipelining gains {gain:.2f}")
+
+
+def pinned_lstm(hidden: int, steps: int, hu: int, ru: int) -> tuple[Any, Any]:
+    """The example and its chip at another size. The largest weights would not fit the published PMUs."""
+    folder = resources.files("headrace.examples")
+    sizes = f"axis step = {steps}, hidden = {hidden}, source = {hidden}"
+    text = folder.joinpath("lstm.hrir").read_text(encoding="utf-8").replace("* 4 * 1 * 8", f"* {hu} * 1 * {ru}")
+    settings = {"pmu.bank_bytes": 7168} if hidden == 2048 else {}
+    return hr.parse(re.sub(r"axis step.*source = \d+", sizes, text)), hr.load_chip(str(folder / "lstm.toml"), settings)
+
+
+def lstm_step_cycles(hidden: int, steps: int, hu: int, ru: int) -> float:
+    """What further steps add: the published times leave out the loading of the weights."""
+    programs = (pinned_lstm(hidden, count, hu, ru) for count in (steps, 2 * steps))
+    short, long = (hr.jit(program, "rdu", chip=chip).profile(timing_only=True).cycles for program, chip in programs)
+    return (long - short) / steps
+
+
+def lstm() -> None:
+    print("| H | Steps | `hu`, `ru` | Ours, µs | Published, µs | Difference |\n" + "|---" * 6 + "|")
+    for hidden, (steps, hu, ru, published) in LSTMS.items():
+        ours = lstm_step_cycles(hidden, steps, hu, ru) * steps / 1000
+        print(f"| {hidden:,} | {steps} | {hu}, {ru} | {ours:.1f} | {published} | {ours / published - 1:+.1%} |")
 
 
 def command(*arguments: str) -> str:
@@ -122,6 +154,6 @@ def sockets() -> None:
 
 
 if __name__ == "__main__":
-    parts = {"cycles": cycles, "speed": speed, "llama": llama, "sockets": sockets, "sampling": sampling}
+    parts = {"cycles": cycles, "lstm": lstm, "speed": speed, "llama": llama, "sockets": sockets, "sampling": sampling}
     for part in sys.argv[1:] or parts:
         parts[part]()

@@ -17,6 +17,7 @@ from ..ir.options import Options
 from ..ir.program import Loop, Program
 from ..ir.target import Target
 from ..passes import PASS_NAMES, run_passes
+from ..passes.pipeline import unaffected
 from .pullbacks import Pullbacks
 
 
@@ -64,14 +65,21 @@ class Compilation:
         return pass_name in self.stages and is_ahead(pass_name, self.first)
 
 
-def compile_program(program: Program, backend_name: str, options: Options) -> Compilation:
-    """A back end that loads JAX is left until it is needed. Any other says at once what it cannot take."""
+def compile_program(
+    program: Program, backend_name: str, options: Options, like: Compilation | None = None
+) -> Compilation:
+    """A back end that loads JAX is left until it is needed. Any other says at once what it cannot take.
+
+    The first passes are not run again if they would do what they did for a compilation of the same program `like` it.
+    """
     backend = get_backend(backend_name)
     if options.target is None:
         options = dataclasses.replace(options, target=program.target)
     target = backend.target(options)
+    is_alike = like and like.backend == backend_name and like.first.decisions == program.decisions
+    known = unaffected(like.stages, like.options, options) if like and is_alike else {}
     try:
-        return _compiled(program, backend_name, target, options)
+        return _compiled(program, backend_name, target, options, known)
     except TooFewUnits as failure:
         if not (target and target.most_operations and options.fuse and is_ahead("fuse", program)):
             raise
@@ -80,13 +88,15 @@ def compile_program(program: Program, backend_name: str, options: Options) -> Co
             remark = Decision(f"a kernel is given at most {count} operations", f"with more, {failure.message}")
             with contextlib.suppress(TooFewUnits):
                 smaller = dataclasses.replace(target, most_operations=count)
-                return _compiled(program.with_body(program.body, [remark]), backend_name, smaller, options)
+                return _compiled(program.with_body(program.body, [remark]), backend_name, smaller, options, {})
         raise
 
 
-def _compiled(program: Program, backend_name: str, target: Target | None, options: Options) -> Compilation:
+def _compiled(
+    program: Program, backend_name: str, target: Target | None, options: Options, known: Mapping[str, Program]
+) -> Compilation:
     start = time.perf_counter()
-    stages = {program.after: program} if target is None else run_passes(program, target, options)
+    stages = {program.after: program} if target is None else run_passes(program, target, options, known)
     compilation = Compilation(backend_name, options, stages, time.perf_counter() - start)
     if not get_backend(backend_name).takes_jax_arrays:
         _ = compilation.executable

@@ -18,11 +18,12 @@ from .output.records import KernelReport, describe_kernels, list_remarks
 from .output.text import Text
 
 if TYPE_CHECKING:
+    from .pictures.chart import Chart
     from .pictures.picture import Picture
 
 
 class Lowered:
-    """A program compiled for one set of sizes. Nothing here runs it, so the counts are upper bounds."""
+    """A program compiled for one set of sizes. The counts are made without a run, so they are upper bounds."""
 
     def __init__(self, compilation: Compilation) -> None:
         self._compilation = compilation
@@ -83,11 +84,15 @@ class Lowered:
         return Text(self._compilation.executable.code())
 
     def explain(self) -> str:
-        """Why each kernel boundary, fold, tile and buffer is as it is, and what bounds each kernel."""
+        """Why each boundary, fold, tile and buffer is as it is, what bounds each kernel, and on `rdu` what helps."""
         return Text(explain(self._compilation))
 
-    def draw(self, view: str = "graph", kernel: str | None = None) -> Picture:
-        """The "graph" with its kernels, the "schedule", or on `rdu` the "floorplan"; of all, or of one kernel."""
+    def draw(self, view: str = "graph", kernel: str | None = None) -> Picture | Chart:
+        """The "graph" with its kernels, the "schedule" or the "roofline"; on `rdu` also a "floorplan" or "timeline"."""
+        if view in ("roofline", "timeline"):
+            from .pictures import runs  # Matplotlib takes long to import
+
+            return runs.draw(self._compilation, view, kernel)
         from .pictures import views  # a program that only runs has no need of it
 
         return views.draw(self._compilation, view, kernel)

@@ -330,9 +330,15 @@ class Kernel:
         return self.grid != Grid(copies=self.grid.copies) or is_timed or bool(self.accumulates)
 
     @property
+    def is_for_a_fabric(self) -> bool:
+        """Whether it pins the shape of an array of units, or gives a state several slots."""
+        states = (state for loop in self.controllers for state in loop.states)
+        return any(stage.array for stage in self.stages) or any(each.slots > 1 for each in states)
+
+    @property
     def needs_version_2(self) -> bool:
         """Of the IR's text."""
-        return self.has_own_order or self.grid != Grid() or any(stage.array for stage in self.stages)
+        return self.has_own_order or self.grid != Grid() or self.is_for_a_fabric
 
     @property
     def buffers(self) -> dict[Ref, Buffer]:

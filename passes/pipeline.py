@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 
 from ..ir.analysis.capacity import require_fit
 from ..ir.errors import Error, did_you_mean
@@ -38,8 +39,10 @@ PASS_NAMES = tuple(each.__name__ for each in PIPELINE)
 _SETTLED = ("fuse", "overwrite")  # after these, the nests are those that will be tiled
 
 
-def run_passes(program: Program, target: Target, options: Options) -> dict[str, Program]:
-    """The program as it is given, and after each pass that it has not been through yet."""
+def run_passes(
+    program: Program, target: Target, options: Options, known: Mapping[str, Program] | None = None
+) -> dict[str, Program]:
+    """The program as it is given, and after each pass that it has not been through yet. Some may be `known` already."""
     done = _passes_done(program)
     _check_options(program, target, options, done)
     if options.deterministic and target.limits:
@@ -51,7 +54,10 @@ def run_passes(program: Program, target: Target, options: Options) -> dict[str, 
     history = {program.after: program}
     is_reconciled = False
     for each in (None, *PIPELINE[len(done) :]):
-        if each:
+        if each and known and each.__name__ in known:
+            is_reconciled = program.after in _SETTLED or (each is fuse and options.fuse)
+            program = history[each.__name__] = known[each.__name__]
+        elif each:
             name = each.__name__
             is_on = not switched_off.get(name) and (name in named or not named)
             if program.after in _SETTLED and not is_reconciled:  # it is unfused, or the user has had a hand in it
@@ -64,14 +70,25 @@ def run_passes(program: Program, target: Target, options: Options) -> dict[str, 
             is_reconciled = False
     for kernel in program.kernels:
         require_fit(kernel, target)
-        if kernel.has_own_order and not target.ordering:
+        grid = dataclasses.replace(kernel.grid, is_persistent=False) if target.has_stage_workers else kernel.grid
+        if dataclasses.replace(kernel, grid=grid).has_own_order and not target.ordering:
             message = f"'{target.name}' runs tiles and stages in the order that they are written"
             raise Error(message, kernel.span, "drop `grid`, `accumulate`, `early`, `late` and `async`")
+        if kernel.is_for_a_fabric and not target.has_stage_workers:
+            raise Error(f"on '{target.name}', a state has one slot, and a stage no array of units", kernel.span)
     _require_links(program, target)
     for launch in program.launches:
         if isinstance(launch, SpatialKernel) and not target.joins_nests:
             raise Error(f"a kernel for '{target.name}' holds one nest, and no loop around it", launch.span)
     return history
+
+
+def unaffected(history: Mapping[str, Program], theirs: Options, ours: Options) -> dict[str, Program]:
+    """The part of a history that other options leave as it is, if they only switch later passes on or off."""
+    for first, switch in (("join", "loop_kernels"), ("tile", "pipeline")):
+        if not ours.passes and dataclasses.replace(theirs, **{switch: getattr(ours, switch)}) == ours:
+            return {name: history[name] for name in PASS_NAMES[: PASS_NAMES.index(first)] if name in history}
+    return {}
 
 
 def _upgraded(program: Program, target: Target, done: tuple[str, ...]) -> Program:

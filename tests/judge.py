@@ -12,7 +12,8 @@ STEP = 1e-6
 
 
 def unrounded():
-    return mock.patch.dict(types._NUMPY, {each: np.dtype(np.float64) for each in types.DType if each.is_float})
+    formats = {each: np.dtype(np.float64) if each.is_float else each.numpy for each in types.DType}
+    return mock.patch.object(types.DType, "numpy", property(formats.__getitem__))
 
 
 def judged(loaded, arrays=None, wrt=None, **options):

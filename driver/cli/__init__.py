@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import inspect
 import json
 from collections.abc import Callable
@@ -17,6 +18,8 @@ from . import flags
 from .streams import FAILED, guarded_streams
 from .watchdog import exiting_on_interrupt
 
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000  # at Python's own 700, a short command spends a tenth of its time collecting
+
 app = typer.Typer(
     help="Compiles parallel patterns into fused, tiled and metapipelined kernels. Try: headrace compare attention",
     add_completion=False,
@@ -28,6 +31,7 @@ app = typer.Typer(
 
 
 def main() -> None:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     with guarded_streams():
         app(prog_name="headrace")
 
@@ -89,6 +93,9 @@ def compare(
     html: flags.Html = None,
     timing_only: flags.TimingOnly = False,
     baseline: flags.Baseline = False,
+    together: flags.Together = None,
+    max_area: flags.MaxArea = None,
+    plot: flags.Plot = None,
 ) -> None:
     """Run unfused, fused and metapipelined, on xla and rdu.
 
@@ -96,31 +103,37 @@ def compare(
     """
     if as_json and as_csv:
         raise typer.BadParameter("both would be printed; drop --csv or --json", param_hint="--csv")
-    points = common.points()
+    points = common.points(together or ())
+    if not common.sweeps_the_chip() and (
+        flag := "--plot" if plot is not None else "--max-area" * (max_area is not None)
+    ):
+        raise typer.BadParameter("it is for a sweep of the chip, as with --set dram.channels=1,2,4", param_hint=flag)
     if common.sweeps_only_the_chip() and common.backend is None and common.target is None:
         common = dataclasses.replace(common, backend="rdu")  # the rows of xla would be the same at every point
-    from ...backends.protocol import Request
-    from ..measure import comparison, sweep
     from ..output import files, spreadsheet
-    from . import progress
+    from ..pictures.picture import writable_format
+    from . import progress, sweeping
     from .input_files import read_inputs
 
     loaded = common.load()
     if html is not None:
         files.require_writable(html, ".html")
-    arrays = read_inputs(loaded, inputs or (), common.given_types())
+    if plot is not None:
+        writable_format(plot, is_graph=False)
+    kept = points if max_area is None else sweeping.within_area(common, points, max_area)
+    job = sweeping.Job(common, read_inputs(loaded, inputs or (), common.given_types()), seed, timing_only, baseline)
     with exiting_on_interrupt(), progress.showing_progress() as show_progress:
-
-        def run_point(point: sweep.Point, is_first: bool) -> list[comparison.Row]:
-            request = Request(timing_only, trace=is_first and html is not None, progress=show_progress)
-            return comparison.run_comparison(loaded, common.at(point).options(), arrays, seed, request, baseline)
-
-        results = sweep.run_sweep(points, run_point)
+        results = sweeping.swept(job, loaded, kept, html is not None, show_progress)
+    results = dataclasses.replace(results, too_large=[each for each in points if each not in kept])
     try:
         if html is not None:
             from .page import comparison_page
 
             files.write_bytes(html, comparison_page(results).encode())
+        if plot is not None:
+            from ..pictures.charts import designs
+
+            designs(results.designs).save(plot)
     finally:  # last, so that a reader who closes the pipe does not cost the page; and after a full disk too
         records = results.records()
         _print(
@@ -214,12 +227,12 @@ def explain(common: flags.Common) -> None:
 
 @_command
 def draw(common: flags.Common, output: flags.Picture, view: flags.View = "graph", kernel: flags.Kernel = None) -> None:
-    """Draw the graph, the schedule or the floor plan."""
+    """Draw the graph, schedule, floor plan, roofline or timeline."""
     from .. import function
     from ..pictures.picture import writable_format
 
-    if view == "floorplan" and common.backend is None:
+    if view in ("floorplan", "timeline") and common.backend is None:
         common = dataclasses.replace(common, backend="rdu")
     options = common.options()
-    writable_format(output)
+    writable_format(output, is_graph=view not in ("roofline", "timeline"))
     function.jit(common.load(), **options).lower().draw(view, kernel).save(output)

@@ -4,7 +4,8 @@ import dataclasses
 import itertools
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
@@ -13,6 +14,7 @@ import typer
 from ..output.terminal import printable
 
 if TYPE_CHECKING:
+    from ...ir.chip import Chip
     from ..loading import Loaded
 
 Value = TypeVar("Value")
@@ -35,12 +37,17 @@ Seed = Annotated[
 Json = Annotated[bool, _flag("--json", None, "Print JSON instead of text.")]
 Csv = Annotated[bool, _flag("--csv", None, "Print CSV instead of text.")]
 Html = Annotated[str | None, _flag("--html", "FILE.html", "Save a page with the table, pictures and charts.")]
+Together = Annotated[
+    list[str] | None, _flag("--together", "A,B", "Swept names that take their values in step. Repeatable.")
+]
+MaxArea = Annotated[float | None, _flag("--max-area", "MM2", "Leave out the chips of a sweep that are larger.")]
+Plot = Annotated[str | None, _flag("--plot", "FILE.svg", "Save cycles against area and energy, with Pareto fronts.")]
 Picture = Annotated[
     str, typer.Option("--output", "-o", metavar="FILE.svg", help="The picture to write: .svg, .png, .pdf or .dot.")
 ]
 View = Annotated[
-    Literal["graph", "schedule", "floorplan"],
-    typer.Option("--view", help="The graph with its kernels, their stages and slots, or their places on the chip."),
+    Literal["graph", "schedule", "floorplan", "roofline", "timeline"],
+    typer.Option("--view", help="The kernels, their stages, their places on the chip, their rates, or one's firings."),
 ]
 Kernel = Annotated[str | None, _flag("--kernel", "NAME", "Draw only this kernel or nest, in full.")]
 Output = Annotated[str | None, _flag("--output", "FILE.npz", "Save the results as out0, out1, ...")]
@@ -123,22 +130,26 @@ class Common:
             "overlap": not self.no_overlap,
             "deterministic": self.deterministic,
             "passes": self._passes(),
-            "chip": self._chip(),
+            "chip": self.chosen_chip(),
         }
 
     def given_types(self) -> dict[str, str]:
         return _assignments(self.types, str, "--type", "x=bf16")
 
-    def points(self) -> list[dict[str, Setting]]:
-        """Every combination of the values that flags list, as in `--size seq=256,512`. The last varies fastest."""
+    def points(self, together: Sequence[str] = ()) -> list[dict[str, Setting]]:
+        """Every combination of the values that flags list, as in `--size seq=256,512`. The last varies fastest.
+
+        The names in each of `together` count as one.
+        """
         listed: dict[str, list[Setting]] = {}
         for field, sweepable in _SWEEPABLE.items():
             for name, text in _assignments(getattr(self, field), str, sweepable.flag, sweepable.example).items():
                 if "," in text:
                     listed[sweepable.prefix + name] = sweepable.values(name, text)
-        if (count := math.prod(map(len, listed.values()))) > _MOST_POINTS:
+        groups = _in_step(listed, [_names([text]) for text in together])
+        if (count := math.prod(map(len, groups))) > _MOST_POINTS:
             raise typer.BadParameter(f"the sweep has {count:,} points, and the most is {_MOST_POINTS:,}")
-        return [dict(zip(listed, values, strict=True)) for values in itertools.product(*listed.values())]
+        return [{name: ChainMap(*each)[name] for name in listed} for each in itertools.product(*groups)]
 
     def at(self, point: Mapping[str, Setting]) -> "Common":
         """The flags of one point of a sweep."""
@@ -153,24 +164,51 @@ class Common:
         }
         return dataclasses.replace(self, **changes)
 
+    def sweeps_the_chip(self) -> bool:
+        return "chip_settings" in self._swept_fields()
+
     def sweeps_only_the_chip(self) -> bool:
-        swept = [
-            field for field in _SWEEPABLE if any("," in text.partition("=")[2] for text in getattr(self, field) or ())
-        ]
-        return swept == ["chip_settings"]
+        return self._swept_fields() == ["chip_settings"]
+
+    def _swept_fields(self) -> list[str]:
+        return [each for each in _SWEEPABLE if any("," in text.partition("=")[2] for text in getattr(self, each) or ())]
 
     def _passes(self) -> object:
         from .plugins import chosen_passes  # not at the top, which `--help` waits for
 
         return chosen_passes(self.plugins or (), self.passes)
 
-    def _chip(self) -> object:
+    def chosen_chip(self) -> "str | Chip | None":
         settings = _assignments(self.chip_settings, str, "--set", "dram.channels=1")
         if not settings:
             return self.chip
         from ...backends.rdu.chip import load_chip  # not at the top, which `--help` waits for
 
         return load_chip("plasticine" if self.chip is None else self.chip, settings)
+
+
+def _in_step(listed: Mapping[str, list[Setting]], together: list[list[str]]) -> list[list[dict[str, Setting]]]:
+    """The settings of each group of names, and of each other name. Within a group, one name's values may repeat."""
+
+    def wrong(reason: str) -> typer.BadParameter:
+        return typer.BadParameter(printable(reason), param_hint="--together")
+
+    homes: dict[str, list[str]] = {}
+    for name, group in ((name, names) for names in together for name in names):
+        if name not in listed:
+            raise wrong(f"'{name}' is not swept; " + (f"these are: {', '.join(listed)}" if listed else "nothing is"))
+        if name in homes:
+            raise wrong(f"'{name}' is named twice")
+        if (count := len(listed[name])) != len(listed[group[0]]):
+            raise wrong(f"'{name}' has {count} values, and '{group[0]}' has {len(listed[group[0]])}")
+        homes[name] = group
+    groups = []
+    for names in dict.fromkeys(tuple(homes.get(name, [name])) for name in listed):
+        rows = list(zip(*(listed[name] for name in names), strict=True))
+        if len(set(rows)) < len(rows):
+            raise typer.BadParameter(f"'{printable(','.join(names))}' lists a value twice")
+        groups.append([dict(zip(names, row, strict=True)) for row in rows])
+    return groups
 
 
 def _names(texts: list[str] | None) -> list[str]:
@@ -238,8 +276,6 @@ class _Sweepable:
             raise wrong(f"is not of the form {self.example}")
         if any(isinstance(value, float) and not math.isfinite(value) for value in values):
             raise wrong("lists a value that is not finite")
-        if len(set(values)) < len(values):
-            raise wrong("lists a value twice")
         return values
 
 

@@ -13,12 +13,14 @@ from ...backends import get_backend
 from ...ir.program import Program
 from ..compilation import Compilation
 from ..measure.comparison import Row
+from ..measure.designs import Point
 from ..measure.report import Report
-from ..measure.sweep import Point, Sweep, spelt
+from ..measure.sweep import Sweep, spelt
 from ..output.display import place_of, variant_name
 from ..output.layout import counted
 from ..pages.markup import drawn, fill, inline
 from ..pictures import charts, views
+from ..pictures.chart import Chart
 from ..pictures.timeline import Call, first_call
 
 
@@ -35,6 +37,7 @@ def comparison_page(sweep: Sweep) -> str:
         origin=_origin(last.first, sweep.names),
         tables=sweep.tables(),
         sweep=_sweep(sweep) if sweep.names else None,
+        designs=_inline(charts.designs(sweep.designs)) if sweep.designs else None,
         point=spelt(sweep.reports[0][0]),
         graphs=_graphs(own),
         schedule=_view(last, "schedule") if has_kernels else None,
@@ -44,6 +47,10 @@ def comparison_page(sweep: Sweep) -> str:
         floor_plan=_view(last, "floorplan") if is_placed else None,
         remarks=sweep.remarks,
     )
+
+
+def _inline(chart: Chart) -> Markup:
+    return inline(chart._repr_svg_())
 
 
 def _origin(program: Program, swept: Sequence[str]) -> str:
@@ -78,7 +85,7 @@ def _timeline(rows: Sequence[Row]) -> tuple[Markup | None, list[str]]:
             notes |= dict.fromkeys(f"{note[0].upper()}{note[1:]}." for note in cuts)
             if len(call.tracks) < call.stages:
                 notes[f"Only the {len(call.tracks)} busiest stages are shown."] = None
-    return inline(charts.timeline(calls)) if calls else None, list(notes)
+    return _inline(charts.timeline(calls)) if calls else None, list(notes)
 
 
 def _slots(report: Report, compilation: Compilation) -> str:
@@ -101,7 +108,7 @@ def _roofline(rows: Sequence[tuple[Report, Compilation]]) -> Markup | None:
         }
         if points and (target := get_backend(backend).target(compilation.options)):
             machines[place_of(reports)] = target, points
-    return inline(charts.roofline(machines)) if machines else None
+    return _inline(charts.roofline(machines)) if machines else None
 
 
 def _sweep(sweep: Sweep) -> Markup:
@@ -115,7 +122,7 @@ def _sweep(sweep: Sweep) -> Markup:
         time = {"cycles": "cycles"} if get_backend(own[0][1][0].backend).simulates else {"time": "seconds"}
         quantities = time | {"off-chip traffic": "dram_bytes"}
         rows[place] = {name: _curves(own, along, places, field) for name, field in quantities.items()}
-    return inline(charts.sweep(along, {places[value]: str(value) for value in values}, rows))
+    return _inline(charts.sweep(along, {places[value]: str(value) for value in values}, rows))
 
 
 def _curves(

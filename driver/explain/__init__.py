@@ -17,6 +17,7 @@ from ...passes.grad import Differentiated
 from ...passes.grad.checkpoints import Checkpoints
 from ..compilation import Compilation
 from ..output.display import format_totals
+from .advice import explain_run
 from .boundaries import Boundaries
 from .mesh import explain_mesh
 from .outline import Point, format_point, point_for
@@ -74,6 +75,8 @@ def _sections(compilation: Compilation, target: Target) -> Iterator[Point]:
         emitter = executable.emitters.get(launch.name, compilation.backend)
         heading = f"Kernel {position + 1} of {len(launches)}: '{launch.name}', emitted by {emitter}"
         yield Point(heading, details=[*points, explain_roofline(counted[launch], target)])
+    if target.chip:
+        yield from explain_run(compilation, target.chip)
 
 
 def _joined(kernel: SpatialKernel) -> Iterator[Point]:

@@ -90,11 +90,11 @@ def run_comparison(
     arguments = bind(loaded, (), inputs)
     program = elaborate(loaded, settings, arguments)
     # Every row is compiled before any runs, so that a wrong option is refused at once.
-    compiled = [
-        _compile_row(program, backend, variant)
-        for backend in backends
-        for variant in _variants(program, backend, routing.options_for(backend, settings.options))
-    ]
+    compiled = list[Compilation | Row]()
+    for backend in backends:
+        for variant in _variants(program, backend, routing.options_for(backend, settings.options)):
+            before = next((each for each in compiled[-1:] if isinstance(each, Compilation)), None)
+            compiled.append(_compile_row(program, backend, variant, before))
     plain = _baseline(program, request) if baseline else None
     needed = {name for row in compiled if isinstance(row, Compilation) for name in needed_inputs(row, request)}
     arrays = complete_inputs(loaded, program, arguments, needed, keep_jax=False, seed=seed)
@@ -141,9 +141,9 @@ def _variants(program: Program, backend: str, asked: Options) -> list[Options]:
     return variants
 
 
-def _compile_row(program: Program, backend: str, options: Options) -> Compilation | Row:
+def _compile_row(program: Program, backend: str, options: Options, like: Compilation | None) -> Compilation | Row:
     try:
-        return compile_program(program, backend, options)
+        return compile_program(program, backend, options, like)
     except Error as cause:
         if not get_backend(backend).simulates:
             raise

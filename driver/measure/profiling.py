@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,13 +13,16 @@ from ...dsl import Parameter
 from ...ir.analysis.counts import program_cost
 from ...ir.errors import Error
 from ...ir.mesh import devices_in
+from ...ir.text.source import start_of
 from ..arguments.arrays import Array
 from ..arguments.inputs import complete_inputs
 from ..compilation import Compilation, may_loop_kernels
-from ..loading import Loaded
+from ..loading import Loaded, SavedProgram
 from ..output.records import describe_collectives, describe_kernels, list_remarks
 from .agreement import blame, reference_outputs, tolerance, worst_error
 from .report import Report
+
+_MOST_REPORTS = 20_000  # of progress, which comes every 16 firings: some ten seconds
 
 
 def profile(
@@ -46,6 +50,19 @@ def profile(
             culprit = blame(compilation, arrays, reference)
             report = dataclasses.replace(report, remarks=[*report.remarks, culprit])
     return report, measurement, culprit
+
+
+def timed_on_samples(compilation: Compilation, trace: bool = False) -> tuple[Report, Measurement]:
+    """Counts cycles for a user who did not ask for a run, and so gives up on a long one, or on an endless `while`."""
+    reports = itertools.count()
+
+    def give_up_in_time(kernel: str, done: float) -> None:
+        if next(reports) > _MOST_REPORTS:
+            raise Error(f"kernel '{kernel}' takes too long to simulate here", repair="use `run` or `compare`")
+
+    program = compilation.first
+    loaded = SavedProgram(program, program.span or start_of(program.name))
+    return profile(loaded, compilation, {}, Request(True, trace, give_up_in_time), seed=0, check=False)[:2]
 
 
 def needed_inputs(compilation: Compilation, request: Request) -> set[str]:

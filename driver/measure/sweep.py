@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ...ir.errors import Error, located
 from ..output.display import comparison_rows, format_comparison, place_of
-from ..output.layout import ABSENT, paragraph, table
+from ..output.layout import ABSENT, counted, paragraph, table
 from .comparison import Row
+from .designs import FRONTS, Design, Point, design_rows, designs_in, fronts_of, heading
 from .report import Report
 
-Point = Mapping[str, bool | int | float | str]  # the value of each name that is swept
+Outcome = Sequence[Report] | Error  # of one point
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,12 @@ class Sweep:
     failures: Sequence[tuple[Point, Error]]
     points: Sequence[Point]  # all of them, in order
     first: Sequence[Row]  # the rows of the first point that ran, with all that pictures need
+    of_chips: bool = False  # whether it varies the chip
+    too_large: Sequence[Point] = ()  # those that were left out for their area
+
+    @functools.cached_property
+    def designs(self) -> list[Design]:
+        return designs_in(self.reports) if self.of_chips else []
 
     @property
     def names(self) -> list[str]:
@@ -42,6 +50,7 @@ class Sweep:
             for remark in dict.fromkeys(remark for report in reports for remark in report.remarks):
                 homes.setdefault(remark, []).append(spelt(point))
         failed = [f"{spelt(point)} did not run: {_reason(cause)}" for point, cause in self.failures]
+        failed += [f"left out for their area: {counted(len(self.too_large), 'point')}"] * bool(self.too_large)
         return failed + [
             remark if len(points) == len(self.reports) else f"{remark} (at {'; '.join(points)})"
             for remark, points in homes.items()
@@ -58,12 +67,14 @@ class Sweep:
         tables = {}
         for place, own in self.by_backend():
             rows = [
-                {_heading(name): "" if number else str(value) for name, value in point.items()} | row
+                {heading(name): "" if number else str(value) for name, value in point.items()} | row
                 for point, reports in own
                 for number, row in enumerate(comparison_rows(reports))
             ]
-            headings = dict.fromkeys(itertools.chain(*rows))
-            tables[place] = [{heading: row.get(heading, ABSENT) for heading in headings} for row in rows]
+            columns = dict.fromkeys(itertools.chain(*rows))
+            tables[place] = [{column: row.get(column, ABSENT) for column in columns} for row in rows]
+        if self.designs:
+            tables["designs, with every pass on"] = design_rows(self.designs)
         return tables
 
     def records(self) -> list[dict[str, Any]]:
@@ -73,42 +84,52 @@ class Sweep:
             empty = Report("", device=None, fuse=None, pipeline=None, remarks=[_reason(cause)])
             records.append((point, empty.to_dict() | {"backend": None}))
         records.sort(key=lambda pair: self.points.index(pair[0]))
+        fronts = {spelt(each.point): costs for each, costs in fronts_of(self.designs).items()}
+        for point, record in records if self.of_chips else ():
+            record["pareto_fronts"] = fronts.get(spelt(point), [])
         return [{"point": dict(point), **record} if point else record for point, record in records]
 
     def __str__(self) -> str:
         if not self.names:
             return format_comparison(self.reports[0][1])
-        sections = [f"{place}\n{table(rows, ['variant'])}" for place, rows in self.tables().items()]
+        sections = [f"{place}\n{table(rows, ['variant', FRONTS])}" for place, rows in self.tables().items()]
         return "\n\n".join(filter(None, [*sections, "\n".join(map(paragraph, self.remarks))]))
 
 
-def run_sweep(points: Sequence[Point], run: Callable[[Point, bool], Sequence[Row]]) -> Sweep:
-    """`run` is told whether its rows will be the first. If no point runs, the first one's reason is raised."""
-    reports: list[tuple[Point, Sequence[Report]]] = []
-    failures: list[tuple[Point, Error]] = []
+def run_sweep(
+    points: Sequence[Point],
+    run: Callable[[Point], Sequence[Row]],
+    run_rest: Callable[[Sequence[Point]], Iterable[Outcome]],
+) -> Sweep:
+    """`run` is used until a point has run, whose rows are kept whole. If none does, the first reason is raised."""
+    outcomes: list[Outcome] = []
     first: Sequence[Row] = ()
-    for point in points:
-        try:
-            rows = run(point, not first)
-        except Error as cause:
-            failures.append((point, cause.with_traceback(None)))  # its frames would keep the arrays alive
-        except MemoryError:
-            failures.append((point, Error("out of memory")))
-        else:
-            reports.append((point, [dataclasses.replace(row.report, outputs=None) for row in rows]))
-            first = first or rows
-    if not reports:
+
+    def run_first(point: Point) -> Sequence[Row]:
+        nonlocal first
+        return (first := run(point))
+
+    while not first and len(outcomes) < len(points):
+        outcomes.append(outcome_of(functools.partial(run_first, points[len(outcomes)])))
+    outcomes += run_rest(points[len(outcomes) :])
+    pairs = list(zip(points, outcomes, strict=True))
+    failures = [(point, each) for point, each in pairs if isinstance(each, Error)]
+    if not first:
         raise failures[0][1]
-    return Sweep(reports, failures, points, first)
+    return Sweep([(point, each) for point, each in pairs if not isinstance(each, Error)], failures, points, first)
+
+
+def outcome_of(run: Callable[[], Sequence[Row]]) -> Outcome:
+    try:
+        return [dataclasses.replace(row.report, outputs=None) for row in run()]
+    except Error as cause:
+        return cause.with_traceback(None)  # its frames would keep the arrays alive
+    except MemoryError:
+        return Error("out of memory")
 
 
 def spelt(point: Point) -> str:
     return ", ".join(f"{name}={value}" for name, value in point.items())
-
-
-def _heading(name: str) -> str:
-    """A dotted name takes two lines. The space keeps an axis that is called `time` from taking that column."""
-    return name.replace(".", ".\n") + " "
 
 
 def _reason(cause: Error) -> str:

@@ -16,13 +16,11 @@ def format_kernel_run(kernel: KernelReport) -> str:
     assert kernel.stages is not None and kernel.units is not None, "only a simulated kernel has a run"
     calls = "" if kernel.calls == 1 else f" a call; the stages add up its {count(kernel.calls)} calls"
     units = ", ".join(_plural(number, _UNIT_NAMES.get(unit, unit)) for unit, number in kernel.units.items())
-    slowest = (kernel.bottleneck or "").partition(", short of ")[0]
-    lacking = f", short of {kernel.short_of}" if kernel.short_of not in (None, slowest) else ""
     bursts = "" if kernel.transferred_bytes is None else f"{scaled(kernel.transferred_bytes, BYTES)} in bursts, "
     peak = f"{kernel.dram_utilisation:.0%} of its peak bandwidth"
     facts = [
         f"kernel {kernel.name}: {count(kernel.cycles)} cycles{calls}",
-        f"  bottleneck  {slowest}{lacking}",
+        f"  bottleneck  {describe_bottleneck(kernel)}",
         *([f"  causes      {shares(kernel.breakdown)}"] if kernel.breakdown else []),
         f"  units       {units}",
         f"  copies      {kernel.copies}{_spread(kernel.stages)}",
@@ -30,11 +28,19 @@ def format_kernel_run(kernel: KernelReport) -> str:
     ]
     stages = list(_walk(kernel.stages, depth=0))
     # The bottleneck is the row that the reader came for, however far down it is.
-    shown = stages[:_MOST_ROWS] + [each for each in stages[_MOST_ROWS:] if each[0].name == slowest]
+    shown = stages[:_MOST_ROWS] + [each for each in stages[_MOST_ROWS:] if each[0].name == _slowest(kernel)]
     lines = [*map(paragraph, facts), table([_row(stage, depth) for stage, depth in shown], text_columns=("stage",))]
     if len(shown) < len(stages):
         lines.append(f"and {len(stages) - len(shown):,} more, which --json and report.kernels have")
     return "\n".join(lines)
+
+
+def describe_bottleneck(kernel: KernelReport) -> str:
+    return _slowest(kernel) + f", short of {kernel.short_of}" * (kernel.short_of not in (None, _slowest(kernel)))
+
+
+def _slowest(kernel: KernelReport) -> str:
+    return (kernel.bottleneck or "").removesuffix(f", short of {kernel.short_of}")
 
 
 def shares(amounts: Mapping[str, float]) -> str:

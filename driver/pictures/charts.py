@@ -1,69 +1,56 @@
-"""Charts through Matplotlib, as SVG: a pipeline's timeline, a roofline, and a sweep."""
+"""Charts through Matplotlib: a pipeline's timeline, a roofline, a sweep, and the designs that a sweep has tried."""
 
 from __future__ import annotations
 
-import contextlib
-import io
 import itertools
 import math
-import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 
+from ...ir.errors import Error
 from ...ir.target import Target
+from ..measure.designs import COSTS, Design, front
 from ..output.terminal import printable
 from . import palette
+from .chart import Chart, styled
 from .timeline import Call, Track
 
 Curves = Mapping[str, Sequence[tuple[float, float]]]  # points, by the name of their line
 
 _WIDTH_INCHES = 10.5
 _FINEST_BAR = 1 / 400  # of the time axis. Firings that are finer are drawn as one
+_MOST_LABELS = 10
 _MARKERS = "soD^"
 _UNITS = {"time": "s", "off-chip traffic": "B"}
 
 
-@contextlib.contextmanager
-def _styled() -> Iterator[None]:
-    """Whatever the user's own settings are. Text stays text, and a `$` in a name is no formula."""
-    with matplotlib.rc_context(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser has fonts of its own
-        matplotlib.rcdefaults()
-        matplotlib.rc("svg", fonttype="none", hashsalt="headrace")
-        matplotlib.rc("text", parse_math=False, color=palette.INK)
-        matplotlib.rc("font", size=9.5, **{"sans-serif": ["Arial", "Helvetica", "Liberation Sans", "DejaVu Sans"]})
-        matplotlib.rc("axes", edgecolor=palette.LINE, titlelocation="left", titleweight="bold", axisbelow=True)
-        matplotlib.rc("axes.spines", top=False, right=False)
-        matplotlib.rc("grid", color=palette.UNUSED)
-        matplotlib.rc("legend", frameon=False)
-        yield
-
-
-@_styled()
-def timeline(calls: Mapping[str, Call]) -> str:
+@styled()
+def timeline(calls: Mapping[str, Call]) -> Chart:
     """A panel for each call, under its title. They share the time axis, so that the shorter one looks it."""
-    heights = [len(call.tracks) + 2 for call in calls.values()]
+    heights = [len(call.tracks) + len(call.copies) + 2 for call in calls.values()]
     figure = _figure(0.23 * sum(heights) + 0.8)
     panels = figure.subplots(len(calls), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
     end = max(call.cycles for call in calls.values()) or 1
     for panel, (title, call) in zip(panels, calls.items(), strict=True):
         for line, track in enumerate(call.tracks):
             _draw_track(panel, line, track, finest=end * _FINEST_BAR)
+        names = [*(_short(track.name) for track in call.tracks), *call.copies]
+        panel.barh(range(len(call.tracks), len(names)), [*call.copies.values()], 0.5, color=palette.LINE)
         panel.axvline(call.cycles, color=palette.INK, linewidth=0.8, linestyle="--")
-        panel.set_yticks(range(len(call.tracks)), [_short(track.name) for track in call.tracks])
-        panel.set(title=printable(title), ylim=(len(call.tracks) - 0.4, -0.6), xlim=(0, end * 1.01))
+        panel.set_yticks(range(len(names)), names)
+        panel.set(title=printable(title), ylim=(len(names) - 0.4, -0.6), xlim=(0, end * 1.01))
         panel.tick_params(axis="y", length=0)
         panel.xaxis.set_major_formatter(EngFormatter())
     panels[-1].set_xlabel("cycles")
     key = [Patch(color=colour, label=f"{engine.value} stage") for engine, colour in palette.ENGINES.items()]
+    key += [Patch(color=palette.LINE, label="a copy, until its end")] * any(call.copies for call in calls.values())
     figure.legend(handles=key, loc="outside upper right", ncols=len(key))
-    return _svg(figure)
+    return Chart(figure)
 
 
 def _draw_track(panel: Axes, line: int, track: Track, finest: float) -> None:
@@ -82,9 +69,9 @@ def _coarsened(firings: Iterable[tuple[int, int]], finest: float) -> list[tuple[
     ]
 
 
-@_styled()
-def roofline(machines: Mapping[str, tuple[Target, Mapping[str, tuple[float, float]]]]) -> str:
-    """A panel for each machine, with a point for each variant: its FLOPs per byte, and its FLOP/s."""
+@styled()
+def roofline(machines: Mapping[str, tuple[Target, Mapping[str, tuple[float, float]]]]) -> Chart:
+    """A panel for each machine, with a point for each variant or kernel: its FLOPs per byte, and its FLOP/s."""
     figure = _figure(3.8)
     variants = list(dict.fromkeys(name for _, points in machines.values() for name in points))
     panels = figure.subplots(1, len(machines), squeeze=False)[0]
@@ -97,7 +84,7 @@ def roofline(machines: Mapping[str, tuple[Target, Mapping[str, tuple[float, floa
             roof = [left, peak / bandwidth, right], [left * bandwidth, peak, peak]
             panel.plot(*roof, dashes, color=palette.FAINT, linewidth=1.2, label=f"{engine} engine's roof")
         for name, point in points.items():
-            panel.plot(*point, linestyle="none", label=name, **_looks(variants.index(name)))
+            panel.plot(*point, linestyle="none", label=_short(name, 48), **_looks(variants.index(name)))
         panel.set(title=printable(title), xscale="log", yscale="log", xlabel="FLOPs per off-chip byte", ylabel="FLOP/s")
         panel.set_xlim(left, right)
         panel.set_ylim(bottom=min(left * bandwidth, *(rate for _, rate in points.values())) / 3)
@@ -105,11 +92,11 @@ def roofline(machines: Mapping[str, tuple[Target, Mapping[str, tuple[float, floa
         panel.xaxis.set_major_formatter("{x:g}")
     key = {str(line.get_label()): line for panel in panels for line in panel.get_lines()}
     figure.legend(key.values(), key, loc="outside right center")  # inside, its marks would be taken for points
-    return _svg(figure)
+    return Chart(figure)
 
 
-@_styled()
-def sweep(swept: str, ticks: Mapping[float, str], rows: Mapping[str, Mapping[str, Curves]]) -> str:
+@styled()
+def sweep(swept: str, ticks: Mapping[float, str], rows: Mapping[str, Mapping[str, Curves]]) -> Chart:
     """A row of panels for each back end, and in it a panel for each quantity. `ticks` names the swept values."""
     figure = _figure(3.1 * len(rows))
     for strip, (place, quantities) in zip(figure.subfigures(len(rows), squeeze=False)[:, 0], rows.items(), strict=True):
@@ -130,7 +117,31 @@ def sweep(swept: str, ticks: Mapping[float, str], rows: Mapping[str, Mapping[str
             panel.set_xticks(list(shown), [_short(name) for name in shown.values()])
             panel.set_xticks([], minor=True)
         strip.legend(lines, [_short(name, 48) for name in curves], loc="outside right center")
-    return _svg(figure)
+    return Chart(figure)
+
+
+@styled()
+def designs(tried: Sequence[Design]) -> Chart:
+    """Cycles against each cost. A line joins the Pareto front: the designs that no other beats on both counts."""
+    if not tried:
+        raise Error("no chip could run the program with every pass on, so there is nothing to plot")
+    figure = _figure(4.2)
+    costs = [cost for cost in COSTS if all(cost in each.costs for each in tried)]
+    for panel, cost in zip(figure.subplots(1, len(costs), squeeze=False, sharey=True)[0], costs, strict=True):
+        best = front(tried, cost)
+        xs, ys = ([each.costs[cost] for each in tried], [each.cycles for each in tried])
+        panel.plot(xs, ys, "o", color=palette.LINE, markersize=4, label="a design")
+        steps = [each.costs[cost] for each in best], [each.cycles for each in best]
+        panel.step(*steps, "o-", where="post", color=palette.OFF_CHIP, label="the Pareto front")
+        for each in best[:: -(-len(best) // _MOST_LABELS)]:
+            label = _short(", ".join(map(str, each.point.values())))
+            panel.annotate(label, (each.costs[cost], each.cycles), (5, 5), textcoords="offset points", fontsize=8)
+        panel.set(title=f"cycles against {cost}", xlabel=f"{cost}, {COSTS[cost]}", yscale=_scale(ys, least_ratio=30))
+        panel.margins(x=0.12)
+        _plain_ticks(panel)
+    names = f"labels: {_short(', '.join(tried[0].point), 80)}"
+    figure.legend(*panel.get_legend_handles_labels(), loc="outside lower center", ncols=2, title=names)
+    return Chart(figure)
 
 
 def _looks(number: int) -> dict[str, Any]:
@@ -138,7 +149,7 @@ def _looks(number: int) -> dict[str, Any]:
     shape = number % len(_MARKERS)
     return {
         "marker": _MARKERS[shape],
-        "markersize": 9 - 1.4 * shape,
+        "markersize": 11 - 1.3 * (number % 7),
         "color": palette.SERIES[number % len(palette.SERIES)],
     }
 
@@ -162,9 +173,3 @@ def _short(name: str, longest: int = 32) -> str:
 
 def _figure(height_inches: float) -> Figure:
     return Figure(figsize=(_WIDTH_INCHES, height_inches), layout="constrained")
-
-
-def _svg(figure: Figure) -> str:
-    page = io.StringIO()
-    figure.savefig(page, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-    return page.getvalue()

@@ -54,12 +54,13 @@ class Picture:
             return None
 
 
-def writable_format(path: str) -> str:
-    """The format that a file's name asks for. A place that cannot be written is refused."""
-    kind = path.rpartition(".")[2]
+def writable_format(path: str, is_graph: bool = True) -> str:
+    """The format that a file's name asks for. A place that cannot be written is refused. Only a graph can be DOT."""
+    if (kind := path.rpartition(".")[2]) == "dot" and not is_graph:
+        raise Error(f"cannot write '{path}': a chart has no DOT", repair="end the name with .svg, .png or .pdf")
     if kind not in FORMATS:
         message = f"cannot write '{path}': its name does not say which kind of picture it is"
-        raise Error(message, repair="end the name with .svg, .png, .pdf or .dot")
+        raise Error(message, repair="end the name with .svg, .png" + (", .pdf or .dot" if is_graph else " or .pdf"))
     files.require_writable(path, f".{kind}")
     return kind
 

@@ -1,4 +1,4 @@
-"""The three views of a compiled program, and the graph of one that is not compiled."""
+"""The views of a compiled program, and the graph of one that is not compiled."""
 
 from __future__ import annotations
 
@@ -23,14 +23,14 @@ from .steps import draw_program
 
 Found = TypeVar("Found")
 
-VIEWS = ("graph", "schedule", "floorplan")
+VIEWS = ("graph", "schedule", "floorplan", "roofline", "timeline")
 
 _MOST_IN_FULL = 40  # patterns or stages. Of more, each nest is one box...
 _LEAST_SAVING = 1.5  # ...unless that leaves nearly as many boxes, as it does without fusion
 
 
 def draw(compilation: Compilation, view: str = "graph", kernel: str | None = None) -> Picture:
-    """A view of the whole program, or of the kernel or nest with that name."""
+    """A view of the whole program, or of the kernel or nest with that name. Those that are charts are in `runs`."""
     if view not in VIEWS:
         raise Error(
             f"unknown view '{view}'", repair=did_you_mean(str(view), VIEWS) or f"choose from {', '.join(VIEWS)}"
@@ -74,11 +74,11 @@ def _added(shown: Program, scheduled: Program) -> str:
 def _only(name: str, program: Program) -> Program:
     """The program cut down to one step."""
     steps = [step for step in all_steps(program.body) if isinstance(step, Nest | Kernel | SpatialKernel)]
-    step = _named(name, {each.name: each for each in steps}, program)
+    step = named(name, {each.name: each for each in steps}, program)
     return dataclasses.replace(program, name=name, body=(step,), inputs=step.reads, outputs=step.writes)
 
 
-def _named(name: object, known: Mapping[str, Found], program: Program) -> Found:
+def named(name: object, known: Mapping[str, Found], program: Program) -> Found:
     if not isinstance(name, str) or name not in known:
         repair = did_you_mean(str(name), known) or f"choose from {', '.join(itertools.islice(known, 20))}"
         raise Error(f"'{program.name}' has no kernel or nest called '{name}'", program.span, repair)
@@ -125,6 +125,6 @@ def _floor_plan(compilation: Compilation, kernel: str | None) -> Picture:
         plan = max(plans.values(), key=lambda each: len(each.layout.places))
     else:
         nests = {nest.name: each for each in plans.values() for nest in nests_of(each.launch)}
-        plan = _named(kernel, nests | plans, program)
+        plan = named(kernel, nests | plans, program)
     among = f", one of {len(plans):,}," if len(plans) > 1 else ""
     return floor_plan(plan, executable.chip, f"kernel {plan.launch.name}{among} on {executable.chip.name}")

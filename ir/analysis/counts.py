@@ -7,6 +7,7 @@ unless the bound is known only at run time: then the count is an upper bound.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -54,13 +55,18 @@ Runs: TypeAlias = Iterator[tuple[Step, int]]
 
 def arithmetic(values: Iterable[Expr], ranges: tuple[Range, ...] = ()) -> Counter[Work]:
     """The float operations in some expressions, each shared node once."""
-    work: Counter[Work] = Counter()
+    return Counter({Work(*key, ranges): flops for key, flops in _arithmetic(tuple(values)).items()})
+
+
+@functools.lru_cache(maxsize=256)  # a search for tiles asks about the same stages again and again
+def _arithmetic(values: tuple[Expr, ...]) -> Counter[tuple[Engine, tuple[Index, ...]]]:
+    work = Counter[tuple[Engine, tuple[Index, ...]]]()
     for node in postorder(values):
         if isinstance(node, Apply) and node.dtype is DType.F32:
-            work[Work(Engine.VECTOR, node.free, ranges)] += OPS[node.op].flops
+            work[Engine.VECTOR, node.free] += OPS[node.op].flops
         elif isinstance(node, Reduce | Dot) and node.dtype is DType.F32:
             engine, flops = (Engine.MATRIX, 2) if isinstance(node, Dot) else (Engine.VECTOR, 1)
-            work[Work(engine, free_in([*node.args, *node.over]), ranges)] += flops
+            work[engine, free_in([*node.args, *node.over])] += flops
     return work
 
 

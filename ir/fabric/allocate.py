@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from ..analysis.counts import kernel_cost, repeats, stage_work
@@ -40,10 +41,11 @@ class Allocator:
         is_frugal: bool,
         resident: Collection[Tensor] | None = None,
         held: Collection[Stage] = (),
+        slack_cycles: float = 0,
     ) -> None:
         """A nest that shares the chip with others is told what is `resident` there, and takes only what it needs.
 
-        The loads that are `held` find their tiles in their buffers already.
+        That is to keep up with the DRAM, give or take `slack_cycles`. Its `held` loads find their tiles in place.
         """
         self._kernel, self._top = kernel, kernel.top
         stages = [(node, around) for node, around in kernel.walk() if isinstance(node, Stage)]
@@ -54,20 +56,21 @@ class Allocator:
             stage
             for stage, around in stages
             for loop in around[-1].body
-            if isinstance(loop, Controller) and not set(loop.produces).isdisjoint(stage.consumes)
+            if isinstance(loop, Controller)
+            and any(each.slots == 1 and each.ref in stage.consumes for each in loop.states)
         }
         byte_cycles = chip.clock_ghz * 1e9 / chip.dram.peak_bytes_per_second
         self._dram_cycles = kernel_cost(kernel, resident or ()).dram_bytes * byte_cycles
         self._enough_cycles = dict.fromkeys(models, 0.0)
         for stage, around in stages if resident is not None else ():
-            # It must keep up with the DRAM, give or take the launch that sharing saves. Stages that take turns add up.
+            # Stages that take turns add up, and so do those that fire only once.
             cycles = _SHARED_HEADROOM * self._dram_cycles
-            if runs_in_turn(around[-1]):
+            if runs_in_turn(around[-1]) or self._estimator.firings[stage] == 1:
                 work = stage_work(stage, tuple(each for loop in around for each in loop.ranges), resident or ())
                 own_bytes = sum(amount * repeats(each) for each, amount in work.items() if each.engine is Engine.COPY)
                 cycles = _SHARED_HEADROOM * own_bytes * byte_cycles if own_bytes else _NEGLIGIBLE_SHARE * cycles
-            self._enough_cycles[stage] = cycles + chip.launch_cycles / 4
-        self.least = Allocation.least(Parts(models, kernel.buffers, is_frugal))
+            self._enough_cycles[stage] = cycles + slack_cycles
+        self.least = Parts(models, kernel.buffers, is_frugal).least  # one unit or chain a stage, unless it is pinned
 
     def best(self, budget: Budget) -> Share:
         pinned, cells = self._kernel.grid.copies, self._top.trips if self._top.control is Control.PARALLEL else 1
@@ -90,29 +93,39 @@ class Allocator:
         return max(sum(totals) if runs_in_turn(self._top) else max(totals), self._dram_cycles)
 
     def _grown(self, budget: Budget, part: float) -> Allocation:
-        allocation = self.least
-        cycles = {stage: self._total_cycles(allocation, stage) for stage in allocation.models}
-        growing = [stage for stage in cycles if stage.units is None]
+        """Counting PMUs is slow, so it is done for each step only from the last one that leaves enough of them."""
+        trail = [*self._growth(self.least, budget, part, accepts=lambda _: True)]
+        if trail[-1].fits(budget):
+            return trail[-1]
+        last = trail[bisect.bisect(trail, False, lo=1, key=lambda each: not each.fits(budget)) - 1]
+        return [*self._growth(last, budget, part, accepts=lambda each: each.fits(budget))][-1]
 
-        def urgency(stage: Stage) -> float:
-            """A loop waits while its final states are read, so that stage's cycles add to the rest.
-
-            The sum is least when the two have units in proportion to their cycles.
-            """
-            if stage in self._draining and (model := allocation.models[stage]).kind is Kind.PCU:
-                return cycles[stage] * allocation.units[Kind.PCU] / model.units(allocation.widths[stage])
-            return cycles[stage]
-
+    def _growth(
+        self, allocation: Allocation, budget: Budget, part: float, accepts: Callable[[Allocation], bool]
+    ) -> Iterator[Allocation]:
+        models, room = allocation.models, {kind: count - allocation.units[kind] for kind, count in budget.items()}
+        cycles = {stage: self._total_cycles(allocation, stage) for stage in models}
+        growing = {stage: float(cycles[stage]) for stage in models if stage.units is None}  # by their urgency
+        draining = [stage for stage in self._draining if models[stage].kind is Kind.PCU]
+        yield allocation
         while growing:
-            slowest = max(growing, key=urgency)
-            if urgency(slowest) <= _NEGLIGIBLE_SHARE * max(self._dram_cycles / part, *cycles.values()):
-                break
-            is_needy = cycles[slowest] * part > self._enough_cycles[slowest]
-            if is_needy and (wider := next(allocation.widened(slowest, budget), None)):
-                allocation, cycles[slowest] = wider, self._total_cycles(wider, slowest)
+            # A loop waits while its final states are read, so that stage's cycles add to the rest. The sum is least
+            # when the two have units in proportion to their cycles.
+            for stage in filter(growing.__contains__, draining):
+                own = models[stage].units(allocation.widths[stage])
+                growing[stage] = cycles[stage] * (budget[Kind.PCU] - room[Kind.PCU]) / own
+            stage = max(growing, key=growing.__getitem__)
+            if growing[stage] <= _NEGLIGIBLE_SHARE * max(self._dram_cycles / part, *cycles.values()):
+                return
+            kind, is_needy = models[stage].kind, cycles[stage] * part > self._enough_cycles[stage]
+            for wider, added in allocation.widened(stage, room[kind]) if is_needy else ():
+                if accepts(wider):
+                    yield (allocation := wider)
+                    growing[stage] = cycles[stage] = self._total_cycles(wider, stage)
+                    room[kind] -= added
+                    break
             else:
-                growing.remove(slowest)
-        return allocation
+                del growing[stage]
 
     def _total_cycles(self, allocation: Allocation, stage: Stage) -> int:
         return self._estimator.firings[stage] * (allocation.work_cycles(stage) + allocation.depth_cycles(stage))

@@ -6,12 +6,12 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ..chip import Chip
 from ..expr import Ref
 from ..schedule import Buffer, Stage
-from .engines import Count, EngineModel, Port, Width
+from .engines import Count, EngineModel, Width
 from .memories import Storage, store_buffer
 from .netlist import Kind
 
@@ -30,72 +30,64 @@ class Parts:
         self._buffers = buffers
         self._is_frugal = is_frugal
         self.users: defaultdict[Ref, list[Stage]] = defaultdict(list)
-        self.refs = {stage: list(dict.fromkeys([*stage.consumes, *stage.produces])) for stage in models}
-        for stage, ref in ((stage, ref) for stage, refs in self.refs.items() for ref in refs):
-            self.users[ref].append(stage)
+        for stage in models:
+            for ref in dict.fromkeys([*stage.consumes, *stage.produces]):
+                self.users[ref].append(stage)
         self.steps = functools.cache(lambda stage, width: models[stage].steps(width, models[stage].extent))
-        self.step_cycles: dict[Stage, float] = {}
         self.wider = functools.cache(self._wider)
-        self._ports = functools.lru_cache(maxsize=4 * len(models))(self._ports_of)
+        self.storage = functools.cache(self._storage)
+        self._ports = functools.cache(lambda stage, width: models[stage].ports(width))
+        self.least = Allocation(self, {stage: model.of_units(stage.units or 1) for stage, model in models.items()})
+        self.step_cycles = dict.fromkeys(models, 1.0)  # set by a stage's slowest port, however many of them it has
+        for (model, _), cycles in (pair for each in self.least.storage.values() for pair in each.step_cycles.items()):
+            self.step_cycles[model.stage] = max(self.step_cycles[model.stage], cycles)
 
-    def storage(self, ref: Ref, widths: Mapping[Stage, Width]) -> Storage:
-        ports = ((stage, port) for stage in self.users[ref] for port in self._ports(stage, widths[stage]))
-        accesses = [(self.models[stage], port) for stage, port in ports if port.ref is ref]
+    def _storage(self, ref: Ref, widths: tuple[Width, ...]) -> Storage:
+        """With those of its users."""
+        users = zip(self.users[ref], widths, strict=True)
+        ports = [(self.models[stage], port) for stage, width in users for port in self._ports(stage, width)]
+        accesses = [(model, port) for model, port in ports if port.ref is ref]
         return store_buffer(self._buffers[ref], accesses, accesses[0][0].chip, self._is_frugal)
 
-    def _ports_of(self, stage: Stage, width: Width) -> list[Port]:
-        return self.models[stage].ports(width)
-
-    def _wider(self, stage: Stage, width: Width) -> list[Width]:
-        """The next widths that are faster, by their gain for the units they take. A squarer array needs fewer ports."""
+    def _wider(self, stage: Stage, width: Width) -> list[tuple[Width, int]]:
+        """The next widths that are faster, with the units that each adds. The best bargain comes first."""
         model, steps = self.models[stage], self.steps(stage, width)
 
         def merit(wider: Width) -> tuple[float, int]:
             waste = self.steps(stage, wider) * math.prod(wider) / (steps * math.prod(width))
-            return waste * (wider.rows + wider.columns) ** 0.5, model.units(wider)
+            return waste * (wider.rows + wider.columns) ** 0.5, model.units(wider)  # a squarer array needs fewer ports
 
         candidates = model.wider(width) if steps > model.depth_cycles(width) else ()
-        return sorted((each for each in candidates if self.steps(stage, each) < steps), key=merit)
+        faster = sorted((each for each in candidates if self.steps(stage, each) < steps), key=merit)
+        return [(each, model.units(each) - model.units(width)) for each in faster]
 
 
 @dataclass(frozen=True)
 class Allocation:
     parts: Parts
     widths: Mapping[Stage, Width]
-    storage: Mapping[Ref, Storage]
-    units: Mapping[Kind, int]
-    _next: dict[tuple[Stage, Width], Allocation] = field(
-        default_factory=dict
-    )  # each budget grows the same way at first
-
-    @classmethod
-    def least(cls, parts: Parts) -> Allocation:
-        """One unit or chain for each stage, unless the schedule pins more."""
-        widths = {stage: model.of_units(stage.units or 1) for stage, model in parts.models.items()}
-        storage = {ref: parts.storage(ref, widths) for ref in parts.users}
-        units = dict.fromkeys(Kind, 0) | {Kind.PMU: sum(each.pmus for each in storage.values())}
-        for stage, model in parts.models.items():
-            units[model.kind] += model.units(widths[stage])
-        return cls(parts, widths, storage, units)
 
     @property
     def models(self) -> Mapping[Stage, EngineModel]:
         return self.parts.models
 
-    def step_cycles(self, stage: Stage) -> float:
-        """Set by the stage's slowest port, however many of them it has."""
-        if stage not in self.parts.step_cycles:
-            ports = (each for ref in self.parts.refs[stage] for each in self.storage[ref].step_cycles.items())
-            self.parts.step_cycles[stage] = max(
-                [1.0, *(cycles for (model, _), cycles in ports if model.stage is stage)]
-            )
-        return self.parts.step_cycles[stage]
+    @functools.cached_property
+    def storage(self) -> dict[Ref, Storage]:
+        users, width = self.parts.users.items(), self.widths.__getitem__
+        return {ref: self.parts.storage(ref, tuple(map(width, stages))) for ref, stages in users}
+
+    @functools.cached_property
+    def units(self) -> dict[Kind, int]:
+        units = dict.fromkeys(Kind, 0) | {Kind.PMU: sum(each.pmus for each in self.storage.values())}
+        for stage, model in self.models.items():
+            units[model.kind] += model.units(self.widths[stage])
+        return units
 
     def work_cycles(self, stage: Stage, count: Count | None = None) -> int:
         """One firing without its latency, by default on a whole tile."""
         width = self.widths[stage]
         steps = self.models[stage].steps(width, count) if count else self.parts.steps(stage, width)
-        return math.ceil(steps * self.step_cycles(stage))
+        return math.ceil(steps * self.parts.step_cycles[stage])
 
     def depth_cycles(self, stage: Stage) -> int:
         return self.models[stage].depth_cycles(self.widths[stage])
@@ -103,19 +95,8 @@ class Allocation:
     def fits(self, budget: Budget) -> bool:
         return all(self.units[kind] <= count for kind, count in budget.items())
 
-    def widened(self, stage: Stage, budget: Budget | None = None) -> Iterator[Allocation]:
-        """With that stage faster, the best bargain first. With a `budget`, only those that fit it."""
-        model, width = self.models[stage], self.widths[stage]
-        room = budget[model.kind] - self.units[model.kind] + model.units(width) if budget else math.inf
-        for wider in (each for each in self.parts.wider(stage, width) if model.units(each) <= room):
-            if (stage, wider) not in self._next:
-                self._next[stage, wider] = self._with(stage, wider)
-            if not budget or self._next[stage, wider].fits(budget):
-                yield self._next[stage, wider]
-
-    def _with(self, stage: Stage, width: Width) -> Allocation:
-        model, widths, units = self.models[stage], {**self.widths, stage: width}, dict(self.units)
-        storage = {ref: self.parts.storage(ref, widths) for ref in self.parts.refs[stage]}
-        units[model.kind] += model.units(width) - model.units(self.widths[stage])
-        units[Kind.PMU] += sum(each.pmus - self.storage[ref].pmus for ref, each in storage.items())
-        return Allocation(self.parts, widths, {**self.storage, **storage}, units)
+    def widened(self, stage: Stage, room: float = math.inf) -> Iterator[tuple[Allocation, int]]:
+        """With that stage faster, for at most so many more units of its own; and how many."""
+        for width, added in self.parts.wider(stage, self.widths[stage]):
+            if added <= room:
+                yield Allocation(self.parts, {**self.widths, stage: width}), added

@@ -99,10 +99,9 @@ class EngineModel(abc.ABC):
     def of_units(self, units: int) -> Width:
         return Width(units)
 
-    def chains(self, width: Width) -> Iterator[range]:
+    def chains(self, width: Width) -> Iterator[Sequence[int]]:
         """Its own units that streams join in series."""
-        length = self.chain * width.depth
-        return (range(first, first + length) for first in range(0, self.units(width), length))
+        return (range(first, first + self.chain) for first in range(0, self.units(width), self.chain))
 
     @abc.abstractmethod
     def steps(self, width: Width, count: Count) -> int: ...
@@ -182,7 +181,18 @@ class MatrixModel(EngineModel):
         self._shapes = functools.lru_cache(maxsize=1)(self._shapes_of)  # the same tile is tried at many widths
 
     def depth_cycles(self, width: Width) -> int:
-        return self._depth_cycles + width.depth - 1
+        return self._depth_cycles + (width.depth - 1).bit_length()
+
+    def chains(self, width: Width) -> Iterator[Sequence[int]]:
+        """The PCUs that share a sum add up their parts in a binary tree, whose root is the last of them."""
+        for root, distance in itertools.product(
+            range(width.depth - 1, self.units(width), width.depth), range(width.depth)
+        ):
+            way = [root - distance]
+            while distance:
+                distance &= distance - 1
+                way.append(root - distance)
+            yield way
 
     def wider(self, width: Width) -> Iterator[Width]:
         # A step or two more may be needed before the tile divides any better.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from ..expr import Ref
-from ..schedule import Control, Controller, Stage
+from ..schedule import Control, Controller, Kernel, Stage
 
 Child: TypeAlias = Stage | Controller
 
@@ -22,8 +22,9 @@ class Link:
 
 
 def links_of(controller: Controller) -> list[Link]:
-    """An inner loop's final states are a buffer of one slot."""
-    slots = {buffer.ref: buffer.slots for buffer in controller.buffers}
+    """An inner loop's final states are buffers too."""
+    states = (state for child in controller.body if isinstance(child, Controller) for state in child.states)
+    slots = {buffer.ref: buffer.slots for buffer in (*controller.buffers, *states)}
     producers = {ref: child for child in controller.body for ref in child.produces}
     return [
         Link(ref, producers[ref], child, slots.get(ref, 1))
@@ -35,6 +36,17 @@ def links_of(controller: Controller) -> list[Link]:
 
 def runs_in_turn(controller: Controller) -> bool:
     return controller.control is Control.SEQUENTIAL or len({stage.worker for stage in controller.stages}) == 1
+
+
+def inner_pipelines(top: Controller) -> list[Controller]:
+    """The loops directly in a pipelined outer one that are pipelines too."""
+    loops = (each for each in top.body if isinstance(each, Controller))
+    return [] if runs_in_turn(top) else [each for each in loops if not runs_in_turn(each)]
+
+
+def streaming_loops(kernel: Kernel) -> list[Controller]:
+    """In a `persistent` grid, an inner pipeline does not drain from one cell to the next."""
+    return inner_pipelines(kernel.top) if kernel.grid.is_persistent else []
 
 
 def name_of(node: Child) -> str:

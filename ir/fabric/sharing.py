@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from ..analysis.aliasing import places_in_memory
+from ..analysis.counts import runs_of
 from ..chip import Chip
 from ..errors import Refusal
 from ..program import Loop, SpatialKernel, all_steps
@@ -18,6 +19,8 @@ from .allocate import Allocator, Share
 from .allocation import units_of
 from .engines import ResidentCopyModel, places_of
 from .netlist import PLURALS, Kind, Unit
+
+_SLACK = 1 / 4  # of the launch that sharing the chip saves a nest: so much longer may it take, for want of units
 
 
 @dataclass(frozen=True)
@@ -43,12 +46,21 @@ def room_for(chip: Chip, kernel: SpatialKernel) -> Refusal | None:
     return Refusal(f"together they need {needed[kind]} {PLURALS[kind]}, and the chip has {available[kind]}")
 
 
-def share_out(kernel: SpatialKernel, chip: Chip, is_frugal: bool = False) -> Shares:
+def with_spare_units(kernel: SpatialKernel, chip: Chip) -> Iterator[Shares]:
+    """With no slack, if there is room for that, and if it is not the DRAM that takes most of the kernel's time."""
+    lean, runs = share_out(kernel, chip).nests, dict(runs_of([kernel]))
+    waiting = sum(runs[nest] * each.estimator.dram_cycles for nest, each in lean.items())
+    if 2 * waiting < sum(runs[nest] * each.cycles for nest, each in lean.items()):
+        shares = share_out(kernel, chip, slack=0)
+        yield from [shares] if all(shares.units[kind] <= count for kind, count in units_of(chip).items()) else []
+
+
+def share_out(kernel: SpatialKernel, chip: Chip, is_frugal: bool = False, slack: float = _SLACK) -> Shares:
     resident, held = frozenset(kernel.resident), dict(_held_loads(kernel, chip))
     nests = {}
     for nest in kernel.nests:
         own = resident.intersection((*nest.reads, *nest.writes))
-        nests[nest] = _share(nest, chip, is_frugal, own, tuple(each for each in nest.stages if each in held))
+        nests[nest] = _share(nest, chip, is_frugal, own, tuple(each for each in nest.stages if each in held), slack)
     ports: Counter[Tensor] = Counter()
     for allocation in (share.allocation for share in nests.values()):
         for stage, model in allocation.models.items():
@@ -99,5 +111,7 @@ def slots_of(kernel: SpatialKernel) -> dict[Tensor, int]:
 
 
 @functools.lru_cache(maxsize=256)  # `join` asks about each nest in many companies
-def _share(nest: Kernel, chip: Chip, is_frugal: bool, resident: frozenset[Tensor], held: tuple[Stage, ...]) -> Share:
-    return Allocator(nest, chip, is_frugal, resident, held).best(units_of(chip))
+def _share(
+    nest: Kernel, chip: Chip, is_frugal: bool, resident: frozenset[Tensor], held: tuple[Stage, ...], slack: float
+) -> Share:
+    return Allocator(nest, chip, is_frugal, resident, held, slack * chip.launch_cycles).best(units_of(chip))

@@ -277,12 +277,11 @@ class _Reader:
         return Range(self._index(index), self._count(tile), visited, interior, part and self._index(part), gap)
 
     def _buffer(self, tree: Node) -> Buffer:
-        typed, space, last = tree.children
+        typed, space, slots, *initial = tree.children
         ref = Ref(*self._typed(typed))
         self._refs[ref.name] = ref
-        if tree.data == "state":
-            return Buffer(ref, name_of(space), 1, self._constant(last), self._span(typed))
-        return Buffer(ref, name_of(space), self._count(last), None, self._span(typed))
+        count, first = self._count(slots) if slots else 1, self._constant(initial[0]) if initial else None
+        return Buffer(ref, name_of(space), count, first, self._span(typed))
 
     def _stage(self, tree: Node) -> Stage:
         engine, name, worker, units, word, *lines = tree.children

@@ -74,7 +74,8 @@ def format_grid(grid: Grid) -> str:
 
 
 def _program(program: Program) -> Iterator[str]:
-    yield f"hrir {2 if program.is_gradient else program.version}"
+    is_newer = program.is_gradient or any(each.needs_version_2 for each in program.kernels)
+    yield f"hrir {2 if is_newer else program.version}"
     target = f" target {_name(program.target)}" if program.target else ""
     yield f"program {_name(program.name)} after {_name(program.after)}{target}"
     if program.is_gradient:
@@ -188,7 +189,7 @@ def _buffer(buffer: Buffer) -> str:
     declared = f"{_name(ref.name)}: {ref.stored}{_subscript(ref.indices)} @{_name(buffer.space)}"
     if buffer.initial is None:
         return f"buffer {declared} * {buffer.slots}"
-    return f"state {declared} = {_constant(buffer.initial)}"
+    return f"state {declared}{f' * {buffer.slots}' * (buffer.slots > 1)} = {_constant(buffer.initial)}"
 
 
 def _stage(stage: Stage) -> Iterator[str]:

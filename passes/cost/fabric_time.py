@@ -7,7 +7,7 @@ from ...ir.fabric.allocation import units_of
 from ...ir.schedule import Kernel
 from ...ir.target import Target
 
-FABRIC_ERROR = 1.03  # as `MODEL_ERROR`, for this model against the emulator
+FABRIC_ERROR = 1.04  # as `MODEL_ERROR`, for this model against the emulator
 
 
 def fabric_seconds(kernel: Kernel, target: Target) -> float:

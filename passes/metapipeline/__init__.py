@@ -64,6 +64,9 @@ def _with_slots(kernel: Kernel, target: Target, given: int | None) -> tuple[Kern
     best = min(seconds, key=seconds.__getitem__)
     rejected |= dict.fromkeys(itertools.takewhile(best.__ne__, seconds), "fewer blocks would have room on a unit")
     decision = Decision(best, "it fits", None, Topic.SLOTS, None, kernel.name, (*rejected.items(),), is_remark=False)
+    if target.has_stage_workers and fitting[best].grid.is_persistent:
+        choice = "its inner pipeline goes on from one outer tile into the next"
+        return fitting[best], [decision, on_order(kernel.name, choice, "draining it in between would gain nothing")]
     return fitting[best], [decision]
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from ...ir.expr import Ref
+from ...ir.fabric.links import inner_pipelines
 from ...ir.schedule import Buffer, Control, Controller, Engine, Kernel, Stage
 from ...ir.target import Target
 
@@ -58,7 +59,23 @@ def overlapped(kernel: Kernel, target: Target, slots: int | None, spare: int = 0
         control = Control.PARALLEL if loop.control is Control.PARALLEL else Control.METAPIPE
         return dataclasses.replace(loop, control=control, buffers=tuple(map(deepened, loop.buffers)), body=body)
 
-    return kernel.rebuilt(overlap)
+    kernel = kernel.rebuilt(overlap)
+    return _streaming(kernel, state_slots=1 if slots else 2) if target.has_stage_workers else kernel
+
+
+def _streaming(kernel: Kernel, state_slots: int) -> Kernel:
+    """Inner pipelines go on into the next cell. With a second slot, a state starts afresh while its last is read."""
+    top, loops = kernel.top, inner_pipelines(kernel.top)
+    if top.control is not Control.PARALLEL or top.trips < 2 or not loops:
+        return kernel
+
+    def deepened(loop: Controller) -> Controller:
+        states = (dataclasses.replace(each, slots=state_slots) for each in loop.states)
+        return dataclasses.replace(loop, states=tuple(states))
+
+    body = tuple(deepened(each) if isinstance(each, Controller) and each in loops else each for each in top.body)
+    grid = dataclasses.replace(kernel.grid, is_persistent=True)
+    return dataclasses.replace(kernel, top=dataclasses.replace(top, body=body), grid=grid)
 
 
 def _depths(body: tuple[Stage | Controller, ...]) -> dict[Ref, int]:

@@ -6,7 +6,7 @@ after:   kernel:  parallel r by 8:  sequential c by 1024:  load a tile of x;  mo
 An axis that fits in one tile needs no loop, and its reductions stay exactly as they were written. Only when an axis
 is cut does `algebra` derive a fold for it, which is why the choice of tiles and the folds are made together.
 
-Tiles are chosen in `sizer.py`, by the search in `search.py` over the model in `cost/`.
+Tiles are chosen in `sizer.py`, by the search in `search/` over the model in `cost/`.
 """
 
 from __future__ import annotations

@@ -23,9 +23,9 @@ from ..metapipeline.workers import overlapped
 from .compensation import Lengths
 from .inlining import Formulas
 from .loops import LoopBuilder
-from .refinement import refined
 from .roles import Roles
 from .search import Allowed, Choice, candidates, descend
+from .search.refinement import refined
 from .siblings.partials import PartialLoopBuilder, partials_in
 from .skipping import skip_tiles
 from .stages import StageCutter

@@ -82,8 +82,7 @@ class Memory:
         openings = channels.gaps + np.add.reduceat(misses, channels.first_bank)
         opening_clocks = openings * self._opening_clocks
         busy_clocks = np.maximum(channels.data_clocks, opening_clocks + (dram.burst_clocks - self._opening_clocks))
-        if channels.queued_clocks is not None:
-            busy_clocks = np.maximum(busy_clocks, channels.queued_clocks[is_write])
+        busy_clocks = np.maximum(busy_clocks, channels.queued_write_clocks if is_write else channels.queued_read_clocks)
         end = np.maximum(start + busy_clocks, np.maximum.reduceat(bank_end, channels.first_bank))
         opened_rows = int(openings.sum())
         if is_write:
@@ -106,10 +105,7 @@ class Memory:
     def _cut(self, where: Block | Integers) -> list[Batch]:
         bursts = bursts_of(where, self._dram)
         count = -(-len(bursts) // self._batch_bursts)
-        return [
-            summarise(bursts[len(bursts) * index // count : len(bursts) * (index + 1) // count], self._dram)
-            for index in range(count)
-        ]
+        return summarise(bursts, count, self._dram) if count else []
 
     def _interrupt_reads(self, channels: ChannelLoads, now: float) -> tuple[Clocks, int]:
         """The clocks that each channel loses to writes that meet reads there, and the rows opened again for that.

@@ -6,7 +6,8 @@ a *gap*, while it closes one row and opens the next. All times here are in the m
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import itertools
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,8 +19,7 @@ from .bursts import Integers, starts_of_groups
 Clocks = NDArray[np.float64]
 
 
-@dataclass(frozen=True, eq=False)
-class BankLoads:
+class BankLoads(NamedTuple):
     """One element for each bank that a batch touches, in order of channel."""
 
     bank: Integers  # numbered through all the channels
@@ -33,8 +33,7 @@ class BankLoads:
     finish: Clocks  # the fraction of the batch that has been requested with the bank's last burst
 
 
-@dataclass(frozen=True, eq=False)
-class ChannelLoads:
+class ChannelLoads(NamedTuple):
     """One element for each channel that a batch touches."""
 
     channel: Integers
@@ -42,12 +41,14 @@ class ChannelLoads:
     final_bank: Integers  # the bank of its last burst
     data_clocks: Integers
     gaps: Integers
-    # Reading and writing, if only the banks within the queue's reach work together; None if that is no limit.
-    queued_clocks: tuple[Clocks, Clocks] | None
+    queued_read_clocks: Clocks  # if only the banks within the queue's reach work together; 0 if that is no limit
+    queued_write_clocks: Clocks
 
 
-@dataclass(frozen=True, eq=False)
-class Batch:
+Loads = TypeVar("Loads", BankLoads, ChannelLoads)
+
+
+class Batch(NamedTuple):
     """Bursts that an address generator requests together."""
 
     bursts: int
@@ -61,25 +62,31 @@ def shortest_gap_clocks(dram: Dram, is_write: bool) -> int:
     return recovery + dram.t_rp + dram.t_rcd
 
 
-def summarise(bursts: Integers, dram: Dram) -> Batch:
-    """Sort `bursts` into runs, as a controller that serves row hits first would, and add the runs up."""
+def summarise(bursts: Integers, count: int, dram: Dram) -> list[Batch]:
+    """Cut `bursts` into so many batches, sort each into runs as a controller would, and add the runs up.
+
+    All batches are done at once, as if each had channels of its own.
+    """
+    cuts = np.arange(count + 1) * len(bursts) // count
     # Neighbours within `interleave_bytes` share a row, so such a piece is located and sorted as one.
-    position = starts_of_groups(bursts // (dram.interleave_bytes // dram.burst_bytes))
-    end = _ends(position, len(bursts))
-    channel, bank, row = locate(bursts[position], dram)
+    start = starts_of_groups(bursts // (dram.interleave_bytes // dram.burst_bytes), also_at=cuts[:-1])
+    pieces, lengths = np.diff(start.searchsorted(cuts)), np.diff(cuts)
+    position, piece_bursts = start - cuts[:-1].repeat(pieces), _ends(start, len(bursts)) - start
+    channel, bank, row = locate(bursts[start], dram)
+    channel += (np.arange(count) * dram.channels).repeat(pieces)
     bank += channel * dram.banks
-    final_bank = np.empty(dram.channels, np.int64)
+    final_bank = np.empty(count * dram.channels, np.int64)
     final_bank[channel] = bank  # of repeated indices, the last is kept
 
     # A request meets in the queue those just before it and those just after it: two queues' worth in each channel.
-    reach = 2 * dram.read_queue_bursts * dram.channels
+    reach, all_banks = 2 * dram.read_queue_bursts * dram.channels, dram.channels * dram.banks
     is_ascending = bool((row[1:] >= row[:-1]).all())  # as a tile is, and then a quick sort by bank will do
-    narrow = bank.astype(np.min_scalar_type(dram.channels * dram.banks))
+    narrow = bank.astype(np.min_scalar_type(count * all_banks))
     order = narrow.argsort(kind="stable") if is_ascending else np.lexsort((row, position // reach, bank))
-    bank, row = bank[order], row[order]
-    piece_clocks = (end - position)[order] * dram.burst_clocks
+    bank, row, position, piece_bursts = bank[order], row[order], position[order], piece_bursts[order]
+    piece_clocks = piece_bursts * dram.burst_clocks
 
-    runs = starts_of_groups(row * (dram.channels * dram.banks) + bank)
+    runs = starts_of_groups(row * (count * all_banks) + bank)
     run_clocks = np.add.reduceat(piece_clocks, runs)
     gap_clocks = np.maximum(dram.t_ras + dram.t_rp - run_clocks, shortest_gap_clocks(dram, is_write=False))
     first_run = starts_of_groups(bank[runs])
@@ -91,20 +98,23 @@ def summarise(bursts: Integers, dram: Dram) -> Batch:
     banks_channel = bank[first_piece] // dram.banks
     first_bank = starts_of_groups(banks_channel)
     touched = banks_channel[first_bank]
+    batch = banks_channel // dram.channels
+    first_channel = (touched // dram.channels).searchsorted(np.arange(count + 1))
+    bank_cuts = np.append(first_bank, len(first_run))[first_channel]
     banks = BankLoads(
-        bank=bank[first_piece],
-        owner=touched.searchsorted(banks_channel),
+        bank=bank[first_piece] - batch * all_banks,
+        owner=np.arange(len(touched)).repeat(_ends(first_bank, len(batch)) - first_bank) - first_channel[batch],
         first_row=row[first_piece],
         last_row=row[runs[last_run]],
         data_clocks=np.add.reduceat(run_clocks, first_run),
         gaps=last_run - first_run,
         gap_clocks=np.add.reduceat(gap_clocks, first_run),
         last_gap_clocks=last_gap_clocks,
-        finish=np.maximum.reduceat(end[order], first_piece) / len(bursts),
+        finish=np.maximum.reduceat(position + piece_bursts, first_piece) / lengths[batch],
     )
-    queued_clocks = None
-    if len(runs) > len(first_run) and len(bursts) > reach:
-        sharing = _banks_in_reach(bank, position[order], len(bursts), reach, dram)
+    reading = writing = np.zeros(len(touched))
+    if len(runs) > len(first_run) and (longest := int(lengths.max())) > reach:
+        sharing = _banks_in_reach(bank, position, longest, reach, dram)
         write_gap_clocks = np.maximum(gap_clocks, shortest_gap_clocks(dram, is_write=True))
         write_gap_clocks[last_run] = 0
         data_clocks = np.add.reduceat(piece_clocks / sharing, runs)
@@ -112,16 +122,22 @@ def summarise(bursts: Integers, dram: Dram) -> Batch:
             np.add.reduceat(data_clocks + each / sharing[runs], first_run[first_bank])
             for each in (gap_clocks, write_gap_clocks)
         )
-        queued_clocks = (reading, writing)
     channels = ChannelLoads(
-        channel=touched,
-        first_bank=first_bank,
-        final_bank=final_bank[touched],
+        channel=touched % dram.channels,
+        first_bank=first_bank - bank_cuts[touched // dram.channels],
+        final_bank=final_bank[touched] % all_banks,
         data_clocks=np.add.reduceat(banks.data_clocks, first_bank),
         gaps=np.add.reduceat(banks.gaps, first_bank),
-        queued_clocks=queued_clocks,
+        queued_read_clocks=reading,
+        queued_write_clocks=writing,
     )
-    return Batch(len(bursts), banks, channels)
+    parts = _cut(banks, bank_cuts), _cut(channels, first_channel)
+    return [Batch(*each) for each in zip(lengths.tolist(), *parts, strict=True)]
+
+
+def _cut(loads: Loads, cuts: Integers) -> list[Loads]:
+    arrays: tuple[Any, ...] = loads
+    return [type(loads)(*[each[start:stop] for each in arrays]) for start, stop in itertools.pairwise(cuts.tolist())]
 
 
 def _banks_in_reach(bank: Integers, position: Integers, length: int, reach: int, dram: Dram) -> Integers:

@@ -28,11 +28,13 @@ def bursts_of(where: Block | Integers, dram: Dram) -> Integers:
     return _coalesce(np.asarray(where, np.int64).ravel() // dram.burst_bytes, dram.coalescing_window)
 
 
-def starts_of_groups(values: Integers) -> Integers:
+def starts_of_groups(values: Integers, also_at: Integers | None = None) -> Integers:
     """Where each stretch of equal values begins."""
     is_start = np.empty(len(values), bool)
     is_start[:1] = True
     np.not_equal(values[1:], values[:-1], out=is_start[1:])
+    if also_at is not None:
+        is_start[also_at] = True
     return is_start.nonzero()[0]
 
 

@@ -12,7 +12,7 @@ from ....ir.fabric.allocation import Allocation, units_of
 from ....ir.fabric.dealing import Cells
 from ....ir.fabric.links import runs_in_turn
 from ....ir.fabric.netlist import Kind, Netlist, Unit
-from ....ir.fabric.sharing import Shares, prefix_of, share_out
+from ....ir.fabric.sharing import Shares, prefix_of, share_out, with_spare_units
 from ....ir.program import Launch, SpatialKernel, nests_of
 from ....ir.schedule import Controller, Kernel, Stage
 from ....ir.types import Tensor
@@ -92,8 +92,9 @@ def _attempts_alone(kernel: Kernel, chip: Chip) -> Iterator[Shares]:
 
 
 def _attempts_together(kernel: SpatialKernel, chip: Chip) -> Iterator[Shares]:
-    """The nests have no more than they need, so the second attempt only spreads them out."""
-    return (share_out(kernel, chip, is_frugal) for is_frugal in (False, False, True))
+    """Once the nests have no more than they need, a further attempt only spreads them out."""
+    yield from with_spare_units(kernel, chip)
+    yield from (share_out(kernel, chip, is_frugal) for is_frugal in (False, False, True))
 
 
 def _require_owned_states(kernel: Kernel) -> None:

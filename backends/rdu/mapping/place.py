@@ -1,4 +1,4 @@
-"""Give every unit a place on the chip, in one pass and without annealing.
+"""Give every unit a place on the chip, without annealing.
 
 PCUs go first, since their arrays and chains have the most structure: the chip is halved again and again, and so is
 the list of PCUs. Then each PMU and address generator takes the free place nearest to the units that it talks to.
@@ -24,7 +24,7 @@ _Block = list[list[Unit]]  # PCUs that are placed together, row by row: an array
 # What counts against a place, beside the links that it adds to the unit's nets. All are in links.
 _FARTHEST_HOP_COST = 0.05  # for each hop to the far end of a net, which sets its latency
 _EDGE_HOP_COST = 0.3  # for each hop to the chip's edge, where an address generator will be
-_SHARED_LINE_COST = 0.5  # for each such unit in the same row or column, whose streams will want the same links
+_SHARED_LINE_COST = 0.5  # for each such unit in the same row or column, whose streams reach this far
 
 
 def place(netlist: Netlist, chip: Chip, room: int = 1) -> dict[Unit, Place] | Refusal:
@@ -159,20 +159,37 @@ def _place_near_partners(
 
     rows, columns = np.array(sites, dtype=np.int32).reshape(-1, 2).T
     hops_to_edge = np.minimum(columns, chip.grid.columns - 1 - columns)
-    crowding = np.zeros(len(sites))
-    for unit, nets in nets_of.items():
-        cost = crowding.copy()
-        for net in nets:
+    crowding, taken = np.zeros(len(sites)), np.zeros(len(sites))
+    claims: dict[Unit, tuple[int, NDArray[np.bool_]]] = {}  # the site of each, and those that it crowds
+
+    def has_later_partner(unit: Unit) -> bool:
+        return any(other.kind is kind and order[other] > order[unit] for net in nets_of[unit] for other in net.units)
+
+    # One that is placed before another that it talks to, as a resident tensor may be, chooses again when all are there.
+    order = {unit: number for number, unit in enumerate(nets_of)}
+    again = dict.fromkeys(filter(has_later_partner, nets_of))
+    for unit in (*nets_of, *again):
+        if unit in claims:
+            del places[unit]
+            taken[claims[unit][0]] = 0
+            crowding -= _SHARED_LINE_COST * claims[unit][1]
+        cost, reach = crowding + taken, np.zeros(len(sites))
+        for net in nets_of[unit]:
             if partners := [places[other] for other in net.units if other in places]:
                 hops = _hops_between(partners, rows, columns)
                 # A tree can be joined anywhere, so only its nearest unit costs links.
-                cost += hops.min(axis=0) + _FARTHEST_HOP_COST * hops.max(axis=0)
+                cost += hops.min(axis=0) + _FARTHEST_HOP_COST * (farthest := hops.max(axis=0))
+                reach = np.maximum(reach, farthest)
             if kind is Kind.PMU and any(other.kind is Kind.ADDRESS_GENERATOR for other in net.units):
                 cost += _EDGE_HOP_COST * hops_to_edge
+                reach[:] = np.inf
         best = int(cost.argmin())
         row, column = places[unit] = sites[best]
-        crowding += _SHARED_LINE_COST * ((rows == row) | (columns == column))
-        crowding[best] = np.inf
+        is_in_reach = np.abs(rows - row) + np.abs(columns - column) <= reach[best]
+        crowded = is_in_reach & ((rows == row) | (columns == column))
+        claims |= {unit: (best, crowded)} if unit in again else {}
+        crowding += _SHARED_LINE_COST * crowded
+        taken[best] = np.inf
 
 
 def _hops_between(partners: list[Place], rows: NDArray[np.int32], columns: NDArray[np.int32]) -> NDArray[np.int32]:

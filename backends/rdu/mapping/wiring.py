@@ -52,7 +52,7 @@ class Wiring:
             own = functools.partial(self._units_of, stage, copy)
             self._units.update(dict.fromkeys(own(range(model.units(width)))))
             self._units.update({unit: None for place in places_of(stage) for unit in self._homes.get(place.tensor, ())})
-            for chain in model.chains(width):
+            for chain in (each for each in model.chains(width) if len(each) > 1):
                 pairs = itertools.pairwise(own(chain))
                 routes["along"].append([net for source, sink in pairs for net in self._connect((source,), (sink,))])
 

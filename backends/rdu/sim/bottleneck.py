@@ -43,9 +43,9 @@ def _short_of(stage: Stage, nest: Mapped, configuration: Configuration, chip: Ch
     )
     if stage.units:
         return None
-    if allocation.step_cycles(stage) > 1:
-        return "banks" if chip.pmu.banks <= chip.network.link_words else "wider streams"
-    if not (wider := [*allocation.widened(stage)]):
+    if allocation.parts.step_cycles[stage] > 1:
+        return "banks" if chip.pmu.banks <= chip.network.link_words else "stream width"
+    if not (wider := [each for each, _ in allocation.widened(stage)]):
         return "larger tiles"
     lacking = [
         {kind for kind in Kind if used[kind] + nest.copies * (each.units[kind] - allocation.units[kind]) > total[kind]}

@@ -46,6 +46,12 @@ class Frame:
             refs[buffer.ref] = self._slots[slot]
         return here
 
+    def hand_over(self) -> None:
+        """Leaves its final states where the stages after it will read them."""
+        for ref, final in self.states.items():
+            if ref in self._outside.refs:
+                self._outside.refs[ref].array[...] = final.array
+
     def _tiles_of_cell(self, cell: int) -> tuple[int, ...]:
         tiles = []
         for each in reversed(self._controller.ranges):

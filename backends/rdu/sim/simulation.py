@@ -10,26 +10,25 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import simpy
 
 from ....ir.analysis.counts import received_bytes
-from ....ir.fabric.links import Child, links_of, runs_in_turn
+from ....ir.fabric.links import Child, links_of, runs_in_turn, streaming_loops
 from ....ir.schedule import Controller, Engine, Stage, Store
 from ....ir.types import Tensor
 from ...evaluator import Array
 from ...reference.tiles import Point
 from ..mapping import Mapped
-from .control import Counter, Traced
+from .control import Counter, Ports, Traced, taken, wired
 from .critical_path import START, Cause, Path, as_filling, extended, joined, latest
 from .firing import Firings, on_links
 from .frame import Frame
 from .machine import Counted, Machine, Setting, Tally
 
 Gates = Mapping[Tensor, Sequence[simpy.Event]]  # what other nests must have done before a copy may touch each tensor
-Ports = list[tuple[Counter, Counter]]  # the tokens and the credits of some buffers
 
 _COMPUTING = (Engine.MATRIX, Engine.VECTOR)
 _NOTHING = contextlib.nullcontext()
@@ -65,6 +64,7 @@ class NestOnChip:
         self.gates: Gates = {}
         kernel, setting = mapped.kernel, machine.setting
         self.links = {each: links_of(each) for each in kernel.controllers if not runs_in_turn(each)}
+        self.streaming = streaming_loops(kernel)
         stages = ((node, around) for node, around in kernel.walk() if isinstance(node, Stage))
         self.firings = {stage: Firings(stage, around, mapped, machine) for stage, around in stages}
         sharing = collections.Counter(stage.worker for stage in self.firings)
@@ -125,52 +125,85 @@ class _Pipeline:
                 for child in controller.body:
                     path = yield from self._pass_gates(child, path)
                     path = yield from self._fire(child, frame, trip, tiles, path)
-        for ref, final in frame.states.items():
-            if ref in outside.refs:
-                outside.refs[ref].array[...] = final.array
+        frame.hand_over()
         self._nest.tally[controller, "busy"] += int(self._clock.now - start)
         self._nest.tally[controller, "firings"] += frame.trips
         return path
 
     def _overlapped(self, controller: Controller, frame: Frame, path: Path) -> Traced:
-        clock, processes = self._clock, []
-        links = {
-            each: (Counter(clock, each, False), Counter(clock, each, True)) for each in self._nest.links[controller]
-        }
-        counters = [counter for pair in links.values() for counter in pair]
-        self._machine.counters.update(dict.fromkeys(counters))
-        for child in controller.body:
-            inputs = [pair for link, pair in links.items() if link.consumer is child]
-            outputs = [pair for link, pair in links.items() if link.producer is child]
-            processes.append(clock.process(self._drive(child, frame, inputs, outputs, path)))
-        yield clock.all_of(processes)
-        for counter in counters:
-            del self._machine.counters[counter]
+        with self._wired(controller) as ports:
+            drivers = (self._stream if child in self._nest.streaming else self._drive for child in controller.body)
+            pairs = zip(drivers, controller.body, strict=True)
+            processes = [self._clock.process(drive(child, frame, ports[child], path)) for drive, child in pairs]
+            yield self._clock.all_of(processes)
         return latest(map(path_of, processes))
 
-    def _drive(self, child: Child, frame: Frame, inputs: Ports, outputs: Ports, path: Path) -> Traced:
+    @contextlib.contextmanager
+    def _wired(self, controller: Controller) -> Iterator[dict[Child, Ports]]:
+        ports, counters = wired(self._clock, controller.body, self._nest.links[controller])
+        self._machine.counters.update(dict.fromkeys(counters))
+        yield ports
+        for counter in counters:
+            del self._machine.counters[counter]
+
+    def _drive(self, child: Child, frame: Frame, ports: Ports, path: Path) -> Traced:
         """A first tile that goes on by a token fills the pipeline, and a last one that came by a token drains it."""
         clock, tally = self._clock, self._nest.tally
-        awaited = [*((tokens, "starved") for tokens, _ in inputs), *((credits, "blocked") for _, credits in outputs)]
+        awaited = [*ports.tokens_in, *ports.credits_in]
         is_free = isinstance(child, Stage) and child.worker not in self._workers
         first, last = (0, frame.trips - 1) if is_free and frame.trips > 1 else (None, None)
         for trip, tiles in frame.iterations():
             last_wait = None
-            for counter, state in awaited:
+            for counter in awaited:
                 if arrival := counter.take():
                     start, theirs = clock.now, (yield arrival)
                     if clock.now > start:
-                        path, last_wait = theirs, state
-                        tally[child, state] += int(clock.now - start)
+                        path, last_wait = theirs, "blocked" if counter.has_credits else "starved"
+                        tally[child, last_wait] += int(clock.now - start)
             before = (yield from self._pass_gates(child, path)) if self._nest.gates else path
             path = yield from self._fire(child, frame, trip, tiles, before)
             if trip == last and last_wait == "starved":
                 path = as_filling(before, path)
-            for _, credits in inputs:
-                credits.give(path)
-            for tokens, _ in outputs:
-                tokens.give(as_filling(before, path) if trip == first else path)
+            ports.pass_on(path, as_filling(before, path) if trip == first else path)
         return path
+
+    def _stream(self, loop: Child, frame: Frame, ports: Ports, path: Path) -> Traced:
+        """An inner loop that does not drain: each of its stages goes on into the next run as it ends this one."""
+        assert isinstance(loop, Controller)
+        clock, tally = self._clock, self._nest.tally
+        ended: simpy.Event = clock.timeout(0, path)
+        stages = dict.fromkeys(loop.body, ended)
+        updaters = {ref: child for child in loop.body for ref in child.produces}
+
+        def credits_of(child: Child | None) -> list[Counter]:
+            """A stage must not start its state afresh until the final one has been read."""
+            return [each for each in ports.credits_in if updaters.get(each.link.ref) is child]
+
+        def stage_run(child: Child, inner: Frame, earlier: simpy.Event, path: Path) -> Traced:
+            path, start = latest([path, (yield earlier)]), clock.now
+            path = yield from taken(credits_of(child), path)
+            tally[child, "blocked"] += int(clock.now - start)
+            return (yield from self._drive(child, inner, own[child], path))
+
+        def end_of_run(inner: Frame, processes: list[simpy.Event], earlier: simpy.Event, start: int) -> Traced:
+            free = sum(before := (yield earlier))
+            yield clock.all_of(processes)
+            path = yield from taken(credits_of(None), latest([before, *map(path_of, processes)]))
+            inner.hand_over()
+            ports.pass_on(path, path)
+            tally[loop, "starved"] += max(start - free, 0)
+            tally[loop, "busy"] += int(clock.now) - max(start, free)
+            tally[loop, "firings"] += inner.trips
+            return path
+
+        with self._wired(loop) as own:
+            for trip, tiles in frame.iterations():
+                path = yield from taken(ports.tokens_in, path)
+                inner = Frame(loop, frame.point(trip, tiles), self._nest.computed, None)
+                stages = {each: clock.process(stage_run(each, inner, stages[each], path)) for each in loop.body}
+                ended = clock.process(end_of_run(inner, [*stages.values()], ended, int(clock.now)))
+                path = latest((yield clock.any_of(stages.values())).values())
+            return latest([path, (yield ended)])
 
     def _pass_gates(self, child: Child, path: Path) -> Traced:
         """A load waits for the nest that makes its tensor, and a store for those that still read the one before."""

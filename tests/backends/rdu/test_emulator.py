@@ -5,7 +5,8 @@ import itertools
 
 import headrace as hr
 import pytest
-from headrace.backends.rdu.sim import control, sampling
+from headrace.backends.rdu.sim import sampling, simulation
+from headrace.ir.fabric.links import links_of
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from programs import programs
@@ -48,20 +49,15 @@ def test_examples_give_the_meaning_in_the_same_cycles_every_time(name, options):
 
 def test_a_producer_that_ignores_its_credits_overwrites_tiles_in_use(monkeypatch):
     assert hr.jit(hr.parse(STRIPS), "rdu").profile(check=True).error < 2e-4
-    counters = control.Link.counters
-    monkeypatch.setattr(
-        control.Link, "counters", lambda link, clock: counters(dataclasses.replace(link, slots=99), clock)
-    )
+    monkeypatch.setattr(simulation, "links_of", lambda loop: [dataclasses.replace(e, slots=99) for e in links_of(loop)])
     assert hr.jit(hr.parse(STRIPS), "rdu").profile(check=True).error > 0.5
 
 
 def test_a_deadlock_says_who_waits_for_whom(monkeypatch):
-    counters = control.Link.counters
+    def without_credits(loop):
+        return [dataclasses.replace(each, slots=0) if each.ref.name == "block" else each for each in links_of(loop)]
 
-    def without_credits(link, clock):
-        return counters(dataclasses.replace(link, slots=0) if link.ref.name == "block" else link, clock)
-
-    monkeypatch.setattr(control.Link, "counters", without_credits)
+    monkeypatch.setattr(simulation, "links_of", without_credits)
     with pytest.raises(hr.Error, match="deadlocked") as caught:
         timed(STRIPS)
     assert "'multiply' waits for 'store_c' to free a slot of 'block'" in str(caught.value)
@@ -235,7 +231,11 @@ def test_a_sample_of_the_iterations_gives_the_cycles_of_them_all(name, sizes, ti
 
 def test_energy_is_mostly_dram_for_a_copy():
     report = timed("axis n = 100_000\ndef f(x: f32[n]) -> f32[n]:\n    return x\n")
-    assert report.energy_joules == pytest.approx(200_000 * (640 + 2 * 5) * 1e-12, rel=0.01)
+    (kernel,) = report.kernels
+    openings = (1 - kernel.row_hit_rate) * report.transferred_bytes / 64
+    picojoules = {"compute": 0, "sram": 200_000 * 2 * 5, "dram": 200_000 * 640, "dram_rows": openings * 9840}
+    assert report.energy_breakdown == pytest.approx({k: each * 1e-12 for k, each in picojoules.items()}, rel=0.01)
+    assert openings >= 800_000 / 8192 and report.energy_joules == sum(report.energy_breakdown.values())
 
 
 def test_only_its_owner_may_read_a_state():

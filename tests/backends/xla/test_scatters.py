@@ -118,8 +118,14 @@ def test_and_so_they_do_without_copies_when_all_arrive_at_once(tokens, width, ti
 
 @pytest.mark.parametrize("formula", [by("add"), OTHERS["positions from floats"], OTHERS["computed updates"]])
 def test_a_census_keeps_the_meaning(formula, layout, monkeypatch):
-    costs = iter([9.0, 1.0, 1.0, 1.0] * 9)  # without a census, and of its three nests
-    monkeypatch.setattr(scatters, "estimate", lambda *_: Estimate(False, next(costs)))
+    def cost(nest, target):
+        waits = nest.scatter and nest.writes[0].dtype.is_float and "among" not in map(op_of, nest.scatter.positions)
+        return Estimate(falls_back=False, seconds=9 if waits else 1)
+
+    def op_of(position):
+        return getattr(position, "op", None)
+
+    monkeypatch.setattr(scatters, "estimate", cost)
     monkeypatch.setattr(privatisation, "MODEL_ERROR", math.inf)
     arrays = draw_inputs(program := graph(scatter(formula, tokens=600)))
     schedule = scheduled(program, HOPPER)

@@ -8,15 +8,16 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from ...ir.schedule import Kernel
-from ...ir.target import Target
-from ...ir.types import Axis
-from ..cost.fabric_time import FABRIC_ERROR, fabric_seconds
-from ..cost.kernel_time import MODEL_ERROR, Tiles
-from ..cost.roofline import floor_of
-from .search import Choice, descend
+from ....ir.schedule import Kernel
+from ....ir.target import Target
+from ....ir.types import Axis
+from ...cost.fabric_time import FABRIC_ERROR, fabric_seconds
+from ...cost.kernel_time import MODEL_ERROR, Tiles
+from ...cost.roofline import floor_of
+from . import Choice, descend
 
 Point = tuple[int, ...]  # the place of each axis's tile among those that are allowed
 
@@ -46,10 +47,12 @@ def refined(choice: Choice, swept: Iterable[Axis], kernel_for: Callable[[Tiles],
         return choice
     whole = [with_whole(axis) for axis in swept if choice.tiles[axis] != sizes[axis][-1]]
     while True:
-        nearby = min(filter(fits, [*_neighbours(best, sizes), *whole]), key=seconds, default=best)
-        if FABRIC_ERROR * seconds(nearby) >= seconds(best):
+        nearby = [each for each in (*_neighbours(best, sizes), *whole) if fits(each)]
+        if not (better := [each for each in nearby if FABRIC_ERROR * seconds(each) < seconds(best)]):
             return dataclasses.replace(choice, tiles=tiles_at(best), finer_seconds=lambda each: seconds(point_of(each)))
-        best = nearby
+        # Of those that the model cannot tell apart, the largest tiles fire least often.
+        alike = (each for each in better if seconds(each) <= FABRIC_ERROR * min(map(seconds, better)))
+        best = max(alike, key=lambda each: math.prod(tiles_at(each).values()))
 
 
 def _neighbours(point: Point, sizes: Mapping[Axis, list[int]]) -> Iterator[Point]:

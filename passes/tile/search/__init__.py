@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ...ir.decisions import Decision, Topic
-from ...ir.graph import Nest
-from ...ir.target import Role, TileRule
-from ...ir.types import Axis
-from ..cost.kernel_time import Model, Tiles
+from ....ir.decisions import Decision, Topic
+from ....ir.graph import Nest
+from ....ir.target import Role, TileRule
+from ....ir.types import Axis
+from ...cost.kernel_time import Model, Tiles
 
 
 class Allowed(NamedTuple):
