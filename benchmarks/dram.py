@@ -52,7 +52,7 @@ def run_model(chip: Chip, streams: Sequence[Stream]) -> Rates:
 
 def run_yardstick(chip: Chip, streams: Sequence[Stream]) -> Rates:
     """Drive the yardstick with one burst from each stream in turn."""
-    traces = [np.concatenate([bursts_of(where, chip.dram) for where in stream.transfers]) for stream in streams]
+    traces = [np.concatenate([bursts_of(where, chip.dram).each() for where in stream.transfers]) for stream in streams]
     is_write = np.repeat([stream.is_write for stream in streams], [len(trace) for trace in traces])
     order = np.argsort(np.concatenate([np.arange(len(trace)) for trace in traces]), kind="stable")
     timing = time_bursts(np.concatenate(traces)[order], is_write[order], chip.dram)

@@ -1,24 +1,40 @@
 """The emulator beside published figures, and its own speed: `python benchmarks/rdu.py [PART ...]`.
 
-The parts are cycles, lstm, speed, llama, sockets and sampling. Cycles are the same on every machine. Timing a command
-needs a Unix.
+The parts are cycles, masks, lstm, tiles, speed, llama, sockets and sampling. A folder that holds another version, as
+`git archive` gives it, is timed beside this one. Cycles are the same on every machine. Timing a command needs a Unix.
 """
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import math
 import os
 import re
 import subprocess
 import sys
+import tempfile
 import time
+from collections.abc import Iterator, Sequence
 from importlib import resources
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import headrace as hr
+import numpy as np
 
 LARGE = {"batch": 4, "head": 16, "seq": 4096, "dim": 128}
 CHIPS = ("plasticine", "sn40l")
+COMPARE_LLAMA = [
+    "compare",
+    "llama",
+    "--backend=rdu",
+    "--chip=sn40l",
+    "--timing-only",
+    "--donate=keys",
+    "--donate=values",
+]
 LSTMS = {  # by the size of the state: the steps, `hu`, `ru`, and the µs that Zhao, Zhang and Olukotun give
     256: (150, 6, 4, 41.9),
     512: (25, 4, 8, 13.9),
@@ -54,6 +70,32 @@ def cycles() -> None:
         print(f"attention {entry}: metapipelining gains {gain:.2f}")
 
 
+def masks() -> None:
+    for chip, length in itertools.product(CHIPS, (4096, 6000)):
+        causal, full = (
+            timed("attention", e, chip=chip, sizes=LARGE | {"seq": length}).cycles for e in ("causal", "full")
+        )
+        print(f"{chip}, {length:,} tokens: causal {causal:,} cycles, full {full:,}, {causal / full:.2f}")
+
+
+def tiles() -> None:
+    """The default beside the best of a sweep over each axis's largest powers of two. This part takes minutes."""
+    files = resources.files("headrace.examples").iterdir()
+    for name, chip in itertools.product(sorted(each.name[:-3] for each in files if each.name.endswith(".hr")), CHIPS):
+        if name != "llama":
+            best = min(swept_cycles(name, chip))
+            print(f"{name} on {chip}: {timed(name, chip=chip).cycles / best:.2f} of the best, {best:,} cycles")
+
+
+def swept_cycles(name: str, chip: str) -> Iterator[int]:
+    axes = {axis.name: axis.size for axis in hr.load(name).elaborate({}).axes if axis.size > 1}
+    each_axis = {1: 12, 2: 6, 3: 5}.get(len(axes), 4)
+    powers = ([2**power for power in range((size - 1).bit_length() + 1)][-each_axis:] for size in axes.values())
+    for sizes in itertools.product(*powers):
+        with contextlib.suppress(hr.Error):  # too large for the chip
+            yield timed(name, chip=chip, tile=dict(zip(axes, sizes, strict=True))).cycles
+
+
 def pinned_lstm(hidden: int, steps: int, hu: int, ru: int) -> tuple[Any, Any]:
     """The example and its chip at another size. The largest weights would not fit the published PMUs."""
     folder = resources.files("headrace.examples")
@@ -77,23 +119,46 @@ def lstm() -> None:
         print(f"| {hidden:,} | {steps} | {hu}, {ru} | {ours:.1f} | {published} | {ours / published - 1:+.1%} |")
 
 
-def command(*arguments: str) -> str:
+def measured(arguments: Sequence[str], folder: str | None = None) -> tuple[float, int]:
+    """The seconds of a command and its peak bytes. A package named `headrace` in that folder takes this one's place."""
     start = time.perf_counter()
-    child = subprocess.Popen([sys.executable, "-m", "headrace", *arguments], stdout=subprocess.DEVNULL)
+    child = subprocess.Popen([sys.executable, "-m", "headrace", *arguments], stdout=subprocess.DEVNULL, cwd=folder)
     _, status, usage = os.wait4(child.pid, 0)
     if status:
         raise SystemExit(f"headrace {' '.join(arguments)} failed")
-    peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return f"{time.perf_counter() - start:.1f} s, {peak_bytes / 1e9:.2f} GB"
+    return time.perf_counter() - start, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def command(*arguments: str) -> str:
+    seconds, peak_bytes = measured(arguments)
+    return f"{seconds:.1f} s, {peak_bytes / 1e9:.2f} GB"
+
+
+def large_attention(chip: str, entry: str) -> list[str]:
+    sizes = [f"--size={axis}={size}" for axis, size in LARGE.items()]
+    return ["run", "attention", "--entry", entry, "--backend", "rdu", "--chip", chip, "--timing-only", *sizes]
+
+
+def beside(version: Path, rounds: int = 9) -> None:
+    """Medians. The two take turns, so that a busy machine slows both, and keep their bytecode as installed ones do."""
+    commands = {f"large causal attention on {chip}": large_attention(chip, "causal") for chip in CHIPS}
+    with tempfile.TemporaryDirectory() as links, mock.patch.dict(os.environ):
+        os.environ |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(Path(links, "bytecode"))}
+        Path(links, "headrace").symlink_to(version.resolve())
+        for name, arguments in (commands | {"compare llama": COMPARE_LLAMA}).items():
+            runs = [[measured(arguments, folder) for folder in (links, None)] for _ in range(rounds)]
+            (theirs, their_bytes), (ours, our_bytes) = np.median(runs, axis=0)
+            print(
+                f"{name}: {ours:.2f} s against {theirs:.2f}, {theirs / ours:.2f} times sooner; "
+                f"{our_bytes / 1e6:.0f} MB against {their_bytes / 1e6:.0f}"
+            )
 
 
 def speed() -> None:
     print(f"headrace compare attention, on {os.cpu_count()} cores: {command('compare', 'attention')}")
-    sizes = [flag for axis, size in LARGE.items() for flag in ("--size", f"{axis}={size}")]
     for chip in CHIPS:
         for entry in ("full", "causal"):
-            flags = ["--entry", entry, "--backend", "rdu", "--chip", chip, "--timing-only", *sizes]
-            print(f"large attention {entry} on {chip}, timing only: {command('run', 'attention', *flags)}")
+            print(f"large attention {entry} on {chip}, timing only: {command(*large_attention(chip, entry))}")
 
 
 def sampling() -> None:
@@ -108,8 +173,7 @@ def sampling() -> None:
 def llama() -> None:
     """One token at the 8B sizes, on one SN40L."""
     caches, matrices = ("keys", "values"), ("wq", "wk", "wv", "wo", "gate", "up", "down", "classifier")
-    flags = ["--backend", "rdu", "--chip", "sn40l", "--timing-only", *(f"--donate={name}" for name in caches)]
-    print(f"headrace compare llama: {command('compare', 'llama', *flags)}")
+    print(f"headrace compare llama: {command(*COMPARE_LLAMA)}")
     peak = hr.load_chip("sn40l").dram.peak_bytes_per_second
     rows = hr.compare(hr.load("llama"), "rdu", chip="sn40l", donate=caches, timing_only=True)
     narrow = timed("llama", chip="sn40l", donate=caches, types=dict.fromkeys(matrices, "f8e4m3"))
@@ -154,6 +218,6 @@ def sockets() -> None:
 
 
 if __name__ == "__main__":
-    parts = {"cycles": cycles, "lstm": lstm, "speed": speed, "llama": llama, "sockets": sockets, "sampling": sampling}
+    parts = {each.__name__: each for each in (cycles, masks, lstm, tiles, speed, llama, sockets, sampling)}
     for part in sys.argv[1:] or parts:
-        parts[part]()
+        parts[part]() if part in parts else beside(Path(part))

@@ -8,6 +8,7 @@ import functools
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from ..backends import get_backend
 from ..backends.protocol import Differentiable, Executable
@@ -18,7 +19,9 @@ from ..ir.program import Loop, Program
 from ..ir.target import Target
 from ..passes import PASS_NAMES, run_passes
 from ..passes.pipeline import unaffected
-from .pullbacks import Pullbacks
+
+if TYPE_CHECKING:
+    from .pullbacks import Pullbacks
 
 
 @dataclass
@@ -39,6 +42,8 @@ class Compilation:
 
     @functools.cached_property
     def pullback(self) -> Pullbacks:
+        from .pullbacks import Pullbacks  # a command that differentiates nothing need not wait for it
+
         target = get_backend(self.backend).target(self.options)
         return Pullbacks(self.first, target, self.options, functools.partial(_executable, self.backend))
 

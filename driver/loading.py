@@ -14,7 +14,6 @@ from .. import dsl, examples
 from ..dsl import Module, Parameter
 from ..ir.errors import Error, Source, Span, did_you_mean
 from ..ir.program import Program
-from ..ir.text.parser import parse_program
 from ..ir.text.source import normal_name, on_disk
 
 _IR_HEADER = re.compile(r"hrir\s+\d")
@@ -119,6 +118,8 @@ def _parse_source(source: Source, entry: str | None) -> Loaded:
         raise Error(f"entry must be the name of a function, not {entry!r}")
     if not _is_ir(source):
         return dsl.parse(source, entry, kind=WrittenProgram)
+    from ..ir.text.parser import parse_program  # only saved IR needs it
+
     program = parse_program(source)
     saved = SavedProgram(program, program.span or Span(source, 1, 1))
     if entry is not None and normal_name(entry) != program.name:

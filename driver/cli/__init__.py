@@ -1,5 +1,6 @@
 """The `headrace` command. Each command imports the compiler for itself, so that `--help` need not wait for it."""
 
+import atexit
 import contextlib
 import dataclasses
 import gc
@@ -18,7 +19,7 @@ from . import flags
 from .streams import FAILED, guarded_streams
 from .watchdog import exiting_on_interrupt
 
-_OBJECTS_BETWEEN_COLLECTIONS = 20_000  # at Python's own 700, a short command spends a tenth of its time collecting
+_GC_THRESHOLDS = (20_000, 50)  # at Python's own, a short command spends a tenth of its time collecting
 
 app = typer.Typer(
     help="Compiles parallel patterns into fused, tiled and metapipelined kernels. Try: headrace compare attention",
@@ -31,7 +32,8 @@ app = typer.Typer(
 
 
 def main() -> None:
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    gc.set_threshold(*_GC_THRESHOLDS)
+    atexit.register(gc.freeze)  # spares the exit a last search of every object
     with guarded_streams():
         app(prog_name="headrace")
 

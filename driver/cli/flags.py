@@ -101,13 +101,15 @@ class Common:
     passes: Annotated[str | None, _flag("--passes", "A,B,C", "The whole pipeline, with a plug-in's passes.")] = None
 
     def load(self) -> "Loaded":
-        from ..gradients import grad  # not at the top, which `--help` waits for
-        from ..loading import load
+        from ..loading import load  # not at the top, which `--help` waits for
 
         if self.wrt and not self.grad:
             raise typer.BadParameter("it chooses among gradients; add --grad", param_hint="--wrt")
-        loaded = load(self.file, self.entry)
-        return grad(loaded, _names(self.wrt) or None) if self.grad else loaded
+        if not self.grad:
+            return load(self.file, self.entry)
+        from ..gradients import grad
+
+        return grad(load(self.file, self.entry), _names(self.wrt) or None)
 
     def options(self) -> dict[str, Any]:
         """The keyword arguments for `jit` or `compare`."""

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Iterator
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from ..output.terminal import printable
 
@@ -30,6 +29,8 @@ class _Bar:
     """For a terminal: one line that is redrawn, and wiped at the end."""
 
     def __init__(self) -> None:
+        from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
         self._due = time.monotonic() + _SECONDS_BEFORE_BAR
         columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
         self._progress = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)

@@ -221,7 +221,7 @@ def _repeats(work: Work, listed: Collection[Index]) -> Any:
         if each.index in listed:
             number = np.arange(each.trips).reshape(-1, *[1] * len(firsts))
             firsts[each.index] = np.minimum(number * each.tile, size - each.extent), each
-            ends = [np.clip(end, number, number + 1) for end in ends]
+            ends = [np.minimum(np.maximum(end, number), number + 1) for end in ends]
         if each.index in work.indices:
             ends = [np.minimum(end * each.tile, size) for end in ends]
         start, pause, resume, stop = ends

@@ -27,7 +27,7 @@ FIELDS = {
         "flops",
     ),
     *("temporary_bytes", "seconds", "compile_seconds", "cycles", "energy_joules", "error", "kernels"),
-    *("devices", "collectives"),
+    *("devices", "collectives", "transferred_bytes", "area_mm2", "energy_breakdown"),
 }
 
 

@@ -69,20 +69,20 @@ class Memory:
         """The cycle at which the last data of `batch` has moved. `now_cycle` must not fall from call to call."""
         dram, banks, channels = self._dram, batch.banks, batch.channels
         now = now_cycle / self._cycles_a_clock
-        gap_clocks, last_gap_clocks = banks.gap_clocks, banks.last_gap_clocks
+        bank_clocks, last_gap_clocks, least_clocks = banks.read_clocks, banks.last_gap_clocks, channels.read_clocks
         if is_write:
-            gap_clocks = np.maximum(gap_clocks, banks.gaps * self._write_gap_clocks)
-            last_gap_clocks = np.maximum(last_gap_clocks, self._write_gap_clocks)
+            bank_clocks = np.maximum(bank_clocks, banks.data_clocks + banks.gaps * self._write_gap_clocks)
+            last_gap_clocks, least_clocks = np.maximum(last_gap_clocks, self._write_gap_clocks), channels.write_clocks
 
         misses = self._open_row[banks.bank] != banks.first_row
         bank_start = np.where(misses, np.maximum(self._next_row_at[banks.bank], now + dram.t_rp + dram.t_rcd), now)
         start = np.maximum(self._free_at[channels.channel], np.minimum.reduceat(bank_start, channels.first_bank))
-        bank_end = np.maximum(bank_start, start[banks.owner]) + (banks.data_clocks + gap_clocks)
+        channel_start = start[banks.owner]
+        bank_end = np.maximum(bank_start, channel_start) + bank_clocks
 
         openings = channels.gaps + np.add.reduceat(misses, channels.first_bank)
         opening_clocks = openings * self._opening_clocks
-        busy_clocks = np.maximum(channels.data_clocks, opening_clocks + (dram.burst_clocks - self._opening_clocks))
-        busy_clocks = np.maximum(busy_clocks, channels.queued_write_clocks if is_write else channels.queued_read_clocks)
+        busy_clocks = np.maximum(least_clocks, opening_clocks + (dram.burst_clocks - self._opening_clocks))
         end = np.maximum(start + busy_clocks, np.maximum.reduceat(bank_end, channels.first_bank))
         opened_rows = int(openings.sum())
         if is_write:
@@ -94,7 +94,7 @@ class Memory:
             self._reading_bank[channels.channel] = channels.final_bank
 
         # A bank that the batch left early may close its row while the others are still at work.
-        left_at = start[banks.owner] + (end - start)[banks.owner] * banks.finish
+        left_at = channel_start + (end - start)[banks.owner] * banks.finish
         self._next_row_at[banks.bank] = np.maximum(bank_end, left_at) + last_gap_clocks
         self._open_row[banks.bank] = banks.last_row
         self._free_at[channels.channel] = np.maximum(end, start + opening_clocks)
@@ -103,9 +103,7 @@ class Memory:
         return math.ceil((float(end.max()) + (dram.t_cwl if is_write else dram.t_cl)) * self._cycles_a_clock)
 
     def _cut(self, where: Block | Integers) -> list[Batch]:
-        bursts = bursts_of(where, self._dram)
-        count = -(-len(bursts) // self._batch_bursts)
-        return summarise(bursts, count, self._dram) if count else []
+        return summarise(bursts_of(where, self._dram), self._batch_bursts, self._dram)
 
     def _interrupt_reads(self, channels: ChannelLoads, now: float) -> tuple[Clocks, int]:
         """The clocks that each channel loses to writes that meet reads there, and the rows opened again for that.

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from ....ir.chip import Dram
 from .addresses import locate
-from .bursts import Integers, starts_of_groups
+from .bursts import Integers, Spans, pieces_of, starts_of_groups
 
 Clocks = NDArray[np.float64]
 
@@ -28,7 +28,7 @@ class BankLoads(NamedTuple):
     last_row: Integers
     data_clocks: Integers
     gaps: Integers
-    gap_clocks: Integers  # of all the gaps, when reading
+    read_clocks: Integers  # of the data and the gaps
     last_gap_clocks: Integers  # after the last run, should another row be wanted
     finish: Clocks  # the fraction of the batch that has been requested with the bank's last burst
 
@@ -41,8 +41,8 @@ class ChannelLoads(NamedTuple):
     final_bank: Integers  # the bank of its last burst
     data_clocks: Integers
     gaps: Integers
-    queued_read_clocks: Clocks  # if only the banks within the queue's reach work together; 0 if that is no limit
-    queued_write_clocks: Clocks
+    read_clocks: Clocks  # of the data, or longer if only the banks within the queue's reach work together
+    write_clocks: Clocks
 
 
 Loads = TypeVar("Loads", BankLoads, ChannelLoads)
@@ -62,17 +62,19 @@ def shortest_gap_clocks(dram: Dram, is_write: bool) -> int:
     return recovery + dram.t_rp + dram.t_rcd
 
 
-def summarise(bursts: Integers, count: int, dram: Dram) -> list[Batch]:
-    """Cut `bursts` into so many batches, sort each into runs as a controller would, and add the runs up.
+def summarise(bursts: Spans, most: int, dram: Dram) -> list[Batch]:
+    """Cut `bursts` into batches of at `most` so many, sort each into runs as a controller would, and add the runs up.
 
     All batches are done at once, as if each had channels of its own.
     """
-    cuts = np.arange(count + 1) * len(bursts) // count
+    if not (count := -(-(total := int(bursts.counts.sum())) // most)):
+        return []
+    cuts = np.arange(count + 1) * total // count
     # Neighbours within `interleave_bytes` share a row, so such a piece is located and sorted as one.
-    start = starts_of_groups(bursts // (dram.interleave_bytes // dram.burst_bytes), also_at=cuts[:-1])
+    piece, start = pieces_of(bursts, size := dram.interleave_bytes // dram.burst_bytes, cuts[:-1])
     pieces, lengths = np.diff(start.searchsorted(cuts)), np.diff(cuts)
-    position, piece_bursts = start - cuts[:-1].repeat(pieces), _ends(start, len(bursts)) - start
-    channel, bank, row = locate(bursts[start], dram)
+    position, piece_bursts = start - cuts[:-1].repeat(pieces), _ends(start, total) - start
+    channel, bank, row = locate(piece * size, dram)
     channel += (np.arange(count) * dram.channels).repeat(pieces)
     bank += channel * dram.banks
     final_bank = np.empty(count * dram.channels, np.int64)
@@ -108,28 +110,29 @@ def summarise(bursts: Integers, count: int, dram: Dram) -> list[Batch]:
         last_row=row[runs[last_run]],
         data_clocks=np.add.reduceat(run_clocks, first_run),
         gaps=last_run - first_run,
-        gap_clocks=np.add.reduceat(gap_clocks, first_run),
+        read_clocks=np.add.reduceat(run_clocks + gap_clocks, first_run),
         last_gap_clocks=last_gap_clocks,
         finish=np.maximum.reduceat(position + piece_bursts, first_piece) / lengths[batch],
     )
-    reading = writing = np.zeros(len(touched))
+    channel_clocks = np.add.reduceat(banks.data_clocks, first_bank)
+    reading = writing = channel_clocks.astype(float)
     if len(runs) > len(first_run) and (longest := int(lengths.max())) > reach:
         sharing = _banks_in_reach(bank, position, longest, reach, dram)
         write_gap_clocks = np.maximum(gap_clocks, shortest_gap_clocks(dram, is_write=True))
         write_gap_clocks[last_run] = 0
         data_clocks = np.add.reduceat(piece_clocks / sharing, runs)
         reading, writing = (
-            np.add.reduceat(data_clocks + each / sharing[runs], first_run[first_bank])
+            np.maximum(channel_clocks, np.add.reduceat(data_clocks + each / sharing[runs], first_run[first_bank]))
             for each in (gap_clocks, write_gap_clocks)
         )
     channels = ChannelLoads(
         channel=touched % dram.channels,
         first_bank=first_bank - bank_cuts[touched // dram.channels],
         final_bank=final_bank[touched] % all_banks,
-        data_clocks=np.add.reduceat(banks.data_clocks, first_bank),
+        data_clocks=channel_clocks,
         gaps=np.add.reduceat(banks.gaps, first_bank),
-        queued_read_clocks=reading,
-        queued_write_clocks=writing,
+        read_clocks=reading,
+        write_clocks=writing,
     )
     parts = _cut(banks, bank_cuts), _cut(channels, first_channel)
     return [Batch(*each) for each in zip(lengths.tolist(), *parts, strict=True)]

@@ -21,27 +21,56 @@ class Block(NamedTuple):
     element_bytes: int
 
 
-def bursts_of(where: Block | Integers, dram: Dram) -> Integers:
-    """The bursts of a tile, or of a gather's byte addresses, in the order that they are requested."""
+class Spans(NamedTuple):
+    """Stretches of consecutive numbers, in the order that they are requested."""
+
+    firsts: Integers
+    counts: Integers
+
+    def each(self) -> Integers:
+        ends = self.counts.cumsum()
+        numbers: Integers = (self.firsts + self.counts - ends).repeat(self.counts) + np.arange(self.counts.sum())
+        return numbers
+
+
+def bursts_of(where: Block | Integers, dram: Dram) -> Spans:
+    """The bursts of a tile, or of a gather's byte addresses."""
     if isinstance(where, Block):
         return _walk(where, dram.burst_bytes)
-    return _coalesce(np.asarray(where, np.int64).ravel() // dram.burst_bytes, dram.coalescing_window)
+    bursts = _coalesce(np.asarray(where, np.int64).ravel() // dram.burst_bytes, dram.coalescing_window)
+    return Spans(bursts, np.ones_like(bursts))
 
 
-def starts_of_groups(values: Integers, also_at: Integers | None = None) -> Integers:
+def pieces_of(bursts: Spans, size: int, cuts: Integers) -> tuple[Integers, Integers]:
+    """Groups neighbours that lie within one aligned piece of `size` bursts, and starts a group at each of `cuts` too.
+
+    Returns each group's piece, and the place of its first burst among all the requests.
+    """
+    lowest = bursts.firsts // size
+    crossed = (bursts.firsts + bursts.counts - 1) // size + 1 - lowest
+    piece, before = Spans(lowest, crossed).each(), bursts.counts.cumsum() - bursts.counts
+    place = np.maximum(piece * size - bursts.firsts.repeat(crossed), 0) + before.repeat(crossed)
+    kept = starts_of_groups(piece)
+    piece, place = piece[kept], place[kept]
+    home = place.searchsorted(cuts, "right") - 1
+    if len(inside := (place[home] != cuts).nonzero()[0]):
+        after = home[inside] + 1
+        return np.insert(piece, after, piece[after - 1]), np.insert(place, after, cuts[inside])
+    return piece, place
+
+
+def starts_of_groups(values: Integers) -> Integers:
     """Where each stretch of equal values begins."""
     is_start = np.empty(len(values), bool)
     is_start[:1] = True
     np.not_equal(values[1:], values[:-1], out=is_start[1:])
-    if also_at is not None:
-        is_start[also_at] = True
     return is_start.nonzero()[0]
 
 
-def _walk(block: Block, burst_bytes: int) -> Integers:
+def _walk(block: Block, burst_bytes: int) -> Spans:
     """An address generator goes upwards through memory, smallest stride innermost, whatever the order of the axes."""
     if 0 in block.shape:
-        return np.empty(0, np.int64)
+        return Spans(np.empty(0, np.int64), np.empty(0, np.int64))
     axes = list(zip(block.strides, block.shape, strict=True))
     lowest = block.start + sum(stride * (size - 1) for stride, size in axes if stride < 0)
     segment_bytes = block.element_bytes
@@ -51,13 +80,8 @@ def _walk(block: Block, burst_bytes: int) -> Integers:
             segment_bytes += stride * (size - 1)
         else:
             offsets = np.add.outer(np.arange(size) * stride, offsets).ravel()
-    if len(offsets) == 1:
-        return np.arange(lowest // burst_bytes, (lowest + segment_bytes - 1) // burst_bytes + 1)
     firsts = (offsets + lowest) // burst_bytes
-    counts = (offsets + (lowest + segment_bytes - 1)) // burst_bytes + 1 - firsts
-    ends = counts.cumsum()
-    bursts: Integers = (firsts + counts - ends).repeat(counts) + np.arange(ends[-1])
-    return bursts
+    return Spans(firsts, (offsets + (lowest + segment_bytes - 1)) // burst_bytes + 1 - firsts)
 
 
 def _coalesce(bursts: Integers, window: int) -> Integers:

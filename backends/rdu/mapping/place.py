@@ -157,7 +157,10 @@ def _place_near_partners(
             if unit.kind is kind:
                 nets_of[unit].append(net)
 
-    rows, columns = np.array(sites, dtype=np.int32).reshape(-1, 2).T
+    rows, columns = np.array(sites, dtype=np.int16).reshape(-1, 2).T
+    # From each row, and each column, to each site. Address generators lie one column beyond either edge.
+    down = np.abs(np.arange(chip.grid.rows, dtype=np.int16)[:, None] - rows)
+    across = np.abs(np.arange(-1, chip.grid.columns + 1, dtype=np.int16)[:, None] - columns)
     hops_to_edge = np.minimum(columns, chip.grid.columns - 1 - columns)
     crowding, taken = np.zeros(len(sites)), np.zeros(len(sites))
     claims: dict[Unit, tuple[int, NDArray[np.bool_]]] = {}  # the site of each, and those that it crowds
@@ -176,7 +179,7 @@ def _place_near_partners(
         cost, reach = crowding + taken, np.zeros(len(sites))
         for net in nets_of[unit]:
             if partners := [places[other] for other in net.units if other in places]:
-                hops = _hops_between(partners, rows, columns)
+                hops = down.take([row for row, _ in partners], 0) + across.take([each + 1 for _, each in partners], 0)
                 # A tree can be joined anywhere, so only its nearest unit costs links.
                 cost += hops.min(axis=0) + _FARTHEST_HOP_COST * (farthest := hops.max(axis=0))
                 reach = np.maximum(reach, farthest)
@@ -185,15 +188,7 @@ def _place_near_partners(
                 reach[:] = np.inf
         best = int(cost.argmin())
         row, column = places[unit] = sites[best]
-        is_in_reach = np.abs(rows - row) + np.abs(columns - column) <= reach[best]
-        crowded = is_in_reach & ((rows == row) | (columns == column))
+        crowded = (down[row] + across[column + 1] <= reach[best]) & ((rows == row) | (columns == column))
         claims |= {unit: (best, crowded)} if unit in again else {}
         crowding += _SHARED_LINE_COST * crowded
         taken[best] = np.inf
-
-
-def _hops_between(partners: list[Place], rows: NDArray[np.int32], columns: NDArray[np.int32]) -> NDArray[np.int32]:
-    """The distance from each partner (first axis) to each site (second axis)."""
-    at = np.array(partners, dtype=np.int32)
-    hops: NDArray[np.int32] = np.abs(at[:, :1] - rows) + np.abs(at[:, 1:] - columns)
-    return hops

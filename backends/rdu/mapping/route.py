@@ -14,7 +14,6 @@ from functools import cache
 from itertools import pairwise
 
 import networkx as nx
-import numpy as np
 
 from ....ir.chip import Chip, Grid
 from ....ir.errors import Refusal
@@ -108,22 +107,19 @@ class _Router:
         entries = sorted(map(self._entry, leaves), key=lambda entry: distance(entry[0], origin))
         depths = {origin: root_hops}
         edges: list[Edge] = []
-        switches = np.array([switch for switch, _ in entries])
-        gaps = np.abs(switches - origin).sum(axis=1)
-        nearest = np.tile(origin, (len(entries), 1))
-        for index, (leaf, _) in enumerate(entries):
+        nearest = {leaf: (distance(leaf, origin), origin) for leaf, _ in entries}  # of those that are still to join
+        for leaf in list(nearest):
+            _, target = nearest.pop(leaf)
             if leaf in depths:
                 continue
-            branch = self._branch(leaf, tuple(nearest[index].tolist()), depths, net.gathers)
+            branch = self._branch(leaf, target, depths, net.gathers)
             edges += _edges(branch, net.gathers)
             for parent, child in pairwise(reversed(branch)):
                 depths[child] = depths[parent] + 1
-            if index + 1 < len(entries):
-                added = np.array(branch[:-1])
-                new_gaps = np.abs(switches[:, None] - added).sum(axis=2)
-                closer = new_gaps.min(axis=1) < gaps
-                gaps[closer] = new_gaps.min(axis=1)[closer]
-                nearest[closer] = added[new_gaps.argmin(axis=1)[closer]]
+            for (row, column), (gap, _) in nearest.items():
+                for switch in branch[:-1]:
+                    if (new_gap := abs(row - switch[0]) + abs(column - switch[1])) < gap:
+                        gap, _ = nearest[row, column] = new_gap, switch
         self.streams.update(edges)
         return _Tree(tuple(edges), max(depths[switch] + hops for switch, hops in entries))
 
@@ -148,8 +144,10 @@ class _Router:
             excess = max(0, self.streams.get(edge, 0) + 1 - self.links)
             return (1.0 + self.history.get(edge, 0.0)) * (1.0 + _OVERFILL_COST * excess)
 
-        path = min(_one_turn(leaf, target), _one_turn(target, leaf)[::-1], key=load)
-        if load(path)[0] < self.links or self.steps_left <= 0:
+        is_straight = leaf[0] == target[0] or leaf[1] == target[1]
+        paths = [_one_turn(leaf, target), *([] if is_straight else [_one_turn(target, leaf)[::-1]])]
+        (fullest, _), path = min(((load(each), each) for each in paths), key=lambda pair: pair[0])
+        if fullest < self.links or self.steps_left <= 0:
             return path
         found: list[Place] = nx.astar_path(_switches(self.grid), leaf, target, heuristic=distance, weight=cost)
         arrival = next(index for index, switch in enumerate(found) if switch in tree)

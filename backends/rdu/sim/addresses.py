@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Mapping
 
@@ -69,8 +70,7 @@ def touched(place: Read, base: int, here: Point, burst_bytes: int) -> Block | Ar
     """A strided block where the index map is a slice, and otherwise addresses: at least one in each burst, in order."""
     tensor = place.tensor
     element_bytes = tensor.dtype.size_bytes
-    strides = [element_bytes * math.prod(tensor.shape[axis + 1 :]) for axis in range(len(tensor.shape))]
-    dims = here.dims(place.free)
+    strides, dims = _strides(tensor.shape, element_bytes), here.dims(place.free)
     if 0 in tensor.shape:
         return np.zeros(0, np.int64)
     if all(isinstance(arg, Index) or not here.dims(arg.free) for arg in place.args):
@@ -93,3 +93,8 @@ def touched(place: Read, base: int, here: Point, burst_bytes: int) -> Block | Ar
         first, length = here.window(row).start * element_bytes, (here.count(row) - 1) * element_bytes
         addresses = np.add.outer(addresses, first + np.append(np.arange(0, length, burst_bytes), length))
     return np.ravel(addresses)
+
+
+@functools.lru_cache
+def _strides(shape: tuple[int, ...], element_bytes: int) -> list[int]:
+    return [element_bytes * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]

@@ -137,7 +137,7 @@ def test_a_tile_needs_the_bursts_of_its_elements(block):
     addresses = np.array(block.start)
     for size, stride in zip(block.shape, block.strides, strict=True):
         addresses = np.add.outer(addresses, np.arange(size) * stride)
-    assert bursts_of(block, ONE_CHANNEL.dram).tolist() == np.unique(addresses // 64).tolist()
+    assert bursts_of(block, ONE_CHANNEL.dram).each().tolist() == np.unique(addresses // 64).tolist()
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)
