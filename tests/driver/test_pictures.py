@@ -178,3 +178,18 @@ def test_help_imports_nothing_slow():
     script = "import json, sys, headrace.driver.cli; print(json.dumps(list(sys.modules)))"
     imported = json.loads(subprocess.run([sys.executable, "-c", script], check=True, capture_output=True).stdout)
     assert not {"graphviz", "jax", "jinja2", "lark", "matplotlib", "networkx", "numpy"}.intersection(imported)
+
+
+@pytest.mark.parametrize("backend", ["xla", "rdu"])
+def test_the_roofline_has_a_point_for_each_kernel(backend):
+    headrace(f"draw layernorm --backend {backend} --no-fuse --view roofline -o roof.svg")
+    drawn = " ".join(words(Path("roof.svg").read_bytes()))
+    kernels = hr.jit(hr.load("layernorm"), backend, fuse=False).lower().kernels
+    assert len(kernels) > 3 and all(each.name in drawn for each in kernels if each.flops)
+
+
+def test_the_timeline_shows_the_stages_and_the_copies():
+    headrace("draw attention --backend rdu --chip sn40l --size seq=4096 --view timeline -o time.svg")
+    drawn = " ".join(words(Path("time.svg").read_bytes()))
+    assert all(each in drawn for each in ("load_k", "mm_2", "copy 1", "cycles"))
+    assert "simulates nothing" in headrace("draw attention --backend xla --view timeline -o time.svg", status=1)

@@ -4,8 +4,11 @@ import csv
 import io
 import json
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
+from headrace.driver.cli import sweeping
+from headrace.driver.measure.designs import Design, front
 from support import headrace
 
 PROGRAM = """
@@ -76,3 +79,56 @@ def test_csv_has_the_figures_of_the_json():
 )
 def test_a_wrong_call_exits_with_2(line, message):
     assert message in headrace(line, status=2)
+
+
+def test_names_that_move_together_count_as_one():
+    flags = "--set pcu.count=16,32,32 --set pmu.count=16,32,64 --together pcu.count,pmu.count --set dram.channels=1,2"
+    points = [tuple(row["point"].values()) for row in json.loads(headrace(f"{COMPARE} {flags} --json"))]
+    assert points == [(*units, channels) for units in ((16, 16), (32, 32), (32, 64)) for channels in (1, 2)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--set pcu.count=8,16 --set pmu.count=8,16,32 --together pcu.count,pmu.count", "has 3 values"),
+        ("--set pcu.count=8,16 --together pcu.count,pmu.count", "'pmu.count' is not swept"),
+        ("--set pcu.count=8,8 --set pmu.count=8,8 --together pcu.count,pmu.count", "lists a value twice"),
+    ],
+)
+def test_names_that_cannot_move_together_are_refused(flags, message):
+    assert message in " ".join(headrace(f"{COMPARE} {flags}", status=2).split())
+
+
+def test_chips_past_the_limit_on_area_are_left_out_and_counted():
+    line = f"{COMPARE} --set pcu.count=16,32,64 --max-area 100"
+    assert [row["point"]["pcu.count"] for row in json.loads(headrace(f"{line} --json"))] == [16, 32]
+    assert "left out for their area: 1 point" in headrace(line)
+    assert "the smallest has 72" in headrace(f"{line} --max-area 10", status=1)
+    assert "gives its area" in headrace(f"{line} --chip sn40l", status=1)
+
+
+def test_the_front_holds_those_that_no_other_beats():
+    figures = [(100, 1.0), (100, 2.0), (50, 3.0), (60, 3.0), (70, 4.0), (50, 3.0), (10, 9.0)]
+    designs = [Design({"place": place}, cycles, {"area": area}) for place, (cycles, area) in enumerate(figures)]
+    assert [each.point["place"] for each in front(designs, "area")] == [0, 2, 5, 6]
+
+
+def test_a_plot_names_the_designs_of_the_front():
+    flags = "--size n=65536 --set pcu.count=8,64 --set dram.channels=1,4 --plot front.svg --json"
+    rows = json.loads(headrace(f"{COMPARE} {flags}"))
+    on_front = [tuple(row["point"].values()) for row in rows if "area" in row["pareto_fronts"]]
+    assert on_front[:2] == [(8, 1), (8, 4)] and (64, 1) not in on_front
+    words = " ".join(ElementTree.parse("front.svg").getroot().itertext())
+    assert all(each in words for each in ("area", "energy", "cycles", "pcu.count"))
+
+
+def test_other_processes_give_the_same_rows_in_the_same_order(monkeypatch):
+    def cycles():
+        rows = json.loads(headrace(f"{COMPARE} --size n=4096 --set dram.channels=1,2,0,4 --json", status=1))
+        return [(row["point"], row["cycles"]) for row in rows]
+
+    alone, pools, pool = cycles(), [], sweeping.ProcessPoolExecutor
+    monkeypatch.setattr(sweeping, "_SECONDS_TO_START_WORKERS", 0)
+    monkeypatch.setattr(sweeping, "_cores", lambda: 2)
+    monkeypatch.setattr(sweeping, "ProcessPoolExecutor", lambda *given: pools.append(given) or pool(*given))
+    assert cycles() == alone and len(pools) == 1

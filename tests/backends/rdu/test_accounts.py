@@ -1,0 +1,148 @@
+"""Every cycle, byte and joule of a simulation is accounted for.
+
+HEADRACE_ACCOUNTS sets how many generated programs are tried on each chip.
+"""
+
+import os
+import re
+
+import headrace as hr
+import pytest
+from hazards import hazard
+from headrace.backends.rdu.chip import PRESETS
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from programs import programs
+from simulated import three_stages, timed, tree_of
+from support import EXAMPLES, TINY_LLAMA, example, headrace
+
+COUNT = int(os.environ.get("HEADRACE_ACCOUNTS", "16"))
+LARGE = {"batch": 4, "head": 16, "dim": 128}
+CAUSES = {"compute", "dram", "coalescing", "ports", "links", "latency", "fill_and_drain", "imbalance", "launch"}
+COLUMN = "axis r = 4096, c = 1024\ndef f(x: f32[r, c]) -> f32[r]:\n    return Gather(x, 0, over=c) * 2\n"
+
+
+def nodes(tree):
+    return [tree, *(node for child in tree["children"] for node in nodes(child))]
+
+
+def assert_adds_up(report):
+    """To the cycle, but for the rounding of a mean over calls."""
+    kernels = [each for each in report.to_dict()["kernels"] if each["calls"]]
+    for kernel in kernels:
+        assert set(kernel["breakdown"]) == CAUSES and min(kernel["breakdown"].values()) >= 0
+        assert sum(kernel["breakdown"].values()) == kernel["cycles"]
+        for node in nodes(kernel["stages"]):
+            counts = [node[f"{state}_cycles"] for state in ("busy", "starved", "blocked", "idle")]
+            assert min(counts) >= 0 and sum(counts) == pytest.approx(
+                kernel["cycles"] * kernel["calls"], abs=kernel["calls"]
+            )
+    assert sum(report.energy_breakdown.values()) == pytest.approx(report.energy_joules)
+    assert report.transferred_bytes >= report.dram_bytes
+
+
+@pytest.mark.parametrize("chip", PRESETS)
+@pytest.mark.parametrize(
+    "options",
+    [{}, *(pytest.param({name: False}, marks=pytest.mark.thorough) for name in ("fuse", "pipeline", "loop_kernels"))],
+    ids=str,
+)
+@pytest.mark.parametrize("name", [*EXAMPLES, "llama"])
+def test_the_books_of_an_example_balance(name, options, chip):
+    assert_adds_up(timed(example(name), chip=chip, sizes=TINY_LLAMA if name == "llama" else None, **options))
+
+
+@pytest.mark.parametrize("chip", PRESETS)
+@settings(max_examples=COUNT // 2, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@given(programs(), st.lists(st.sampled_from([5, 37, 64, 200]), min_size=3, max_size=3), st.booleans())
+def test_the_books_of_a_generated_program_balance(chip, generated, sizes, pipeline):
+    assert_adds_up(timed(generated.text, chip=chip, sizes=dict(zip("abc", sizes, strict=True)), pipeline=pipeline))
+
+
+@pytest.mark.parametrize("chip", PRESETS)
+@pytest.mark.parametrize("seed", range(COUNT // 2))
+def test_the_books_balance_with_tiles_and_shards(seed, chip):
+    case = hazard(seed)
+    assert_adds_up(timed(case.text, chip=chip, **case.options))
+
+
+@pytest.mark.parametrize("units", [(1, 2, 4), (2, 1, 4), (4, 2, 1)], ids=str)
+def test_the_causes_match_hand_arithmetic(units):
+    report = timed(three_stages("metapipe", 9, units), {"network.hop_cycles": 0})
+    causes, tree = report.kernels[0].breakdown, tree_of(report)
+    a, b, c = (120 // count + depth for count, depth in zip(units, (6, 6, 12), strict=True))
+    # The slowest stage fires nine times on the critical path, and each other once.
+    assert causes["fill_and_drain"] == a + b + c - max(a, b, c)
+    assert causes["compute"] == 9 * 120 + 1
+    assert causes["launch"] == hr.load_chip("plasticine").launch_cycles
+    assert causes["imbalance"] == causes["links"] == 0
+    assert tree["a"]["idle_cycles"] >= causes["launch"] + b + c
+
+
+def test_what_is_bound_by_memory_or_links_says_so():
+    (copy,) = timed(example("pythagoras")).kernels
+    assert copy.breakdown["dram"] > 0.9 * copy.cycles and (copy.bottleneck, copy.short_of) == ("DRAM", "channels")
+    sharded = timed(example("matmul"), {"link.gigabytes_per_second": 1}, shard={"k": 4})
+    assert_adds_up(sharded)
+    assert sum(each.breakdown["links"] for each in sharded.kernels) > 0.8 * sharded.cycles
+
+
+@pytest.mark.parametrize(
+    ("chip", "length"),
+    [
+        ("sn40l", 4096),
+        *(
+            pytest.param(*each, marks=pytest.mark.thorough)
+            for each in (("sn40l", 6000), ("plasticine", 4096), ("plasticine", 6000))
+        ),
+    ],
+)
+def test_a_masks_saving_is_real(chip, length):
+    causal, full = (
+        timed(example("attention"), chip=chip, entry=e, sizes=LARGE | {"seq": length}) for e in ("causal", "full")
+    )
+    assert causal.cycles <= 0.68 * full.cycles
+    assert causal.kernels[0].breakdown["imbalance"] < 0.02 * causal.cycles
+
+
+def test_copies_that_end_apart_are_charged_for_it():
+    text = hr.jit(hr.parse(example("attention")), "rdu", sizes={"head": 1}, tile={"seq": 256, "kv": 64}).lower().ir()
+    text = re.sub(r"(kernel causal:\n)(  grid .*\n)?", r"\1  grid copies 2\n", text).replace("hrir 1", "hrir 2")
+    report = timed(re.sub(r"(state .*) \* 2", r"\1", text))
+    (kernel,) = report.kernels
+    first, last = sorted(kernel.stages.copy_cycles)
+    assert last > 1.5 * first and kernel.breakdown["imbalance"] == pytest.approx((last - first) / 2, abs=len(CAUSES))
+    assert "2, busy for" in str(report)
+
+
+def test_whole_bursts_are_counted_beside_useful_bytes():
+    report = timed(COLUMN)
+    assert (report.dram_bytes, report.transferred_bytes) == (2 * 4096 * 4, 4096 * 64 + 4096 * 4)
+    assert report.kernels[0].transferred_bytes == report.transferred_bytes
+
+
+def test_opening_rows_costs_energy():
+    strided, streamed = (timed(text).energy_breakdown for text in (COLUMN, example("pythagoras")))
+    assert strided["dram_rows"] / strided["dram"] > 5 * streamed["dram_rows"] / streamed["dram"] > 0
+
+
+def test_a_bottleneck_names_what_is_short():
+    (kernel,) = timed(example("matmul"), {"pmu.count": 8}).kernels
+    assert (kernel.bottleneck, kernel.short_of) == ("mm, short of PMUs", "PMUs")
+
+
+@pytest.mark.parametrize(
+    "line", ["matmul --set pmu.count=8", "softmax", pytest.param("attention --chip sn40l", marks=pytest.mark.thorough)]
+)
+def test_each_advised_gain_is_what_the_changed_chip_gives(line):
+    def cycles(flags):
+        return int(
+            re.search(r"cycles +([\d,]+)", headrace(f"run {flags} --backend rdu --timing-only"))[1].replace(",", "")
+        )
+
+    advice = re.findall(r"([\d.]+) times as fast.*\n +(--.*)", headrace(f"explain {line} --backend rdu"))
+    now = cycles(line)
+    assert len(advice) >= 5
+    for gain, flags in advice:
+        own = line.split(" --set")[0] if "pmu.count" in flags else line
+        assert float(gain) == pytest.approx(now / cycles(f"{own} {flags}"), abs=0.005)
