@@ -11,6 +11,12 @@ from ...ir.target import Target
 
 
 def overlapped(kernel: Kernel, target: Target, slots: int | None, spare: int = 0) -> Kernel:
+    """As `buffered`. Where each stage has units of its own, inner pipelines also go on from one cell into the next."""
+    kernel = buffered(kernel, target, slots, spare)
+    return _streaming(kernel, state_slots=1 if slots else 2) if target.has_stage_workers else kernel
+
+
+def buffered(kernel: Kernel, target: Target, slots: int | None, spare: int = 0) -> Kernel:
     """The kernel with every loop that can be a metapipeline made one.
 
     `slots` overrides the usual depth, and `spare` adds to it.
@@ -59,12 +65,11 @@ def overlapped(kernel: Kernel, target: Target, slots: int | None, spare: int = 0
         control = Control.PARALLEL if loop.control is Control.PARALLEL else Control.METAPIPE
         return dataclasses.replace(loop, control=control, buffers=tuple(map(deepened, loop.buffers)), body=body)
 
-    kernel = kernel.rebuilt(overlap)
-    return _streaming(kernel, state_slots=1 if slots else 2) if target.has_stage_workers else kernel
+    return kernel.rebuilt(overlap)
 
 
 def _streaming(kernel: Kernel, state_slots: int) -> Kernel:
-    """Inner pipelines go on into the next cell. With a second slot, a state starts afresh while its last is read."""
+    """With a second slot, a state starts afresh while its last is read."""
     top, loops = kernel.top, inner_pipelines(kernel.top)
     if top.control is not Control.PARALLEL or top.trips < 2 or not loops:
         return kernel

@@ -19,7 +19,7 @@ from ...ir.verify.rounding import LONGEST_REPEATED_SUM, REPEATED_TILE
 from ..cost import MODEL_ERROR, model_for
 from ..cost.block_time import BlockModel
 from ..cost.kernel_time import Model, Tiles
-from ..metapipeline.workers import overlapped
+from ..metapipeline.workers import buffered, overlapped
 from .compensation import Lengths
 from .inlining import Formulas
 from .loops import LoopBuilder
@@ -130,7 +130,7 @@ class Sizer:
         def model(tiles: Tiles, with_residues: bool = True) -> Model:
             draft = self._draft(tiles, Lengths.of(self.formulas, tiles) if with_residues else Lengths())
             if draft not in models:
-                models[draft] = model_for(overlapped(draft.kernel, target, slots), target, may_deepen=slots is None)
+                models[draft] = model_for(buffered(draft.kernel, target, slots), target, may_deepen=slots is None)
             return models[draft]
 
         def cost(tiles: Tiles, with_residues: bool = True) -> tuple[int, float]:
