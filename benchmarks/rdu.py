@@ -79,7 +79,7 @@ def masks() -> None:
 
 
 def tiles() -> None:
-    """The default beside the best of a sweep over each axis's largest powers of two. This part takes minutes."""
+    """The default beside the best of a sweep over powers of two, up to ten for each axis. This part takes minutes."""
     files = resources.files("headrace.examples").iterdir()
     for name, chip in itertools.product(sorted(each.name[:-3] for each in files if each.name.endswith(".hr")), CHIPS):
         if name != "llama":
@@ -89,8 +89,8 @@ def tiles() -> None:
 
 def swept_cycles(name: str, chip: str) -> Iterator[int]:
     axes = {axis.name: axis.size for axis in hr.load(name).elaborate({}).axes if axis.size > 1}
-    each_axis = {1: 12, 2: 6, 3: 5}.get(len(axes), 4)
-    powers = ([2**power for power in range((size - 1).bit_length() + 1)][-each_axis:] for size in axes.values())
+    least = {size: 1 if size <= 8 else 32 if len(axes) < 4 else 64 for size in axes.values()}
+    powers = ([2**n for n in range((size - 1).bit_length() + 1) if 2**n >= least[size]][-10:] for size in axes.values())
     for sizes in itertools.product(*powers):
         with contextlib.suppress(hr.Error):  # too large for the chip
             yield timed(name, chip=chip, tile=dict(zip(axes, sizes, strict=True))).cycles

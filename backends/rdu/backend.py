@@ -62,6 +62,9 @@ class Emulated:
         found = configure(launch, self.chip)
         if isinstance(found, Refusal) and isinstance(launch, Kernel):
             message = f"kernel '{launch.name}' does not fit on '{self.chip.name}': {found.reason}"
+            if pinned := max((each for each in launch.stages if each.units), key=lambda e: e.units or 0, default=None):
+                repair = f"pin fewer than {pinned.units} units to '{pinned.name}', or use a larger chip"
+                raise TooFewUnits(message, pinned.span or launch.span, repair)
             raise TooFewUnits(message, launch.span, "use a larger chip, smaller tiles, or no fusion")
         if isinstance(found, Refusal):
             self._remarks.append(

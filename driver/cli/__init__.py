@@ -110,6 +110,8 @@ def compare(
         flag := "--plot" if plot is not None else "--max-area" * (max_area is not None)
     ):
         raise typer.BadParameter("it is for a sweep of the chip, as with --set dram.channels=1,2,4", param_hint=flag)
+    if max_area is not None and not max_area > 0:
+        raise typer.BadParameter("it must be above 0", param_hint="--max-area")
     if common.sweeps_only_the_chip() and common.backend is None and common.target is None:
         common = dataclasses.replace(common, backend="rdu")  # the rows of xla would be the same at every point
     from ..output import files, spreadsheet

@@ -199,6 +199,8 @@ def _in_step(listed: Mapping[str, list[Setting]], together: list[list[str]]) -> 
     for name, group in ((name, names) for names in together for name in names):
         if name not in listed:
             raise wrong(f"'{name}' is not swept; " + (f"these are: {', '.join(listed)}" if listed else "nothing is"))
+        if len(group) < 2:
+            raise wrong(f"'{name}' has nothing to move with; name two or more, between commas")
         if name in homes:
             raise wrong(f"'{name}' is named twice")
         if (count := len(listed[name])) != len(listed[group[0]]):

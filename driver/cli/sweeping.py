@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 from ...backends.protocol import Request
-from ...backends.rdu.chip import load_chip
+from ...backends.rdu.chip import KEY_TYPES, load_chip
 from ...ir.errors import Error
 from ..interrupts import INTERRUPTED, exit_on_interrupt
 from ..loading import Loaded
@@ -63,17 +63,16 @@ def within_area(common: Common, points: Sequence[Point], most_mm2: float) -> lis
 
 def swept(job: Job, loaded: Loaded, points: Sequence[Point], trace: bool, show: Progress) -> Sweep:
     """With `trace`, the first point that runs is traced."""
-    start, first = time.monotonic(), list[Row]()
+    start = time.monotonic()
 
     def progress_at(point: Point) -> Progress:
         place = points.index(point)
         return (lambda *_: show(f"point {place + 1} of {len(points)}", place / len(points))) if points[1:] else show
 
     def run_first(point: Point) -> list[Row]:
-        first[:] = job.rows(loaded, point, trace, progress_at(point))
-        return first
+        return job.rows(loaded, point, trace, progress_at(point))
 
-    def run_rest(rest: Sequence[Point]) -> Iterator[Outcome]:
+    def run_rest(rest: Sequence[Point], first: Sequence[Row]) -> Iterator[Outcome]:
         workers = min(_cores(), len(rest))
         is_long = (time.monotonic() - start) * len(rest) > 2 * _SECONDS_TO_START_WORKERS
         # Times on a real device would disturb each other, and a pipe cannot be read again.
@@ -90,7 +89,9 @@ def swept(job: Job, loaded: Loaded, points: Sequence[Point], trace: bool, show: 
                 except BrokenExecutor:
                     yield Error("a worker process died, perhaps for want of memory")
 
-    return dataclasses.replace(run_sweep(points, run_first, run_rest), of_chips=job.common.sweeps_the_chip())
+    sweep = run_sweep(points, run_first, run_rest)
+    of_workload = [name for name in sweep.names if name not in KEY_TYPES and "." not in name]
+    return dataclasses.replace(sweep, of_chips=job.common.sweeps_the_chip(), of_workload=of_workload)
 
 
 def _cores() -> int:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ...backends.rdu.chip import load_chip
+from ...backends.rdu.resources import Resource, Settings, doubled, remedies
 from ...ir.chip import Chip
 from ...ir.errors import Error
 from ...ir.options import Options
@@ -19,26 +19,14 @@ from ..output.display import slowest_kernels
 from .outline import Point
 
 _MOST_KERNELS = 3
-_ALWAYS_TRIED = ("PCUs", "PMUs", "PCUs and PMUs", "channels")
-_KEYS = {  # of the chip's file. The others are tried if a kernel is short of them
-    "PCUs": ["pcu.count"],
-    "PMUs": ["pmu.count"],
-    "PCUs and PMUs": ["pcu.count", "pmu.count"],
-    "channels": ["dram.channels"],
-    "address generators": ["dram.address_generators"],
-    "coalescing units": ["dram.coalescing_units"],
-    "link bandwidth": ["link.gigabytes_per_second"],
-    "banks": ["pmu.banks", "network.link_words"],
-    "stream width": ["network.link_words"],
-    "routes": ["network.links"],
-}
+_ALWAYS_TRIED = (Resource.PCUS, Resource.PMUS, Resource.CHANNELS)  # the others, if a kernel is short of them
 
 
 class _Change(NamedTuple):
     name: str
     flags: str  # that make it
     options: Options
-    settings: dict[str, object]
+    settings: Settings
 
 
 def explain_run(compilation: Compilation, chip: Chip) -> Iterator[Point]:
@@ -58,29 +46,24 @@ def explain_run(compilation: Compilation, chip: Chip) -> Iterator[Point]:
             *_more_slots(compilation),
         ]
         outcomes = [_outcome(each, compilation, chip, now) for each in changes]
-        yield Point("What more would gain, each compiled and simulated afresh", details=outcomes)
+        yield Point(
+            "What more would gain, simulated with these flags in place of any for the same keys", details=outcomes
+        )
 
 
 def _more_units(options: Options, chip: Chip, lacking: Sequence[str | None]) -> Iterator[_Change]:
-    for name in (each for each in _KEYS if each in (*_ALWAYS_TRIED, *lacking)):
-        settings: dict[str, object] = {key: 2 * operator.attrgetter(key)(chip) for key in _KEYS[name]}
-        rows, columns = chip.grid.rows, chip.grid.columns
-        counts = {"pcu.count": chip.pcu.count, "pmu.count": chip.pmu.count}
-        if any(2 * count > rows * columns // 2 for key, count in counts.items() if key in settings):
-            settings |= {"grid.rows": 2 * rows} if rows <= columns else {"grid.columns": 2 * columns}
-        flags = " ".join(f"--set {key}={value}" for key, value in settings.items())
-        yield _Change(f"twice the {name}", flags, options, settings)
+    changes = {"twice the PCUs and PMUs": doubled(chip, Resource.PCUS, Resource.PMUS)}
+    for resource in (each for each in Resource if each in (*_ALWAYS_TRIED, *lacking)):
+        changes |= remedies(resource, chip)
+    for name, settings in changes.items():
+        yield _Change(name, " ".join(f"--set {key}={value}" for key, value in settings.items()), options, settings)
 
 
 def _more_slots(compilation: Compilation) -> Iterator[_Change]:
-    options, buffers = (
-        compilation.options,
-        (each for nest in compilation.last.kernels for each in nest.buffers.values()),
-    )
     if not is_ahead("tile", compilation.first):  # saved IR has the slots that it has
         return
-    if options.pipeline:
-        slots = 1 + max(each.slots for each in buffers)
+    if (options := compilation.options).pipeline:
+        slots = 1 + max(each.slots for nest in compilation.last.kernels for each in nest.buffers.values())
         yield _Change(f"{slots} slots", f"--buffers {slots}", dataclasses.replace(options, buffers=slots), {})
     else:
         yield _Change("more slots than one", "without --no-pipeline", dataclasses.replace(options, pipeline=True), {})

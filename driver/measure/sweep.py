@@ -28,11 +28,12 @@ class Sweep:
     points: Sequence[Point]  # all of them, in order
     first: Sequence[Row]  # the rows of the first point that ran, with all that pictures need
     of_chips: bool = False  # whether it varies the chip
+    of_workload: Sequence[str] = ()  # the swept sizes and constants
     too_large: Sequence[Point] = ()  # those that were left out for their area
 
     @functools.cached_property
     def designs(self) -> list[Design]:
-        return designs_in(self.reports) if self.of_chips else []
+        return designs_in(self.reports, self.of_workload) if self.of_chips else []
 
     @property
     def names(self) -> list[str]:
@@ -93,13 +94,14 @@ class Sweep:
         if not self.names:
             return format_comparison(self.reports[0][1])
         sections = [f"{place}\n{table(rows, ['variant', FRONTS])}" for place, rows in self.tables().items()]
-        return "\n\n".join(filter(None, [*sections, "\n".join(map(paragraph, self.remarks))]))
+        sections.insert(len(sections) - bool(self.designs), "\n".join(map(paragraph, self.remarks)))
+        return "\n\n".join(filter(None, sections))
 
 
 def run_sweep(
     points: Sequence[Point],
     run: Callable[[Point], Sequence[Row]],
-    run_rest: Callable[[Sequence[Point]], Iterable[Outcome]],
+    run_rest: Callable[[Sequence[Point], Sequence[Row]], Iterable[Outcome]],
 ) -> Sweep:
     """`run` is used until a point has run, whose rows are kept whole. If none does, the first reason is raised."""
     outcomes: list[Outcome] = []
@@ -111,7 +113,7 @@ def run_sweep(
 
     while not first and len(outcomes) < len(points):
         outcomes.append(outcome_of(functools.partial(run_first, points[len(outcomes)])))
-    outcomes += run_rest(points[len(outcomes) :])
+    outcomes += run_rest(points[len(outcomes) :], first)
     pairs = list(zip(points, outcomes, strict=True))
     failures = [(point, each) for point, each in pairs if isinstance(each, Error)]
     if not first:

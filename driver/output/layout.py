@@ -21,20 +21,30 @@ JOULES = {"nJ": 1e-9, "uJ": 1e-6, "mJ": 1e-3, "J": 1}
 THOUSANDS = {"": 1, "k": 1e3, "M": 1e6, "G": 1e9, "T": 1e12, "P": 1e15}
 
 COLUMNS = 80
+_NARROWEST_TEXT = 8
 _RULED_HEAD = box.Box("    \n    \n -  \n    \n    \n    \n    \n    \n", ascii=True)
 
 
 def table(rows: Sequence[Mapping[str, str]], text_columns: Collection[str]) -> str:
-    """Text is set left and may be folded; the other columns are figures, set right and kept whole."""
+    """Text is set left and may be folded; the other columns are figures, set right and kept whole.
+
+    Only a table that has no room for that is wider than the page.
+    """
     grid = Table(box=_RULED_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for heading in rows[0]:
         is_text = heading in text_columns
         grid.add_column(heading, justify="left" if is_text else "right", no_wrap=not is_text, overflow="fold")
     for row in rows:
         grid.add_row(*map(_cell, row.values()))
-    page = io.StringIO()
-    Console(file=page, width=COLUMNS, color_system=None, force_jupyter=False, legacy_windows=False).print(grid)
+    page, unfolded = io.StringIO(), sum(_least_width(rows, each, each in text_columns) + 2 for each in rows[0]) - 2
+    Console(
+        file=page, width=max(COLUMNS, unfolded), color_system=None, force_jupyter=False, legacy_windows=False
+    ).print(grid)
     return "\n".join(line.rstrip() for line in page.getvalue().splitlines())
+
+
+def _least_width(rows: Sequence[Mapping[str, str]], heading: str, is_text: bool) -> int:
+    return _NARROWEST_TEXT if is_text else max(map(len, [*heading.split("\n"), *(row[heading] for row in rows)]))
 
 
 def _cell(text: str) -> Padding:

@@ -94,7 +94,7 @@ def _descend(node: StageReport, depth: int) -> Iterator[tuple[StageReport, int]]
 
 
 def _states(node: StageReport) -> dict[str, int]:
-    return {"busy": node.busy_cycles, "starved": node.starved_cycles, "blocked": node.blocked_cycles}
+    return {state: getattr(node, f"{state}_cycles") for state in ("busy", "starved", "blocked", "idle")}
 
 
 def _cut(text: str) -> str:

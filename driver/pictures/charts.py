@@ -11,10 +11,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
+from matplotlib.transforms import Bbox
 
 from ...ir.errors import Error
 from ...ir.target import Target
-from ..measure.designs import COSTS, Design, front
+from ..measure.designs import COSTS, Design, differ_in_clock, fronts
 from ..output.terminal import printable
 from . import palette
 from .chart import Chart, styled
@@ -24,7 +25,6 @@ Curves = Mapping[str, Sequence[tuple[float, float]]]  # points, by the name of t
 
 _WIDTH_INCHES = 10.5
 _FINEST_BAR = 1 / 400  # of the time axis. Firings that are finer are drawn as one
-_MOST_LABELS = 10
 _MARKERS = "soD^"
 _UNITS = {"time": "s", "off-chip traffic": "B"}
 
@@ -47,8 +47,11 @@ def timeline(calls: Mapping[str, Call]) -> Chart:
         panel.tick_params(axis="y", length=0)
         panel.xaxis.set_major_formatter(EngFormatter())
     panels[-1].set_xlabel("cycles")
-    key = [Patch(color=colour, label=f"{engine.value} stage") for engine, colour in palette.ENGINES.items()]
-    key += [Patch(color=palette.LINE, label="a copy, until its end")] * any(call.copies for call in calls.values())
+    engines = {track.engine for call in calls.values() for track in call.tracks}
+    key = [Patch(color=hue, label=f"{each.value} stage") for each, hue in palette.ENGINES.items() if each in engines]
+    key += [Patch(color=palette.LINE, label="a copy of the pipeline, until it ends")] * any(
+        call.copies for call in calls.values()
+    )
     figure.legend(handles=key, loc="outside upper right", ncols=len(key))
     return Chart(figure)
 
@@ -64,7 +67,7 @@ def _coarsened(firings: Iterable[tuple[int, int]], finest: float) -> list[tuple[
     """A long run has more firings than the chart has pixels. Those that merge keep their total length."""
     groups = (list(group) for _, group in itertools.groupby(sorted(firings), lambda firing: firing[0] // finest))
     return [
-        (group[0][0], max(min(sum(cycles for _, cycles in group), max(map(sum, group)) - group[0][0]), finest / 4))
+        (group[0][0], max(min(sum(cycles for _, cycles in group), max(map(sum, group)) - group[0][0]), finest / 2))
         for group in groups
     ]
 
@@ -85,7 +88,8 @@ def roofline(machines: Mapping[str, tuple[Target, Mapping[str, tuple[float, floa
             panel.plot(*roof, dashes, color=palette.FAINT, linewidth=1.2, label=f"{engine} engine's roof")
         for name, point in points.items():
             panel.plot(*point, linestyle="none", label=_short(name, 48), **_looks(variants.index(name)))
-        panel.set(title=printable(title), xscale="log", yscale="log", xlabel="FLOPs per off-chip byte", ylabel="FLOP/s")
+        title = "\n".join(map(printable, title.split("\n")))
+        panel.set(title=title, xscale="log", yscale="log", xlabel="FLOPs per off-chip byte", ylabel="FLOP/s")
         panel.set_xlim(left, right)
         panel.set_ylim(bottom=min(left * bandwidth, *(rate for _, rate in points.values())) / 3)
         _plain_ticks(panel)
@@ -127,21 +131,35 @@ def designs(tried: Sequence[Design]) -> Chart:
         raise Error("no chip could run the program with every pass on, so there is nothing to plot")
     figure = _figure(4.2)
     costs = [cost for cost in COSTS if all(cost in each.costs for each in tried)]
+    speed = "time" if differ_in_clock(tried) else "cycles"
     for panel, cost in zip(figure.subplots(1, len(costs), squeeze=False, sharey=True)[0], costs, strict=True):
-        best = front(tried, cost)
-        xs, ys = ([each.costs[cost] for each in tried], [each.cycles for each in tried])
+        places = {each: (each.costs[cost], each.seconds if speed == "time" else each.cycles) for each in tried}
+        xs, ys = zip(*places.values(), strict=True)
         panel.plot(xs, ys, "o", color=palette.LINE, markersize=4, label="a design")
-        steps = [each.costs[cost] for each in best], [each.cycles for each in best]
-        panel.step(*steps, "o-", where="post", color=palette.OFF_CHIP, label="the Pareto front")
-        for each in best[:: -(-len(best) // _MOST_LABELS)]:
-            label = _short(", ".join(map(str, each.point.values())))
-            panel.annotate(label, (each.costs[cost], each.cycles), (5, 5), textcoords="offset points", fontsize=8)
-        panel.set(title=f"cycles against {cost}", xlabel=f"{cost}, {COSTS[cost]}", yscale=_scale(ys, least_ratio=30))
-        panel.margins(x=0.12)
+        for number, front in enumerate(best := fronts(tried, cost)):
+            steps, label = zip(*map(places.get, front), strict=True), None if number else "the Pareto front"
+            panel.step(*steps, "o-", where="post", color=palette.OFF_CHIP, label=label)
+        panel.set(title=f"{speed} against {cost}", xlabel=f"{cost}, {COSTS[cost]}", yscale=_scale(ys, least_ratio=10))
+        if panel.get_yscale() == "log":
+            panel.yaxis.set_major_locator(LogLocator(subs=(1, 3) if max(ys) < 1e4 * min(ys) else (1,)))
+        panel.margins(x=0.15, y=0.1)
         _plain_ticks(panel)
+        _label_apart(panel, {places[each]: ", ".join(map(str, each.point.values())) for f in best for each in f[::-1]})
     names = f"labels: {_short(', '.join(tried[0].point), 80)}"
     figure.legend(*panel.get_legend_handles_labels(), loc="outside lower center", ncols=2, title=names)
     return Chart(figure)
+
+
+def _label_apart(panel: Axes, labels: Mapping[tuple[float, float], str]) -> None:
+    """In their order, but for those that would cover an earlier one."""
+    panel.autoscale_view()
+    taken: list[Bbox] = []
+    for place, words in labels.items():
+        label = panel.annotate(_short(words), place, (5, 5), textcoords="offset points", fontsize=8)
+        if (box := label.get_window_extent().padded(2)).count_overlaps(taken):
+            label.remove()
+        else:
+            taken.append(box)
 
 
 def _looks(number: int) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from ...ir.program import nests_of
 from ..compilation import Compilation
 from ..measure.profiling import timed_on_samples
 from ..output.display import slowest_kernels
+from ..output.layout import counted
 from ..output.records import KernelReport, describe_kernels
 from . import charts
 from .chart import Chart
@@ -42,6 +43,8 @@ def _roofline(compilation: Compilation, launch: str | None) -> Chart:
     slowest = sorted(points, key=seconds.__getitem__)[-_MOST_POINTS:]
     title = f"{compilation.first.name} on {target.chip.name if target.chip else target.name}, as {how}"
     title += f": the {len(slowest)} slowest of {len(points)} kernels" * (len(slowest) < len(points))
+    if left_out := sum(rate is None and launch in (None, name) for name, rate in rates.items()):
+        title += f"\nleft out, with no FLOPs or no bytes: {counted(left_out, 'kernel')}"
     return charts.roofline({title: (target, {name: rate for name, rate in points.items() if name in slowest})})
 
 

@@ -148,8 +148,8 @@ class KernelVerifier:
         for store in (each for each in stage.statements if isinstance(each, Store)):
             self._store(store, around, span)
         require(stage.units != 0, "a stage needs at least one unit", span)
-        is_array = stage.engine is Engine.MATRIX and len(stage.array) <= 3
-        require(is_array or not stage.array, "only a matrix stage has `* rows * columns * depth`", span)
+        require(stage.engine is Engine.MATRIX or not stage.array, "only a matrix stage has an array of units", span)
+        require(len(stage.array) <= 3, "an array has at most three sides: `* rows * columns * depth`", span)
         require(stage.name not in self._stage_names, f"two stages are called '{stage.name}'", span)
         self._stage_names.add(stage.name)
         for ref in stage.consumes:

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 from headrace.driver.cli import sweeping
-from headrace.driver.measure.designs import Design, front
+from headrace.driver.measure.designs import Design, fronts
 from support import headrace
 
 PROGRAM = """
@@ -109,8 +109,24 @@ def test_chips_past_the_limit_on_area_are_left_out_and_counted():
 
 def test_the_front_holds_those_that_no_other_beats():
     figures = [(100, 1.0), (100, 2.0), (50, 3.0), (60, 3.0), (70, 4.0), (50, 3.0), (10, 9.0)]
-    designs = [Design({"place": place}, cycles, {"area": area}) for place, (cycles, area) in enumerate(figures)]
-    assert [each.point["place"] for each in front(designs, "area")] == [0, 2, 5, 6]
+    designs = [
+        Design({"place": place}, (), cycles, cycles / 1e9, {"area": area})
+        for place, (cycles, area) in enumerate(figures)
+    ]
+    assert [each.point["place"] for each in fronts(designs, "area")[0]] == [0, 2, 5, 6]
+
+
+def test_fronts_go_by_time_and_stay_within_a_workload():
+    rows = json.loads(headrace(f"{COMPARE} --size n=64,65536 --set clock_ghz=0.5,2 --json"))
+    assert [tuple(row["point"].values()) for row in rows if "area" in row["pareto_fronts"]] == [(64, 2), (65536, 2)]
+
+
+def test_a_wide_table_breaks_no_word():
+    keys = ("pcu.count", "pmu.count", "pcu.lanes", "dram.channels", "dram.banks", "pmu.banks")
+    flags = " ".join(f"--set {key}=8,16" for key in keys)
+    assert " metapipe " in headrace(f"compare f.hr --timing-only {flags} --together {','.join(keys)}").replace(
+        "\n", " "
+    )
 
 
 def test_a_plot_names_the_designs_of_the_front():

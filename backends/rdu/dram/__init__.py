@@ -36,6 +36,7 @@ class Memory:
     def __init__(self, chip: Chip) -> None:
         self.bursts = 0
         self.row_hits = 0
+        self.channel_cycles = 0  # for which a channel was taken, added up over all of them
         self._dram = dram = chip.dram
         self._batch_bursts = max(_FEWEST_BATCH_BURSTS, _BATCH_BURSTS_A_CHANNEL * dram.channels)
         self._remembered: dict[Block, list[Batch]] = {}
@@ -94,11 +95,12 @@ class Memory:
             self._reading_bank[channels.channel] = channels.final_bank
 
         # A bank that the batch left early may close its row while the others are still at work.
-        left_at = channel_start + (end - start)[banks.owner] * banks.finish
+        left_at = channel_start + (lengths := end - start)[banks.owner] * banks.finish
         self._next_row_at[banks.bank] = np.maximum(bank_end, left_at) + last_gap_clocks
         self._open_row[banks.bank] = banks.last_row
         self._free_at[channels.channel] = np.maximum(end, start + opening_clocks)
         self.bursts += batch.bursts
+        self.channel_cycles += int(lengths.sum() * self._cycles_a_clock)
         self.row_hits += max(0, batch.bursts - opened_rows)
         return math.ceil((float(end.max()) + (dram.t_cwl if is_write else dram.t_cl)) * self._cycles_a_clock)
 

@@ -3,56 +3,56 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
 
 from ....ir.chip import Chip
 from ....ir.fabric.allocation import units_of
 from ....ir.fabric.netlist import PLURALS, Kind
-from ....ir.schedule import Engine, Stage
+from ....ir.schedule import Stage
 from ..mapping import Configuration, Mapped
-from .critical_path import Cause
+from ..resources import Resource
 from .machine import Tally
 
 
-def bottleneck(configuration: Configuration, tally: Tally, chip: Chip) -> tuple[str, str | None]:
-    """The busiest stage. If that is a copy which mostly waits for its data, what it waits for."""
+def bottleneck(
+    configuration: Configuration, causes: Mapping[str, int], tally: Tally, chip: Chip
+) -> tuple[str, Resource | None]:
+    """What the critical path mostly waits for. If that is work on the chip, the busiest stage."""
     if tally["calls",] * chip.launch_cycles > tally["cycles",]:
         return "launch", None
     stages = {stage: nest for nest in configuration.nests.values() for stage in nest.kernel.stages}
     busiest = max(stages, key=lambda stage: tally[stage, "busy"] / stages[stage].copies)
     kind = stages[busiest].allocation.models[busiest].kind
-    if kind is not Kind.ADDRESS_GENERATOR or tally[busiest, "work"] >= 0.9 * tally[busiest, "busy"]:
+    is_waiting = kind is Kind.ADDRESS_GENERATOR and tally[busiest, "work"] < 0.9 * tally[busiest, "busy"]
+    if causes["links"] and causes["links"] == max(cycles for cause, cycles in causes.items() if cause != "launch"):
+        return "links", Resource.LINKS
+    if not is_waiting:
         lacking = _short_of(busiest, stages[busiest], configuration, chip)
-        is_plain = lacking in (None, PLURALS[kind], "larger tiles")  # then the stage's name says it
+        is_plain = lacking in (None, PLURALS[kind], Resource.TILES)  # then the stage's name says it
         return busiest.name if is_plain else f"{busiest.name}, short of {lacking}", lacking
-    if busiest.engine is Engine.LINK:
-        return "links", "link bandwidth"
-    if tally["path", Cause.COALESCING] > tally["path", Cause.DRAM]:
-        return "coalescing units", "coalescing units"
-    # With fewer bursts in a tile than one channel can serve during an access, more bandwidth would change nothing.
-    access_bursts = (chip.dram.t_rp + chip.dram.t_rcd + chip.dram.t_cl) / chip.dram.burst_clocks
-    copies = sum(tally[stage, "firings"] for stage in stages if stage.engine is Engine.COPY)
-    return ("DRAM latency", "larger tiles") if tally["bursts",] < access_bursts * copies else ("DRAM", "channels")
+    if causes["coalescing"] > causes["dram"]:
+        return "coalescing units", Resource.COALESCING_UNITS
+    # Channels that mostly stand idle while a copy waits for them are not asked for enough at a time.
+    is_latency = 2 * tally["channel_cycles",] < chip.dram.channels * tally[busiest, "busy"] / stages[busiest].copies
+    return ("DRAM latency", Resource.TILES) if is_latency else ("DRAM", Resource.CHANNELS)
 
 
-def _short_of(stage: Stage, nest: Mapped, configuration: Configuration, chip: Chip) -> str | None:
-    """Why the stage is no wider. None if it could be, but the schedule or its neighbours do not ask for that."""
-    allocation, used, total = (
-        nest.allocation,
-        Counter(each.kind for each in configuration.layout.places),
-        units_of(chip),
-    )
+def _short_of(stage: Stage, nest: Mapped, configuration: Configuration, chip: Chip) -> Resource | None:
+    """Why the stage is no faster. None if it could be, but the schedule or its neighbours do not ask for that."""
     if stage.units:
         return None
+    allocation = nest.allocation
     if allocation.parts.step_cycles[stage] > 1:
-        return "banks" if chip.pmu.banks <= chip.network.link_words else "stream width"
-    if not (wider := [each for each, _ in allocation.widened(stage)]):
-        return "larger tiles"
-    lacking = [
-        {kind for kind in Kind if used[kind] + nest.copies * (each.units[kind] - allocation.units[kind]) > total[kind]}
-        for each in wider
-    ]
-    if all(lacking):
-        return PLURALS[
-            max((kind for kind in Kind if any(kind in e for e in lacking)), key=lambda k: used[k] / total[k])
-        ]
-    return "routes" if configuration.refusals else None
+        return Resource.BANKS if chip.pmu.banks <= chip.network.link_words else Resource.STREAM_WIDTH
+    used, total = Counter(each.kind for each in configuration.layout.places), units_of(chip)
+
+    def lacking(added: Mapping[Kind, int]) -> set[Kind]:
+        return {kind for kind in Kind if used[kind] + nest.copies * added[kind] > total[kind]}
+
+    ways = [{k: each.units[k] - allocation.units[k] for k in Kind} for each, _ in allocation.widened(stage)]
+    if is_widest := not ways:  # only more copies could then help
+        ways = [allocation.units] if nest.cells.count > nest.copies and not nest.kernel.grid.copies else []
+    if ways and all(map(lacking, ways)):
+        fullest = max((kind for way in ways for kind in Kind if kind in lacking(way)), key=lambda k: used[k] / total[k])
+        return Resource(PLURALS[fullest])
+    return Resource.TILES if is_widest else Resource.ROUTES if configuration.refusals else None

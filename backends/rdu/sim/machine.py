@@ -70,7 +70,7 @@ class Machine:
         """
         clock, memory = self.clock, self.memory
         start, sent, total = int(clock.now), 0, sum(batch.bursts for batch, _, _ in requests)
-        ends, spent, row_hits = list[int](), dict.fromkeys((Cause.DRAM, Cause.PORTS, Cause.COALESCING), 0), 0
+        ends, spent = list[int](), dict.fromkeys((Cause.DRAM, Cause.PORTS, Cause.COALESCING), 0)
         for batch, is_write, is_sparse in requests:
             has_room = ends[-Memory.BATCHES_IN_FLIGHT] if len(ends) >= Memory.BATCHES_IN_FLIGHT else 0
             ready = max(has_room, start + work_cycles * sent // max(total, 1))
@@ -79,11 +79,12 @@ class Machine:
                 yield clock.timeout(cycles)
             if is_sparse:
                 spent[Cause.COALESCING] += yield from self._coalesce(batch)
-            row_hits -= memory.row_hits
+            row_hits, channel_cycles = memory.row_hits, memory.channel_cycles
             ends.append(memory.serve(batch, is_write, int(clock.now)))
-            sent, row_hits = sent + batch.bursts, row_hits + memory.row_hits
+            sent += batch.bursts
+            tally["row_hits",] += memory.row_hits - row_hits
+            tally["channel_cycles",] += memory.channel_cycles - channel_cycles
         tally["bursts",] += total
-        tally["row_hits",] += row_hits
         if (cycles := max(ends, default=0) - int(clock.now)) > 0:
             spent[Cause.DRAM] += cycles
             yield clock.timeout(cycles)

@@ -146,12 +146,15 @@ class _Pipeline:
         for counter in counters:
             del self._machine.counters[counter]
 
-    def _drive(self, child: Child, frame: Frame, ports: Ports, path: Path) -> Traced:
+    def _drive(
+        self, child: Child, frame: Frame, ports: Ports, path: Path, fills: bool = True, drains: bool = True
+    ) -> Traced:
         """A first tile that goes on by a token fills the pipeline, and a last one that came by a token drains it."""
         clock, tally = self._clock, self._nest.tally
         awaited = [*ports.tokens_in, *ports.credits_in]
         is_free = isinstance(child, Stage) and child.worker not in self._workers
-        first, last = (0, frame.trips - 1) if is_free and frame.trips > 1 else (None, None)
+        overlaps = is_free and (frame.trips > 1 or not (fills and drains))
+        first, last = 0 if overlaps and fills else None, frame.trips - 1 if overlaps and drains else None
         for trip, tiles in frame.iterations():
             last_wait = None
             for counter in awaited:
@@ -179,11 +182,13 @@ class _Pipeline:
             """A stage must not start its state afresh until the final one has been read."""
             return [each for each in ports.credits_in if updaters.get(each.link.ref) is child]
 
-        def stage_run(child: Child, inner: Frame, earlier: simpy.Event, path: Path) -> Traced:
-            path, start = latest([path, (yield earlier)]), clock.now
+        def stage_run(child: Child, inner: Frame, earlier: simpy.Event, path: Path, trip: int) -> Traced:
+            free = yield earlier
+            tally[child, "starved"] += max(sum(path) - sum(free), 0)
+            path, start = latest([path, free]), clock.now
             path = yield from taken(credits_of(child), path)
             tally[child, "blocked"] += int(clock.now - start)
-            return (yield from self._drive(child, inner, own[child], path))
+            return (yield from self._drive(child, inner, own[child], path, trip == 0, trip == frame.trips - 1))
 
         def end_of_run(inner: Frame, processes: list[simpy.Event], earlier: simpy.Event, start: int) -> Traced:
             free = sum(before := (yield earlier))
@@ -200,7 +205,7 @@ class _Pipeline:
             for trip, tiles in frame.iterations():
                 path = yield from taken(ports.tokens_in, path)
                 inner = Frame(loop, frame.point(trip, tiles), self._nest.computed, None)
-                stages = {each: clock.process(stage_run(each, inner, stages[each], path)) for each in loop.body}
+                stages = {each: clock.process(stage_run(each, inner, stages[each], path, trip)) for each in loop.body}
                 ended = clock.process(end_of_run(inner, [*stages.values()], ended, int(clock.now)))
                 path = latest((yield clock.any_of(stages.values())).values())
             return latest([path, (yield ended)])

@@ -29,14 +29,14 @@ def summarise(configuration: Configuration, tally: Tally, chip: Chip) -> KernelR
     else:
         copies, tree = 1, _parent(launch.name, "spatial", calls, running, _steps(launch.body, configuration, tally))
     causes = breakdown({cause: tally["path", cause] for cause in Cause} | {Cause.LAUNCH: launching}, calls)
-    slowest, short_of = bottleneck(configuration, tally, chip)
+    slowest, short_of = bottleneck(configuration, causes, tally, chip)
     return KernelRun(
         calls=calls,
         cycles=running + launching,
         copies=copies,
         units={kind.value: units[kind] for kind in Kind},
         bottleneck=slowest,
-        short_of=short_of,
+        short_of=short_of and short_of.value,
         breakdown=causes,
         transferred_bytes=transferred_bytes,
         dram_utilisation=transferred_bytes / peak_bytes if running else 0.0,

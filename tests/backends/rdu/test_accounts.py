@@ -146,3 +146,23 @@ def test_each_advised_gain_is_what_the_changed_chip_gives(line):
     for gain, flags in advice:
         own = line.split(" --set")[0] if "pmu.count" in flags else line
         assert float(gain) == pytest.approx(now / cycles(f"{own} {flags}"), abs=0.005)
+
+
+def test_a_pipeline_that_never_drains_is_put_down_to_compute():
+    report = timed(example("attention"), entry="full", sizes={"seq": 256, "head": 60}, tile={"kv": 128, "head": 1})
+    (kernel,), tree = report.kernels, tree_of(report)
+    on_chip = kernel.breakdown["compute"] + kernel.breakdown["latency"]
+    assert on_chip >= 0.95 * max(tree[name]["busy_cycles"] for name in ("mm", "mm_2"))
+    assert kernel.breakdown["fill_and_drain"] < 0.05 * kernel.cycles
+    assert max(tree[name]["idle_cycles"] for name in ("load_k", "load_v")) < 0.05 * kernel.cycles
+
+
+def test_tiles_too_small_for_the_channels_are_bound_by_latency():
+    (kernel,) = timed(example("pythagoras"), sizes={"n": 20_000}, tile={"n": 64}).kernels
+    assert (kernel.bottleneck, kernel.short_of) == ("DRAM latency", "larger tiles")
+
+
+def test_short_collectives_are_bound_by_the_links_latency():
+    text = headrace("explain conjugate_gradient --backend rdu --chip sn40l --shard col=2")
+    assert "bottleneck links, short of faster links" in text
+    assert float(re.search(r"half the links' latency: ([\d.]+)", text)[1]) > 1.3
