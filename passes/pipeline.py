@@ -73,7 +73,8 @@ def run_passes(
         grid = dataclasses.replace(kernel.grid, is_persistent=False) if target.has_stage_workers else kernel.grid
         if dataclasses.replace(kernel, grid=grid).has_own_order and not target.ordering:
             message = f"'{target.name}' runs tiles and stages in the order that they are written"
-            raise Error(message, kernel.span, "drop `grid`, `accumulate`, `early`, `late` and `async`")
+            kept = ", but for `grid persistent` and `grid copies`" * target.has_stage_workers
+            raise Error(message, kernel.span, f"drop `grid`, `accumulate`, `early`, `late` and `async`{kept}")
         if kernel.is_for_a_fabric and not target.has_stage_workers:
             raise Error(f"on '{target.name}', a state has one slot, and a stage no array of units", kernel.span)
     _require_links(program, target)
