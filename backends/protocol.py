@@ -45,9 +45,7 @@ class KernelRun:
     cycles: int  # launches included
     copies: int  # of the pipeline, side by side on the chip
     units: Mapping[str, int]  # of all copies: "pcu", "pmu" and "address_generator"
-    bottleneck: (
-        str  # it starts with a stage's name, or is "DRAM", "DRAM latency", "coalescing units", "links", "launch"
-    )
+    bottleneck: str  # starts with a stage's name, or is "DRAM", "DRAM latency", "coalescing units", "links", "launch"
     dram_utilisation: float  # of the peak bandwidth
     row_hit_rate: float
     tree: Activity

@@ -141,6 +141,8 @@ def large_attention(chip: str, entry: str) -> list[str]:
 
 def beside(version: Path, rounds: int = 9) -> None:
     """Medians. The two take turns, so that a busy machine slows both, and keep their bytecode as installed ones do."""
+    if not (version / "__init__.py").is_file():  # or this version would be timed beside itself
+        raise SystemExit(f"'{version}' is not a part, and does not hold a version of Headrace")
     commands = {f"large causal attention on {chip}": large_attention(chip, "causal") for chip in CHIPS}
     with tempfile.TemporaryDirectory() as links, mock.patch.dict(os.environ):
         os.environ |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(Path(links, "bytecode"))}

@@ -89,7 +89,9 @@ class Lowered:
 
     def draw(self, view: str = "graph", kernel: str | None = None) -> Picture | Chart:
         """The "graph" with its kernels, the "schedule" or the "roofline"; on `rdu` also a "floorplan" or "timeline"."""
-        if view in ("roofline", "timeline"):
+        from .pictures.picture import CHARTS
+
+        if view in CHARTS:
             from .pictures import runs  # Matplotlib takes long to import
 
             return runs.draw(self._compilation, view, kernel)

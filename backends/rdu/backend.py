@@ -18,7 +18,7 @@ from ...ir.target import Target
 from ...ir.types import Tensor
 from ..evaluator import Array
 from ..protocol import Measurement, Request
-from .chip import load_chip
+from .chip import DEFAULT_PRESET, load_chip
 from .listing import listing
 from .mapping import Configuration, configure
 from .sim import backward_slice
@@ -42,7 +42,7 @@ def _chip(options: Options) -> Chip:
     return options.chip if isinstance(options.chip, Chip) else _default_chip()
 
 
-_default_chip = functools.cache(lambda: load_chip("plasticine"))
+_default_chip = functools.cache(lambda: load_chip(DEFAULT_PRESET))
 
 
 class Emulated:

@@ -106,10 +106,10 @@ def compare(
     if as_json and as_csv:
         raise typer.BadParameter("both would be printed; drop --csv or --json", param_hint="--csv")
     points = common.points(together or ())
-    if not common.sweeps_the_chip() and (
-        flag := "--plot" if plot is not None else "--max-area" * (max_area is not None)
-    ):
-        raise typer.BadParameter("it is for a sweep of the chip, as with --set dram.channels=1,2,4", param_hint=flag)
+    for flag, value in (("--plot", plot), ("--max-area", max_area)):
+        if value is not None and not common.sweeps_the_chip():
+            message = "it is for a sweep of the chip, as with --set dram.channels=1,2,4"
+            raise typer.BadParameter(message, param_hint=flag)
     if max_area is not None and not max_area > 0:
         raise typer.BadParameter("it must be above 0", param_hint="--max-area")
     if common.sweeps_only_the_chip() and common.backend is None and common.target is None:
@@ -233,10 +233,10 @@ def explain(common: flags.Common) -> None:
 def draw(common: flags.Common, output: flags.Picture, view: flags.View = "graph", kernel: flags.Kernel = None) -> None:
     """Draw the graph, schedule, floor plan, roofline or timeline."""
     from .. import function
-    from ..pictures.picture import writable_format
+    from ..pictures.picture import CHARTS, writable_format
 
     if view in ("floorplan", "timeline") and common.backend is None:
         common = dataclasses.replace(common, backend="rdu")
     options = common.options()
-    writable_format(output, is_graph=view not in ("roofline", "timeline"))
+    writable_format(output, is_graph=view not in CHARTS)
     function.jit(common.load(), **options).lower().draw(view, kernel).save(output)

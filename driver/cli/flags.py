@@ -184,9 +184,9 @@ class Common:
         settings = _assignments(self.chip_settings, str, "--set", "dram.channels=1")
         if not settings:
             return self.chip
-        from ...backends.rdu.chip import load_chip  # not at the top, which `--help` waits for
+        from ...backends.rdu.chip import DEFAULT_PRESET, load_chip  # not at the top, which `--help` waits for
 
-        return load_chip("plasticine" if self.chip is None else self.chip, settings)
+        return load_chip(DEFAULT_PRESET if self.chip is None else self.chip, settings)
 
 
 def _in_step(listed: Mapping[str, list[Setting]], together: list[list[str]]) -> list[list[dict[str, Setting]]]:

@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 from ...backends.protocol import Request
-from ...backends.rdu.chip import KEY_TYPES, load_chip
+from ...backends.rdu.chip import DEFAULT_PRESET, KEY_TYPES, load_chip
 from ...ir.errors import Error
 from ..interrupts import INTERRUPTED, exit_on_interrupt
 from ..loading import Loaded
@@ -50,7 +50,7 @@ def within_area(common: Common, points: Sequence[Point], most_mm2: float) -> lis
 
     def area_of(point: Point) -> float | None:
         try:
-            return load_chip(common.at(point).chosen_chip() or "plasticine").area_mm2
+            return load_chip(common.at(point).chosen_chip() or DEFAULT_PRESET).area_mm2
         except Error:
             return 0.0
 

@@ -58,11 +58,12 @@ def fronts_of(designs: Sequence[Design]) -> dict[Design, list[str]]:
 
 
 def design_rows(designs: Sequence[Design]) -> list[dict[str, str]]:
+    has_time = differ_in_clock(designs)
     return [
         {
             **{heading(name): str(value) for name, value in each.point.items()},
             "cycles": count(each.cycles),
-            **({"time": scaled(each.seconds, SECONDS)} if differ_in_clock(designs) else {}),
+            **({"time": scaled(each.seconds, SECONDS)} if has_time else {}),
             **({"area,\nmm²": f"{each.costs['area']:,.1f}"} if "area" in each.costs else {}),
             "energy": scaled(each.costs["energy"], JOULES),
             FRONTS: ", ".join(costs),

@@ -111,11 +111,10 @@ def sweep(swept: str, ticks: Mapping[float, str], rows: Mapping[str, Mapping[str
             ]
             heights = [y for points in curves.values() for _, y in points if not math.isnan(y)]
             panel.set(title=printable(f"{place}: {quantity}"), xlabel=printable(swept))
-            panel.set(xscale=_scale(ticks, least_ratio=4), yscale=_scale(heights, least_ratio=30))
+            panel.set_xscale(_scale(ticks, least_ratio=4))
+            _scale_heights(panel, heights, least_ratio=30)
             if panel.get_yscale() == "linear":
                 panel.set_ylim(bottom=0)
-            else:
-                panel.yaxis.set_major_locator(LogLocator(subs=(1, 3) if max(heights) < 1e4 * min(heights) else (1,)))
             _plain_ticks(panel, _UNITS.get(quantity, ""))
             shown = dict(list(ticks.items())[:: -(-len(ticks) // 10)])
             panel.set_xticks(list(shown), [_short(name) for name in shown.values()])
@@ -139,9 +138,8 @@ def designs(tried: Sequence[Design]) -> Chart:
         for number, front in enumerate(best := fronts(tried, cost)):
             steps, label = zip(*map(places.get, front), strict=True), None if number else "the Pareto front"
             panel.step(*steps, "o-", where="post", color=palette.OFF_CHIP, label=label)
-        panel.set(title=f"{speed} against {cost}", xlabel=f"{cost}, {COSTS[cost]}", yscale=_scale(ys, least_ratio=10))
-        if panel.get_yscale() == "log":
-            panel.yaxis.set_major_locator(LogLocator(subs=(1, 3) if max(ys) < 1e4 * min(ys) else (1,)))
+        panel.set(title=f"{speed} against {cost}", xlabel=f"{cost}, {COSTS[cost]}")
+        _scale_heights(panel, ys, least_ratio=10)
         panel.margins(x=0.15, y=0.1)
         _plain_ticks(panel)
         _label_apart(panel, {places[each]: ", ".join(map(str, each.point.values())) for f in best for each in f[::-1]})
@@ -175,6 +173,12 @@ def _looks(number: int) -> dict[str, Any]:
 def _scale(values: Iterable[float], least_ratio: float) -> str:
     ordered = sorted(values)
     return "log" if ordered and ordered[0] > 0 and ordered[-1] >= least_ratio * ordered[0] else "linear"
+
+
+def _scale_heights(panel: Axes, heights: Sequence[float], least_ratio: float) -> None:
+    panel.set_yscale(_scale(heights, least_ratio))
+    if panel.get_yscale() == "log":
+        panel.yaxis.set_major_locator(LogLocator(subs=(1, 3) if max(heights) < 1e4 * min(heights) else (1,)))
 
 
 def _plain_ticks(panel: Axes, unit: str = "") -> None:

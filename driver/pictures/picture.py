@@ -16,6 +16,7 @@ from ...ir.errors import Error
 from ..output import files
 
 FORMATS = ("svg", "png", "pdf", "dot")
+CHARTS = ("roofline", "timeline")  # the views that Matplotlib draws, which have no DOT
 
 _MOST_BOXES = 600  # laying out more takes minutes, and nobody could read the result
 _PNG_DOTS_PER_INCH = 144

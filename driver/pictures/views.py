@@ -18,12 +18,12 @@ from ..explain.outline import quoted
 from ..output.display import format_totals
 from .canvas import Canvas
 from .floor_plan import floor_plan
-from .picture import Picture
+from .picture import CHARTS, Picture
 from .steps import draw_program
 
 Found = TypeVar("Found")
 
-VIEWS = ("graph", "schedule", "floorplan", "roofline", "timeline")
+VIEWS = ("graph", "schedule", "floorplan", *CHARTS)
 
 _MOST_IN_FULL = 40  # patterns or stages. Of more, each nest is one box...
 _LEAST_SAVING = 1.5  # ...unless that leaves nearly as many boxes, as it does without fusion

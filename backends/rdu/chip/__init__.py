@@ -24,6 +24,7 @@ from ....ir.text.characters import pasted_character
 from ....ir.text.source import on_disk, read_file, start_of
 
 PRESETS = ("plasticine", "sn40l")
+DEFAULT_PRESET = "plasticine"
 VERSION = 1
 
 _MAX_FILE_BYTES = 2**20

@@ -26,7 +26,7 @@ from .sequencer import simulate_together
 from .simulation import simulate
 from .summary import energy_breakdown, summarise
 
-WAITING = "waits for the other copies"  # the track of a copy that is done
+_WAITING = "waits for the other copies"  # the track of a copy that is done
 
 _MOST_BARS = 500_000
 _LARGEST_KEY_BYTES = 2**12  # of the values by which two calls are found to be alike
@@ -167,7 +167,7 @@ class Run:
 
         def draw(node: Child, copy: int, start: int, cycles: int) -> None:
             if self._request.trace:
-                label = node.name if isinstance(node, Stage) else WAITING
+                label = node.name if isinstance(node, Stage) else _WAITING
                 track = nests[node].prefix + label + (f" (copy {copy})" if nests[node].copies > 1 else "")
                 self._draw(Bar(name, track, label, self._now_cycles + start, cycles))
 
