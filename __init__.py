@@ -9,16 +9,17 @@
 import importlib
 
 __version__ = "0.1.0"
-__all__ = ["Error", "compare", "grad", "jit", "load", "load_chip", "parse", "to_torch"]
+__all__ = ["Error", "compare", "grad", "jit", "load", "load_chip", "parse", "to_torch", "torch_graphs", "trace"]
 
 TYPE_CHECKING = False  # not from `typing`: a command cannot handle Ctrl-C until this file has run
 if TYPE_CHECKING:
     from .backends.rdu.chip import load_chip
-    from .driver.function import jit
     from .driver.gradients import grad
+    from .driver.jit import jit
     from .driver.loading import load, parse
     from .driver.measure.comparison import compare
-    from .driver.pytorch import to_torch
+    from .driver.pytorch import to_torch, torch_graphs
+    from .driver.tracing import trace
     from .ir.errors import Error
 else:
     # Imported at first use, so that `headrace --help` does not wait for NumPy, lark or JAX.
@@ -26,11 +27,13 @@ else:
         "Error": ".ir.errors",
         "compare": ".driver.measure.comparison",
         "grad": ".driver.gradients",
-        "jit": ".driver.function",
+        "jit": ".driver.jit",
         "load": ".driver.loading",
         "load_chip": ".backends.rdu.chip",
         "parse": ".driver.loading",
         "to_torch": ".driver.pytorch",
+        "torch_graphs": ".driver.pytorch",
+        "trace": ".driver.tracing",
     }
 
     def __getattr__(name):

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..backends import get_backend
 from ..driver.arguments.inputs import make_inputs
-from ..driver.function import jit
+from ..driver.jit import jit
 from ..driver.loading import load
 from ..driver.measure.agreement import relative_error, tolerance
 

@@ -1,4 +1,4 @@
-"""`jit`: a program as a Python function, compiled once for each set of shapes."""
+"""A program as a Python function, compiled once for each set of shapes."""
 
 from __future__ import annotations
 
@@ -28,34 +28,15 @@ from .measure.profiling import profile
 from .measure.report import Report
 from .pullbacks import Pullbacks
 
-_MOST_SPECIALISATIONS = 64  # each holds compiled code, about a megabyte even for a small program
-_MOST_DIRECT_CALLS = 4 * _MOST_SPECIALISATIONS  # one set of shapes has several of JAX's types: weak, or sharded
+MOST_SPECIALISATIONS = 64  # each holds compiled code, about a megabyte even for a small program
+_MOST_DIRECT_CALLS = 4 * MOST_SPECIALISATIONS  # one set of shapes has several of JAX's types: weak, or sharded
 
 _uses = itertools.count()
 
 
-def jit(program: Loaded, backend: str | None = None, **options: Any) -> Function:
-    """Makes a function of a program from `load` or `parse`. Nothing is compiled until sizes are known.
-
-    Args:
-        backend: "xla", "rdu" for the emulated dataflow chip, or "numpy" for the program's meaning in float64.
-            By default "xla", unless the program is IR that was scheduled for "rdu".
-        target: on "xla", the device to schedule for: "cpu", "hopper" or "tpu". By default, the one at hand.
-        chip: on "rdu", a preset's name, the path of a TOML file, or a chip from `load_chip`. By default "plasticine".
-        sizes, constants, types: override the file's, as in `{"seq": 4096}`, `{"window": 256}` and `{"x": "bf16"}`.
-        fuse: False keeps one kernel for each pattern.
-        pipeline: False gives each buffer one slot, and runs stages in turn.
-        tile: the tile of every loop over an axis, as in `{"kv": 64}`. By default, the compiler chooses.
-        buffers: the slots of each buffer between two workers. By default, the compiler chooses.
-        loop_kernels: on "rdu", False launches a loop's kernel once for each trip.
-        shard: the axes to spread over several devices, as in `{"head": 4}` or `{("head", "hidden"): 8}`.
-        overlap: on "rdu", False makes each collective a launch of its own.
-        deterministic: True gives the same bits at every call. A GPU then adds a `Scatter`'s floats in order, slowly.
-        passes: your own passes, which run after `simplify`; or the whole pipeline, with ours by name.
-        donate: the parameters whose arrays the caller gives up, so that a `Scatter` can update them in place.
-    """
+def function_for(program: Loaded, options: Mapping[str, Any]) -> Function:
     require_loaded(program)
-    settings = read_settings(program, {"backend": backend, **options})
+    settings = read_settings(program, options)
     require_suitable(settings.backend, program, settings.options)
     return Function(program, settings)
 
@@ -187,7 +168,7 @@ class Function:
 
     def _forget_least_recently_used(self) -> None:
         by_age = sorted(self._specialisations.copy().items(), key=lambda item: item[1].last_use)
-        for shapes, _ in by_age[:-_MOST_SPECIALISATIONS]:
+        for shapes, _ in by_age[:-MOST_SPECIALISATIONS]:
             self._specialisations.pop(shapes, None)
             self._direct.clear()  # or it would keep the code alive; the next calls fill it again without compiling
 
@@ -203,7 +184,7 @@ class Function:
         arguments = {each: array for each, array in zip(self._parameters, arrays, strict=True) if array is not None}
         program = elaborate(self._program, self._settings, arguments)
         missing = [each for each in self._parameters if each not in arguments]
-        samples = make_inputs(self._program, program, missing, seed=None)
+        samples = make_inputs(self._program, program, missing, None, self._keep_jax)
         compilation = self._compiled(program, self._settings, arguments)
         return _Specialisation(
             compilation.executable,

@@ -27,7 +27,9 @@ def grad(program: Loaded, wrt: str | Iterable[str] | None = None) -> Loaded:
     places = _places(program, wrt)
     if isinstance(program, SavedProgram):
         _require_floats(program, [each.dtype.is_float for each in program.program.outputs])
-        return SavedProgram(_differentiated(program.program, places), program.span)
+        return SavedProgram(
+            _differentiated(program.program, places), program.span, program.values, program.examples, program.constants
+        )
     _require_floats(program, [each.dtype.is_float for each in program.results])
     parameters = list(program.parameters)
     for number, result in enumerate(program.results):
@@ -77,7 +79,10 @@ def _require_floats(program: Loaded, are_floats: list[bool]) -> None:
 def _places(program: Loaded, wrt: object) -> tuple[int, ...]:
     parameters: tuple[Parameter, ...] = program.parameters
     if wrt is None:
-        wrt = [each.name for each in parameters if each.dtype.is_float and not each.dtype.is_eight_bit]
+        own = (
+            each for each in parameters if not (isinstance(program, SavedProgram) and each.name in program.constants)
+        )
+        wrt = [each.name for each in own if each.dtype.is_float and not each.dtype.is_eight_bit]
         if not wrt:
             raise Error(f"'{program.name}' has no parameter of f32, bf16 or f16 to differentiate for", program.span)
     given = [wrt] if isinstance(wrt, str) else list(wrt) if isinstance(wrt, Iterable) else []

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import resources
 from importlib.resources.abc import Traversable
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 from .. import dsl, examples
 from ..dsl import Module, Parameter
@@ -28,12 +28,19 @@ class WrittenProgram(Module):
         return program_html(self.elaborate, self.source)
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class SavedProgram:
-    """A program in the IR's text form. It stands in for a `Module`, but has nothing left to elaborate."""
+    """A program whose sizes are fixed, as in the IR's text form. It stands in for a `Module`."""
 
     program: Program
     span: Span
+    # Arrays by the names of parameters, which a traced program has:
+    values: Mapping[str, Any] = field(default_factory=dict)  # as samples
+    examples: Mapping[str, Any] = field(default_factory=dict)  # to measure with
+    constants: frozenset[str] = frozenset()  # the parameters that the function captured
+
+    kind: ClassVar[str] = "IR"
+    for_other_sizes: ClassVar[str] = "print the IR again at those sizes"
 
     @property
     def name(self) -> str:
@@ -96,7 +103,7 @@ def parse(text: str, entry: str | None = None) -> Loaded:
 
 def require_loaded(program: object) -> None:
     if not isinstance(program, Module | SavedProgram):
-        raise Error(f"expected a program, not {type(program).__name__}", repair="make one with load or parse")
+        raise Error(f"expected a program, not {type(program).__name__}", repair="make one with load, parse or trace")
 
 
 def bundled_examples() -> dict[str, Traversable]:

@@ -10,6 +10,7 @@ from ..ir.options import Options
 from ..ir.program import Program
 from ..ir.target import Target
 from ..passes.grad.checkpoints import Checkpoints
+from ..passes.grad.own import OwnGradient
 from .arguments.arrays import Array
 
 _Places = tuple[int, ...]
@@ -25,13 +26,17 @@ class Pullbacks:
         self._target = target
         self._options = dataclasses.replace(options, donate=())
         self._build = build
-        self._checkpoints: dict[_Places, Checkpoints] = {}
+        self._checkpoints: dict[_Places, Checkpoints | OwnGradient] = {}
         self._executables: dict[tuple[_Places, _Places | None], Executable] = {}
 
-    def checkpoints(self, wrt: Sequence[int]) -> Checkpoints:
+    def checkpoints(self, wrt: Sequence[int]) -> Checkpoints | OwnGradient:
         if (places := self._floats(wrt)) not in self._checkpoints:
             inputs = [self.program.inputs[each] for each in places]
-            self._checkpoints[places] = Checkpoints(self.program, inputs, self._target, self._options.tile)
+            self._checkpoints[places] = (
+                OwnGradient(self.program, inputs)
+                if self.program.own_gradient
+                else Checkpoints(self.program, inputs, self._target, self._options.tile)
+            )
         return self._checkpoints[places]
 
     def forward(self, arrays: Sequence[Array], wrt: Sequence[int]) -> Sequence[Array]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias, TypeGuard
 
@@ -138,6 +138,9 @@ class Program:
     mesh: tuple[Side, ...] = ()  # with one, this is the program of each device, and its tensors are that device's
     version: int = 1  # of the text form: 2 once a pass has had a say in the order of tiles and stages
     is_gradient: bool = False  # if it is derived as one, its sums may add their parts in any order
+    # For an imported function with a derivative of its own. From the places of some inputs, those of some results, and
+    # names for their cotangents, it gives a program like that of `grad`.
+    own_gradient: Callable[[Sequence[int], Sequence[int], Sequence[str]], Program] | None = None
 
     @property
     def arguments(self) -> tuple[Tensor, ...]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..driver.arguments.inputs import make_inputs
-from ..driver.function import jit
+from ..driver.jit import jit
 from ..driver.loading import Loaded, load
 from ..driver.measure.agreement import tolerance, worst_error
 from ..dsl import read_source

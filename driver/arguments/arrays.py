@@ -30,7 +30,7 @@ def as_array(value: Any, parameter: Parameter) -> Array:
     if type(value) is np.ndarray:
         return value
     if _is_jax(value):
-        if not _is_tracer(value) and value.is_deleted():
+        if not is_tracer(value) and value.is_deleted():
             message = f"the array for '{parameter.name}' is gone: it was donated to an earlier call, or deleted"
             raise Error(message, parameter.span, "pass the array that that call returned")
         return value
@@ -50,7 +50,7 @@ def as_array(value: Any, parameter: Parameter) -> Array:
 def convert(array: Array, dtype: DType, parameter: Parameter, keep_jax: bool) -> Array:
     """`array` in the type `dtype`. With `keep_jax`, a JAX array stays on its device, and a tracer in its trace."""
     if not keep_jax:
-        if _is_tracer(array):
+        if is_tracer(array):
             message = f"'{parameter.name}' is traced by JAX, and this back end needs its values"
             raise Error(message, parameter.span, "call it outside jax.jit, or use backend='xla'")
         array = np.asarray(array)
@@ -67,7 +67,7 @@ def _check_convertible(array: Array, dtype: DType, parameter: Parameter) -> None
     if array.size == 0:  # NumPy takes [] for floats
         return
     if _holds(array, numbers.Integral, np.int64):
-        if dtype is not DType.BOOL and not _is_tracer(array):
+        if dtype is not DType.BOOL and not is_tracer(array):
             _check_range(np.asarray(array), dtype, parameter)
     elif not _holds(array, numbers.Real, np.float64):
         raise Error(f"'{parameter.name}' takes real numbers, not an array of {array.dtype}", parameter.span)
@@ -114,5 +114,5 @@ def _is_jax(value: object) -> bool:
     return "jax" in sys.modules and isinstance(value, sys.modules["jax"].Array)
 
 
-def _is_tracer(value: object) -> bool:
+def is_tracer(value: object) -> bool:
     return "jax" in sys.modules and isinstance(value, sys.modules["jax"].core.Tracer)

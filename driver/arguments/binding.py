@@ -47,7 +47,7 @@ def elaborate(loaded: Loaded, settings: Settings, arguments: Mapping[Parameter, 
                 f"wrong rank: '{parameter.name}' {wanted}, but was given an array of shape {shape}", parameter.span
             )
     if isinstance(loaded, SavedProgram):
-        _require_saved_shapes(loaded.program, shapes)
+        _require_saved_shapes(loaded, shapes)
         return loaded.elaborate(settings.sizes, settings.constants, settings.types)
     return loaded.elaborate(_merge_sizes(settings.sizes, shapes), settings.constants, settings.types)
 
@@ -65,12 +65,14 @@ def _merge_sizes(explicit: Mapping[str, int], shapes: Mapping[Parameter, tuple[i
     return sizes
 
 
-def _require_saved_shapes(program: Program, shapes: Mapping[Parameter, tuple[int, ...]]) -> None:
-    saved = {tensor.name: tensor.shape for tensor in program.arguments}
+def _require_saved_shapes(loaded: SavedProgram, shapes: Mapping[Parameter, tuple[int, ...]]) -> None:
+    saved = {tensor.name: tensor.shape for tensor in loaded.program.arguments}
     for parameter, shape in shapes.items():
         if shape != saved[parameter.name]:
-            message = f"'{parameter.name}' has shape {saved[parameter.name]} in this IR, but was given {shape}"
-            raise Error(message, parameter.span, "print the IR again at those sizes")
+            message = (
+                f"'{parameter.name}' has shape {saved[parameter.name]} in this {loaded.kind}, but was given {shape}"
+            )
+            raise Error(message, parameter.span, loaded.for_other_sizes)
 
 
 def _signature(loaded: Loaded) -> str:

@@ -14,7 +14,7 @@ from ...dsl import Parameter
 from ...ir.errors import Error
 from ...ir.program import Program
 from ...ir.types import DType, Tensor
-from ..loading import Loaded
+from ..loading import Loaded, SavedProgram
 from .arrays import Array, as_array, convert
 
 _WIDEST_ELEMENT_BYTES = 8
@@ -31,7 +31,9 @@ def complete_inputs(
     """An array of the declared type for each `needed` input, and None for the others, which take no memory."""
     inputs = dict(zip(loaded.parameters, program.arguments, strict=True))
     wanted = [parameter for parameter, tensor in inputs.items() if tensor.name in needed]
-    arrays = make_inputs(loaded, program, [parameter for parameter in wanted if parameter not in arguments], seed)
+    arrays = make_inputs(
+        loaded, program, [parameter for parameter in wanted if parameter not in arguments], seed, keep_jax
+    )
     for parameter in wanted:
         if parameter in arguments:
             given = as_array(arguments[parameter], parameter)
@@ -40,17 +42,24 @@ def complete_inputs(
 
 
 def make_inputs(
-    loaded: Loaded, program: Program, parameters: Collection[Parameter], seed: int | None
+    loaded: Loaded, program: Program, parameters: Collection[Parameter], seed: int | None, keep_jax: bool = False
 ) -> dict[Parameter, Array]:
     """Arrays for some of the parameters. With no `seed`, one that has no sample is an error."""
     inputs = dict(zip(loaded.parameters, program.arguments, strict=True))
-    missing = {parameter: inputs[parameter] for parameter in parameters}
+    held = (
+        {**(loaded.examples if seed is not None else {}), **loaded.values} if isinstance(loaded, SavedProgram) else {}
+    )
+    made = {
+        each: convert(as_array(held[each.name], each), inputs[each].dtype, each, keep_jax)
+        for each in parameters
+        if each.name in held
+    }
+    missing = {parameter: inputs[parameter] for parameter in parameters if parameter not in made}
     samples = {definition.tensor: definition for definition in program.samples}
     for parameter, tensor in missing.items():
         if seed is None and tensor not in samples:
             raise Error(f"no array was given for '{parameter.name}', and it has no sample", parameter.span)
     _require_room(missing)
-    made = {}
     for parameter, tensor in missing.items():
         if tensor in samples:
             values = meaning.sample(samples[tensor])

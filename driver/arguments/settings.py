@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, cast
 
@@ -31,10 +31,7 @@ _NAMES = ("backend", "sizes", "constants", "types", *(field.name for field in fi
 
 def read_settings(loaded: Loaded, given: Mapping[str, Any]) -> Settings:
     """Checks keyword options. Whether an axis, a constant or a target exists is for those who read them to say."""
-    for name in given:
-        if name not in _NAMES:
-            repair = did_you_mean(name, _NAMES) or f"the options are {', '.join(_NAMES)}"
-            raise Error(f"unknown option '{name}'", repair=repair)
+    require_known(given)
     backend, target, chip, buffers = (given.get(name) for name in ("backend", "target", "chip", "buffers"))
     tile = read_mapping("tile", given.get("tile"))
     passes = _read_passes(given.get("passes"))
@@ -63,6 +60,13 @@ def read_settings(loaded: Loaded, given: Mapping[str, Any]) -> Settings:
         types=read_mapping("types", given.get("types")),
         options=options,
     )
+
+
+def require_known(options: Iterable[str]) -> None:
+    for name in options:
+        if name not in _NAMES:
+            repair = did_you_mean(name, _NAMES) or f"the options are {', '.join(_NAMES)}"
+            raise Error(f"unknown option '{name}'", repair=repair)
 
 
 def read_mapping(option: str, value: object) -> dict[str, Any]:

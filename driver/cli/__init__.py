@@ -213,30 +213,30 @@ def show(
     if (code or plan) and (after is not None or diff):
         flag, shown = "--diff" if diff else "--after", "code" if code else "plan"
         raise typer.BadParameter(f"the {shown} comes after every pass; drop {flag} or --{shown}", param_hint=flag)
-    from .. import function
+    from ..jit import jit
 
     options = common.options()
-    lowered = function.jit(common.load(), **options).lower()
+    lowered = jit(common.load(), **options).lower()
     _print(lowered.plan() if plan else lowered.code() if code else lowered.diff(after) if diff else lowered.ir(after))
 
 
 @_command
 def explain(common: flags.Common) -> None:
     """Say why each kernel is as it is, and what bounds it."""
-    from .. import function
+    from ..jit import jit
 
     options = common.options()
-    _print(function.jit(common.load(), **options).lower().explain())
+    _print(jit(common.load(), **options).lower().explain())
 
 
 @_command
 def draw(common: flags.Common, output: flags.Picture, view: flags.View = "graph", kernel: flags.Kernel = None) -> None:
     """Draw the graph, schedule, floor plan, roofline or timeline."""
-    from .. import function
+    from ..jit import jit
     from ..pictures.picture import CHARTS, writable_format
 
     if view in ("floorplan", "timeline") and common.backend is None:
         common = dataclasses.replace(common, backend="rdu")
     options = common.options()
     writable_format(output, is_graph=view not in CHARTS)
-    function.jit(common.load(), **options).lower().draw(view, kernel).save(output)
+    jit(common.load(), **options).lower().draw(view, kernel).save(output)

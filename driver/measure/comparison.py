@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ...backends import get_backend
@@ -48,10 +48,10 @@ class Row:
 
 
 def compare(
-    program: Loaded,
+    program: Loaded | Callable[..., Any],
     backend: str | None = None,
     *,
-    inputs: Mapping[str, Any] | None = None,
+    inputs: Mapping[str, Any] | Sequence[Any] | None = None,
     seed: int = 0,
     timing_only: bool = False,
     baseline: bool = False,
@@ -63,7 +63,16 @@ def compare(
     from `seed`, stand in for missing `inputs`. With `timing_only`, cycles are counted on `rdu` and no results are
     computed. A row that cannot run has no `seconds`, and a remark that says why; if none can, that is an error.
     With `baseline`, one more row runs the same formula as plain `jax.numpy` under `jax.jit`.
+    A function is traced for `inputs`, which are then its arguments, by name or in a tuple.
     """
+    if callable(program):
+        from ..tracing import trace  # only a function needs it
+
+        if inputs is None:
+            raise Error("a function has no shapes of its own", repair="give it arguments, as in inputs=(x, y)")
+        given = (inputs, {}) if isinstance(inputs, tuple | list) else ((), read_mapping("inputs", inputs))
+        function = program.__wrapped__ if hasattr(program, "_traces") else program
+        program, inputs = trace(function, *given[0], **given[1]), None
     require_loaded(program)
     request = Request(timing_only=read_switch("timing_only", timing_only))
     inputs, seed = read_mapping("inputs", inputs), read_integer("seed", seed, least=0)

@@ -16,6 +16,7 @@ from ...ir.program import Program
 from ...ir.types import Tensor
 from ..simplify.dead_code import live_steps
 from .derivation import cotangent_name, derive
+from .own import OwnGradient
 
 __all__ = ["Differentiated", "cotangent_name", "differentiate"]
 
@@ -28,8 +29,10 @@ class Differentiated(Program):
     wrt: tuple[Tensor, ...] = field(kw_only=True)
 
 
-def differentiate(program: Program, wrt: Sequence[Tensor]) -> Differentiated:
+def differentiate(program: Program, wrt: Sequence[Tensor]) -> Program:
     """The gradients for the inputs `wrt`, given a cotangent for each float result."""
+    if program.own_gradient:
+        return OwnGradient(program, wrt).backward(program.outputs)
     found, name = derive(program, wrt, program.outputs), f"{program.name}_grad"
     inputs, body = (*program.inputs, *found.seeds), live_steps([*found.forward, *found.backward], {*found.gradients})
     return Differentiated(

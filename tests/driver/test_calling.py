@@ -220,7 +220,7 @@ def test_the_least_recently_used_shapes_are_freed(backend, make, monkeypatch):
         return compilation
 
     monkeypatch.setattr(function, "compile_program", compile_program)
-    monkeypatch.setattr(function, "_MOST_SPECIALISATIONS", 2)
+    monkeypatch.setattr(function, "MOST_SPECIALISATIONS", 2)
     copy = copier("f32", backend)
     for size in (1, 2, 1, 3, 1, 2):
         assert copy(make(np.ones(size, np.float32))).tolist() == [1] * size

@@ -1,0 +1,72 @@
+"""Reductions and products."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Hashable, Sequence
+
+from ...ir.types import DType
+from .bounds import ANY_I32, UNBOUNDED, hull
+from .graph import Array, Constant, Over, Use, constant, fresh, operation, use
+from .scalars import apply, cast, where
+from .views import iota, placed, squeeze
+
+_OF_BOOLS = {"add": "max", "mul": "min"}
+
+
+def identity(op: str, dtype: DType) -> Constant:
+    low, high = (-math.inf, math.inf) if dtype.is_float else (0, 1) if dtype is DType.BOOL else ANY_I32
+    return {"add": 0, "mul": 1, "max": low, "min": high}[op]
+
+
+def reduce(op: str, x: Array, axes: Collection[int]) -> Array:
+    """By "add", "mul", "max" or "min"; or as the prelude's "mean", "variance" or "logsumexp"."""
+    dims, op = fresh(x.shape), _OF_BOOLS.get(op, op) if x.dtype is DType.BOOL else op
+    over, kept = (tuple(dim for axis, dim in enumerate(dims) if (axis in axes) == side) for side in (True, False))
+    count = math.prod(each.size for each in over)
+    if count == 1 and op != "variance":
+        return squeeze(x, axes)
+    if not count and op in ("add", "mul", "max", "min"):
+        return constant(identity(op, x.dtype), x.dtype, [each.size for each in kept])
+    bounds = {"add": (x.bounds[0] * count, x.bounds[1] * count), "mul": UNBOUNDED}.get(op, x.bounds)
+    args: list[Use | Over | str] = [use(x, dims, needs=over), Over(over)]
+    name, args = ("Reduce", [op, *args]) if op in ("mul", "max", "min") else ("sum" if op == "add" else op, args)
+    return cast(operation(name, args, x.dtype.widened, kept, bounds), x.dtype)
+
+
+def position_of(op: str, x: Array, axis: int) -> Array:
+    """`op` is "argmax" or "argmin"."""
+    dims = fresh(x.shape, whole=[axis])
+    over, kept = dims[axis : axis + 1], dims[:axis] + dims[axis + 1 :]
+    return operation("Reduce", (op, use(x, dims, needs=over), Over(over)), DType.I32, kept, (0, x.shape[axis] - 1))
+
+
+def normalise(op: str, x: Array, axes: Collection[int], *options: Constant) -> Array:
+    """A function of the prelude that keeps the axes which it reduces along, as "softmax" does."""
+    dims = fresh(x.shape)
+    over = tuple(dim for axis, dim in enumerate(dims) if axis in axes)
+    mask = [True] * (op == "masked_softmax")
+    return operation(op, (use(x, dims, needs=over), *mask, Over(over), *options), x.dtype, dims)
+
+
+def contract(
+    x: Array, x_labels: Sequence[Hashable], y: Array, y_labels: Sequence[Hashable], labels: Sequence[Hashable]
+) -> Array:
+    """An einsum of two operands of one type. A label that the result lacks is in both."""
+    sizes = dict(zip((*x_labels, *y_labels), (*x.shape, *y.shape), strict=True))
+    dims = dict(zip(sizes, fresh(list(sizes.values())), strict=True))
+    over = tuple(dim for label, dim in dims.items() if label not in labels)
+    uses = [use(each, [dims[label] for label in own], over) for each, own in ((x, x_labels), (y, y_labels))]
+    count, largest = math.prod(each.size for each in over), max(map(abs, hull(x.bounds, y.bounds))) ** 2
+    dtype = DType.I32 if x.dtype is DType.BOOL else x.dtype.widened
+    kept, bounds = tuple(dims[label] for label in labels), (-count * largest, count * largest)
+    return operation("mul" if count == 1 else "MM", [*uses, *[Over(over)] * (count != 1)], dtype, kept, bounds)
+
+
+def cumulative(op: str, x: Array, axis: int, reverse: bool = False) -> Array:
+    """Each prefix is a reduction of its own, under a mask. So the work is quadratic in the length."""
+    shape = (*x.shape, x.shape[axis])
+    terms = placed(x, shape, [x.rank if each == axis else each for each in range(x.rank)])
+    is_included = apply("ge" if reverse else "le", iota(shape, x.rank), iota(shape, axis))
+    left_out = identity("max" if op == "logsumexp" else op, x.dtype)
+    return reduce(op, where(is_included, terms, left_out), [x.rank])

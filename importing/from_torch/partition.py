@@ -1,0 +1,144 @@
+"""Cuts a recorded graph into regions that become programs, and the calls between them, which stay with PyTorch.
+
+PyTorch's calls go as early as they can, so that there are few regions. A view, and whatever is made of positions and
+constants alone, belongs to no one region: each that needs it has a copy, and it never crosses a cut.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ...ir.errors import Span
+from ..arrays.reductions import reduce
+from ..arrays.scalars import all_of
+from ..arrays.views import transpose
+from ..imported import Imported, Inputs
+from .reader import Reader, captured, type_of
+from .recording import Call, Recording, Value, needed, values_in
+from .support import refusals
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """The program has each tensor with its axes in the order of its memory, so that neither side copies it."""
+
+    imported: Imported
+    inputs: Mapping[Value, list[int]]
+    outputs: Mapping[Value, list[int]]
+    is_checked: bool  # a last result says whether all positions were in range
+
+
+@dataclass(frozen=True)
+class Partition:
+    steps: list[Call | Region]
+    operations: int  # but for views
+    left: dict[Call, str]  # the operations that PyTorch runs, and why
+
+
+def partition(recording: Recording, names: Sequence[str], name: str, span: Span) -> Partition:
+    results = values_in(recording.returned)
+    calls = needed(recording.calls, results, _has_an_effect)
+    literals = {each for call in calls if call.name.startswith("lift_fresh") for each in call.operands}
+    given = [each for each in (*recording.inputs, *recording.captured) if each not in literals]
+    refused = refusals(calls, given, results)
+    floating = _floating(calls, refused, literals)
+    stages = _stages(calls, refused, floating)
+    homeless = [each for each in calls if each in floating]
+
+    def with_copies(own: Sequence[Call], wanted: Sequence[Value] = ()) -> list[Call]:
+        copies = needed(homeless, [*wanted, *(each for call in own for each in call.operands)])
+        members = {*own, *copies}
+        return [each for each in calls if each in members]
+
+    last = max(stages, default=0) | 1
+    full = {stage: with_copies(stages[stage], results * (stage > last)) for stage in range(last + 2)}
+    labels = dict(zip(recording.inputs, names, strict=True))
+    steps: dict[Call | Region, None] = {}
+    for stage, own in full.items():
+        if stage % 2 == 0:
+            steps |= dict.fromkeys(own)
+        elif own:
+            others = (
+                each for other, theirs in full.items() if other > stage for call in theirs for each in call.operands
+            )
+            wanted = {*results, *others}
+            exported = [each for call in stages[stage] for each in call.results if each in wanted]
+            steps[_region(own, exported, literals, labels, name, span)] = None
+    counted = [each for each in calls if not _is_a_view(each)]
+    left = {each: refused.get(each, f"'{each.name}', for what PyTorch runs") for each in counted if each in steps}
+    return Partition(list(steps), len(counted), left)
+
+
+def _has_an_effect(call: Call) -> bool:
+    """Batch normalisation updates its statistics, though its schema does not say so."""
+    draws = torch.Tag.nondeterministic_seeded in call.op.tags
+    return call.op._schema.is_mutable or not call.results or draws or "batch_norm" in call.name
+
+
+def _is_a_view(call: Call) -> bool:
+    return bool(call.op.is_view) or call.name == "_unsafe_view"
+
+
+def _floating(calls: Sequence[Call], refused: Mapping[Call, str], literals: set[Value]) -> set[Call]:
+    found, constants = set(), set(literals)
+    for call in (each for each in calls if each not in refused):
+        is_constant = constants.issuperset(call.operands)
+        constants.update(call.results * is_constant)
+        found.update([call] * (is_constant or _is_a_view(call)))
+    return found
+
+
+def _stages(calls: Sequence[Call], refused: Mapping[Call, str], floating: set[Call]) -> dict[int, list[Call]]:
+    """PyTorch has the even ones. Each side keeps the order of its own calls, as random numbers need."""
+    stages: dict[int, list[Call]] = defaultdict(list)
+    ready: dict[Value, int] = {}
+    latest = [0, 1]
+    for call in calls:
+        stage = max((ready.get(each, 0) for each in call.operands), default=0)
+        if call not in floating:
+            side = call not in refused
+            stage = max(stage, latest[side], *latest * call.op._schema.is_mutable)  # a write waits for all readers
+            stage = latest[side] = stage + (stage - side) % 2
+            stages[stage].append(call)
+        ready |= dict.fromkeys(call.results, stage)
+    return stages
+
+
+def _region(
+    calls: Sequence[Call],
+    exported: Sequence[Value],
+    literals: set[Value],
+    labels: Mapping[Value, str],
+    name: str,
+    span: Span,
+) -> Region:
+    made = {each for call in calls for each in call.results} | literals
+    given = {each: _memory_order(each) for call in calls for each in call.operands if each not in made}
+    inputs = Inputs()
+    reader = Reader(lambda tensor: captured(inputs, tensor))
+    for value, order in given.items():
+        dtype = type_of(value.like.dtype, is_input=True)
+        assert dtype
+        stored = inputs.declare(labels.get(value, "x"), dtype, [value.like.shape[axis] for axis in order])
+        reader.arrays[value] = transpose(stored, inverse(order))
+    for call in calls:
+        reader.read(call)
+    outputs = {each: _memory_order(each) for each in exported}
+    results = [transpose(reader.array(value), order) for value, order in outputs.items()]
+    is_in_range = all_of([reduce("min", each, range(each.rank)) for each in reader.checks])
+    checks = [is_in_range] * (is_in_range.value is not True or not results)
+    return Region(inputs.imported(name, [*results, *checks], span), given, outputs, bool(checks))
+
+
+def _memory_order(value: Value) -> list[int]:
+    like = value.like
+    order = sorted(range(like.ndim), key=lambda axis: -like.stride(axis))
+    return list(range(like.ndim)) if like.is_contiguous() or 0 in like.stride() else order
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)

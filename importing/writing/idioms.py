@@ -1,0 +1,134 @@
+"""Recognises the prelude's functions in their parts, so that a text says `softmax`, and compiles as its twin does."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from ...ir.types import DType
+from ..arrays.graph import Over
+from ..arrays.scalars import rounded
+from .terms import Argument, Term, Terms
+
+_Found: TypeAlias = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class _Idiom:
+    """In both, a name of one letter stands for anything. The operands of `+` and `*` match in either order."""
+
+    parts: str
+    whole: str
+    holds: Callable[[_Found], bool] = lambda found: True
+
+
+def _is_narrowed_back(found: _Found) -> bool:
+    return bool(found["x"].dtype is found["t"])
+
+
+def _is_a_count(found: _Found) -> bool:
+    return bool(found["n"] == math.prod(each.size for each in found["a"].dims))
+
+
+def _has_a_constant(found: _Found) -> bool:
+    return isinstance(found["e"], float)
+
+
+_PEAK = "Reduce(max, x, a)"
+_FINITE_PEAK = f"stop_gradient(where(abs({_PEAK}) < inf, {_PEAK}, 0.0))"
+_CUBIC = "0.7978845608028654 * (x + 0.044715 * x ** 3.0)"
+
+# Operands are recognised before their readers, so an idiom may build on another.
+_IDIOMS = (
+    _Idiom("sum(x, a) / n", "mean(x, a)", _is_a_count),
+    _Idiom("mean((x - mean(x, a)) * (x - mean(x, a)), a)", "variance(x, a)"),
+    *(_Idiom(f"cast({f}(cast(x, f32), a), t)", f"{f}(x, a)", _is_narrowed_back) for f in ("sum", "mean", "variance")),
+    *(
+        _Idiom(parts.replace("m", peak).replace("total", "sum"), whole)
+        for peak in (_PEAK, f"stop_gradient({_PEAK})")
+        for parts, whole in (
+            ("exp(x - m) / total(exp(x - m), a)", "softmax(x, a)"),
+            ("x - m - log(total(exp(x - m), a))", "log_softmax(x, a)"),
+        )
+    ),
+    _Idiom(f"log(abs(sum(exp(x - {_FINITE_PEAK}), a))) + {_FINITE_PEAK}", "logsumexp(x, a)"),
+    *(
+        _Idiom(parts.format(scaled), whole, _has_a_constant)
+        for scaled in ("* rsqrt", "/ sqrt")
+        for parts, whole in (
+            ("(x - mean(x, a)) {}(variance(x, a) + e)", "layernorm(x, a, e)"),
+            ("x {}(mean(x * x, a) + e)", "rmsnorm(x, a, e)"),
+        )
+    ),
+    _Idiom("x * sigmoid(x)", "silu(x)"),
+    _Idiom("0.5 * x * erfc(-x * 0.7071067811865476)", "gelu(x)"),
+    _Idiom(f"x * (0.5 * (1.0 + tanh({_CUBIC})))", "gelu_tanh(x)"),
+    _Idiom(f"0.5 * x * (1.0 + tanh({_CUBIC}))", "gelu_tanh(x)"),
+    _Idiom("where(i < 0, i + n, i)", "from_end(i, n)", lambda found: type(found["n"]) is int),
+    _Idiom("where(c, x, x)", "x"),
+    _Idiom("stop_gradient(stop_gradient(x))", "stop_gradient(x)"),
+    _Idiom("where(c, True, False)", "c"),
+)
+_OPERATORS = {
+    ast.Add: "add",
+    ast.Sub: "sub",
+    ast.Mult: "mul",
+    ast.Div: "div",
+    ast.Pow: "pow",
+    ast.USub: "neg",
+    ast.Lt: "lt",
+}
+_WORDS: dict[str, Argument] = {"max": "max", "f32": DType.F32, "inf": math.inf}
+
+
+def recognised(term: Term, terms: Terms) -> Term:
+    for parts, whole, holds in _by_operation().get(term.op, ()):
+        if found := next(filter(holds, _matches(parts, term, term.dtype, {})), None):
+            if isinstance(whole, str):
+                return found[whole]  # type: ignore[no-any-return]
+            op, *names = whole
+            return recognised(terms.make(op, [found[name] for name in names], term.dtype, term.span), terms)
+    return term
+
+
+@functools.cache
+def _by_operation() -> dict[str, list[tuple[Any, Any, Callable[[_Found], bool]]]]:
+    idioms: dict[str, list[tuple[Any, Any, Callable[[_Found], bool]]]] = {}
+    for idiom in _IDIOMS:
+        parts, whole = (_tree(ast.parse(each, mode="eval").body) for each in (idiom.parts, idiom.whole))
+        idioms.setdefault(parts[0], []).append((parts, whole, idiom.holds))
+    return idioms
+
+
+def _tree(node: ast.expr) -> Any:
+    """A tuple of an operation and its arguments; or a name, or a number. The language's syntax is Python's."""
+    match node:
+        case ast.Call(ast.Name(name), args):
+            return name, *map(_tree, args)
+        case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
+            return _OPERATORS[type(op)], _tree(left), _tree(right)
+        case ast.UnaryOp(unary, operand):
+            return _OPERATORS[type(unary)], _tree(operand)
+    return node.id if isinstance(node, ast.Name) else ast.literal_eval(node)
+
+
+def _matches(pattern: Any, given: Argument, dtype: DType, found: _Found) -> Iterator[_Found]:
+    """Each way in which `given` fits. Two floats fit if they are one number in the type of their operation."""
+    if isinstance(pattern, tuple):
+        if isinstance(given, Term) and given.op == pattern[0] and len(given.args) == len(pattern) - 1:
+            for args in (given.args, given.args[::-1])[: 2 if given.op in ("add", "mul") else 1]:
+                ways = [found]
+                for part, arg in zip(pattern[1:], args, strict=True):
+                    ways = [way for each in ways for way in _matches(part, arg, given.dtype, each)]
+                yield from ways
+    elif isinstance(pattern, str) and pattern not in _WORDS:
+        if (isinstance(given, Term) or pattern not in "xic") and found.get(pattern, given) == given:
+            yield {**found, pattern: given}
+    elif type(wanted := _WORDS.get(pattern, pattern)) is type(given):
+        is_float = isinstance(wanted, float) and isinstance(given, float)
+        if rounded(wanted, dtype) == rounded(given, dtype) if is_float else wanted == given:
+            yield found
