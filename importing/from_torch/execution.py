@@ -14,7 +14,7 @@ from ...ir.errors import Span
 from ...ir.text.source import start_of
 from .. import places
 from ..imported import CannotImport, Imported
-from .partition import Region, inverse, partition
+from .partition import Region, as_recorded, as_stored, partition
 from .recording import Call, Recording, Value, functional, record, run
 
 Compile = Callable[[Imported], Callable[..., Any]]
@@ -88,19 +88,15 @@ def _write(call: Call, known: dict[Value, Any]) -> None:
 
 def _run_region(region: Region, compiled: Any, known: dict[Value, torch.Tensor]) -> None:
     with torch.set_grad_enabled(any(each.wants_gradient for each in region.outputs)):
-        results = compiled(*(_permuted(known[value], order) for value, order in region.inputs.items()))
+        results = compiled(*(as_stored(known[value], order) for value, order in region.inputs.items()))
         results = results if isinstance(results, tuple) else (results,)
         for (value, order), result in zip(region.outputs.items(), results, strict=False):
             result = result if value.wants_gradient or not result.requires_grad else result.detach()
-            known[value] = _permuted(result.to(value.like.device, value.like.dtype), inverse(order))
+            known[value] = as_recorded(result.to(value.like.device, value.like.dtype), value, order)
     if region.is_checked and results[-1].is_cuda:
         torch._assert_async(results[-1], "index out of range")
     elif region.is_checked and not results[-1]:
         raise IndexError("index out of range")
-
-
-def _permuted(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
-    return tensor if order == sorted(order) else tensor.permute(order)
 
 
 def _recorded(function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> tuple[Recording, bool]:

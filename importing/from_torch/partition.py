@@ -15,7 +15,7 @@ import torch
 from ...ir.errors import Span
 from ..arrays.reductions import reduce
 from ..arrays.scalars import all_of
-from ..arrays.views import transpose
+from ..arrays.views import reshape, transpose
 from ..imported import Imported, Inputs
 from .reader import Reader, captured, type_of
 from .recording import Call, Recording, Value, needed, values_in
@@ -24,7 +24,10 @@ from .support import refusals
 
 @dataclass(frozen=True, eq=False)
 class Region:
-    """The program has each tensor with its axes in the order of its memory, so that neither side copies it."""
+    """The program has each tensor with its axes in the order of its memory, so that neither side copies it.
+
+    Axes of size 1 are left out.
+    """
 
     imported: Imported
     inputs: Mapping[Value, list[int]]
@@ -123,12 +126,13 @@ def _region(
     for value, order in given.items():
         dtype = type_of(value.like.dtype, is_input=True)
         assert dtype
-        stored = inputs.declare(labels.get(value, "x"), dtype, [value.like.shape[axis] for axis in order])
-        reader.arrays[value] = transpose(stored, inverse(order))
+        stored = inputs.declare(labels.get(value, "x"), dtype, [size for size in _shape(value, order) if size != 1])
+        reader.arrays[value] = transpose(reshape(stored, _shape(value, order)), _inverse(order))
     for call in calls:
         reader.read(call)
     outputs = {each: _memory_order(each) for each in exported}
-    results = [transpose(reader.array(value), order) for value, order in outputs.items()]
+    turned = (transpose(reader.array(value), order) for value, order in outputs.items())
+    results = [reshape(each, [size for size in each.shape if size != 1]) for each in turned]
     is_in_range = all_of([reduce("min", each, range(each.rank)) for each in reader.checks])
     checks = [is_in_range] * (is_in_range.value is not True or not results)
     return Region(inputs.imported(name, [*results, *checks], span), given, outputs, bool(checks))
@@ -140,5 +144,19 @@ def _memory_order(value: Value) -> list[int]:
     return list(range(like.ndim)) if like.is_contiguous() or 0 in like.stride() else order
 
 
-def inverse(order: Sequence[int]) -> list[int]:
+def _shape(value: Value, order: Sequence[int]) -> list[int]:
+    return [value.like.shape[axis] for axis in order]
+
+
+def as_stored(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
+    tensor = tensor if order == sorted(order) else tensor.permute(order)
+    return tensor.squeeze() if 1 in tensor.shape else tensor
+
+
+def as_recorded(tensor: torch.Tensor, value: Value, order: list[int]) -> torch.Tensor:
+    tensor = tensor if tensor.ndim == len(order) else tensor.view(_shape(value, order))
+    return tensor if order == sorted(order) else tensor.permute(_inverse(order))
+
+
+def _inverse(order: Sequence[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)

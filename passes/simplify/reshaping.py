@@ -28,9 +28,11 @@ def split_merged_indices(steps: list[Step], results: set[Tensor], names: Names) 
     """Splits each index that a definition takes apart. What a loop or the caller reads is given back as a view."""
     kept = results | {tensor for step in steps for tensor in _read_as_it_is(step)}
     changed: dict[Tensor, tuple[Tensor, list[Parts]]] = {}
+    handed_on = _sides_of_products(steps)
+    viewed: set[Tensor] = set()  # their readers keep the merged shape
 
     def redirected(node: Expr) -> Expr:
-        if not (isinstance(node, Read) and node.tensor in changed):
+        if not (isinstance(node, Read) and node.tensor in changed) or node.tensor in viewed:
             return node
         tensor, parts = changed[node.tensor]
         return Read(
@@ -51,6 +53,9 @@ def split_merged_indices(steps: list[Step], results: set[Tensor], names: Names) 
             new = dataclasses.replace(old, body=_with_splits(body, splits) if splits else body)
             if not splits.keys().isdisjoint(old.indices):
                 indices = tuple(part for index in old.indices for part in splits.get(index, [index]))
+                if any((old.tensor, place) in handed_on for place, index in enumerate(old.indices) if index in splits):
+                    viewed.add(old.tensor)
+                    kept.add(old.tensor)
                 name = names.fresh(f"{old.tensor.name}_split") if old.tensor in kept else old.tensor.name
                 tensor = Tensor(name, old.tensor.dtype, tuple(index.axis for index in indices))
                 changed[old.tensor] = (
@@ -62,6 +67,18 @@ def split_merged_indices(steps: list[Step], results: set[Tensor], names: Names) 
             definitions.append(new)
         yield Nest(step.name, tuple(definitions))
         yield from views
+
+
+def _sides_of_products(steps: Iterable[Step]) -> set[tuple[Tensor, int]]:
+    """The axes of operands that become the columns of a matrix product. In parts, they would make it a batch of narrow ones."""
+    nodes = postorder(each for step in filter(is_plain_nest, steps) for each in step.expressions)
+    return {
+        (read.tensor, len(read.args) - 1)
+        for dot in nodes
+        if isinstance(dot, Dot) and dot.is_matrix
+        for read in dot.args
+        if isinstance(read, Read) and read.args and read.args[-1] in dot.free
+    }
 
 
 def _is_lone_slice(step: Step) -> TypeGuard[Nest]:
