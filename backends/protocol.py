@@ -139,6 +139,27 @@ class Differentiable(Protocol):
     def differentiate_by(self, pullback: Pullback) -> None: ...
 
 
+class Store(Protocol):
+    """The `store` of a back end whose executables can be kept on disk."""
+
+    def is_for_the_device(self, options: Options) -> bool:
+        """Whether it would compile for the device at hand."""
+
+    def environment(self) -> str:
+        """All but the program and its options that decides what is compiled."""
+
+    def are_plain(self, arrays: Sequence[Any]) -> bool:
+        """Whether a stored executable can take these."""
+
+    def stored(self, executable: Any, arrays: Sequence[Any]) -> bytes | None:
+        """Of an executable that has run on these arrays."""
+
+    def restored(
+        self, data: bytes, arrays: Sequence[Any]
+    ) -> tuple[Callable[[Sequence[Any]], Any], tuple[Any, ...]] | None:
+        """The executable and its results for these arrays, unless the device refuses it."""
+
+
 class Backend(Protocol):
     @property
     def takes_jax_arrays(self) -> bool:

@@ -21,6 +21,7 @@ from ..passes import PASS_NAMES, run_passes
 from ..passes.pipeline import unaffected
 
 if TYPE_CHECKING:
+    from .caching import Run
     from .pullbacks import Pullbacks
 
 
@@ -42,10 +43,7 @@ class Compilation:
 
     @functools.cached_property
     def pullback(self) -> Pullbacks:
-        from .pullbacks import Pullbacks  # a command that differentiates nothing need not wait for it
-
-        target = get_backend(self.backend).target(self.options)
-        return Pullbacks(self.first, target, self.options, functools.partial(_executable, self.backend))
+        return pullbacks_of(self.first, self.backend, self.options)
 
     @property
     def target_as_run(self) -> Target | None:
@@ -78,8 +76,7 @@ def compile_program(
     The first passes are not run again if they would do what they did for a compilation of the same program `like` it.
     """
     backend = get_backend(backend_name)
-    if options.target is None:
-        options = dataclasses.replace(options, target=program.target)
+    options = _with_target(options, program)
     target = backend.target(options)
     is_alike = like and like.backend == backend_name and like.first.decisions == program.decisions
     known = unaffected(like.stages, like.options, options) if like and is_alike else {}
@@ -108,8 +105,21 @@ def _compiled(
     return compilation
 
 
-def _executable(backend_name: str, program: Program, options: Options) -> Executable:
-    return compile_program(program, backend_name, options).executable
+def pullbacks_of(program: Program, backend_name: str, options: Options) -> Pullbacks:
+    from .caching import cached  # a command that differentiates nothing need not wait for these
+    from .pullbacks import Pullbacks
+
+    def build(one_pass: Program, options: Options) -> Run:
+        return cached(
+            one_pass, backend_name, options, lambda: compile_program(one_pass, backend_name, options).executable
+        )
+
+    options = _with_target(options, program)
+    return Pullbacks(program, get_backend(backend_name).target(options), options, build)
+
+
+def _with_target(options: Options, program: Program) -> Options:
+    return options if options.target else dataclasses.replace(options, target=program.target)
 
 
 def may_loop_kernels(program: Program, backend_name: str, options: Options) -> bool:

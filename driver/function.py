@@ -16,12 +16,13 @@ from ..backends.protocol import Executable, Request
 from ..dsl import Parameter
 from ..ir.program import Program
 from ..ir.types import DType
-from .arguments.arrays import Array, as_array, convert, shape_of, wants_gradient
+from .arguments.arrays import Array, as_array, convert, default_device, shape_of, wants_gradient
 from .arguments.binding import bind, elaborate
 from .arguments.inputs import make_inputs
 from .arguments.routing import require_capable, require_suitable
 from .arguments.settings import Settings, read_mapping, read_settings, read_switch
-from .compilation import Compilation, compile_program
+from .caching import Run, cached
+from .compilation import Compilation, compile_program, pullbacks_of
 from .loading import Loaded, require_loaded
 from .lowered import Lowered
 from .measure.profiling import profile
@@ -45,7 +46,7 @@ def function_for(program: Loaded, options: Mapping[str, Any]) -> Function:
 class _Specialisation:
     """All that a call needs once its shapes have been seen, in the order of the parameters."""
 
-    executable: Executable
+    executable: Run
     pullback: Pullbacks
     dtypes: tuple[DType, ...]
     samples: tuple[Array | None, ...]  # for the arguments that such a call leaves out
@@ -61,7 +62,7 @@ class Function:
         self._parameters = program.parameters
         self._settings = settings
         self._keep_jax = get_backend(settings.backend).takes_jax_arrays
-        self._specialisations: dict[tuple[tuple[int, ...] | None, ...], _Specialisation] = {}
+        self._specialisations: dict[tuple[object, ...], _Specialisation] = {}  # by the shapes, and the default device
         self._latest: tuple[object, Compilation] | None = None
         self._has_warned = False
         # By JAX's types of arguments that need no conversion.
@@ -72,7 +73,7 @@ class Function:
         return f"<function {self.__name__}({names}) on {self._settings.backend}>"
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
-        types = tuple([getattr(value, "aval", None) for value in positional])
+        types = (*[getattr(value, "aval", None) for value in positional], default_device())
         if not named and (known := self._direct.get(types)):
             known.last_use = next(_uses)
             try:
@@ -83,7 +84,7 @@ class Function:
         else:
             self._warn_of_lost_gradients((*positional, *named.values()))
             known, arrays = self._prepared(positional, named)
-            if len(arrays) == len(positional) and None not in types and all(map(operator.is_, arrays, positional)):
+            if len(arrays) == len(positional) and None not in types[:-1] and all(map(operator.is_, arrays, positional)):
                 if len(self._direct) >= _MOST_DIRECT_CALLS:
                     self._direct.clear()
                 self._direct[types] = known
@@ -124,10 +125,13 @@ class Function:
 
     def _pullback(self, shapes: Mapping[str, tuple[int, ...]]) -> Pullbacks:
         """For arguments of these shapes, by name."""
-        if known := self._specialisations.get(tuple(shapes.get(each.name) for each in self._parameters)):
+        if known := self._specialisations.get(
+            (*(shapes.get(each.name) for each in self._parameters), default_device())
+        ):
             return known.pullback
-        inputs = {name: SimpleNamespace(shape=shape) for name, shape in shapes.items()}
-        return self.lower(inputs=inputs)._compilation.pullback
+        arguments = bind(self._program, (), {name: SimpleNamespace(shape=shape) for name, shape in shapes.items()})
+        settings = self._settings
+        return pullbacks_of(elaborate(self._program, settings, arguments), settings.backend, settings.options)
 
     def _without_donations(self) -> Function:
         options = dataclasses.replace(self._settings.options, donate=())
@@ -146,7 +150,8 @@ class Function:
 
     def _compiled(self, program: Program, settings: Settings, arguments: Mapping[Parameter, Any]) -> Compilation:
         """The latest is kept, since people look at a program and then run it."""
-        key, latest = (settings.sizes, {each: shape_of(value, each) for each, value in arguments.items()}), self._latest
+        shapes = {each: shape_of(value, each) for each, value in arguments.items()}
+        key, latest = (settings.sizes, shapes, default_device()), self._latest
         if latest is None or latest[0] != key:
             latest = self._latest = key, compile_program(program, settings.backend, settings.options)
         return latest[1]
@@ -154,7 +159,7 @@ class Function:
     def _prepared(self, positional: Sequence[Any], named: Mapping[str, Any]) -> tuple[_Specialisation, list[Array]]:
         """What to run for these arguments, and the arrays to give it."""
         arrays = self._arrays_in_order(positional, named)
-        shapes = tuple([None if array is None else array.shape for array in arrays])
+        shapes = (*[None if array is None else array.shape for array in arrays], default_device())
         known = self._specialisations.get(shapes)
         if known is None:
             known = self._specialisations[shapes] = self._specialise(arrays)
@@ -185,10 +190,18 @@ class Function:
         program = elaborate(self._program, self._settings, arguments)
         missing = [each for each in self._parameters if each not in arguments]
         samples = make_inputs(self._program, program, missing, None, self._keep_jax)
-        compilation = self._compiled(program, self._settings, arguments)
+        settings, shapes = (
+            self._settings,
+            {each: SimpleNamespace(shape=array.shape) for each, array in arguments.items()},
+        )
         return _Specialisation(
-            compilation.executable,
-            compilation.pullback,
+            cached(
+                program,
+                settings.backend,
+                settings.options,
+                lambda: self._compiled(program, settings, shapes).executable,
+            ),
+            pullbacks_of(program, settings.backend, settings.options),
             tuple(tensor.dtype for tensor in program.inputs),
             tuple(samples.get(parameter) for parameter in self._parameters),
             next(_uses),

@@ -5,13 +5,13 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
-from ..backends.protocol import Executable
 from ..ir.options import Options
 from ..ir.program import Program
 from ..ir.target import Target
 from ..passes.grad.checkpoints import Checkpoints
 from ..passes.grad.own import OwnGradient
 from .arguments.arrays import Array
+from .caching import Run
 
 _Places = tuple[int, ...]
 
@@ -20,14 +20,14 @@ class Pullbacks:
     """`wrt` is always the places of the inputs whose gradients are wanted."""
 
     def __init__(
-        self, program: Program, target: Target | None, options: Options, build: Callable[[Program, Options], Executable]
+        self, program: Program, target: Target | None, options: Options, build: Callable[[Program, Options], Run]
     ) -> None:
         self.program = program
         self._target = target
         self._options = dataclasses.replace(options, donate=())
         self._build = build
         self._checkpoints: dict[_Places, Checkpoints | OwnGradient] = {}
-        self._executables: dict[tuple[_Places, _Places | None], Executable] = {}
+        self._executables: dict[tuple[_Places, _Places | None], Run] = {}
 
     def checkpoints(self, wrt: Sequence[int]) -> Checkpoints | OwnGradient:
         if (places := self._floats(wrt)) not in self._checkpoints:
@@ -60,7 +60,7 @@ class Pullbacks:
     def _floats(self, wrt: Sequence[int]) -> _Places:
         return tuple(place for place in wrt if self.program.inputs[place].dtype.is_float)
 
-    def _executable(self, wrt: _Places, of: _Places | None) -> Executable:
+    def _executable(self, wrt: _Places, of: _Places | None) -> Run:
         if (wrt, of) not in self._executables:
             chosen, results = self.checkpoints(wrt), self.program.outputs
             program = chosen.forward if of is None else chosen.backward([results[each] for each in of])

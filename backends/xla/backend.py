@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+
 from ...ir.errors import Error
 from ...ir.options import Options
 from ...ir.program import Program
 from ...ir.target import Target
-from ..protocol import Executable
+from ..protocol import Executable, Store
 from .targets import CPU, HOPPER, TARGETS, TPU
 
 
@@ -16,7 +18,7 @@ class Xla:
 
     def target(self, options: Options) -> Target:
         if options.target is None:
-            from .emitters import target_at_hand
+            from .devices import target_at_hand
 
             return target_at_hand()
         if options.target not in TARGETS:
@@ -33,3 +35,9 @@ class Xla:
         from .emitters import emit_program
 
         return emit_program(program, options)
+
+    @functools.cached_property
+    def store(self) -> Store:
+        from .store import ExecutableStore
+
+        return ExecutableStore()

@@ -17,16 +17,11 @@ from . import library, portable
 from .executable import Compiled
 from .mosaic.plan import plans_for
 from .portable.widen import widened
-from .refusals import is_hopper
+from .devices import device_at_hand, target_at_hand
 from .targets import CPU, HOPPER, TPU
 from .tracing import Emitted
 
 _FIRST_JAX_WITH_MOSAIC = (0, 11, 2)
-
-
-def target_at_hand() -> Target:
-    device = jax.devices()[0]
-    return TPU if device.platform == "tpu" else HOPPER if is_hopper(device) else CPU
 
 
 def emit_program(program: Program, options: Options) -> Compiled:
@@ -40,7 +35,7 @@ def emit_program(program: Program, options: Options) -> Compiled:
 
 
 def _emitted(program: Program, options: Options, try_each: bool) -> Compiled:
-    on_cpu = jax.default_backend() == "cpu"
+    on_cpu = device_at_hand().platform == "cpu"
     in_order = options.deterministic and not on_cpu  # a CPU keeps to it anyway
     launches: dict[str, Emitted] = {}
     remarks: list[Decision] = []
@@ -74,7 +69,7 @@ def _emitted(program: Program, options: Options, try_each: bool) -> Compiled:
 
 
 def _generate_for_gpu(launch: Launch, try_out: bool) -> Emitted | Refusal:
-    multiprocessors = getattr(jax.devices()[0], "core_count", HOPPER.parallel_units)  # cards differ
+    multiprocessors = getattr(device_at_hand(), "core_count", HOPPER.parallel_units)  # cards differ
     if jax.__version_info__ < _FIRST_JAX_WITH_MOSAIC:
         return Refusal(f"generating GPU kernels takes JAX 0.11.2 and Python 3.12, and this is JAX {jax.__version__}")
     if isinstance(plans := plans_for(launch, multiprocessors), Refusal):

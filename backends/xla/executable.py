@@ -21,7 +21,9 @@ from ..memory import require_memory
 from ..protocol import Measurement, Pullback, Request
 from .common.varying import varied, varying_like
 from .differentiable import differentiable
-from .refusals import compiler_refusal, is_hopper, summary_of
+from .refusals import compiler_refusal, summary_of
+from .devices import device_at_hand, is_hopper
+from .meshes import under_callers_mesh
 from .spreading import Spread
 from .targets import HOPPER, hopper_card
 from .tracing import Emitted, Tracing
@@ -41,16 +43,17 @@ class Compiled:
         # JAX's caches hold on to `results`, and must not keep this object alive through it.
         self._trace = trace = self._spread.on_wholes(on_one_device) if self._spread else on_one_device
 
-        def results(*arrays: Array) -> tuple[Array, ...]:
+        def alike(*arrays: Array) -> tuple[Array, ...]:
             with varying_like(arrays):
                 return varied(trace(*arrays)[0])
 
+        results = under_callers_mesh(alike, program, not {"lax", "library"}.issuperset(self.emitters.values()))
         results.__name__ = program.name
         self._donated = tuple(_reusable_inputs(program))
         # The pullback comes later. Wrapping the function only then would compile it twice.
         self._pullback = pullback = list[Pullback]()
         function = differentiable(results, len(program.outputs), lambda: pullback[-1])
-        self._results, self._jitted = results, jax.jit(function, donate_argnums=self._donated)
+        self._results, self.jitted = results, jax.jit(function, donate_argnums=self._donated, keep_unused=True)
         self._in_a_trace = jax.jit(function)  # it donates nothing: a backward pass will need the inputs
         self._has_run = False
 
@@ -59,14 +62,14 @@ class Compiled:
 
     @property
     def device(self) -> str:
-        return str(jax.devices()[0].device_kind)
+        return str(device_at_hand().device_kind)
 
     @property
     def _shapes(self) -> list[Any]:
         return [jax.ShapeDtypeStruct(each.shape, each.dtype.numpy) for each in self.program.arguments]
 
     def compiles_for_cuda(self) -> bool:
-        return compiler_refusal(self._jitted.trace(*self._shapes), "cuda") is None
+        return compiler_refusal(self.jitted.trace(*self._shapes), "cuda") is None
 
     def code(self) -> str:
         """The jaxpr, with the stage that each line came from beside it."""
@@ -83,9 +86,9 @@ class Compiled:
         if (self._donated or not self._has_run) and any(isinstance(array, jax.core.Tracer) for array in arrays):
             return self._in_a_trace(*arrays)  # type: ignore[no-any-return]
         if self._has_run:
-            return self._jitted(*arrays)  # type: ignore[no-any-return]
+            return self.jitted(*arrays)  # type: ignore[no-any-return]
         with self._first_run():
-            outputs: tuple[Array, ...] = jax.block_until_ready(self._jitted(*arrays))
+            outputs: tuple[Array, ...] = jax.block_until_ready(self.jitted(*arrays))
         self._has_run = True
         return outputs
 
@@ -118,7 +121,7 @@ class Compiled:
                 given, start = spendable(), time.perf_counter()
                 jax.block_until_ready(compiled(*given))
                 times.append(time.perf_counter() - start)
-            launches = _count_launches(compiled, spendable) if jax.default_backend() == "gpu" else None
+            launches = _count_launches(compiled, spendable) if device_at_hand().platform == "gpu" else None
         outputs = self._spread.readable(outputs) if self._spread else outputs
         while_trips = {name: int(count) for name, count in trips.items()}
         return Measurement(outputs, statistics.median(times), compile_seconds, launches, while_trips=while_trips)
@@ -126,7 +129,7 @@ class Compiled:
     @contextlib.contextmanager
     def _first_run(self) -> Iterator[None]:
         """Checks that the device will do, and explains its failures."""
-        program, device = self.program, jax.local_devices()[0]
+        program, device = self.program, device_at_hand()
         stats = device.memory_stats() or {}
         available = stats["bytes_limit"] - stats["bytes_in_use"] if "bytes_limit" in stats else None
         require_memory(peak_bytes(program), f"the arrays of '{program.name}'", program.span, available)

@@ -9,15 +9,12 @@ from typing import Any
 import jax
 
 from ...ir.errors import Refusal
-
-
-def is_hopper(device: Any) -> bool:
-    return str(getattr(device, "compute_capability", "")).startswith("9.")
+from .devices import device_at_hand, is_hopper
 
 
 def compiler_refusal(traced: Any, platform: str) -> Refusal | None:
     """Lowers what has been traced, which takes no device, and compiles it if the device is at hand."""
-    device = jax.devices()[0]
+    device = device_at_hand()
     try:
         if device.platform == platform or (platform == "cuda" and is_hopper(device)):
             traced.lower().compile()

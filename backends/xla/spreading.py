@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ from ...ir.mesh import Collective, Exchange, Piece, devices_in, whole_of
 from ...ir.program import Program
 from ...ir.types import Tensor
 from ..evaluator import Array
+from .devices import device_at_hand
+from .meshes import callers_mesh
 
 Traced = Callable[..., tuple[tuple[Array, ...], Any]]  # from the inputs to the results, and what all devices agree on
 
@@ -27,14 +30,14 @@ class Spread:
         self._program = program
         self._count = devices_in(program.mesh)
         sizes, names = tuple(side.devices for side in program.mesh), tuple(side.name for side in program.mesh)
-        devices, types = jax.devices()[: self._count], (AxisType.Auto,) * len(names)
+        devices, types = jax.devices(device_at_hand().platform)[: self._count], (AxisType.Auto,) * len(names)
         self._mesh: Any = AbstractMesh(sizes, names, axis_types=types)
         if len(devices) == self._count:
             self._mesh = Mesh(np.array(devices).reshape(sizes), names, axis_types=types)
 
     def require_devices(self) -> None:
         if isinstance(self._mesh, AbstractMesh):
-            found, platform = jax.device_count(), jax.default_backend()
+            found = jax.device_count(platform := device_at_hand().platform)
             hint = f" (JAX_NUM_CPU_DEVICES={self._count} would give it that many)" if platform == "cpu" else ""
             message = f"this program is sharded over {self._count} devices, but JAX has {found}{hint}"
             raise Error(message, self._program.span, "shard it over fewer")
@@ -42,12 +45,16 @@ class Spread:
     def on_wholes(self, on_pieces: Traced) -> Traced:
         inputs, outputs = self._program.inputs, self._program.outputs
         specs = {"in_specs": tuple(map(_spec, inputs)), "out_specs": (tuple(map(_spec, outputs)), PartitionSpec())}
-        mapped = jax.shard_map(on_pieces, mesh=self._mesh, check_vma=False, **specs)  # type: ignore[call-overload]
+        mapped = functools.partial(jax.shard_map, on_pieces, check_vma=False, **specs)
 
         def traced(*arrays: Array) -> tuple[tuple[Array, ...], Any]:
-            results, agreed = mapped(
-                *(_resized(each, _padded(tensor)) for each, tensor in zip(arrays, inputs, strict=True))
-            )
+            padded = [_resized(each, _padded(tensor)) for each, tensor in zip(arrays, inputs, strict=True)]
+            theirs = callers_mesh(arrays)
+            if theirs is None or theirs == (ours := self._mesh.abstract_mesh):
+                results, agreed = mapped(mesh=self._mesh)(*padded)
+            else:  # the same devices, under other names
+                with jax.sharding.use_abstract_mesh(ours):
+                    results, agreed = mapped(mesh=ours)(*padded)
             return tuple(
                 _resized(each, whole_of(tensor).shape) for each, tensor in zip(results, outputs, strict=True)
             ), agreed
@@ -57,6 +64,15 @@ class Spread:
     def placed(self, arrays: Sequence[Array]) -> list[Array]:
         """Each device gets only its piece. An axis that they do not divide goes to all, and is cut there."""
         self.require_devices()
+        theirs, is_set = callers_mesh(arrays), not jax.sharding.get_abstract_mesh().empty
+        if theirs and theirs.size == self._count and not theirs.manual_axes and theirs != self._mesh.abstract_mesh:
+            return list(arrays)
+        if (
+            is_set or (theirs and any(isinstance(each, jax.core.Tracer) for each in arrays))
+        ) and theirs != self._mesh.abstract_mesh:
+            place = f"on a mesh of {theirs.size}" if theirs and not theirs.manual_axes else "inside a shard_map"
+            message = f"this program is sharded over {self._count} devices, but is called {place}"
+            raise Error(message, self._program.span, "shard it over all of those, or not at all")
         shardings = (NamedSharding(self._mesh, _spec(tensor, if_ragged=False)) for tensor in self._program.inputs)
         return [_put(array, sharding) for array, sharding in zip(arrays, shardings, strict=True)]
 

@@ -14,6 +14,7 @@ import torch
 
 from ...ir.types import DType
 from ..evaluator import Array
+from .devices import device_at_hand
 
 _I32 = torch.iinfo(torch.int32)
 _READERS: set[torch.cuda.Stream] = set()  # that have been handed results
@@ -41,7 +42,7 @@ _stream_at = functools.cache(torch.cuda.ExternalStream)
 def to_jax(given: Iterable[tuple[torch.Tensor, DType]]) -> list[Array]:
     """Each with the type that is wanted of it. On a GPU, one wait for the current stream serves them all."""
     tensors = [_narrowed(each, dtype) for each, dtype in given]
-    if jax.default_backend() != "gpu":
+    if device_at_hand().platform != "gpu":
         return [jnp.from_dlpack(each.detach().cpu().contiguous()) for each in tensors]
     tensors = [(each if each.is_cuda else each.cuda()).contiguous() for each in tensors]
     streams = {device: _after_readers(device) for device in {each.device for each in tensors}}
@@ -62,7 +63,7 @@ def from_jax(results: Iterable[Array]) -> list[torch.Tensor]:
         array = result if isinstance(result, jax.Array) else jnp.asarray(result)
         device, *others = array.sharding.device_set
         if others:
-            array = jax.device_put(array, device := jax.local_devices()[0])
+            array = jax.device_put(array, device := device_at_hand())
         if device not in streams:
             streams[device] = _reading_stream(device.local_hardware_id) if device.platform == "gpu" else None
         tensors.append(torch.from_dlpack(array.__dlpack__(stream=streams[device])))

@@ -96,6 +96,11 @@ def _range_of(dtype: DType) -> tuple[int, int]:
     return int(float(limits.min)), int(float(limits.max))  # before 0.7, ml_dtypes would convert through an int64
 
 
+def default_device() -> object:
+    """What `jax.default_device` has set, if anything."""
+    return sys.modules["jax"].config.jax_default_device if "jax" in sys.modules else None
+
+
 def wants_gradient(value: Any) -> bool:
     return _is_torch(value) and value.requires_grad and sys.modules["torch"].is_grad_enabled()
 

@@ -7,11 +7,12 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from ...ir.types import DType
 from ..arrays.graph import Over
 from ..arrays.scalars import rounded
+from .masks import leaves_each_row_one
 from .terms import Argument, Term, Terms
 
 _Found: TypeAlias = Mapping[str, Any]
@@ -38,7 +39,15 @@ def _has_a_constant(found: _Found) -> bool:
     return isinstance(found["e"], float)
 
 
+def _hides_for_good(visible: bool, found: _Found) -> bool:
+    """Under a softmax, so low a score weighs exactly nothing, unless its row has no other."""
+    is_low = isinstance(found["n"], float) and -math.inf < found["n"] <= _AS_GOOD_AS_MINUS_INFINITY
+    return is_low and len(found["a"].dims) == 1 and leaves_each_row_one(found["c"], *found["a"].dims, visible)
+
+
+_AS_GOOD_AS_MINUS_INFINITY = -1e30
 _PEAK = "Reduce(max, x, a)"
+_CHOICES = {True: "where(c, {0}, {1})", False: "where(c, {1}, {0})"}  # by the mask's value where a score is visible
 _FINITE_PEAK = f"stop_gradient(where(abs({_PEAK}) < inf, {_PEAK}, 0.0))"
 _CUBIC = "0.7978845608028654 * (x + 0.044715 * x ** 3.0)"
 
@@ -64,6 +73,20 @@ _IDIOMS = (
             ("x {}(mean(x * x, a) + e)", "rmsnorm(x, a, e)"),
         )
     ),
+    *(
+        _Idiom(f"where(c, {e} / sum(where(c, {e}, 0.0), a), 0.0)", "masked_softmax(x, c, a)")
+        for peak in ("Reduce(max, where(c, x, -inf), a)", "stop_gradient(Reduce(max, where(c, x, -inf), a))")
+        for e in [f"exp(where(c, x, -inf) - {peak})"]
+    ),
+    # Only a mask that selects -inf lets tiles be skipped.
+    *(_Idiom(f"x + {choice.format('0.0', '-inf')}", choice.format("x", "-inf")) for choice in _CHOICES.values()),
+    *(
+        _Idiom(f"softmax({typed.format(parts)}, a)", f"softmax({typed.format(choice.format('x', '-inf'))}, a)", holds)
+        for visible, choice in _CHOICES.items()
+        for holds in [functools.partial(_hides_for_good, visible)]
+        for parts in (choice.format("x", "n"), f"x + {choice.format('0.0', 'n')}")
+        for typed in ("{}", "cast({}, t)")
+    ),
     _Idiom("x * sigmoid(x)", "silu(x)"),
     _Idiom("0.5 * x * erfc(-x * 0.7071067811865476)", "gelu(x)"),
     _Idiom(f"x * (0.5 * (1.0 + tanh({_CUBIC})))", "gelu_tanh(x)"),
@@ -88,11 +111,17 @@ _WORDS: dict[str, Argument] = {"max": "max", "f32": DType.F32, "inf": math.inf}
 def recognised(term: Term, terms: Terms) -> Term:
     for parts, whole, holds in _by_operation().get(term.op, ()):
         if found := next(filter(holds, _matches(parts, term, term.dtype, {})), None):
-            if isinstance(whole, str):
-                return found[whole]  # type: ignore[no-any-return]
-            op, *names = whole
-            return recognised(terms.make(op, [found[name] for name in names], term.dtype, term.span), terms)
+            return cast(Term, _built(whole, found, term, terms))
     return term
+
+
+def _built(pattern: Any, found: _Found, like: Term, terms: Terms) -> Argument:
+    """A choice has the type of what it chooses, and all else that of the term which is replaced."""
+    if not isinstance(pattern, tuple):
+        return {**_WORDS, **found}.get(pattern, pattern)  # type: ignore[no-any-return]
+    op, *args = pattern
+    dtype = found["x"].dtype if op == "where" else like.dtype
+    return recognised(terms.make(op, [_built(each, found, like, terms) for each in args], dtype, like.span), terms)
 
 
 @functools.cache
@@ -111,6 +140,8 @@ def _tree(node: ast.expr) -> Any:
             return name, *map(_tree, args)
         case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
             return _OPERATORS[type(op)], _tree(left), _tree(right)
+        case ast.UnaryOp(ast.USub(), ast.Name("inf")):
+            return -math.inf
         case ast.UnaryOp(unary, operand):
             return _OPERATORS[type(unary)], _tree(operand)
     return node.id if isinstance(node, ast.Name) else ast.literal_eval(node)
@@ -119,6 +150,8 @@ def _tree(node: ast.expr) -> Any:
 def _matches(pattern: Any, given: Argument, dtype: DType, found: _Found) -> Iterator[_Found]:
     """Each way in which `given` fits. Two floats fit if they are one number in the type of their operation."""
     if isinstance(pattern, tuple):
+        if isinstance(given, Term) and given.op == "stored_as":  # it only gives numbers a type
+            given = given.args[0]
         if isinstance(given, Term) and given.op == pattern[0] and len(given.args) == len(pattern) - 1:
             for args in (given.args, given.args[::-1])[: 2 if given.op in ("add", "mul") else 1]:
                 ways = [found]

@@ -21,6 +21,7 @@ from ....evaluator import Array
 from ...refusals import compiler_refusal
 from ...tracing import Emitted
 from ..plan import Plan
+from .batching import mappable
 from .blocks import laid_out, shared_memory, start_workers
 from .cluster import AXIS
 from .elements import array_dtype, array_shape
@@ -79,7 +80,7 @@ def _call(
         updated, new = pl.run_state(into)((lax.optimization_barrier(bases), blank))
         return [*new, *lax.optimization_barrier(updated)]
 
-    return list(jax.custom_batching.sequential_vmap(update)(operands, bases) if bases else kernel(*operands))
+    return list(jax.custom_batching.sequential_vmap(update)(operands, bases) if bases else mappable(kernel)(*operands))
 
 
 def _kernel(name: str, plans: list[Plan], given: list[Tensor], written: list[Tensor]) -> Any:
