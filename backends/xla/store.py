@@ -5,6 +5,7 @@ That cache is one setting for a whole process, and its key is the finished Stabl
 
 from __future__ import annotations
 
+import importlib
 import os
 import platform
 from collections.abc import Callable, Sequence
@@ -35,7 +36,9 @@ class ExecutableStore:
         machine = (platform.node(), platform.machine()) if device.platform == "cpu" else None
         versions = jax.__version__, jaxlib.version.__version__, device.client.platform_version
         settings = (item for item in jax.config.values.items() if not any(each in item[0] for each in _LATE))
-        variables = (item for item in os.environ.items() if item[0].startswith(_VARIABLES))
+        variables = (
+            item for item in os.environ.items() if item[0].startswith(_VARIABLES) and not item[0].endswith("_PATH")
+        )
         return repr((versions, card, machine, sorted(settings), sorted(variables)))
 
     def are_plain(self, arrays: Sequence[Array]) -> bool:
@@ -65,6 +68,8 @@ class ExecutableStore:
             # As from `jax.jit`, these may then move to other devices unasked.
             return tuple(type(each)(each.aval, each.sharding, [each], committed=False) for each in results)
 
+        if device.platform == "gpu" and b"mosaic_gpu" in data:
+            importlib.import_module("jax.experimental.mosaic.gpu")  # it tells XLA where the kernels' runtime is
         try:
             loaded = device.client.deserialize_executable(data, [device])
             return run, jax.block_until_ready(run(arrays))

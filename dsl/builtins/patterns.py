@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
+
 from ...ir.errors import Error
 from ...ir.expr import Dot, apply, indices_of
-from ...ir.types import DType
+from ...ir.types import Axis, DType
 from ..calls import Argument, Call
 from ..promotion import arithmetic_type, as_operand, element_as, join
 from ..tasks import Task
@@ -41,13 +43,22 @@ def _matrix_multiply(call: Call) -> Number:
     call["over"].axes_among(axes_of(left), "the first operand")
     over = call["over"].axes_among(axes_of(right), "the second operand")
     batch = [axis for axis in left.axes if axis in right.axes]
-    axes = tuple(axis for axis in dict.fromkeys((*batch, *left.axes, *right.axes)) if axis not in over)
+    axes = tuple(
+        axis for axis in dict.fromkeys((*batch, *_rows(left.axes, batch, over), *right.axes)) if axis not in over
+    )
     precision = _precision(left.dtype, right.dtype)
     factors = tuple(element_as(operand, precision, call.span) for operand in (left, right))
     # The result lacks the summed axes, so their usual indices are free to be bound.
     element = Dot(precision, indices_of(over), factors) if over else apply("mul", *factors)
     result = Operand(precision, axes, element, any_from_inputs([left, right]))
     return call.graph.pattern(call.result_name(), result, call.span)
+
+
+def _rows(axes: tuple[Axis, ...], batch: list[Axis], over: tuple[Axis, ...]) -> list[Axis]:
+    """From [seq, head, group], `group` moves forward with `head`, so that the rows of a tall matrix stay together."""
+    last = max((axes.index(axis) for axis in batch if axis not in over), default=0)
+    tall = [axis for axis in axes[:last] if axis.size > math.prod(each.size for each in over)]
+    return sorted(axes, key=tall.__contains__)
 
 
 def _precision(left: DType, right: DType) -> DType:

@@ -32,7 +32,7 @@ from ...ir.walk import postorder, reads_in
 from ..cost import MODEL_ERROR
 from ..cost.instructions import has_subroutine
 from ..cost.recomputation import bytes_read, computing_seconds, least_seconds
-from ..tile.estimates import Estimate, estimate
+from ..tile.estimates import Estimate, estimate, library_estimate
 from ..tile.packing import packed_estimate
 from ..tile.scatters import atomic_estimate
 from .materialisation import last_narrow_points
@@ -61,9 +61,13 @@ class Fission:
         cuts: dict[Tensor, Cut] = {}
         for nest in (step for step in steps if self._target.limits and isinstance(step, Nest)):
             is_changing = any(each.tensor in cuts for each in nest.definitions)
+            found: dict[Tensor, Cut] = {}
             if not is_changing and (candidates := _candidates(nest, results)):
                 tried = nest if is_atomic(nest, self._target) else _without_scatter(nest)
-                cuts |= _Trial(tried, candidates, self._target, self._estimates).cuts()
+                found = _Trial(tried, candidates, self._target, self._estimates).cuts()
+            if not (is_changing or found) and (candidates := _for_the_library(nest, self._target)):
+                found = _Trial(nest, candidates, self._target, self._estimates).cuts_for_the_library()
+            cuts |= found
         return cuts
 
 
@@ -103,6 +107,26 @@ class _Trial:
             for part in min(self._partings(stored), key=self._parted)
             for each in part
         }
+
+    def cuts_for_the_library(self) -> dict[Tensor, Cut]:
+        """The candidates are its products and their operands. As for a lone product, any gain will do."""
+        values, whole = list(self._candidates), self._cost(())
+        if max(each.size_bytes for each in values) > self._traffic_bytes:
+            return {}
+        parted = Estimate(False, 0)
+        for part in (*([each] for each in values), [each for each in self._nest.writes if each not in values]):
+            members = self._members(part, values)
+            if any(map(_is_a_product, members)):
+                parted += library_estimate(
+                    Nest(self._nest.name, (dataclasses.replace(members[0], stored=True),)), self._target
+                )
+            elif members:
+                parted += self._estimate(members, part, is_packed=False)
+            if not parted.beats(whole):
+                return {}
+        reason = f"the library can then take a product; in one kernel the work would take {times_as_long(whole.seconds, parted.seconds)}"
+        copied = frozenset(each for each in self._reads if each not in values)
+        return {each: Cut(Refusal(reason), frozenset([each]), copied) for each in self._candidates.values()}
 
     def _best_within(self, share: float) -> list[Tensor]:
         """Starts from storing all values of up to that size, and takes back those that gain nothing.
@@ -181,6 +205,27 @@ class _Trial:
             if tensor in wanted:
                 wanted.update(each for each in self._reads[tensor] if each not in loaded)
         return [each for each in self._nest.definitions if each.tensor in wanted]
+
+
+def _for_the_library(nest: Nest, target: Target) -> list[Tensor]:
+    """Its matrix products and the operands that it computes for them, if it is more than one product.
+
+    Not if one product leads to another, as in attention.
+    """
+    products = list(filter(_is_a_product, nest.definitions))
+    later = {each.tensor for each in products}
+    for each in nest.definitions:
+        later.update(() if later.isdisjoint(each.reads) else [each.tensor])
+    operands = {tensor for each in products for tensor in each.reads}
+    has_more = any(each not in products[:1] and not isinstance(each.body, Read) for each in nest.definitions)
+    are_plain = all(isinstance(each.body, Dot) for each in products) and later.isdisjoint(operands)
+    if not (target.timings and target.limits and target.limits.has_library and has_more and are_plain) or nest.scatter:
+        return []
+    return [each.tensor for each in nest.definitions if each in products or each.tensor in operands]
+
+
+def _is_a_product(definition: Definition) -> bool:
+    return any(isinstance(each, Dot) and each.is_matrix for each in postorder([definition.body]))
 
 
 def _by_axes(values: Iterable[Tensor]) -> list[tuple[Tensor, ...]]:

@@ -136,8 +136,18 @@ def estimate(nest: Nest, target: Target, is_alone: bool = True, may_unroll: bool
 
 def least_estimate(nest: Nest, target: Target) -> Estimate:
     """Likewise, generated or by the library."""
-    tiled = cheapest_layout(Formulas(nest, Names(), trial_axes(), target), target, Options(), is_alone=True)
+    tiled = _on_trial(nest, target)
     return min(tiled.estimate, Estimate(tiled.estimate.falls_back, tiled.library_seconds or math.inf))
+
+
+def library_estimate(nest: Nest, target: Target) -> Estimate:
+    """Endless, if the library cannot take it."""
+    tiled = _on_trial(nest, target)
+    return Estimate(tiled.estimate.falls_back, tiled.library_seconds or math.inf)
+
+
+def _on_trial(nest: Nest, target: Target) -> Tiled:
+    return cheapest_layout(Formulas(nest, Names(), trial_axes(), target), target, Options(), is_alone=True)
 
 
 def trial_axes() -> MergedAxis:
