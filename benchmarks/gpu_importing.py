@@ -1,8 +1,8 @@
 """Times imported code on a GPU: `python benchmarks/gpu_importing.py [ROW ...]`.
 
-A formula in `jax.numpy`, or in PyTorch under `torch.compile`, stands beside its twin in `.hr`, by their kernels' times. A
-decoder layer's two passes stand beside those of `torch.compile`'s own back end, by the wall clock. The exit status is 1
-if two results differ by more than bf16 explains.
+A formula in `jax.numpy`, or in PyTorch under `torch.compile`, stands beside its twin in `.hr`, by their kernels' times.
+A decoder layer's two passes stand beside those of `torch.compile`'s own back end, by the wall clock. The exit status is
+1 if two results differ by more than bf16 explains.
 """
 
 from __future__ import annotations

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from ..backends import get_backend
-from ..backends.protocol import Executable, Request
+from ..backends.protocol import Request
 from ..dsl import Parameter
 from ..ir.program import Program
 from ..ir.types import DType

@@ -20,7 +20,7 @@ class TorchGraph:
     """What became of one graph of `torch.compile`'s, at one set of shapes."""
 
     name: str
-    operations: int  # views are not counted
+    operations: int  # views and allocations are not counted
     in_pytorch: tuple[str, ...]  # for each operation that was not compiled: its line, its name, and why
     programs: tuple[TracedProgram, ...]
 

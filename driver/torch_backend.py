@@ -90,7 +90,7 @@ class _Specialiser:
         )
 
 
-def _key_of(leaf: Any) -> Hashable:
+def _key_of(leaf: Any) -> object:
     if not torch.is_tensor(leaf):
         return type(leaf), repr(leaf)
     strides = leaf.stride() if leaf.layout is torch.strided else None

@@ -125,30 +125,41 @@ _forward.register_autograd(_gradients, setup_context=_save)
 class _Eager(torch.autograd.Function):  # type: ignore[misc]
     """Outside PyTorch's compiler, JAX's arrays wait for the backward pass as they are: converting takes the host long.
 
-    They hang on a tensor that is saved, and so go when the others do. Where a hook replaces it, the operator is used.
+    They hang on a tensor that is saved, and so go when the others do. Under a hook, or if an argument has
+    moved, the operator is used.
     """
 
     @staticmethod
     def forward(ctx: Any, key: str, names: str, wrt: list[int], *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         (known, arrays, _), places = _prepared([*tensors], key, names), _places(key, names, wrt)
-        outputs, device = known.pullback.forward(arrays, places), _device([*tensors])
-        results, hanger = [each.to(device) for each in from_jax(outputs)], torch.empty(0)
-        vars(hanger)["arrays"] = arrays, known.pullback.saved(outputs, places)
         ctx.function, ctx.pullback, ctx.key, ctx.names, ctx.wrt = _FUNCTIONS[key], known.pullback, key, names, wrt
+        ctx.places, count, device = places, _result_count(ctx.function), _device([*tensors])
+        outputs, hanger = known.pullback.forward(arrays, places), torch.empty(0)
+        is_hooked = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+        if not is_hooked:
+            vars(hanger)["arrays"] = (
+                arrays,
+                known.pullback.saved(outputs, places),
+                [each.data_ptr() for each in tensors],
+            )
+        results = [each.to(device) for each in from_jax(outputs if is_hooked else outputs[:count])]
+        kept = (results[each] for each in known.pullback.checkpoints(places).kept if each < len(results))
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*tensors, *known.pullback.saved(results, places), hanger)
-        return tuple(results[: _result_count(ctx.function)])
+        ctx.save_for_backward(*tensors, *kept, hanger)
+        return tuple(results[:count])
 
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         (*held, hanger), count = ctx.saved_tensors, len(ctx.names.split())
         given = {number: each for number, each in enumerate(cotangents) if each is not None}
-        if torch.is_grad_enabled() or "arrays" not in vars(hanger):
-            gradients = _backward(held[:count], held[count:], [*given.values()], ctx.key, ctx.names, ctx.wrt, [*given])
+        arrays, saved, addresses = vars(hanger).get("arrays", (None, None, None))
+        if addresses != [each.data_ptr() for each in held[:count]] or torch.is_grad_enabled():
+            tensors = held[count:] if saved is None else from_jax(saved)
+            gradients = _backward(held[:count], tensors, [*given.values()], ctx.key, ctx.names, ctx.wrt, [*given])
         else:
-            places, arrays = _places(ctx.key, ctx.names, ctx.wrt), to_jax((each, DType.F32) for each in given.values())
-            found = ctx.pullback.backward(*hanger.arrays, places, dict(zip(given, arrays, strict=True)))
-            gradients = _like(found, places, [held[each] for each in ctx.wrt])
+            seeds = to_jax(((each, DType.F32) for each in given.values()), ctx.function._keep_jax)
+            found = ctx.pullback.backward(arrays, saved, ctx.places, dict(zip(given, seeds, strict=True)))
+            gradients = _like(found, ctx.places, [held[each] for each in ctx.wrt])
         return None, None, None, *map(dict(zip(ctx.wrt, gradients, strict=True)).get, range(count))
 
 
@@ -179,7 +190,7 @@ def _prepared(
     """What to run, its arguments, and some `others` as JAX's arrays."""
     function, dtypes = _FUNCTIONS[key], {each.name: each.dtype for each in _FUNCTIONS[key]._parameters}
     wanted = [*map(dtypes.__getitem__, names.split()), *[DType.F32] * len(others)]
-    arrays = to_jax(zip((*tensors, *others), wanted, strict=True))
+    arrays = to_jax(zip((*tensors, *others), wanted, strict=True), function._keep_jax)
     return *function._prepared((), dict(zip(names.split(), arrays, strict=False))), arrays[len(tensors) :]
 
 

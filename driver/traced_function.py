@@ -16,7 +16,7 @@ from .arguments.settings import read_mapping, require_known
 from .function import MOST_SPECIALISATIONS, Function, function_for
 from .lowered import Lowered
 from .measure.report import Report
-from .tracing import TracedProgram, is_torch_module, traced_program
+from .tracing import is_torch_module, traced_program
 
 _Adapt = Callable[[Function], Callable[..., Any]]
 

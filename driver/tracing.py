@@ -42,7 +42,7 @@ class TracedProgram(SavedProgram):
 def trace(function: Callable[..., Any], /, *examples: Any, **named: Any) -> TracedProgram:
     """The program that `function` is for arguments of these shapes and types.
 
-    It is a function of JAX's arrays; or, if the examples are tensors, a function or a module of PyTorch's. The program's
+    It is a function of JAX's arrays; or, if the examples are tensors, a function or a module of PyTorch's. The
     parameters are the leaves of the examples, and then a module's weights, which have their present values as samples.
     """
     if not callable(function):

@@ -103,7 +103,7 @@ def _source(file: str, lines: tuple[str, ...]) -> Source:
 
 @functools.lru_cache(maxsize=64)
 def _targets(source: Source) -> dict[int, str]:
-    names = {}
+    names: dict[int, str] = {}
     with contextlib.suppress(SyntaxError):  # a notebook's cell need not be Python
         for node in ast.walk(ast.parse(source.text)):
             match node:

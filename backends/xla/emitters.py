@@ -12,13 +12,12 @@ from ...ir.errors import Refusal
 from ...ir.options import Options
 from ...ir.program import Launch, Program, SpatialKernel, prepared
 from ...ir.schedule import Kernel
-from ...ir.target import Target
 from . import library, portable
+from .devices import device_at_hand, target_at_hand
 from .executable import Compiled
 from .mosaic.plan import plans_for
 from .portable.widen import widened
-from .devices import device_at_hand, target_at_hand
-from .targets import CPU, HOPPER, TPU
+from .targets import HOPPER, TPU
 from .tracing import Emitted
 
 _FIRST_JAX_WITH_MOSAIC = (0, 11, 2)

@@ -20,10 +20,10 @@ from ..evaluator import Array
 from ..memory import require_memory
 from ..protocol import Measurement, Pullback, Request
 from .common.varying import varied, varying_like
-from .differentiable import differentiable
-from .refusals import compiler_refusal, summary_of
 from .devices import device_at_hand, is_hopper
+from .differentiable import differentiable
 from .meshes import under_callers_mesh
+from .refusals import compiler_refusal, summary_of
 from .spreading import Spread
 from .targets import HOPPER, hopper_card
 from .tracing import Emitted, Tracing

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, PartitionSpec
 
 from ...ir.mesh import whole_of
 from ...ir.program import Program
@@ -36,11 +36,10 @@ def under_callers_mesh(function: Results, program: Program, has_opaque_kernels: 
             return jax.shard_map(function, axis_names=_open_axes(mesh), **specs)(*arrays)  # type: ignore[call-overload, no-any-return]
 
         with jax.sharding.use_abstract_mesh(mesh):
-            if not mesh.explicit_axes:
-                return whole(*arrays)
-            return jax.sharding.auto_axes(whole, axes=mesh.explicit_axes, out_sharding=_followed(program, arrays))(
-                *arrays
-            )  # type: ignore[no-any-return]
+            run: Results = whole
+            if mesh.explicit_axes:
+                run = jax.sharding.auto_axes(whole, axes=mesh.explicit_axes, out_sharding=_followed(program, arrays))
+            return run(*arrays)
 
     return call
 

@@ -6,8 +6,6 @@ import textwrap
 import traceback
 from typing import Any
 
-import jax
-
 from ...ir.errors import Refusal
 from .devices import device_at_hand, is_hopper
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from types import MappingProxyType
 from typing import Any
 
 import jax
@@ -13,7 +15,7 @@ from jax import lax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from ...ir.errors import Error
-from ...ir.mesh import Collective, Exchange, Piece, devices_in, whole_of
+from ...ir.mesh import Collective, Exchange, Piece, Side, devices_in, whole_of
 from ...ir.program import Program
 from ...ir.types import Tensor
 from ..evaluator import Array
@@ -21,6 +23,8 @@ from .devices import device_at_hand
 from .meshes import callers_mesh
 
 Traced = Callable[..., tuple[tuple[Array, ...], Any]]  # from the inputs to the results, and what all devices agree on
+
+_CALLERS_NAMES = ContextVar[Mapping[str, tuple[str, ...]]]("names", default=MappingProxyType({}))
 
 
 class Spread:
@@ -44,17 +48,20 @@ class Spread:
 
     def on_wholes(self, on_pieces: Traced) -> Traced:
         inputs, outputs = self._program.inputs, self._program.outputs
-        specs = {"in_specs": tuple(map(_spec, inputs)), "out_specs": (tuple(map(_spec, outputs)), PartitionSpec())}
-        mapped = functools.partial(jax.shard_map, on_pieces, check_vma=False, **specs)
 
         def traced(*arrays: Array) -> tuple[tuple[Array, ...], Any]:
             padded = [_resized(each, _padded(tensor)) for each, tensor in zip(arrays, inputs, strict=True)]
-            theirs = callers_mesh(arrays)
-            if theirs is None or theirs == (ours := self._mesh.abstract_mesh):
-                results, agreed = mapped(mesh=self._mesh)(*padded)
-            else:  # the same devices, under other names
-                with jax.sharding.use_abstract_mesh(ours):
-                    results, agreed = mapped(mesh=ours)(*padded)
+            names = self._names_in(theirs := callers_mesh(arrays))
+            token = _CALLERS_NAMES.set(names or {})
+            try:
+                specs = {
+                    "in_specs": tuple(map(_spec, inputs)),
+                    "out_specs": (tuple(map(_spec, outputs)), PartitionSpec()),
+                }
+                mapped = jax.shard_map(on_pieces, mesh=theirs if names else self._mesh, check_vma=False, **specs)  # type: ignore[call-overload]
+                results, agreed = mapped(*padded)
+            finally:
+                _CALLERS_NAMES.reset(token)
             return tuple(
                 _resized(each, whole_of(tensor).shape) for each, tensor in zip(results, outputs, strict=True)
             ), agreed
@@ -65,21 +72,41 @@ class Spread:
         """Each device gets only its piece. An axis that they do not divide goes to all, and is cut there."""
         self.require_devices()
         theirs, is_set = callers_mesh(arrays), not jax.sharding.get_abstract_mesh().empty
-        if theirs and theirs.size == self._count and not theirs.manual_axes and theirs != self._mesh.abstract_mesh:
-            return list(arrays)
-        if (
-            is_set or (theirs and any(isinstance(each, jax.core.Tracer) for each in arrays))
-        ) and theirs != self._mesh.abstract_mesh:
-            place = f"on a mesh of {theirs.size}" if theirs and not theirs.manual_axes else "inside a shard_map"
-            message = f"this program is sharded over {self._count} devices, but is called {place}"
-            raise Error(message, self._program.span, "shard it over all of those, or not at all")
+        if theirs != self._mesh.abstract_mesh or is_set:
+            if self._names_in(theirs):
+                return list(arrays)
+            if is_set or (theirs and any(isinstance(each, jax.core.Tracer) for each in arrays)):
+                ours = " by ".join(str(side.devices) for side in self._program.mesh)
+                is_open = theirs and not theirs.manual_axes
+                place = f"on a mesh of {' by '.join(map(str, theirs.axis_sizes))}" if is_open else "inside a shard_map"
+                message = f"this program is sharded over {ours} devices, but is called {place}"
+                raise Error(message, self._program.span, "shard it as that mesh is, or not at all")
         shardings = (NamedSharding(self._mesh, _spec(tensor, if_ragged=False)) for tensor in self._program.inputs)
         return [_put(array, sharding) for array, sharding in zip(arrays, shardings, strict=True)]
+
+    def _names_in(self, mesh: Any) -> dict[str, tuple[str, ...]] | None:
+        """Each side takes the next axes of the caller's mesh, if their sizes allow that."""
+        if mesh is None or mesh.manual_axes or mesh.size != self._count:
+            return None
+        left, names = list(mesh.axis_names), dict[str, tuple[str, ...]]()
+        for side in self._program.mesh:
+            taken: list[str] = []
+            while math.prod(mesh.shape[each] for each in taken) < side.devices:
+                taken.append(left.pop(0))
+            if math.prod(mesh.shape[each] for each in taken) != side.devices:
+                return None
+            names[side.name] = tuple(taken)
+        return names
 
     def readable(self, arrays: Sequence[Array]) -> tuple[Array, ...]:
         """Results that this process can read, though other processes hold some of their pieces."""
         everywhere = jax.jit(lambda array: array, out_shardings=NamedSharding(self._mesh, PartitionSpec()))
         return tuple(array if array.is_fully_addressable else everywhere(array) for array in arrays)
+
+
+def axes_of(side: Side) -> str | tuple[str, ...]:
+    """In JAX's mesh."""
+    return _CALLERS_NAMES.get().get(side.name, side.name)
 
 
 def exchange(collective: Collective, source: Array) -> Array:
@@ -89,13 +116,13 @@ def exchange(collective: Collective, source: Array) -> Array:
         source = _resized(source, (*source.shape[:scattered], length, *source.shape[scattered + 1 :]))
     match collective.kind:
         case Exchange.ALL_REDUCE:
-            received = lax.psum(source, side.name)
+            received = lax.psum(source, axes_of(side))
         case Exchange.REDUCE_SCATTER:
-            received = lax.psum_scatter(source, side.name, scatter_dimension=scattered, tiled=True)
+            received = lax.psum_scatter(source, axes_of(side), scatter_dimension=scattered, tiled=True)
         case Exchange.ALL_GATHER:
-            received = lax.all_gather(source, side.name, axis=gathered, tiled=True)
+            received = lax.all_gather(source, axes_of(side), axis=gathered, tiled=True)
         case Exchange.ALL_TO_ALL:
-            received = lax.all_to_all(source, side.name, scattered, gathered, tiled=True)
+            received = lax.all_to_all(source, axes_of(side), scattered, gathered, tiled=True)
     return _resized(received, collective.tensor.shape)
 
 
@@ -109,7 +136,7 @@ def _put(array: Array, sharding: NamedSharding) -> Array:
 
 def _spec(tensor: Tensor, if_ragged: bool = True) -> PartitionSpec:
     sides = (
-        axis.side.name if isinstance(axis, Piece) and (if_ragged or not axis.is_ragged) else None
+        axes_of(axis.side) if isinstance(axis, Piece) and (if_ragged or not axis.is_ragged) else None
         for axis in tensor.axes
     )
     return PartitionSpec(*sides)

@@ -8,7 +8,10 @@ from __future__ import annotations
 import importlib
 import os
 import platform
+import re
+import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -69,9 +72,19 @@ class ExecutableStore:
             return tuple(type(each)(each.aval, each.sharding, [each], committed=False) for each in results)
 
         if device.platform == "gpu" and b"mosaic_gpu" in data:
-            importlib.import_module("jax.experimental.mosaic.gpu")  # it tells XLA where the kernels' runtime is
+            _announce_mosaic_runtime()
         try:
             loaded = device.client.deserialize_executable(data, [device])
             return run, jax.block_until_ready(run(arrays))
         except (jax.errors.JaxRuntimeError, ValueError):
             return None
+
+
+def _announce_mosaic_runtime() -> None:
+    """XLA finds it by a variable that Mosaic sets when it is imported, which takes longer than all the rest."""
+    plugins = (module for name, module in sys.modules.copy().items() if re.fullmatch(r"jax_cuda\d+_plugin", name))
+    runtimes = (Path(folder, "libmosaic_gpu_runtime.so") for each in plugins for folder in each.__path__)
+    if runtime := next(filter(Path.exists, runtimes), None):
+        os.environ.setdefault("MOSAIC_GPU_RUNTIME_LIB_PATH", str(runtime))
+    else:
+        importlib.import_module("jax.experimental.mosaic.gpu")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -17,7 +18,7 @@ from ..evaluator import Array
 from .devices import device_at_hand
 
 _I32 = torch.iinfo(torch.int32)
-_READERS: set[torch.cuda.Stream] = set()  # that have been handed results
+_READERS: set[tuple[int, int]] = set()  # the streams that have been handed results, by address and GPU
 
 
 @dataclass(frozen=True)
@@ -25,28 +26,46 @@ class _Exported:
     """A tensor on a GPU, as DLPack asks for one. PyTorch's own methods take the host several times as long."""
 
     tensor: torch.Tensor
-    awaited: torch.cuda.Stream | None  # JAX is to wait for this stream; None if it has been made to already
+    awaited: torch.cuda.Stream | None = None  # JAX is to wait for this stream
 
     def __dlpack__(self, stream: int, **options: Any) -> Any:
         if self.awaited is not None:
-            _stream_at(stream, self.tensor.device).wait_stream(self.awaited)
+            _stream_at(stream, self.tensor.get_device()).wait_stream(self.awaited)
         return torch.utils.dlpack.to_dlpack(self.tensor)
 
     def __dlpack_device__(self) -> tuple[Any, int]:
-        return torch.utils.dlpack.DLDeviceType.kDLCUDA, self.tensor.device.index
+        return torch.utils.dlpack.DLDeviceType.kDLCUDA, self.tensor.get_device()
 
 
-_stream_at = functools.cache(torch.cuda.ExternalStream)
+def to_jax(given: Iterable[tuple[torch.Tensor, DType]], stays_on_device: bool) -> list[Array]:
+    """Each with the type that is wanted of it. On a GPU, the first has JAX wait for the current stream, for them all.
 
-
-def to_jax(given: Iterable[tuple[torch.Tensor, DType]]) -> list[Array]:
-    """Each with the type that is wanted of it. On a GPU, one wait for the current stream serves them all."""
-    tensors = [_narrowed(each, dtype) for each, dtype in given]
+    If they stay on the device, an array is valid only for one call, and for as long as the caller keeps its tensor.
+    """
     if device_at_hand().platform != "gpu":
-        return [jnp.from_dlpack(each.detach().cpu().contiguous()) for each in tensors]
-    tensors = [(each if each.is_cuda else each.cuda()).contiguous() for each in tensors]
-    streams = {device: _after_readers(device) for device in {each.device for each in tensors}}
-    return [jax.dlpack.from_dlpack(_Exported(each, streams.pop(each.device, None))) for each in tensors]
+        return [jax.dlpack.from_dlpack(_narrowed(each, dtype).detach().cpu().contiguous()) for each, dtype in given]
+    arrays, awaited = [], set()
+    tensors = [(each, _narrowed(each if each.is_cuda else each.cuda(), dtype).contiguous()) for each, dtype in given]
+    for original, tensor in tensors:
+        if (gpu := tensor.get_device()) not in awaited:
+            awaited.add(gpu)
+            arrays.append(jax.dlpack.from_dlpack(_Exported(tensor, _after_readers(gpu))))
+        elif stays_on_device and tensor is original and tensor.is_floating_point() and tensor.numel():
+            arrays.append(_view_at(tensor.data_ptr(), tensor.shape, tensor.dtype, gpu))
+        else:
+            arrays.append(jax.dlpack.from_dlpack(_Exported(tensor)))
+    return arrays
+
+
+@functools.lru_cache(maxsize=4096)
+def _view_at(address: int, shape: torch.Size, dtype: torch.dtype, gpu: int) -> Array:
+    """It does not own its memory. Weights stay where they are, and each step's activations come where the last's were.
+
+    The current stream waits for a call's results, so PyTorch cannot reuse the memory while the call still reads it.
+    """
+    interface = {"shape": (shape.numel() * dtype.itemsize,), "typestr": "|u1", "data": (address, False), "version": 2}
+    raw = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=torch.device("cuda", gpu))
+    return jax.dlpack.from_dlpack(_Exported(raw.view(dtype).view(shape)))
 
 
 def _narrowed(tensor: torch.Tensor, wanted: DType) -> torch.Tensor:
@@ -60,7 +79,7 @@ def from_jax(results: Iterable[Array]) -> list[torch.Tensor]:
     """Nothing is copied. On a GPU it is PyTorch's current stream that waits for the arrays, and not the host."""
     tensors, streams = [], dict[Any, int | None]()
     for result in results:
-        array = result if isinstance(result, jax.Array) else jnp.asarray(result)
+        array: Any = result if isinstance(result, jax.Array) else jnp.asarray(result)
         device, *others = array.sharding.device_set
         if others:
             array = jax.device_put(array, device := device_at_hand())
@@ -72,16 +91,21 @@ def from_jax(results: Iterable[Array]) -> list[torch.Tensor]:
 
 def _reading_stream(gpu: int) -> int:
     """DLPack calls CUDA's default stream 1."""
-    _READERS.add(stream := torch.cuda.current_stream(gpu))
-    return int(stream.cuda_stream) or 1
+    _READERS.add((address := torch._C._cuda_getCurrentRawStream(gpu), gpu))
+    return int(address) or 1
 
 
-def _after_readers(device: torch.device) -> torch.cuda.Stream:
+def _after_readers(gpu: int) -> torch.cuda.Stream:
     """JAX reuses a result's memory as soon as PyTorch drops the tensor, when kernels may still have to read it.
 
     A call waits for the current stream, as it takes its arguments from there. This has that wait for all the others.
     """
-    current = torch.cuda.current_stream(device.index)
-    for stream in _READERS - {current}:
-        current.wait_stream(stream)
-    return current
+    current = torch._C._cuda_getCurrentRawStream(gpu), gpu
+    for other in _READERS - {current}:
+        _stream_at(*current).wait_stream(_stream_at(*other))
+    return _stream_at(*current)
+
+
+@functools.cache
+def _stream_at(address: int, gpu: int) -> torch.cuda.Stream:
+    return torch.cuda.ExternalStream(address, gpu) if address else torch.cuda.default_stream(gpu)

@@ -19,7 +19,7 @@ from ...ir.types import Tensor
 from ..evaluator import Array
 from .common.varying import varied
 from .plain import run_nest
-from .spreading import exchange
+from .spreading import axes_of, exchange
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Tracing:
     def run(self, *arrays: Array) -> tuple[tuple[Array, ...], dict[str, Array]]:
         """The results, and how many trips each `while` made."""
         tensors = dict(zip(self.program.inputs, arrays, strict=True))
-        tensors |= {side.rank: lax.axis_index(side.name) for side in self.program.mesh}
+        tensors |= {side.rank: lax.axis_index(axes_of(side)) for side in self.program.mesh}
         whiles = (step for step in all_steps(self.program.body) if isinstance(step, Loop) and not step.over)
         trips = {loop.control.name: jnp.int32(0) for loop in whiles}
         self._steps(self.program.body, tensors, trips)

@@ -67,7 +67,9 @@ Code = Annotated[bool, _flag("--code", None, "Print what the back end generated 
 class Common:
     """What every command takes: a program, and how to compile it. Each field is a flag."""
 
-    file: Annotated[str, typer.Argument(metavar="FILE", help="A .hr or .hrir file, or the name of a bundled example.")]
+    file: Annotated[
+        str, typer.Argument(metavar="FILE", help="A .hr or .hrir file, a bundled example, or model.py:function.")
+    ]
     entry: Annotated[str | None, _flag("--entry", "NAME", "The function to compile; by default the last.")] = None
     grad: Annotated[bool, _flag("--grad", None, "Take the program of its gradients instead.")] = False
     wrt: Annotated[list[str] | None, _flag("--wrt", "A,B", "With --grad, the parameters; by default all floats.")] = (
@@ -101,15 +103,22 @@ class Common:
     passes: Annotated[str | None, _flag("--passes", "A,B,C", "The whole pipeline, with a plug-in's passes.")] = None
 
     def load(self) -> "Loaded":
-        from ..loading import load  # not at the top, which `--help` waits for
-
         if self.wrt and not self.grad:
             raise typer.BadParameter("it chooses among gradients; add --grad", param_hint="--wrt")
         if not self.grad:
-            return load(self.file, self.entry)
+            return self._forward()
         from ..gradients import grad
 
-        return grad(load(self.file, self.entry), _names(self.wrt) or None)
+        return grad(self._forward(), _names(self.wrt) or None)
+
+    def _forward(self) -> "Loaded":
+        if python := re.fullmatch(r"(.+\.py)(?::(\w*))?", self.file):
+            from ..python_files import trace_file  # not at the top, which `--help` waits for
+
+            return trace_file(python[1], python[2] or self.entry)
+        from ..loading import load
+
+        return load(self.file, self.entry)
 
     def options(self) -> dict[str, Any]:
         """The keyword arguments for `jit` or `compare`."""

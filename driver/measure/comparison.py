@@ -66,12 +66,13 @@ def compare(
     A function is traced for `inputs`, which are then its arguments, by name or in a tuple.
     """
     if callable(program):
-        from ..tracing import trace  # only a function needs it
+        from ..traced_function import TracedFunction  # only a function needs these
+        from ..tracing import trace
 
         if inputs is None:
             raise Error("a function has no shapes of its own", repair="give it arguments, as in inputs=(x, y)")
         given = (inputs, {}) if isinstance(inputs, tuple | list) else ((), read_mapping("inputs", inputs))
-        function = program.__wrapped__ if hasattr(program, "_traces") else program
+        function = program.__wrapped__ if isinstance(program, TracedFunction) else program
         program, inputs = trace(function, *given[0], **given[1]), None
     require_loaded(program)
     request = Request(timing_only=read_switch("timing_only", timing_only))

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 Bounds: TypeAlias = tuple[int, int]
 
 ANY_I32: Bounds = -(2**31), 2**31 - 1
-_MONOTONIC = {
+_MONOTONIC: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,

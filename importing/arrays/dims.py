@@ -16,7 +16,7 @@ class Dim:
     """It stands for its `factors`, in row-major order. One of size 1 has none, unless it `is_whole`."""
 
     def __init__(self, size: int, is_whole: bool = False) -> None:
-        self.size = size
+        self.size = int(size)
         self.is_whole = is_whole  # it must stay one axis, as that of a parameter or of a position must
         self.is_picked = False  # something reads it at chosen positions
         self.is_stacked = False  # each position of it holds an array of its own

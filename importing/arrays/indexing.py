@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from ...ir.types import DType
 from .bounds import UNBOUNDED, hull
-from .graph import Array, Over, Shape, constant, fresh, operation, use
+from .graph import Array, Over, Shape, Use, constant, fresh, operation, use
 from .scalars import Operand, affine, all_of, apply, cast, where, within
 from .views import alias, broadcast_to, iota, loosened, placed, reshape, respaced, squeeze
 
@@ -32,7 +32,7 @@ def take(x: Array, positions: Sequence[Position], shape: Shape) -> Array:
         return broadcast_to(picked[axis], shape)
     for axis in picked:
         x.dims[axis].is_picked = True
-    args = (source, *(use(each, dims) for each in picked.values()), Over(over))
+    args: tuple[Use | Over, ...] = (source, *(use(each, dims) for each in picked.values()), Over(over))
     return operation("Gather", args, x.dtype, dims, x.bounds if is_inside else hull(x.bounds, (0, 0)))
 
 
@@ -49,7 +49,12 @@ def put(op: str, x: Array, positions: Sequence[Position], updates: Array) -> Arr
     theirs, own = all_dims[: updates.rank], all_dims[updates.rank :]
     dims = tuple(own[axis] if isinstance(each, Array) else theirs[each] for axis, each in enumerate(positions))
     looped = [each for each in theirs if each not in dims]
-    args = (op, use(x, dims, dims), *(use(each, theirs) for each in picked.values()), use(updates, theirs, looped))
+    args: tuple[str | Use, ...] = (
+        op,
+        use(x, dims, dims),
+        *(use(each, theirs) for each in picked.values()),
+        use(updates, theirs, looped),
+    )
     sums = op in ("add", "mul")
     dtype = x.dtype if not sums else DType.I32 if x.dtype is DType.BOOL else x.dtype.widened
     over, bounds = Over(tuple(own[axis] for axis in picked)), UNBOUNDED if sums else hull(x.bounds, updates.bounds)

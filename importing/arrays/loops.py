@@ -26,7 +26,7 @@ def while_loop(condition: Callable[[list[Array]], Array], body: Body, initial: S
 def scan(
     body: Body, initial: Sequence[Array], xs: Sequence[Array], stacked: Sequence[Array], length: int, reverse: bool
 ) -> list[Array]:
-    """`body` takes the carried values and a slice of each of `xs`, and gives the next, and a slice of each `stacked`."""
+    """`body` takes the carried values and a slice of each of `xs`, and gives the next and one of each `stacked`."""
     if not length:
         return [*initial, *stacked]
     counter = operation("variable", (), DType.I32, (), (0, length - 1))

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from .graph import Array, constant
 from .indexing import spread
 from .reductions import contract
-from .scalars import affine, apply
-from .views import iota, placed, reshape, respaced, transpose
+from .scalars import affine
+from .views import iota, placed, reshape, respaced
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import types
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -11,7 +10,6 @@ import jax
 import numpy as np
 from jax.tree_util import GetAttrKey
 
-from ...ir.errors import Error
 from .. import places
 from ..imported import type_named
 
@@ -25,6 +23,7 @@ class Call:
         self.function = function
         owner = function.__self__ if isinstance(function, types.MethodType) else function
         self._method = function.__func__ if isinstance(function, types.MethodType) else None
+        self._tree: Any
         found, self._tree = jax.tree.flatten_with_path((tuple(positional), dict(named), owner))
         self._paths, self._leaves = [path for path, _ in found], [leaf for _, leaf in found]
         self._places = [place for place, (path, leaf) in enumerate(found) if _is_array(path, leaf)]
@@ -86,6 +85,6 @@ def _type_of(leaf: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(tuple(leaf.shape), dtype, weak_type=getattr(leaf, "weak_type", False))
 
 
-def _key_of(leaf: Any) -> Hashable:
+def _key_of(leaf: Any) -> object:
     is_hashable = isinstance(leaf, Hashable) and not isinstance(leaf, jax.Array)
     return (type(leaf), leaf) if is_hashable else id(leaf)

@@ -10,7 +10,7 @@ from jax.lax import GatherScatterMode
 from ...ir.types import DType
 from ..arrays.graph import Array, Shape, constant
 from ..arrays.indexing import Position, put, select, take
-from ..arrays.scalars import all_of, apply, clamp, where, within
+from ..arrays.scalars import all_of, apply, clamp, stop_gradient, where, within
 from ..arrays.views import iota, placed
 
 
@@ -20,6 +20,10 @@ def gather(
     fills = mode is GatherScatterMode.FILL_OR_DROP
     positions, fits = _positions(x, starts, shape, not fills, *dimension_numbers)
     found = take(x, positions, shape)
+    if (
+        mode is GatherScatterMode.PROMISE_IN_BOUNDS
+    ):  # as in `x[i]`: past the end it reads the last, but with no gradient
+        return where(fits, found, stop_gradient(found))
     return where(fits, found, constant(fill_value, dtype)) if fills else found
 
 
@@ -35,9 +39,10 @@ def scatter(
     mode: Any,
     **_: Any,
 ) -> Array:
-    positions, fits = _positions(x, starts, updates.shape, mode is GatherScatterMode.CLIP, *dimension_numbers)
+    clamps = mode is GatherScatterMode.CLIP
+    positions, fits = _positions(x, starts, updates.shape, clamps, *dimension_numbers)
     # `put` drops each element that is out of range, and XLA the whole of such a block.
-    if any(
+    if not clamps and any(
         axis not in dimension_numbers.inserted_window_dims for axis in dimension_numbers.scatter_dims_to_operand_dims
     ):
         first = dimension_numbers.scatter_dims_to_operand_dims[0]
@@ -70,7 +75,7 @@ def _positions(
         start = constant(0, DType.I32)
         if axis in started:
             start = placed(select(starts, starts.rank - 1, started.index(axis)), shape, blocks)
-            start = clamp(start, 0, length - size) if clamps else start
             tests.append(within(start, 0, length - size))
+            start = clamp(start, 0, length - size) if clamps else start
         positions.append(apply("add", start, iota(shape, inner[axis])) if axis in inner else start)
     return positions, all_of(tests)

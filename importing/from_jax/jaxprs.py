@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import Literal, subjaxprs
 
 from ...ir.types import DType
 from .. import places
@@ -86,14 +86,14 @@ class Reader:
         name, params, avals = equation.primitive.name, equation.params, [each.aval for each in equation.outvars]
         if name in _CALLS:
             return self._call(name, params.get("jaxpr") or params["call_jaxpr"], given, avals)
-        control = {"scan": self._scan, "while": self._while, "cond": self._cond}.get(name)
-        if not (control or name in RULES):
+        controls: dict[str, Callable[..., list[Array]]] = {"scan": self._scan, "while": self._while, "cond": self._cond}
+        if not (name in controls or name in RULES):
             raise CannotImport(f"'{name}'", next((text for word, text in _REPAIRS.items() if word in name), None))
         operands = list(map(_required, given))
         if wrong := next((each for each in avals if not type_named(str(each.dtype))), None):
             raise wrong_type(f"'{name}'", wrong)
-        if control:
-            return control(operands, avals, **params)
+        if name in controls:
+            return controls[name](operands, avals, **params)
         results = RULES[name](_type_of(avals[0]), avals[0].shape, *operands, **params) if avals else []
         results = [results] if isinstance(results, Array) else results
         assert [(each.dtype, each.shape) for each in results] == [(_type_of(each), each.shape) for each in avals], name
@@ -139,8 +139,6 @@ class Reader:
     ) -> list[Array]:
         """Every branch runs. One that is not taken passes no gradient, so that its NaN cannot spread."""
         which, *given = operands
-        if params.get("branches_platforms") is not None:
-            raise CannotImport("'platform_dependent'")
         if which.value is not None:
             return self.results(branches[min(max(int(which.value), 0), len(branches) - 1)], given)
         chosen: list[Array] = []
@@ -157,7 +155,7 @@ class Reader:
 
 
 def _has_a_while(jaxpr: Any) -> bool:
-    inner = jax.extend.core.subjaxprs(jaxpr)
+    inner = subjaxprs(jaxpr)
     return any(each.primitive.name == "while" for each in jaxpr.eqns) or any(map(_has_a_while, inner))
 
 
@@ -174,7 +172,7 @@ def _type_of(aval: Any) -> DType:
 
 
 def wrong_type(what: str, aval: Any) -> CannotImport:
-    is_key = jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)
+    is_key = jax.numpy.issubdtype(aval.dtype, jax.dtypes.prng_key)
     return CannotImport(
         f"{what} of type {aval.dtype}", _REPAIRS["random"] if is_key else f"the types are {', '.join(map(str, DType))}"
     )

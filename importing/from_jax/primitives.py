@@ -11,16 +11,20 @@ from typing import Any
 from ...ir.types import DType
 from ..arrays import indexing, reductions, views
 from ..arrays.graph import Array, Shape, constant
-from ..arrays.scalars import apply, cast, clamp, stop_gradient, truncating, where
+from ..arrays.scalars import affine, apply, cast, clamp, stop_gradient, truncating, where
 from ..arrays.windows import Window, convolve, windows
 from ..imported import CannotImport
 from .gathers import gather, scatter
 
 Rule = Callable[..., Array | Sequence[Array]]
 
-_SAME = "add sub mul neg abs max min pow lt le gt ge eq ne and or xor not exp exp2 log log2 log1p sqrt rsqrt tanh erf sin cos floor"
+_SAME = "add sub mul neg abs max min pow lt le gt ge eq ne and or xor not"
+_FUNCTIONS = "exp exp2 log log2 log1p sqrt rsqrt tanh erf sin cos floor"
 _BORROWED = "sign ceil expm1 cbrt tan sinh cosh asinh acosh atanh atan atan2 asin acos erfc"
-_SCALARS = {name: name for name in f"{_SAME} {_BORROWED}".split()} | {"add_any": "add", "logistic": "sigmoid"}
+_SCALARS = {name: name for name in f"{_SAME} {_FUNCTIONS} {_BORROWED}".split()} | {
+    "add_any": "add",
+    "logistic": "sigmoid",
+}
 _SCALARS |= {"lt_to": "lt", "le_to": "le", "eq_to": "eq"}
 _UNCHANGED = ("copy", "name", "device_put", "sharding_constraint", "reshard", "optimization_barrier", "pvary")
 _REDUCTIONS = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "and": "min", "or": "max"}
@@ -45,12 +49,16 @@ def _position(op: str, dtype: DType, shape: Shape, x: Array, *, axes: Sequence[i
     return reductions.position_of(op, x, axes[0])
 
 
-def _pool(op: str, dtype: DType, shape: Shape, x: Array, **params: Any) -> Array:
-    keys = "window_dimensions", "window_strides", "padding", "window_dilation", "base_dilation"
-    slides = [
-        Window(size, count, stride, before, dilation, spacing)
-        for count, size, stride, (before, _), dilation, spacing in zip(shape, *map(params.get, keys), strict=True)
+def _slides(*columns: Sequence[Any]) -> list[Window]:
+    """From each axis's size, count, stride, paddings, dilation and spacing."""
+    return [
+        Window(size, count, stride, ends[0], *rest) for size, count, stride, ends, *rest in zip(*columns, strict=True)
     ]
+
+
+def _pool(op: str, dtype: DType, shape: Shape, x: Array, **params: Any) -> Array:
+    keys = "window_strides", "padding", "window_dilation", "base_dilation"
+    slides = _slides(params["window_dimensions"], shape, *(params[key] for key in keys))
     moving = {axis: each for axis, each in enumerate(slides) if each != Window(1, x.shape[axis])}
     patches = windows(x, moving, constant(reductions.identity(op, dtype), dtype))
     return reductions.reduce(op, patches, range(x.rank, patches.rank))
@@ -107,6 +115,13 @@ def _broadcast_in_dim(
 @_rule
 def _reshape(dtype: DType, shape: Shape, x: Array, *, dimensions: Sequence[int] | None, **_: Any) -> Array:
     return views.reshape(x if dimensions is None else views.transpose(x, dimensions), shape)
+
+
+@_rule
+def _platform_index(dtype: DType, shape: Shape, *, platforms: Sequence[Any]) -> Array:
+    if None not in platforms:
+        raise CannotImport("'platform_dependent' without a default")
+    return constant(platforms.index(None), dtype)
 
 
 @_rule
@@ -183,15 +198,25 @@ def _dot_general(dtype: DType, shape: Shape, x: Array, y: Array, *, dimension_nu
 
 @_rule
 def _conv_general_dilated(dtype: DType, shape: Shape, x: Array, kernel: Array, **params: Any) -> Array:
-    if params["batch_group_count"] != 1:
-        raise CannotImport("a convolution with groups of the batch")
     x_order, kernel_order, order = params["dimension_numbers"]
     x, kernel = views.transpose(x, x_order), views.transpose(kernel, kernel_order)
+    if (groups := params["batch_group_count"]) > 1:  # as in the gradient of a grouped convolution's kernel
+        x = views.transpose(views.respaced(x, 0, groups, x.shape[0] // groups), [1, 0, *range(2, x.rank + 1)])
+        x = views.respaced(x, 1, groups * x.shape[2], count=2)
     keys = "window_strides", "padding", "rhs_dilation", "lhs_dilation"
-    slides = [
-        Window(size, shape[axis], stride, before, dilation, spacing)
-        for size, axis, stride, (before, _), dilation, spacing in zip(
-            kernel.shape[2:], order[2:], *map(params.get, keys), strict=True
-        )
-    ]
-    return views.placed(cast(convolve(x, kernel, slides, params["feature_group_count"]), dtype), shape, order)
+    slides = _slides(kernel.shape[2:], [shape[axis] for axis in order[2:]], *(params[key] for key in keys))
+    return views.placed(cast(convolve(x, kernel, slides, groups * params["feature_group_count"]), dtype), shape, order)
+
+
+@_rule
+def _select_and_scatter_add(dtype: DType, shape: Shape, source: Array, x: Array, **params: Any) -> Array:
+    """The gradient of pooling by an extreme: each window's goes to the first place that has it."""
+    op, sizes, ones = "max" if params["select_prim"].name == "ge" else "min", params["window_dimensions"], [1] * x.rank
+    slides = _slides(sizes, source.shape, params["window_strides"], params["padding"], ones, ones)
+    patches = windows(x, dict(enumerate(slides)), constant(reductions.identity(op, dtype), dtype))
+    chosen = reductions.position_of(f"arg{op}", views.reshape(patches, (*source.shape, math.prod(sizes))), x.rank)
+    positions = []
+    for axis, each in enumerate(slides):
+        inner = apply("mod", apply("floordiv", chosen, math.prod(sizes[axis + 1 :])), each.size)
+        positions.append(affine(views.iota(source.shape, axis), each.stride, apply("sub", inner, each.padding)))
+    return indexing.put("add", constant(0, dtype, shape), positions, source)

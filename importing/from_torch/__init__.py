@@ -6,14 +6,12 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
 from torch.utils import _pytree as pytree
 
-from ...ir.errors import Error, Span
+from ...ir.errors import Span
 from .. import places
-from ..arrays.graph import Array
 from ..imported import CannotImport, Imported, Inputs
 from .reader import Reader, captured, to_numpy, type_of
 from .recording import Recording, functional, needed, record, values_in
@@ -26,7 +24,7 @@ def has_tensors(examples: Any) -> bool:
 def import_function(
     function: Callable[..., Any], positional: Sequence[Any], named: Mapping[str, Any]
 ) -> tuple[Imported, list[Any]]:
-    """The program, and the examples for its first parameters. What the function writes into its arguments is dropped."""
+    """The program, and the examples for its first parameters. Writes into the arguments are dropped."""
     span = places.definition_of(function)
     found, tree = pytree.tree_flatten_with_path((tuple(positional), dict(named)))
     names, leaves = places.parameter_names(function, len(positional)), [leaf for _, leaf in found]
@@ -89,9 +87,4 @@ def _recorded(
                 raise CannotImport(
                     f"'{name}', after which a shape or a branch depends on data", "use torch.compile"
                 ) from None
-        for call in recording.calls:
-            for node in (each.like.grad_fn for each in call.results):
-                if isinstance(node, torch.autograd.function.BackwardCFunction):
-                    name = type(node).__name__.removesuffix("Backward")
-                    raise Error(f"cannot import the autograd.Function '{name}'", call.span or span, "use torch.compile")
         return functional(recording)

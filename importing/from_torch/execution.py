@@ -109,6 +109,8 @@ def _recorded(function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> 
         with mode, torch.set_grad_enabled(torch.is_grad_enabled()):
             recording = record(function, fakes)
             ends_with_gradient, pure = torch.is_grad_enabled(), functional(recording)
+    except CannotImport:
+        raise
     except Exception as failure:  # PyTorch itself will run it, or raise the error that the user should see
         raise CannotImport(f"a graph that cannot be traced ({str(failure).strip().partition(chr(10))[0]})") from None
     arguments = {id(each.like): each for each in recording.inputs}
@@ -139,6 +141,7 @@ def place_of(node: torch.fx.Node) -> Span | None:
 def origin_of(graph: torch.fx.GraphModule) -> tuple[str, Span]:
     """The name of the function that was compiled, and its first line that computes anything."""
     for node in graph.graph.nodes:
-        for file, line, name in _FRAME.findall(node.meta.get("stack_trace") or "")[:1]:
+        frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+        for file, line, name in [each for each in frames if not each[2].startswith("_")][:1]:
             return name, places.line_of(file, int(line))
     return "graph", start_of("<graph>")

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...ir.types import DType
 from ..arrays import indexing, views
-from ..arrays.graph import Array, Constant, constant
+from ..arrays.graph import Array, Constant
 from ..arrays.indexing import Position
 from ..arrays.scalars import Operand, affine, apply, stop_gradient, where, within
 from ..imported import CannotImport
@@ -153,7 +153,7 @@ def _checked(wanted: Wanted, positions: Array, length: int, counts_from_end: boo
 
 
 def _indexed(wanted: Wanted, x: Array, indices: Sequence[Array | None]) -> tuple[list[Position], list[int]]:
-    """As in NumPy: the axes of the indices take the place of those that they index, or come first if those lie apart."""
+    """As in NumPy: the axes of the indices replace those that they index, or come first if those lie apart."""
     given = {axis: _checked(wanted, each, x.shape[axis], True) for axis, each in enumerate(indices) if each is not None}
     brought = np.broadcast_shapes(*(each.shape for each in given.values()))
     first = min(given) if max(given) - min(given) < len(given) else 0

@@ -38,7 +38,7 @@ class Region:
 @dataclass(frozen=True)
 class Partition:
     steps: list[Call | Region]
-    operations: int  # but for views
+    operations: int  # but for views and allocations
     left: dict[Call, str]  # the operations that PyTorch runs, and why
 
 
@@ -71,15 +71,17 @@ def partition(recording: Recording, names: Sequence[str], name: str, span: Span)
             wanted = {*results, *others}
             exported = [each for call in stages[stage] for each in call.results if each in wanted]
             steps[_region(own, exported, literals, labels, name, span)] = None
-    counted = [each for each in calls if not _is_a_view(each)]
-    left = {each: refused.get(each, f"'{each.name}', for what PyTorch runs") for each in counted if each in steps}
+    counted = [each for each in calls if not (_is_a_view(each) or "empty" in each.name)]
+    left = {each: refused[each] for each in counted if each in refused}
+    left |= {
+        each: f"'{each.name}', which has no data to work on" for each in counted if each in steps and each not in left
+    }
     return Partition(list(steps), len(counted), left)
 
 
 def _has_an_effect(call: Call) -> bool:
-    """Batch normalisation updates its statistics, though its schema does not say so."""
     draws = torch.Tag.nondeterministic_seeded in call.op.tags
-    return call.op._schema.is_mutable or not call.results or draws or "batch_norm" in call.name
+    return call.op._schema.is_mutable or not call.results or draws
 
 
 def _is_a_view(call: Call) -> bool:

@@ -19,7 +19,7 @@ from ..arrays.scalars import cast, stop_gradient
 from ..arrays.views import reshape
 from ..imported import CannotImport, Inputs, type_named
 from . import movement, pointwise, reductions
-from .recording import Call, Recording, Value, functional, needed, blank, record, values_in
+from .recording import Call, Recording, Value, blank, functional, needed, record, values_in
 from .rules import RULES, Wanted
 
 __all__ = ["movement", "pointwise", "reductions"]  # they fill `RULES`
@@ -79,7 +79,9 @@ class Reader:
             for each in needed(expansion.calls, values_in(expansion.returned), lambda each: each.op._schema.is_mutable):
                 self.read(each, depth + 1)
         except CannotImport as failure:
-            raise CannotImport(f"'{call.name}'", failure.repair) from None
+            inner = failure.what.rpartition("which needs ")[2]
+            what = f"'{call.name}'" + f", which needs {inner}" * (inner != f"'{call.name}'")
+            raise CannotImport(what, failure.repair) from None
         return [self.array(each) for each in values_in(expansion.returned)]
 
 

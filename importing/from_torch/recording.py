@@ -15,6 +15,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...ir.errors import Span
 from .. import places
+from ..imported import CannotImport
+
+_BATCH_NORMS = torch.ops.aten.native_batch_norm.default, torch.ops.aten.cudnn_batch_norm.default
 
 
 @dataclass(eq=False)
@@ -71,10 +74,34 @@ def record(function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> Rec
     """The tensors are fake, and their mode is on."""
     recorder = _Recorder()
     recorder.found.inputs = [recorder.bind(each, each.requires_grad) for each in tensors]
-    with recorder:
+    with recorder, torch.autograd.graph.saved_tensors_hooks(_same, _same):  # a checkpoint's would take these for real
         returned = function(*tensors)
     recorder.found.returned = pytree.tree_map_only(torch.Tensor, recorder.value_of, returned)
+    for call in recorder.found.calls:
+        latest = [each.like for each in call.results if recorder.values[id(each.like)] is each]
+        _follow_autograd(call, latest)
+        _pass_gradients_on(call, lambda value: value.like.requires_grad)
     return recorder.found
+
+
+def _same(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor
+
+
+def _follow_autograd(call: Call, results: Sequence[torch.Tensor]) -> None:
+    """What has a backward pass of its own runs with autograd off. A custom operator brings that pass along."""
+    for node in (each.grad_fn for each in results if each.grad_fn and not each._is_view()):
+        name = type(node).__name__
+        if isinstance(node, torch.autograd.function.BackwardCFunction) and not name.startswith("GeneratedBackward"):
+            with places.at(call.span):
+                raise CannotImport(f"the autograd.Function '{name.removesuffix('Backward')}'", "use torch.compile")
+        call.has_gradient |= call.op.namespace != "aten"
+
+
+def _pass_gradients_on(call: Call, may: Callable[[Value], bool]) -> None:
+    passes = call.has_gradient and call.name != "detach" and any(each.wants_gradient for each in call.operands)
+    for each in call.results[: 1 if "batch_norm" in call.name else None]:  # the others are statistics
+        each.wants_gradient = passes and may(each)
 
 
 def functional(recording: Recording) -> Recording:
@@ -97,13 +124,21 @@ def functional(recording: Recording) -> Recording:
         with recorder, torch._C._DisableAutocast():
             returned = torch.func.functionalize(replay)(*stand_ins)
     returned = pytree.tree_map_only(torch.Tensor, recorder.value_of, returned)
+    for call in recorder.found.calls:
+        _pass_gradients_on(call, lambda value: value.like.is_floating_point() or value.like.is_complex())
     return Recording(recording.inputs, [*recording.captured, *recorder.found.captured], recorder.found.calls, returned)
 
 
 def run(call: Call, known: dict[Value, torch.Tensor]) -> None:
     with torch.set_grad_enabled(call.has_gradient):
-        returned = call.applied(call.op, blank if call.reads_only_shapes else known.__getitem__)
+        op = _bernoulli if call.op is torch.ops.aten.bernoulli.p else call.op
+        returned = call.applied(op, blank if call.reads_only_shapes else known.__getitem__)
     known.update(zip(call.results, filter(torch.is_tensor, pytree.tree_leaves(returned)), strict=True))
+
+
+def _bernoulli(x: torch.Tensor, p: float, **options: Any) -> torch.Tensor:
+    """It stands for dropout's `bernoulli_`, which draws in the order of memory."""
+    return torch.empty_like(x).bernoulli_(p, **options).contiguous()
 
 
 def blank(value: Value) -> torch.Tensor:
@@ -129,8 +164,8 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         self.values: dict[int, Value] = {}  # by the identity of their tensors, which they keep alive
         self._is_drawing = False
 
-    def bind(self, tensor: torch.Tensor, wants_gradient: bool) -> Value:
-        self.values[id(tensor)] = Value(tensor, wants_gradient and tensor.is_floating_point())
+    def bind(self, tensor: torch.Tensor, wants_gradient: bool = False) -> Value:
+        self.values[id(tensor)] = Value(tensor, wants_gradient)
         return self.values[id(tensor)]
 
     def value_of(self, tensor: torch.Tensor) -> Value:
@@ -141,6 +176,8 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is torch.ops.aten.native_dropout.default and args[2] and not self._is_drawing:
             return self._dropout(*args[:2])
+        if op in _BATCH_NORMS:
+            return self._batch_norm(op, *args)
         returned = op(*args, **(kwargs or {}))
         if op.namespace == "prim" or (
             returned is not None and not any(map(torch.is_tensor, pytree.tree_leaves(returned)))
@@ -149,9 +186,7 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         stack = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe()))
         arguments = pytree.tree_map_only(torch.Tensor, self.value_of, (args, kwargs or {}))
         call = Call(op, arguments, None, torch.is_grad_enabled(), places.current() or places.users_line(stack))
-        passes = call.has_gradient and call.name != "detach"
-        wants_gradient = passes and any(each.wants_gradient for each in call.operands)
-        call.returned = pytree.tree_map_only(torch.Tensor, lambda each: self.bind(each, wants_gradient), returned)
+        call.returned = pytree.tree_map_only(torch.Tensor, self.bind, returned)
         self.found.calls.append(call)
         return returned
 
@@ -162,3 +197,15 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
             _, mask = torch.native_dropout(torch.empty_like(x), rate, True)
             self._is_drawing = False
             return x * mask * (1 / (1 - rate) if rate < 1 else 0), mask
+
+    def _batch_norm(
+        self, op: Any, x: Any, weight: Any, bias: Any, mean: Any, variance: Any, trains: bool, *rest: float
+    ) -> Any:
+        """These update their statistics without saying so, and have twins that do say it."""
+        with self:
+            if not trains:
+                results = torch.ops.aten._native_batch_norm_legit_no_training(x, weight, bias, mean, variance, *rest)
+            else:
+                statistics = () if mean is None else (mean, variance)
+                results = torch.ops.aten._native_batch_norm_legit(x, weight, bias, *statistics, True, *rest)
+            return (*results, *[x.new_empty(0, dtype=torch.uint8)] * (len(op._schema.returns) - len(results)))

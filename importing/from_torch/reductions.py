@@ -11,7 +11,7 @@ from ...ir.types import DType
 from ..arrays import indexing, views
 from ..arrays.graph import Array, Constant, constant
 from ..arrays.reductions import contract, cumulative, identity, normalise, position_of, reduce
-from ..arrays.scalars import affine, apply, cast, where
+from ..arrays.scalars import apply, cast, where
 from ..arrays.windows import Window, convolve, windows
 from ..imported import CannotImport
 from .rules import RULES, Wanted, axes_of, rule
@@ -91,12 +91,44 @@ def _norm(
     return root if ord <= 1 else where(apply("eq", total, 0), 0, root)
 
 
-def _scaled(x: Array, weight: Array | None, bias: Array | None = None) -> Array:
-    return (
-        affine(x, cast(weight, x.dtype) if weight else 1, cast(bias, x.dtype))
-        if bias
-        else apply("mul", x, cast(weight, x.dtype) if weight else 1)
-    )
+def _scaled(x: Array, weight: Array | None, bias: Array | None = None, along: int | None = None) -> Array:
+    """Both go along the last axes, unless one is named."""
+    for op, given in (("mul", weight), ("add", bias)):
+        if given:
+            x = apply(op, x, cast(given if along is None else views.placed(given, x.shape, [along]), x.dtype))
+    return x
+
+
+@rule("_native_batch_norm_legit_no_training")
+def _batch_norm(
+    wanted: Wanted,
+    x: Array,
+    weight: Array | None,
+    bias: Array | None,
+    mean: Array,
+    variance: Array,
+    momentum: float,
+    eps: float,
+) -> list[Array]:
+    centred = _scaled(cast(x, DType.F32), None, apply("neg", mean), along=1)
+    scale = apply("rsqrt", apply("add", cast(variance, DType.F32), eps))
+    return [_scaled(centred, _scaled(scale, weight), bias, along=1)]
+
+
+@rule("native_group_norm")
+def _group_norm(
+    wanted: Wanted,
+    x: Array,
+    weight: Array | None,
+    bias: Array | None,
+    n: int,
+    c: int,
+    area: int,
+    groups: int,
+    eps: float,
+) -> list[Array]:
+    normed = normalise("layernorm", views.respaced(x, 1, groups, c // groups), range(2, x.rank + 1), float(eps))
+    return [_scaled(views.reshape(normed, x.shape), weight, bias, along=1)]
 
 
 @rule("native_layer_norm")
@@ -145,15 +177,7 @@ def _attention(
     """The other results are for PyTorch's own backward pass."""
     if dropout_p or return_debug_mask or q.rank != 4:
         raise CannotImport("fused attention with dropout")
-    k, v = (
-        views.respaced(
-            views.placed(e, (*e.shape[:2], q.shape[1] // e.shape[1], *e.shape[2:]), (0, 1, 3, 4)),
-            1,
-            q.shape[1],
-            count=2,
-        )
-        for e in (k, v)
-    )
+    k, v = (_for_each_head(each, q.shape[1]) for each in (k, v))
     product = contract(q, "bhqd", k, "bhkd", "bhqk")
     scores = apply("div", product, math.sqrt(q.shape[-1])) if scale is None else apply("mul", product, scale)
     if is_causal:
@@ -162,6 +186,12 @@ def _attention(
         is_bool = attn_mask.dtype is DType.BOOL
         scores = where(attn_mask, scores, -math.inf) if is_bool else apply("add", scores, cast(attn_mask, q.dtype))
     return [contract(normalise("masked_softmax" if attn_mask else "softmax", scores, [3]), "bhqk", v, "bhkd", "bhqd")]
+
+
+def _for_each_head(x: Array, heads: int) -> Array:
+    """Several heads may share their keys and values."""
+    grouped = views.placed(x, (*x.shape[:2], heads // x.shape[1], *x.shape[2:]), (0, 1, 3, 4))
+    return views.respaced(grouped, 1, heads, count=2)
 
 
 @rule("_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention")

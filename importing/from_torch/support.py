@@ -69,6 +69,8 @@ class _Trial:
         results = [self._reader.array(each) for each in call.results if each in self._used]
         is_wide = any(each.dtype is torch.int64 for each in tensors)
         for array in ancestors(results, since=start):
+            if is_wide and array.op == "cast" and array.dtype is DType.I32 and array.uses[0].array.dtype.is_float:
+                self._clamped.add(array)
             if (is_wide and array.may_wrap and array.op != "from_end") or not self._bears_clamping(array):
                 raise CannotImport(f"'{call.name}': {_WIDE}")
 

@@ -3,30 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-import keyword
-import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from importlib import resources
 from typing import Any
 
-import numpy as np
-
 from ... import dsl
-from ...dsl.toplevel import prelude_scope
 from ...ir.errors import Error, Source, Span
 from ...ir.graph import Nest
-from ...ir.program import Loop, Program, Step, View
-from ...ir.text.source import normal_name
-from ...ir.types import DType, Names
-from ..arrays.dims import Dim, factors_of
-from ..arrays.graph import Array, Dims, Over, ancestors, fresh, operation, use
+from ...ir.program import Loop, Program
+from ..arrays.graph import Array
 from .file import Input, file_for
-from .printer import Line, Printer, number
-from .resolution import Resolution
-from .terms import Term, operands_first
-from .unification import unify_axes
+from .printer import Line
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias, cast
 
 from ...ir.types import DType
-from ..arrays.graph import Over
 from ..arrays.scalars import rounded
 from .masks import leaves_each_row_one
 from .terms import Argument, Term, Terms
@@ -42,7 +41,7 @@ def _has_a_constant(found: _Found) -> bool:
 def _hides_for_good(visible: bool, found: _Found) -> bool:
     """Under a softmax, so low a score weighs exactly nothing, unless its row has no other."""
     is_low = isinstance(found["n"], float) and -math.inf < found["n"] <= _AS_GOOD_AS_MINUS_INFINITY
-    return is_low and len(found["a"].dims) == 1 and leaves_each_row_one(found["c"], *found["a"].dims, visible)
+    return is_low and len(found["a"].dims) == 1 and leaves_each_row_one(found["c"], found["a"].dims[0], visible)
 
 
 _AS_GOOD_AS_MINUS_INFINITY = -1e30
@@ -77,6 +76,9 @@ _IDIOMS = (
         _Idiom(f"where(c, {e} / sum(where(c, {e}, 0.0), a), 0.0)", "masked_softmax(x, c, a)")
         for peak in ("Reduce(max, where(c, x, -inf), a)", "stop_gradient(Reduce(max, where(c, x, -inf), a))")
         for e in [f"exp(where(c, x, -inf) - {peak})"]
+    ),
+    _Idiom(
+        "x + cast(where(c, p, q), t)", "x + where(c, p, q)", lambda found: {found["p"], found["q"]} == {0, -math.inf}
     ),
     # Only a mask that selects -inf lets tiles be skipped.
     *(_Idiom(f"x + {choice.format('0.0', '-inf')}", choice.format("x", "-inf")) for choice in _CHOICES.values()),
@@ -162,6 +164,7 @@ def _matches(pattern: Any, given: Argument, dtype: DType, found: _Found) -> Iter
         if (isinstance(given, Term) or pattern not in "xic") and found.get(pattern, given) == given:
             yield {**found, pattern: given}
     elif type(wanted := _WORDS.get(pattern, pattern)) is type(given):
-        is_float = isinstance(wanted, float) and isinstance(given, float)
-        if rounded(wanted, dtype) == rounded(given, dtype) if is_float else wanted == given:
+        if isinstance(wanted, float) and isinstance(given, float):
+            wanted, given = rounded(wanted, dtype), rounded(given, dtype)
+        if wanted == given:
             yield found

@@ -24,7 +24,7 @@ def leaves_each_row_one(mask: Term, along: Dim, visible: bool) -> bool:
     if any(each.op == "cast" and each.dtype.is_narrow for each in terms):
         return False
     positions = dict(zip(rows, np.indices([each.size for each in rows], np.int32, sparse=True), strict=True))
-    diagonals = (positions[each] + shift for each in rows for shift in (0, along.size - each.size))
+    diagonals: Any = (positions[each] + shift for each in rows for shift in (0, along.size - each.size))
     is_seen: Any = False
     for tried in (0, along.size - 1, *diagonals):
         at = positions | {along: np.clip(tried, 0, along.size - 1).astype(np.int32)}

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from ...ir.types import Names
 from ..arrays.dims import Dim
 from ..arrays.graph import Dims, Over
-from .terms import RESHAPES, Term, axes_of
+from .terms import Term, axes_of
 
 
 def axis_names(terms: Sequence[Term], declared: Sequence[Dims], names: Names) -> dict[Dim, str]:

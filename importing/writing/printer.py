@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -41,7 +40,7 @@ class Printer:
         self, parameters: Mapping[Value, str], axes: Mapping[Dim, str], names: Names, library: Sequence[str]
     ) -> None:
         self._axes, self._names, self._library = axes, names, library
-        self._texts = {term: (name, _TIGHTEST) for term, name in parameters.items()}
+        self._texts: dict[Argument, tuple[str, int]] = {term: (name, _TIGHTEST) for term, name in parameters.items()}
         self._stems = dict(parameters)  # the names without their numbers, which views inherit
 
     def body(self, terms: Sequence[Term], results: Sequence[Value], span: Span | None) -> list[Line]:

@@ -24,7 +24,7 @@ def unify_axes(arrays: Sequence[Array]) -> None:
         for use in (each for each in uses if each.array.value is None):
             for pair in (each for each in use.pairs if each[0] != each[1]):
                 (local if _is_local(*pair) else of_data if use.array.has_data else of_positions).append(pair)
-    # A mask takes the axes of the scores that it meets. So its edges go from there back to the `index` that it is made of.
+    # A mask takes the axes of the scores that it meets. So its edges go from there back to its `index`.
     for have, want in (*of_data, *reversed(of_positions)):
         refine(have, want)
         unify(have, want)

@@ -117,14 +117,14 @@ class _Trial:
         for part in (*([each] for each in values), [each for each in self._nest.writes if each not in values]):
             members = self._members(part, values)
             if any(map(_is_a_product, members)):
-                parted += library_estimate(
-                    Nest(self._nest.name, (dataclasses.replace(members[0], stored=True),)), self._target
-                )
+                definitions = (dataclasses.replace(each, stored=each.tensor in part) for each in members)
+                parted += library_estimate(Nest(self._nest.name, tuple(definitions)), self._target)
             elif members:
                 parted += self._estimate(members, part, is_packed=False)
             if not parted.beats(whole):
                 return {}
-        reason = f"the library can then take a product; in one kernel the work would take {times_as_long(whole.seconds, parted.seconds)}"
+        slower = times_as_long(whole.seconds, parted.seconds)
+        reason = f"the library can then take a product; in one kernel the work would take {slower}"
         copied = frozenset(each for each in self._reads if each not in values)
         return {each: Cut(Refusal(reason), frozenset([each]), copied) for each in self._candidates.values()}
 
@@ -208,7 +208,7 @@ class _Trial:
 
 
 def _for_the_library(nest: Nest, target: Target) -> list[Tensor]:
-    """Its matrix products and the operands that it computes for them, if it is more than one product.
+    """Its matrix products and the operands that it computes for them, but for a last product.
 
     Not if one product leads to another, as in attention.
     """
@@ -217,11 +217,13 @@ def _for_the_library(nest: Nest, target: Target) -> list[Tensor]:
     for each in nest.definitions:
         later.update(() if later.isdisjoint(each.reads) else [each.tensor])
     operands = {tensor for each in products for tensor in each.reads}
-    has_more = any(each not in products[:1] and not isinstance(each.body, Read) for each in nest.definitions)
     are_plain = all(isinstance(each.body, Dot) for each in products) and later.isdisjoint(operands)
-    if not (target.timings and target.limits and target.limits.has_library and has_more and are_plain) or nest.scatter:
+    if not (target.timings and target.limits and target.limits.has_library and are_plain) or nest.scatter:
         return []
-    return [each.tensor for each in nest.definitions if each in products or each.tensor in operands]
+    is_last = len(products) == 1 and all(
+        each in products or isinstance(each.body, Read) for each in nest.definitions if each.tensor in later
+    )
+    return [each.tensor for each in nest.definitions if (each in products and not is_last) or each.tensor in operands]
 
 
 def _is_a_product(definition: Definition) -> bool:

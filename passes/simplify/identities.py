@@ -61,6 +61,11 @@ def chosen_maximum(node: Expr) -> Expr | None:
     return None
 
 
+def same_choices(node: Expr) -> Expr | None:
+    """where(c, x, x) = x, which is what is left of a choice between a value and its `stop_gradient`."""
+    return node.args[1] if isinstance(node, Apply) and node.op == "where" and node.args[1] is node.args[2] else None
+
+
 def small_power(node: Expr) -> Expr | None:
     """x ** 3 = x * x * x: faster than `pow`, and a product is something that the algebra can take apart."""
     match node:
@@ -166,6 +171,7 @@ def _unshifted(position: Expr, period: int) -> tuple[Expr, int]:
 RULES = (
     without_stop,
     chosen_maximum,
+    same_choices,
     neutral_operand,
     small_power,
     power_of_two,

@@ -70,7 +70,7 @@ def split_merged_indices(steps: list[Step], results: set[Tensor], names: Names) 
 
 
 def _sides_of_products(steps: Iterable[Step]) -> set[tuple[Tensor, int]]:
-    """The axes of operands that become the columns of a matrix product. In parts, they would make it a batch of narrow ones."""
+    """The operands' axes that become a matrix product's columns. In parts, they would make it several narrow ones."""
     nodes = postorder(each for step in filter(is_plain_nest, steps) for each in step.expressions)
     return {
         (read.tensor, len(read.args) - 1)

@@ -16,7 +16,8 @@ MAY_IMPORT = {
     "dsl": {"ir"},
     "passes": {"ir"},
     "backends": {"ir"},
-    "driver": {"ir", "dsl", "passes", "backends"},
+    "importing": {"ir", "dsl"},
+    "driver": {"ir", "dsl", "importing", "passes", "backends"},
     "conformance": {"ir", "backends", "driver"},
     "lessons": {"ir", "dsl", "driver"},
 }
@@ -86,9 +87,10 @@ def test_no_private_part_of_jax_is_used():
     assert [path for path in sources if "jax._src" in path.read_text(encoding="utf-8")] == []
 
 
-def test_only_the_xla_back_end_imports_jax():
+def test_only_the_xla_back_end_and_the_importer_import_jax():
     importers = [path for layer in MAY_IMPORT for path in modules_in(layer) if imported_by(path) & {"jax", "jaxlib"}]
-    assert importers and [path for path in importers if not path.is_relative_to(ROOT / "backends/xla")] == []
+    homes = ROOT / "backends/xla", ROOT / "importing/from_jax"
+    assert importers and [path for path in importers if not any(map(path.is_relative_to, homes))] == []
 
 
 def test_a_back_end_can_come_from_an_entry_point(monkeypatch):
