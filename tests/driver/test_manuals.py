@@ -62,3 +62,10 @@ def test_the_chip_file(tmp_path):
     (text,) = blocks("chips.md", "toml")
     (tmp_path / "mine.toml").write_text(text, encoding="utf-8")
     assert hr.load_chip(tmp_path / "mine.toml").dram.channels == 3
+
+
+@pytest.mark.thorough
+def test_the_commands_on_a_python_file(monkeypatch):
+    monkeypatch.chdir(DOCS.parent)
+    for line in "".join(blocks("importing.md", "sh")).splitlines():
+        run(line)

@@ -12,6 +12,7 @@ from numpy_functions import generated
 from support import as_tuple
 
 X = np.random.default_rng(0).standard_normal((4, 6), np.float32)
+BORROWED = "sign ceil trunc round expm1 cbrt sinh cosh arcsinh arccosh arctanh arctan arcsin arccos tan"
 ODD = np.array(
     [-np.inf, -40, -7, -2.5, -1, -0.5, -1e-5, -0.0, 0, 1e-5, 0.5, 1, 1.5, 2.5, 3, 8, 88.9, 1e20, np.inf, np.nan], "f"
 )
@@ -92,9 +93,7 @@ def test_pitfalls(name, backend, tile):
         np.testing.assert_array_equal(ours, theirs)
 
 
-@pytest.mark.parametrize(
-    "name", "sign ceil trunc round expm1 cbrt sinh cosh arcsinh arccosh arctanh arctan arcsin arccos tan".split()
-)
+@pytest.mark.parametrize("name", BORROWED.split())
 def test_borrowed_functions_keep_their_digits(name):
     x = ODD[np.abs(ODD) != 1e20] if name == "tan" else ODD
     with np.errstate(all="ignore"):

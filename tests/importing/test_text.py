@@ -23,9 +23,9 @@ def examples(name):
 
 
 def kernels(program, name):
-    """The loops of each, with their tiles, and whether they skip some."""
+    """The sweeps of each, with their tiles, and whether they skip some."""
     ir = hr.jit(program, target="hopper").lower(*examples(name)).ir()
-    return re.findall(r"^kernel|parallel|metapipe|sequential|by \d+|visit", ir, re.MULTILINE)
+    return re.findall(r"^kernel|^  grid (.*)|(metapipe|sequential) \w+ by (\d+)( visit)?", ir, re.MULTILINE)
 
 
 def test_attention_reads_as_its_formula():

@@ -52,8 +52,9 @@ def test_the_walk_through_shows_what_the_passes_make():
         assert [line for line in excerpt.splitlines() if line not in lines] == []
 
 
-def test_the_page_on_gradients():
-    results = doctest.testfile(str(ROOT / "docs/gradients.md"), module_relative=False)
+@pytest.mark.parametrize("page", ["gradients.md", "importing.md"])
+def test_the_pages_with_transcripts(page):
+    results = doctest.testfile(str(ROOT / "docs" / page), module_relative=False)
     assert results.attempted and not results.failed
 
 
@@ -82,5 +83,5 @@ def test_the_readme_lists_every_page():
 
 def test_the_files_that_a_reader_is_sent_to_exist():
     text = "".join(page.read_text(encoding="utf-8") for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")))
-    paths = re.findall(r"`((?:ir|dsl|passes|backends|driver|tests|benchmarks)/[\w/.]*)`", text)
+    paths = re.findall(r"`((?:ir|dsl|importing|passes|backends|driver|tests|benchmarks)/[\w/.]*)`", text)
     assert paths and [path for path in paths if not (ROOT / path).exists()] == []
