@@ -103,7 +103,10 @@ def parse(text: str, entry: str | None = None) -> Loaded:
 
 def require_loaded(program: object) -> None:
     if not isinstance(program, Module | SavedProgram):
-        raise Error(f"expected a program, not {type(program).__name__}", repair="make one with load, parse or trace")
+        raise Error(
+            f"expected a program, not {type(program).__name__}",
+            repair="make one with load or parse, or trace a function",
+        )
 
 
 def bundled_examples() -> dict[str, Traversable]:

@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from ..ir.options import Options
 from ..ir.program import Program
 from ..ir.target import Target
+from ..passes.grad import OwnGradient
 from ..passes.grad.checkpoints import Checkpoints
-from ..passes.grad.own import OwnGradient
 from .arguments.arrays import Array
 from .caching import Run
 

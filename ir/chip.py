@@ -126,6 +126,11 @@ class Chip:
     area: Area | None = None
 
     @property
+    def cycles_a_dram_clock(self) -> float:
+        """With the time that is lost to refreshing spread over all of them."""
+        return self.dram.clock_ns * self.clock_ghz / (1 - self.dram.t_rfc / self.dram.t_refi)
+
+    @property
     def area_mm2(self) -> float | None:
         if (area := self.area) is None:
             return None

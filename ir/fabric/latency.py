@@ -36,8 +36,7 @@ class Estimator:
                 means |= {each.index: -(-each.index.axis.size // each.trips) for each in ranges if each.is_ragged}
         self._means = means
         self._links = {each: links_of(each) for each in kernel.controllers if not runs_in_turn(each)}
-        dram = chip.dram
-        self._cycles_a_clock = dram.clock_ns * chip.clock_ghz / (1 - dram.t_rfc / dram.t_refi)
+        self._cycles_a_clock = chip.cycles_a_dram_clock
         self._moving, self._straggling = dict.fromkeys(models, 0.0), dict.fromkeys(models, 0.0)
         for stage, model in models.items():
             for place in (each for each in places_of(stage) if each.tensor not in resident):

@@ -32,7 +32,7 @@ from ...ir.walk import postorder, reads_in
 from ..cost import MODEL_ERROR
 from ..cost.instructions import has_subroutine
 from ..cost.recomputation import bytes_read, computing_seconds, least_seconds
-from ..tile.estimates import Estimate, estimate, library_estimate
+from ..tile.estimates import NOTHING, Estimate, estimate, library_estimate
 from ..tile.packing import packed_estimate
 from ..tile.scatters import atomic_estimate
 from .materialisation import last_narrow_points
@@ -113,7 +113,7 @@ class _Trial:
         values, whole = list(self._candidates), self._cost(())
         if max(each.size_bytes for each in values) > self._traffic_bytes:
             return {}
-        parted = Estimate(False, 0)
+        parted = NOTHING
         for part in (*([each] for each in values), [each for each in self._nest.writes if each not in values]):
             members = self._members(part, values)
             if any(map(_is_a_product, members)):
@@ -175,7 +175,7 @@ class _Trial:
     def _parted(self, parting: _Parting) -> Estimate:
         values = {each for part in parting for each in part}
         rest = tuple(each for each in self._nest.writes if each not in values)
-        return sum((self._part(part, values) for part in (*parting, rest) if part), start=Estimate(False, 0))
+        return sum((self._part(part, values) for part in (*parting, rest) if part), start=NOTHING)
 
     def _part(self, results: Collection[Tensor], loaded: Collection[Tensor]) -> Estimate:
         return self._estimate(self._members(results, loaded), results, self._is_packed)
@@ -210,20 +210,27 @@ class _Trial:
 def _for_the_library(nest: Nest, target: Target) -> list[Tensor]:
     """Its matrix products and the operands that it computes for them, but for a last product.
 
-    Not if one product leads to another, as in attention.
+    Not if an operand comes from another product or from a reduction, with which it may share a sweep.
     """
     products = list(filter(_is_a_product, nest.definitions))
-    later = {each.tensor for each in products}
-    for each in nest.definitions:
-        later.update(() if later.isdisjoint(each.reads) else [each.tensor])
+    later = _downstream(nest, products)
     operands = {tensor for each in products for tensor in each.reads}
-    are_plain = all(isinstance(each.body, Dot) for each in products) and later.isdisjoint(operands)
+    reduced = _downstream(nest, [each for each in nest.definitions if each.reduces])
+    are_plain = all(isinstance(each.body, Dot) for each in products) and reduced.isdisjoint(operands)
     if not (target.timings and target.limits and target.limits.has_library and are_plain) or nest.scatter:
         return []
     is_last = len(products) == 1 and all(
         each in products or isinstance(each.body, Read) for each in nest.definitions if each.tensor in later
     )
     return [each.tensor for each in nest.definitions if (each in products and not is_last) or each.tensor in operands]
+
+
+def _downstream(nest: Nest, sources: Iterable[Definition]) -> set[Tensor]:
+    """Their tensors, and all that the nest computes from them."""
+    found = {each.tensor for each in sources}
+    for each in nest.definitions:
+        found.update(() if found.isdisjoint(each.reads) else [each.tensor])
+    return found
 
 
 def _is_a_product(definition: Definition) -> bool:
@@ -256,9 +263,7 @@ def _candidates(nest: Nest, results: Collection[Tensor]) -> list[Tensor]:
     reductions = [each.tensor for each in local if each.reduces]
     later = last_narrow_points([nest], reductions)
     dots = (node for node in postorder(nest.expressions) if isinstance(node, Dot))
-    reduced: set[Tensor] = set()
-    for each in (each for each in local if each.reduces or not reduced.isdisjoint(each.reads)):
-        reduced.add(each.tensor)
+    reduced = _downstream(Nest(nest.name, tuple(local)), [each for each in local if each.reduces])
     wanted = {*(later.get(each, each) for each in reductions), *(reduced & {read.tensor for read in reads_in(dots)})}
     wanted.update(_unlike_sweeps(local, later))
     spread = {

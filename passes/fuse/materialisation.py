@@ -20,7 +20,7 @@ from ...ir.program import Program, Step, is_plain_nest
 from ...ir.target import Target
 from ...ir.types import Tensor
 from ...ir.walk import reads_in
-from ..tile.estimates import Estimate, least_estimate
+from ..tile.estimates import NOTHING, Estimate, least_estimate
 from .rounding import reconciled
 
 _MOST_STEPS = 32
@@ -55,7 +55,7 @@ def _cost(steps: Sequence[Step], target: Target) -> Estimate:
     read = dict.fromkeys(tensor for step in steps for tensor in step.reads)
     inputs, outputs = (tuple(each for each in one if each not in other) for one, other in ((read, made), (made, read)))
     nests = reconciled(Program("trial", (), inputs, outputs, tuple(steps)), tiled=(), to_widen=()).nests
-    return sum((least_estimate(each, target) for each in nests), start=Estimate(falls_back=False, seconds=0))
+    return sum((least_estimate(each, target) for each in nests), start=NOTHING)
 
 
 def last_narrow_points(steps: Iterable[Step], sources: Collection[Tensor]) -> dict[Tensor, Tensor]:

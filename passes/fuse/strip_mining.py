@@ -25,7 +25,7 @@ from ...ir.target import Target
 from ...ir.types import Axis, DType, Names, Tensor
 from ...ir.walk import postorder, rebuild_reduction, with_args
 from ..cost import MODEL_ERROR
-from ..tile.estimates import Estimate, least_estimate
+from ..tile.estimates import NOTHING, least_estimate
 from ..tile.packing.operands import without_dead
 
 _MOST_STRIPS = 64
@@ -147,9 +147,7 @@ class _Strips:
             return [nest]
         rest = Nest(nest.name, tuple(each for each in nest.definitions if each not in products))
         apart = [*(step for each in products for step in self._lone_product(each)), rest]
-        whole, cut = (
-            sum((least_estimate(each, target) for each in way), Estimate(False, 0)) for way in ([nest], apart)
-        )
+        whole, cut = (sum((least_estimate(each, target) for each in way), NOTHING) for way in ([nest], apart))
         if not cut.beats(whole, MODEL_ERROR):
             return [nest]
         reason = f"adding it up in the same kernel would take {times_as_long(whole.seconds, cut.seconds)}"

@@ -19,7 +19,7 @@ from ...ir.target import Target
 from ...ir.types import Tensor
 from ...ir.walk import reads_in, rewrite
 from ..cost import MODEL_ERROR
-from ..tile.estimates import Estimate, estimate
+from ..tile.estimates import NOTHING, Estimate, estimate
 
 _Order = tuple[int, ...]  # for each axis, its place in the value as written
 
@@ -31,7 +31,7 @@ def transposed(steps: list[Step], results: Collection[Tensor], target: Target) -
 
     def cost(some: Iterable[Step]) -> Estimate:
         estimates = (estimate(each, target) for each in some if isinstance(each, Nest))
-        return sum(estimates, start=Estimate(falls_back=False, seconds=0))
+        return sum(estimates, start=NOTHING)
 
     for tensor, order in dict(_wanted_orders(nests)).items() if target.timings else ():
         users = [step for step in steps if tensor in (*step.reads, *step.writes)]

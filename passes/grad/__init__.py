@@ -9,16 +9,15 @@ the backward pass alike. In training the two run apart, and `checkpoints.py` say
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from ...ir.program import Program
 from ...ir.types import Tensor
 from ..simplify.dead_code import live_steps
 from .derivation import cotangent_name, derive
-from .own import OwnGradient
 
-__all__ = ["Differentiated", "cotangent_name", "differentiate"]
+__all__ = ["Differentiated", "OwnGradient", "cotangent_name", "differentiate"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +26,23 @@ class Differentiated(Program):
 
     source: Program = field(kw_only=True)
     wrt: tuple[Tensor, ...] = field(kw_only=True)
+
+
+class OwnGradient:
+    """Stands in for `Checkpoints` where a program brings its own gradient. That starts again from the inputs."""
+
+    kept: tuple[int, ...] = ()
+
+    def __init__(self, program: Program, wrt: Sequence[Tensor]) -> None:
+        self.forward = program
+        self._wrt = [program.inputs.index(each) for each in wrt]
+
+    def backward(self, of: Collection[Tensor]) -> Program:
+        program = self.forward
+        assert program.own_gradient
+        numbers = [number for number, each in enumerate(program.outputs) if each in of and each.dtype.is_float]
+        names = [cotangent_name(number, [each.name for each in program.inputs]) for number in numbers]
+        return program.own_gradient(self._wrt, numbers, names)
 
 
 def differentiate(program: Program, wrt: Sequence[Tensor]) -> Program:

@@ -39,6 +39,9 @@ class Estimate:
         return not self.falls_back and (other.falls_back or gain * self.seconds < other.seconds)
 
 
+NOTHING = Estimate(falls_back=False, seconds=0)
+
+
 @dataclass(frozen=True)
 class Tiled:
     """A nest in one layout, with the best tiles for that."""

@@ -30,7 +30,7 @@ from ...ir.packing import pack
 from ...ir.schedule import Control, Controller, Kernel
 from ...ir.target import Target
 from ...ir.types import DType, Names, Tensor
-from .estimates import Estimate, estimate
+from .estimates import NOTHING, Estimate, estimate
 
 # Tiles the updates of a scatter or an ordinary nest, given tiles that it must use, and names that it must not.
 TileNest = Callable[[Nest, Mapping[str, int], tuple[str, ...]], Kernel]
@@ -73,7 +73,7 @@ def counted_if_faster(nest: Nest, target: Target, names: Names, nest_names: Name
         return [nest], []
     plain, informed = (
         estimate(nest, target),
-        sum((estimate(each, target) for each in counted), start=Estimate(False, 0)),
+        sum((estimate(each, target) for each in counted), start=NOTHING),
     )
     if not informed.beats(plain):
         return [nest], []
@@ -85,7 +85,7 @@ def atomic_estimate(nest: Nest, target: Target) -> Estimate:
     """Of all the kernels that a scatter becomes, if the memory combines its updates."""
     *start, updates = in_any_order(nest, Names(), Names())
     counted, _ = counted_if_faster(updates, target, Names(), Names())
-    return sum((estimate(each, target) for each in (*start, *counted)), start=Estimate(False, 0))
+    return sum((estimate(each, target) for each in (*start, *counted)), start=NOTHING)
 
 
 def _with_census(nest: Nest, names: Names, nest_names: Names) -> list[Nest] | None:

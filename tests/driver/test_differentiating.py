@@ -101,7 +101,7 @@ def test_what_is_compiled_on_trial_is_what_a_call_runs(monkeypatch):
 
     def recording(self, *arguments):
         build(self, *arguments)
-        tried.append(self._jitted)
+        tried.append(self.jitted)
 
     monkeypatch.setattr(Compiled, "__init__", recording)
-    assert hr.jit(hr.load("softmax")).lower()._compilation.executable._jitted is tried[-1]
+    assert hr.jit(hr.load("softmax")).lower()._compilation.executable.jitted is tried[-1]

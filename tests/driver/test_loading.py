@@ -21,7 +21,18 @@ def test_help_imports_nothing_heavy():
 
 
 def test_the_public_names():
-    assert hr.__all__ == ["Error", "compare", "grad", "jit", "load", "load_chip", "parse", "to_torch"]
+    assert hr.__all__ == [
+        "Error",
+        "compare",
+        "grad",
+        "jit",
+        "load",
+        "load_chip",
+        "parse",
+        "to_torch",
+        "torch_graphs",
+        "trace",
+    ]
     assert all(callable(getattr(hr, name)) and name in dir(hr) for name in hr.__all__)
     assert not hasattr(hr, "Report")
 

@@ -43,7 +43,7 @@ class Memory:
         self._remembered_banks = 0
 
         # Refresh is spread evenly, as a slower clock, so a transfer's time does not depend on when it starts.
-        self._cycles_a_clock = dram.clock_ns * chip.clock_ghz / (1 - dram.t_rfc / dram.t_refi)
+        self._cycles_a_clock = chip.cycles_a_dram_clock
         self._opening_clocks = max(dram.t_rrd, dram.t_faw / 4)
         self._read_gap_clocks = shortest_gap_clocks(dram, is_write=False)
         self._write_gap_clocks = shortest_gap_clocks(dram, is_write=True)

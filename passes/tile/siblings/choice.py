@@ -15,7 +15,7 @@ from ....ir.program import Step, is_plain_nest
 from ....ir.target import Target
 from ....ir.types import Names
 from ...cost import MODEL_ERROR
-from ..estimates import Estimate, estimate
+from ..estimates import NOTHING, Estimate, estimate
 from ..packing import packed_estimate
 from ..packing.operands import without_dead
 from .merging import Merger, cone, merged
@@ -32,7 +32,7 @@ def with_siblings_merged(
         return packed_estimate(nest, estimate(nest, target), target)
 
     def total(nests: Sequence[Nest]) -> Estimate:
-        return sum(map(cost, nests), start=Estimate(False, 0))
+        return sum(map(cost, nests), start=NOTHING)
 
     def loss(merger: Merger) -> tuple[bool, float]:
         return total(merger.nests).falls_back, total(merger.nests).seconds - total(merger.siblings).seconds
