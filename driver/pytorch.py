@@ -50,9 +50,8 @@ def to_torch(function: Callable[..., Any]) -> Callable[..., Any]:
 
         if not isinstance(function, TracedFunction):
             raise Error(f"to_torch takes a function from jit, not {type(function).__name__}")
-        return function._through(to_torch)
     try:
-        from .torch_operators import layer
+        from .torch_operators import in_graphs, layer
     except ModuleNotFoundError as missing:
         raise Error(f"to_torch needs '{missing.name}', which is not installed", repair="pip install torch") from None
-    return layer(function)
+    return layer(function) if isinstance(function, Function) else in_graphs(function._through(layer))

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import uuid
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NoReturn
 
 import torch
 
@@ -23,6 +23,8 @@ from .loading import SavedProgram
 from .pullbacks import Pullbacks
 
 _FUNCTIONS = weakref.WeakValueDictionary[str, Function]()
+_Type = tuple[torch.Size, torch.dtype, torch.device]
+_PLAIN = torch.Tensor, torch.nn.Parameter
 
 
 def layer(given: Function) -> Callable[..., Any]:
@@ -36,7 +38,8 @@ def layer(given: Function) -> Callable[..., Any]:
             bind(function._program, positional, named)  # says what is wrong
         tensors = [_tensor(each, name) for each, name in zip((*positional, *named.values()), names, strict=True)]
         wrt = [place for place, each in enumerate(tensors) if each.requires_grad and torch.is_grad_enabled()]
-        if wrt and not torch.compiler.is_compiling():
+        is_real = not torch.compiler.is_compiling() and all(type(each) in _PLAIN for each in tensors)
+        if wrt and is_real:
             outputs = _Eager.apply(key, " ".join(names), wrt, *tensors)
         else:
             outputs = _forward(tensors, key, " ".join(names), wrt)[:count]
@@ -44,6 +47,15 @@ def layer(given: Function) -> Callable[..., Any]:
 
     call.__name__ = function.__name__
     return call
+
+
+def in_graphs(function: Callable[..., Any]) -> Callable[..., Any]:
+    """PyTorch's compiler could not follow JAX's tracing, and is told to run it on fake tensors instead."""
+
+    def call(*positional: Any, **named: Any) -> Any:
+        return function(*positional, **named)
+
+    return torch.compiler.allow_in_graph(call)  # type: ignore[no-any-return]
 
 
 @torch.library.custom_op("headrace::forward", mutates_args=())
@@ -79,14 +91,20 @@ def _backward(
     (known, arrays, others), places = _prepared(tensors, key, names, [*saved, *cotangents]), _places(key, names, wrt)
     given = dict(zip(of, others[len(saved) :], strict=True))
     found = known.pullback.backward(arrays, others[: len(saved)], places, given)
-    return _like(found, places, [tensors[each] for each in wrt])
+    return _like(found, places, [_type_of(tensors[each]) for each in wrt])
 
 
-def _like(found: Mapping[int, Array], places: list[int], tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+def _like(found: Mapping[int, Array], places: list[int], types: Sequence[_Type]) -> list[torch.Tensor]:
     """The gradients at these places, with the types and devices of the tensors that they are for."""
     gradients = dict(zip(found, from_jax(found.values()), strict=True))
-    pairs = zip(places, tensors, strict=True)
-    return [gradients[place].to(like) if place in gradients else like.new_zeros(like.shape) for place, like in pairs]
+    return [
+        gradients[place].to(device, dtype) if place in gradients else _zeros(shape, dtype, device)
+        for place, (shape, dtype, device) in zip(places, types, strict=True)
+    ]
+
+
+def _type_of(tensor: torch.Tensor) -> _Type:
+    return tensor.shape, tensor.dtype, tensor.device
 
 
 @_backward.register_fake
@@ -119,48 +137,60 @@ def _gradients(ctx: Any, cotangents: list[torch.Tensor | None]) -> tuple[list[to
     return list(map(dict(zip(ctx.wrt, gradients, strict=True)).get, range(count))), None, None, None
 
 
+def _no_second_gradient(ctx: Any, *cotangents: Any) -> NoReturn:
+    raise Error("a gradient cannot be differentiated again from PyTorch", repair="use to_torch on hr.grad(program)")
+
+
 _forward.register_autograd(_gradients, setup_context=_save)
+_backward.register_autograd(_no_second_gradient)
 
 
 class _Eager(torch.autograd.Function):  # type: ignore[misc]
     """Outside PyTorch's compiler, JAX's arrays wait for the backward pass as they are: converting takes the host long.
 
-    They hang on a tensor that is saved, and so go when the others do. Under a hook, or if an argument has
-    moved, the operator is used.
+    They hang on an empty tensor that is saved, and so are freed when autograd frees the others. Under a hook that packs
+    what is saved, or if an argument has moved since, the backward operator is given tensors instead.
     """
 
     @staticmethod
     def forward(ctx: Any, key: str, names: str, wrt: list[int], *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        (known, arrays, _), places = _prepared([*tensors], key, names), _places(key, names, wrt)
+        known, arrays, _ = _prepared([*tensors], key, names)
         ctx.function, ctx.pullback, ctx.key, ctx.names, ctx.wrt = _FUNCTIONS[key], known.pullback, key, names, wrt
-        ctx.places, count, device = places, _result_count(ctx.function), _device([*tensors])
-        outputs, hanger = known.pullback.forward(arrays, places), torch.empty(0)
-        is_hooked = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+        ctx.places, count, device = _places(key, names, wrt), _result_count(ctx.function), _device([*tensors])
+        outputs, checkpoints = known.pullback.forward(arrays, ctx.places), known.pullback.checkpoints(ctx.places)
+        is_read = (place in checkpoints.inputs_read for place in _places(key, names, range(len(tensors))))
+        held = [each if is_needed else None for each, is_needed in zip(tensors, is_read, strict=True)]
+        ctx.types = list(map(_type_of, tensors))
+        hanger, is_hooked = torch.empty(0), torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
         if not is_hooked:
-            vars(hanger)["arrays"] = (
-                arrays,
-                known.pullback.saved(outputs, places),
-                [each.data_ptr() for each in tensors],
-            )
+            vars(hanger)["arrays"] = arrays, known.pullback.saved(outputs, ctx.places), _addresses(held)
         results = [each.to(device) for each in from_jax(outputs if is_hooked else outputs[:count])]
-        kept = (results[each] for each in known.pullback.checkpoints(places).kept if each < len(results))
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*tensors, *kept, hanger)
+        ctx.save_for_backward(*held, *(results[each] for each in checkpoints.kept if each < len(results)), hanger)
         return tuple(results[:count])
 
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        (*held, hanger), count = ctx.saved_tensors, len(ctx.names.split())
+        (*held, hanger), count = ctx.saved_tensors, len(ctx.types)
         given = {number: each for number, each in enumerate(cotangents) if each is not None}
         arrays, saved, addresses = vars(hanger).get("arrays", (None, None, None))
-        if addresses != [each.data_ptr() for each in held[:count]] or torch.is_grad_enabled():
-            tensors = held[count:] if saved is None else from_jax(saved)
-            gradients = _backward(held[:count], tensors, [*given.values()], ctx.key, ctx.names, ctx.wrt, [*given])
-        else:
+        if addresses == _addresses(held[:count]) and not torch.is_grad_enabled():
             seeds = to_jax(((each, DType.F32) for each in given.values()), ctx.function._keep_jax)
             found = ctx.pullback.backward(arrays, saved, ctx.places, dict(zip(given, seeds, strict=True)))
-            gradients = _like(found, ctx.places, [held[each] for each in ctx.wrt])
+            gradients = _like(found, ctx.places, [ctx.types[each] for each in ctx.wrt])
+        else:
+            tensors = [_zeros(*like) if each is None else each for each, like in zip(held, ctx.types, strict=False)]
+            kept = held[count:] if saved is None else from_jax(saved)
+            gradients = _backward(tensors, kept, [*given.values()], ctx.key, ctx.names, ctx.wrt, [*given])
         return None, None, None, *map(dict(zip(ctx.wrt, gradients, strict=True)).get, range(count))
+
+
+def _addresses(tensors: Sequence[torch.Tensor | None]) -> list[int]:
+    return [each.data_ptr() for each in tensors if each is not None]
+
+
+def _zeros(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return torch.zeros(shape, dtype=dtype, device=device)
 
 
 def _device(tensors: list[torch.Tensor]) -> torch.device:
@@ -173,9 +203,10 @@ def _result_count(function: Function) -> int:
     return len(loaded.program.outputs if isinstance(loaded, SavedProgram) else loaded.results)
 
 
-def _places(key: str, names: str, wrt: list[int]) -> list[int]:
+def _places(key: str, names: str, wrt: Iterable[int]) -> list[int]:
     """Among the function's parameters, of some of the tensors that were given."""
-    return [[each.name for each in _FUNCTIONS[key]._parameters].index(names.split()[place]) for place in wrt]
+    places, given = {each.name: place for place, each in enumerate(_FUNCTIONS[key]._parameters)}, names.split()
+    return [places[given[each]] for each in wrt]
 
 
 def _pullback(tensors: list[torch.Tensor], key: str, names: str) -> Pullbacks:

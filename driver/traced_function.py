@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import types
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -50,6 +51,10 @@ class TracedFunction:
     def __repr__(self) -> str:
         return f"<function {self.__name__}, traced at each new set of shapes>"
 
+    def __get__(self, owner: object, kind: type | None = None) -> Callable[..., Any]:
+        """As a method."""
+        return self if owner is None else types.MethodType(self, owner)
+
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         trace, arrays = self._traced(positional, named)
         outputs = trace.run(*arrays)
@@ -80,10 +85,10 @@ class TracedFunction:
         call = Call(self.__wrapped__, positional, named)
         if not (trace := self._traces.get(key := call.key)):
             imported, results = import_call(call)
-            constants = imported.values[call.weights :]  # the weights come with each call
+            constants = imported.values[len(call.weights) :]  # the weights come with each call
             program = traced_program(dataclasses.replace(imported, values=constants))
             function = function_for(program, self._options)
-            trace = _Trace(function, self._adapt(function), results, call.without_arrays(), 0)
+            trace = _Trace(function, self._adapt(function), results, call.flat(), 0)
             if not any(map(is_tracer, constants)):
                 by_age = sorted(self._traces.copy().items(), key=lambda item: item[1].last_use)
                 self._traces = dict([*by_age[1 - MOST_SPECIALISATIONS :], (key, trace)])

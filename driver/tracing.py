@@ -54,7 +54,7 @@ def trace(function: Callable[..., Any], /, *examples: Any, **named: Any) -> Trac
     from ..importing.from_jax import Call, import_call
 
     call = Call(function, examples, named)
-    return traced_program(import_call(call)[0], call.arrays[: len(call.arrays) - call.weights])
+    return traced_program(import_call(call)[0], call.arrays[: len(call.arrays) - len(call.weights)])
 
 
 def traced_program(imported: Imported, examples: Sequence[Any] = ()) -> TracedProgram:
@@ -67,7 +67,7 @@ def traced_program(imported: Imported, examples: Sequence[Any] = ()) -> TracedPr
         program.span,
         values=dict(zip(reversed(names), reversed(imported.values), strict=False)),
         examples={name: each for name, each in zip(names, examples, strict=False) if _has_values(each)},
-        constants=frozenset(names[len(names) - imported.constants :]),
+        constants=frozenset(names[len(names) - len(imported.constants) :]),
         write=imported.written.text,
     )
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,36 +33,49 @@ class CannotImport(Error):
 class Imported:
     written: Written
     values: Sequence[Any]  # of the last parameters: a module's weights, and then the constants that were captured
-    constants: int  # how many of those are constants
+    constants: Sequence[Any]  # those constants, as the function has them
 
 
 def type_named(name: str, is_input: bool = False) -> DType | None:
     """From NumPy's name for it."""
-    known = {each.numpy.name: each for each in DType}
-    return known.get(name) or (_WIDENED.get(name) if is_input else None)
+    return _by_name().get(name) or (_WIDENED.get(name) if is_input else None)
+
+
+@functools.cache
+def _by_name() -> dict[str, DType]:
+    return {each.numpy.name: each for each in DType}
 
 
 class Inputs:
     """The parameters of a program, and the constants that become more of them."""
 
-    def __init__(self) -> None:
-        self.given: list[Input] = []
-        self._captured: dict[int, tuple[Array, Input | None, Any]] = {}
+    def __init__(self, keep: Callable[[Any], Any] = lambda values: values) -> None:
+        """`keep` makes the copy of a constant that the program holds."""
+        self._keep = keep
+        self._given: list[Input] = []
+        self._captured: list[tuple[Input, Any]] = []
+        self._arrays: dict[int, tuple[Array, Any]] = {}  # by the identity of a constant, which they keep alive
 
-    def declare(self, name: str, dtype: DType, shape: Shape) -> Array:
-        self.given.append(Input(name, parameter(dtype, shape)))
-        return loosened(self.given[-1].array)
+    def declare(self, name: str, dtype: DType, shape: Shape, constant: Any = None) -> Array:
+        """It may stand for a `constant`."""
+        self._given.append(Input(name, parameter(dtype, shape)))
+        array = loosened(self._given[-1].array)
+        self._arrays[id(constant)] = array, constant
+        return array
 
     def capture(self, values: Any, dtype: DType, is_known: bool = True) -> Array:
-        if id(values) not in self._captured:
-            can_look = is_known and values.size <= MOST_EXAMINED
-            found = formula_for(np.asarray(values), dtype) if can_look else None
-            own = None if found else Input("captured", parameter(dtype, values.shape), values)
-            self._captured[id(values)] = (loosened(own.array) if own else found), own, values  # type: ignore[assignment]
-        return self._captured[id(values)][0]
+        if id(values) not in self._arrays:
+            found = formula_for(np.asarray(values), dtype) if is_known and values.size <= MOST_EXAMINED else None
+            if not found:
+                self._captured.append(
+                    (own := Input("captured", parameter(dtype, values.shape), self._keep(values)), values)
+                )
+                found = loosened(own.array)
+            self._arrays[id(values)] = found, values
+        return self._arrays[id(values)][0]
 
     def imported(self, name: str, results: Sequence[Array], span: Span, weights: Sequence[Any] = ()) -> Imported:
         live = set(ancestors(results))
-        captured = [own for _, own, _ in self._captured.values() if own and own.array in live]
-        written = write(name, [*self.given, *captured], results, span)
-        return Imported(written, [*weights, *(each.captured for each in captured)], len(captured))
+        used = [(own, values) for own, values in self._captured if own.array in live]
+        written = write(name, [*self._given, *(own for own, _ in used)], results, span)
+        return Imported(written, [*weights, *(own.captured for own, _ in used)], [values for _, values in used])

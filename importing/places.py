@@ -9,6 +9,7 @@ import inspect
 import linecache
 import os
 import sysconfig
+import traceback
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from pathlib import PurePath
@@ -48,12 +49,14 @@ def users_line(frames: Iterable[tuple[str, int]], or_else_outermost: bool = Fals
 
 
 def definition_of(function: object) -> Span:
-    """Where a function begins, or the method that a module runs."""
+    """Where a function begins, or the method that a module runs. For a library's, the line that gave it to us."""
     while isinstance(function, functools.partial):
         function = function.func
     for each in (getattr(function, "forward", None), function, type(function).__call__):
         if code := getattr(inspect.unwrap(each) if callable(each) else None, "__code__", None):
-            return line_of(code.co_filename, code.co_firstlineno)
+            stack = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
+            own = code.co_filename, code.co_firstlineno
+            return users_line((own, *stack)) or line_of(*own)
     return start_of(f"<{type(function).__name__}>")
 
 

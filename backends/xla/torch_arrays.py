@@ -17,6 +17,7 @@ from ...ir.types import DType
 from ..evaluator import Array
 from .devices import device_at_hand
 
+_ALIGNMENT_BYTES = 16
 _I32 = torch.iinfo(torch.int32)
 _READERS: set[tuple[int, int]] = set()  # the streams that have been handed results, by address and GPU
 
@@ -45,7 +46,7 @@ def to_jax(given: Iterable[tuple[torch.Tensor, DType]], stays_on_device: bool) -
     if device_at_hand().platform != "gpu":
         return [jax.dlpack.from_dlpack(_narrowed(each, dtype).detach().cpu().contiguous()) for each, dtype in given]
     arrays, awaited = [], set()
-    tensors = [(each, _narrowed(each if each.is_cuda else each.cuda(), dtype).contiguous()) for each, dtype in given]
+    tensors = [(each, _dense(_narrowed(each if each.is_cuda else each.cuda(), dtype))) for each, dtype in given]
     for original, tensor in tensors:
         if (gpu := tensor.get_device()) not in awaited:
             awaited.add(gpu)
@@ -66,6 +67,15 @@ def _view_at(address: int, shape: torch.Size, dtype: torch.dtype, gpu: int) -> A
     interface = {"shape": (shape.numel() * dtype.itemsize,), "typestr": "|u1", "data": (address, False), "version": 2}
     raw = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=torch.device("cuda", gpu))
     return jax.dlpack.from_dlpack(_Exported(raw.view(dtype).view(shape)))
+
+
+def _dense(tensor: torch.Tensor) -> torch.Tensor:
+    """XLA's kernels take their operands to be aligned."""
+    return (
+        tensor.clone(memory_format=torch.contiguous_format)
+        if tensor.data_ptr() % _ALIGNMENT_BYTES
+        else tensor.contiguous()
+    )
 
 
 def _narrowed(tensor: torch.Tensor, wanted: DType) -> torch.Tensor:

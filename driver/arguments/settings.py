@@ -66,6 +66,7 @@ def require_known(options: Iterable[str]) -> None:
     for name in options:
         if name not in _NAMES:
             repair = did_you_mean(name, _NAMES) or f"the options are {', '.join(_NAMES)}"
+            repair = "bind what is fixed with functools.partial" if name.startswith("static_arg") else repair
             raise Error(f"unknown option '{name}'", repair=repair)
 
 

@@ -24,9 +24,10 @@ def formula_for(values: Values, dtype: DType) -> Array | None:
     core = values.astype(np.float32) if dtype.is_narrow else values
     for axis in range(core.ndim):
         first = core.take([0], axis)
-        core = first if (core == first).all() else core
+        core = first if ((core == first) & (np.signbit(core) == np.signbit(first))).all() else core
     table = core.squeeze()
-    found = _ramp(table, dtype) or _band(table, dtype) or _listed(table, dtype)
+    has_minus_zero = (np.signbit(table) & (table == 0)).any()  # which the formulas would take for 0
+    found = (not has_minus_zero and (_ramp(table, dtype) or _band(table, dtype))) or _listed(table, dtype)
     return found and broadcast_to(reshape(found, core.shape), values.shape)
 
 

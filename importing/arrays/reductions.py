@@ -8,6 +8,7 @@ from collections.abc import Collection, Hashable, Sequence
 from ...ir.types import DType
 from .bounds import ANY_I32, UNBOUNDED, hull
 from .graph import Array, Constant, Over, Use, constant, fresh, operation, use
+from .indexing import take
 from .scalars import apply, cast, where
 from .views import iota, placed, squeeze
 
@@ -39,6 +40,12 @@ def position_of(op: str, x: Array, axis: int) -> Array:
     dims = fresh(x.shape, whole=[axis])
     over, kept = dims[axis : axis + 1], dims[:axis] + dims[axis + 1 :]
     return operation("Reduce", (op, use(x, dims, needs=over), Over(over)), DType.I32, kept, (0, x.shape[axis] - 1))
+
+
+def first_extreme(op: str, x: Array, axis: int) -> tuple[Array, Array]:
+    """The "max" or the "min", and its position. Of several ties, the first gets all the gradient."""
+    found = position_of(f"arg{op}", x, axis)
+    return take(x, [found if each == axis else each - (each > axis) for each in range(x.rank)], found.shape), found
 
 
 def normalise(op: str, x: Array, axes: Collection[int], *options: Constant) -> Array:

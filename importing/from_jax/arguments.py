@@ -2,89 +2,128 @@
 
 from __future__ import annotations
 
+import enum
 import types
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 from jax.tree_util import GetAttrKey
 
+from ...ir.errors import Error
 from .. import places
 from ..imported import type_named
 
 _NUMERIC = ("bool", "int", "uint", "float", "bfloat", "complex")
+_POSITIONAL, _NAMED, _OWN = range(3)  # the parts of a call
+
+
+@dataclass(frozen=True)
+class _Leaf:
+    part: int
+    path: Sequence[Any]
+    value: Any
+    type: Any
+
+    @property
+    def is_traced(self) -> bool:
+        return self.type is not None
+
+    @property
+    def is_a_parameter(self) -> bool:
+        """An array of another type, such as the key of a dropout that is off, is an error only if it is used."""
+        return self.is_traced and type_of_parameter(self.type) is not None
+
+
+def type_of_parameter(given: Any) -> Any:
+    return type_named(given.dtype.name, is_input=True)
 
 
 class Call:
     """A function that is a pytree itself, as a module of Equinox or Flax is, has its weights after the arguments."""
 
     def __init__(self, function: Callable[..., Any], positional: Sequence[Any], named: Mapping[str, Any]) -> None:
-        self.function = function
-        owner = function.__self__ if isinstance(function, types.MethodType) else function
+        self.function, self._count = function, len(positional)
         self._method = function.__func__ if isinstance(function, types.MethodType) else None
+        owner = function.__self__ if isinstance(function, types.MethodType) else function
         self._tree: Any
-        found, self._tree = jax.tree.flatten_with_path((tuple(positional), dict(named), owner))
-        self._paths, self._leaves = [path for path, _ in found], [leaf for _, leaf in found]
-        self._places = [place for place, (path, leaf) in enumerate(found) if _is_array(path, leaf)]
-        self._positional = len(positional)
-        self.arrays = [self._leaves[place] for place in self._places]
-        self.types = tuple(map(_type_of, self.arrays))
+        found, self._tree = jax.tree.flatten_with_path(parts := (tuple(positional), dict(named), owner))
+        modules = _modules_in(parts) if any(type(each) is float for _, each in found) else []
+        self._leaves = [_Leaf(path[0].idx, path[1:], each, _type_of(path, each, modules)) for path, each in found]
+        parameters = [each for each in self._leaves if each.is_a_parameter]
+        self.arrays = [each.value for each in parameters]
+        self.weights = [each.value for each in parameters if each.part == _OWN]  # the last of the arrays
 
     @property
     def key(self) -> Hashable:
         """Equal for two calls that trace alike, as long as the first is kept."""
-        dynamic = set(self._places)
-        others = (_key_of(leaf) for place, leaf in enumerate(self._leaves) if place not in dynamic)
-        return self._tree, self.types, *others
+        return self._tree, *(each.type if each.is_traced else self._identity(each) for each in self._leaves)
 
     @property
-    def weights(self) -> int:
-        """How many of the last arrays are the function's own."""
-        return sum(self._paths[place][0].idx == 2 for place in self._places)
+    def traced(self) -> list[tuple[str, Any]]:
+        """The name and the type of each argument of `flat`."""
+        return [(self._name(each), each.type) for each in self._leaves if each.is_traced]
 
-    @property
-    def names(self) -> list[str]:
-        positional = places.parameter_names(self.function, self._positional)
-        names = []
-        for kind, *path in (self._paths[place] for place in self._places):
-            words = [jax.tree_util.keystr((each,), simple=True) for each in path]
-            words[:1] = [positional[path[0].idx]] if kind.idx == 0 else words[:1]
-            names.append("_".join(words[:-1] if len(words) > 1 and words[-1] == "value" else words))
-        return names
-
-    def without_arrays(self) -> Callable[..., Any]:
+    def flat(self) -> Callable[..., Any]:
         """The call as a function of its arrays. It keeps none of them alive."""
-        tree, method, spots = self._tree, self._method, self._places
-        leaves = [None if place in spots else leaf for place, leaf in enumerate(self._leaves)]
+        tree, method = self._tree, self._method
+        fixed = {place: each.value for place, each in enumerate(self._leaves) if not each.is_traced}
+        states = {
+            place: self._name(each)
+            for place, each in enumerate(self._leaves)
+            if each.is_traced and _is_attribute(each.path)
+        }
 
-        def flat(*arrays: Any) -> Any:
-            given = dict(zip(spots, arrays, strict=True))
-            positional, named, owner = tree.unflatten(given.get(place, leaf) for place, leaf in enumerate(leaves))
-            return (owner if method is None else types.MethodType(method, owner))(*positional, **named)
+        def function(*arrays: Any) -> Any:
+            given = iter(arrays)
+            leaves = [fixed[place] if place in fixed else next(given) for place in range(tree.num_leaves)]
+            positional, named, owner = parts = tree.unflatten(leaves)
+            result = (types.MethodType(method, owner) if method else owner)(*positional, **named)
+            after = set(map(id, jax.tree.leaves(parts)))
+            for name in (name for place, name in states.items() if id(leaves[place]) not in after):
+                message = f"the function changes '{name}' in place, and the caller would not see that"
+                raise Error(message, places.current(), "return the new state, or switch the module to evaluation")
+            return result
 
-        return flat
+        return function
+
+    def _name(self, leaf: _Leaf) -> str:
+        words = [jax.tree_util.keystr((each,), simple=True) for each in leaf.path]
+        if leaf.part == _POSITIONAL:
+            words[0] = places.parameter_names(self.function, self._count)[leaf.path[0].idx]
+        return "_".join(words[:-1] if len(words) > 1 and words[-1] == "value" else words)  # NNX's box for an array
+
+    def _identity(self, leaf: _Leaf) -> object:
+        value = leaf.value
+        is_a_value = isinstance(value, Hashable) and type(value).__eq__ is not object.__eq__
+        if is_a_value and not callable(value):
+            return type(value), value
+        if leaf.part == _OWN or callable(value) or isinstance(value, enum.Enum):
+            return id(value)
+        message = f"'{self._name(leaf)}' is a {type(value).__name__}, which is no pytree and could change unseen"
+        raise Error(message, places.definition_of(self.function), "make it a frozen dataclass, a dict or a NamedTuple")
 
 
-def _is_array(path: Sequence[Any], leaf: Any) -> bool:
-    """A number that is an attribute of a module configures it. So does a module's key for dropout that is off."""
-    is_attribute = path[0].idx == 2 or any(isinstance(each, GetAttrKey) for each in path)
+def _is_attribute(path: Sequence[Any]) -> bool:
+    return any(isinstance(each, GetAttrKey) for each in path)
+
+
+def _modules_in(tree: Any) -> list[Any]:
+    return [path for path, each in jax.tree.leaves_with_path(tree, is_leaf=callable) if callable(each)]
+
+
+def _type_of(path: Sequence[Any], leaf: Any, modules: Sequence[Any]) -> jax.ShapeDtypeStruct | None:
+    """The numbers of a module configure it, and so does any whole number that is an attribute."""
     if type(leaf) in (bool, int, float):
-        return not is_attribute
-    is_array = hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not isinstance(leaf, type)
-    return is_array and not (is_attribute and isinstance(leaf, jax.Array) and not type_named(str(leaf.dtype), True))
-
-
-def _type_of(leaf: Any) -> jax.ShapeDtypeStruct:
-    if type(leaf) in (bool, int, float):
-        return jax.ShapeDtypeStruct((), jax.dtypes.canonicalize_dtype(type(leaf)), weak_type=True)
+        is_fixed = path[0].idx == _OWN or any(path[: len(each)] == each for each in modules)
+        is_fixed |= type(leaf) is not float and _is_attribute(path)
+        return None if is_fixed else jax.ShapeDtypeStruct((), jax.dtypes.canonicalize_dtype(type(leaf)), weak_type=True)
+    if not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")) or isinstance(leaf, type):
+        return None
     dtype = leaf.dtype
     if not isinstance(leaf, jax.Array):
         name = dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")  # of any byte order
         dtype = jax.dtypes.canonicalize_dtype(np.dtype(name)) if name.startswith(_NUMERIC) else dtype
-    return jax.ShapeDtypeStruct(tuple(leaf.shape), dtype, weak_type=getattr(leaf, "weak_type", False))
-
-
-def _key_of(leaf: Any) -> object:
-    is_hashable = isinstance(leaf, Hashable) and not isinstance(leaf, jax.Array)
-    return (type(leaf), leaf) if is_hashable else id(leaf)
+    return jax.ShapeDtypeStruct(tuple(map(int, leaf.shape)), dtype, weak_type=getattr(leaf, "weak_type", False))

@@ -35,6 +35,7 @@ _CALLS = (
 )
 # Functions of JAX's that are one word in the language, and many equations in a jaxpr.
 _WORDS = {"relu": "relu", "floor_divide": "floordiv", "remainder": "mod"}
+_MOVES = ("reshape", "transpose", "squeeze", "broadcast_in_dim", "slice", "dynamic_slice", "rev", "concatenate", "copy")
 # Their derivatives are what we derive from their formulas.
 _PLAIN = ("relu", "logaddexp", "_logaddexp", "_softmax", "_logsumexp_impl")
 _REPAIRS = {
@@ -51,7 +52,10 @@ class Reader:
         self._is_in_library = False  # JAX traces its own functions once, so their stacks are those of the first call
 
     def results(self, jaxpr: Any, operands: Sequence[Value]) -> list[Array]:
-        return list(map(_required, self._run(jaxpr, operands)))
+        results = list(map(_required, self._run(jaxpr, operands)))
+        for aval in (each for each in jaxpr.out_avals if not type_named(str(each.dtype))):
+            raise wrong_type("a result", aval)
+        return results
 
     def _run(self, closed: Any, operands: Sequence[Value]) -> list[Value]:
         jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
@@ -86,11 +90,16 @@ class Reader:
         name, params, avals = equation.primitive.name, equation.params, [each.aval for each in equation.outvars]
         if name in _CALLS:
             return self._call(name, params.get("jaxpr") or params["call_jaxpr"], given, avals)
+        if name == "call_hi_primitive":  # it can write itself out in simpler ones
+            primitive, types = params["_prim"], [each.aval for each in equation.invars]
+            expanded = jax.make_jaxpr(lambda *flat: primitive.expand(*primitive.in_tree.unflatten(flat)))(*types)
+            self.has_own_derivative |= any(jax.numpy.issubdtype(each.dtype, np.floating) for each in avals)
+            return self._run(expanded, given)
         controls: dict[str, Callable[..., list[Array]]] = {"scan": self._scan, "while": self._while, "cond": self._cond}
         if not (name in controls or name in RULES):
             raise CannotImport(f"'{name}'", next((text for word, text in _REPAIRS.items() if word in name), None))
         operands = list(map(_required, given))
-        if wrong := next((each for each in avals if not type_named(str(each.dtype))), None):
+        if wrong := next((each for each in avals if not type_named(str(each.dtype), name in _MOVES)), None):
             raise wrong_type(f"'{name}'", wrong)
         if name in controls:
             return controls[name](operands, avals, **params)
@@ -166,7 +175,7 @@ def _required(value: Value) -> Array:
 
 
 def _type_of(aval: Any) -> DType:
-    dtype = type_named(str(aval.dtype))
+    dtype = type_named(str(aval.dtype), is_input=True)
     assert dtype
     return dtype
 

@@ -25,6 +25,7 @@ _SCALARS = {name: name for name in f"{_SAME} {_FUNCTIONS} {_BORROWED}".split()} 
     "add_any": "add",
     "logistic": "sigmoid",
 }
+_SCALARS |= {name: name for name in ("shift_left", "shift_right_arithmetic", "shift_right_logical")}
 _SCALARS |= {"lt_to": "lt", "le_to": "le", "eq_to": "eq"}
 _UNCHANGED = ("copy", "name", "device_put", "sharding_constraint", "reshard", "optimization_barrier", "pvary")
 _REDUCTIONS = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "and": "min", "or": "max"}
@@ -61,7 +62,12 @@ def _pool(op: str, dtype: DType, shape: Shape, x: Array, **params: Any) -> Array
     slides = _slides(params["window_dimensions"], shape, *(params[key] for key in keys))
     moving = {axis: each for axis, each in enumerate(slides) if each != Window(1, x.shape[axis])}
     patches = windows(x, moving, constant(reductions.identity(op, dtype), dtype))
-    return reductions.reduce(op, patches, range(x.rank, patches.rank))
+    flat = views.reshape(patches, (*shape, math.prod(patches.shape[x.rank :])))
+    return (
+        reductions.reduce(op, patches, range(x.rank, patches.rank))
+        if op == "add"
+        else reductions.first_extreme(op, flat, x.rank)[0]
+    )
 
 
 RULES: dict[str, Rule] = {
@@ -84,7 +90,10 @@ RULES: dict[str, Rule] = {
     "square": lambda dtype, shape, x: apply("mul", x, x),
     "one_minus_square": lambda dtype, shape, x: apply("mul", apply("add", 1, x), apply("sub", 1, x)),
     "is_finite": lambda dtype, shape, x: apply("lt", apply("abs", x), math.inf),
-    "clamp": lambda dtype, shape, low, x, high: clamp(x, low, high),
+    "polynomial": lambda dtype, shape, x, *terms, **_: functools.reduce(
+        lambda sum, each: affine(sum, x, each), terms[::-1]
+    ),
+    "fmuladd": lambda dtype, shape, x, y, z: affine(x, y, z),
     "div": lambda dtype, shape, x, y: apply("div", x, y) if dtype.is_float else truncating("quotient", x, y),
     "rem": lambda dtype, shape, x, y: truncating("remainder", x, y),
     "iota": lambda dtype, _, /, *, dimension, shape, **__: cast(views.iota(shape, dimension), dtype),
@@ -122,6 +131,13 @@ def _platform_index(dtype: DType, shape: Shape, *, platforms: Sequence[Any]) -> 
     if None not in platforms:
         raise CannotImport("'platform_dependent' without a default")
     return constant(platforms.index(None), dtype)
+
+
+@_rule
+def _clamp(dtype: DType, shape: Shape, low: Array, x: Array, high: Array) -> Array:
+    """At a bound it has no slope."""
+    clamped = clamp(x, low, high)
+    return where(apply("or", apply("eq", x, low), apply("eq", x, high)), stop_gradient(clamped), clamped)
 
 
 @_rule

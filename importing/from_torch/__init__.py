@@ -13,8 +13,9 @@ from torch.utils import _pytree as pytree
 from ...ir.errors import Span
 from .. import places
 from ..imported import CannotImport, Imported, Inputs
+from .functional import functional
 from .reader import Reader, captured, to_numpy, type_of
-from .recording import Recording, functional, needed, record, values_in
+from .recording import Recording, needed, record, values_in
 
 
 def has_tensors(examples: Any) -> bool:
@@ -37,7 +38,9 @@ def import_function(
     weights = dict((*function.named_parameters(), *function.named_buffers())) if is_module else {}  # type: ignore[attr-defined]
 
     def flat(*tensors: torch.Tensor) -> Any:
-        copies = dict(zip(spots, (each.clone() for each in tensors), strict=False))  # a leaf cannot be written in place
+        copies = dict(
+            zip(spots, (each.clone() if each.requires_grad else each for each in tensors), strict=False)
+        )  # a leaf cannot be written in place
         arguments = pytree.tree_unflatten([copies.get(place, leaf) for place, leaf in enumerate(leaves)], tree)
         own = dict(zip(weights, tensors[len(spots) :], strict=True))
         return (
@@ -51,7 +54,7 @@ def import_function(
     wants = [each.is_floating_point() for _, each in given] + [
         each.is_floating_point() and isinstance(each, torch.nn.Parameter) for each in weights.values()
     ]
-    recording = _recorded(flat, [*(each for _, each in given), *weights.values()], wants, span)
+    recording = _on_fakes(flat, [*(each for _, each in given), *weights.values()], wants, span)
     with places.at(span):
         for value, (name, tensor) in zip(recording.inputs, (*given, *weights.items()), strict=True):
             if not (dtype := type_of(tensor.dtype, is_input=True)):
@@ -65,7 +68,7 @@ def import_function(
     return inputs.imported(places.name_of(function), arrays, span, values), [each for _, each in given]
 
 
-def _recorded(
+def _on_fakes(
     function: Callable[..., Any], tensors: Sequence[torch.Tensor], wants: Sequence[bool], span: Span
 ) -> Recording:
     with FakeTensorMode(allow_non_fake_inputs=True), torch.inference_mode(False), torch.enable_grad():

@@ -14,8 +14,9 @@ from ...ir.errors import Span
 from ...ir.text.source import start_of
 from .. import places
 from ..imported import CannotImport, Imported
+from .functional import functional, memory_of
 from .partition import Region, as_recorded, as_stored, partition
-from .recording import Call, Recording, Value, functional, record, run
+from .recording import Call, Recording, Value, record, run, values_in
 
 Compile = Callable[[Imported], Callable[..., Any]]
 
@@ -80,15 +81,16 @@ class Execution:
 
 
 def _write(call: Call, known: dict[Value, Any]) -> None:
-    """A parameter is only ever written with autograd off."""
-    target = known[call.operands[0]]
-    with torch.set_grad_enabled(call.operands[-1].wants_gradient and not (target.is_leaf and target.requires_grad)):
+    """The argument gains a history only if it does in eager PyTorch."""
+    target, source = call.operands
+    with torch.set_grad_enabled(source.wants_gradient and not target.like.is_leaf):
         call.applied(call.op, known.__getitem__)
 
 
 def _run_region(region: Region, compiled: Any, known: dict[Value, torch.Tensor]) -> None:
     with torch.set_grad_enabled(any(each.wants_gradient for each in region.outputs)):
-        results = compiled(*(as_stored(known[value], order) for value, order in region.inputs.items()))
+        tensors = (known[each].detach() if each in region.unreached else known[each] for each in region.inputs)
+        results = compiled(*map(as_stored, tensors, region.inputs.values()))
         results = results if isinstance(results, tuple) else (results,)
         for (value, order), result in zip(region.outputs.items(), results, strict=False):
             result = result if value.wants_gradient or not result.requires_grad else result.detach()
@@ -114,10 +116,10 @@ def _recorded(function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> 
     except Exception as failure:  # PyTorch itself will run it, or raise the error that the user should see
         raise CannotImport(f"a graph that cannot be traced ({str(failure).strip().partition(chr(10))[0]})") from None
     arguments = {id(each.like): each for each in recording.inputs}
-    for call in (each for each in recording.calls if each.op._schema.is_mutable and each.operands):
-        target = call.operands[0]
-        if target.wants_gradient and not call.has_gradient and not target.like.is_leaf:
-            raise CannotImport(f"a graph in which '{call.name}' is hidden from autograd")
+    written = {memory_of(each) for call in recording.calls for each in call.written}
+    written &= set(map(memory_of, recording.inputs))
+    if any(memory_of(each) in written and id(each.like) not in arguments for each in values_in(recording.returned)):
+        raise CannotImport("a graph that returns a view of an argument which it writes into")
     if any(each.op._schema.is_mutable and each.name != "copy_" for each in pure.calls):
         raise CannotImport("a graph with a write that has no functional form")
     # An argument that was written and is returned is still that argument.

@@ -21,6 +21,8 @@ from .reader import Reader, captured, type_of
 from .recording import Call, Recording, Value, needed, values_in
 from .support import refusals
 
+_PYTORCH, _OURS = 0, 1  # the even stages, and the odd ones
+
 
 @dataclass(frozen=True, eq=False)
 class Region:
@@ -32,6 +34,7 @@ class Region:
     imported: Imported
     inputs: Mapping[Value, list[int]]
     outputs: Mapping[Value, list[int]]
+    unreached: set[Value]  # the inputs that require a gradient, and get none from here
     is_checked: bool  # a last result says whether all positions were in range
 
 
@@ -57,12 +60,12 @@ def partition(recording: Recording, names: Sequence[str], name: str, span: Span)
         members = {*own, *copies}
         return [each for each in calls if each in members]
 
-    last = max(stages, default=0) | 1
-    full = {stage: with_copies(stages[stage], results * (stage > last)) for stage in range(last + 2)}
+    last = _next_turn(max(stages, default=0), _PYTORCH)
+    full = {stage: with_copies(stages[stage], results if stage == last else ()) for stage in range(last + 1)}
     labels = dict(zip(recording.inputs, names, strict=True))
     steps: dict[Call | Region, None] = {}
     for stage, own in full.items():
-        if stage % 2 == 0:
+        if stage % 2 == _PYTORCH:
             steps |= dict.fromkeys(own)
         elif own:
             others = (
@@ -73,9 +76,7 @@ def partition(recording: Recording, names: Sequence[str], name: str, span: Span)
             steps[_region(own, exported, literals, labels, name, span)] = None
     counted = [each for each in calls if not (_is_a_view(each) or "empty" in each.name)]
     left = {each: refused[each] for each in counted if each in refused}
-    left |= {
-        each: f"'{each.name}', which has no data to work on" for each in counted if each in steps and each not in left
-    }
+    left |= {each: f"'{each.name}', to make a constant" for each in counted if each in steps and each not in left}
     return Partition(list(steps), len(counted), left)
 
 
@@ -92,25 +93,31 @@ def _floating(calls: Sequence[Call], refused: Mapping[Call, str], literals: set[
     found, constants = set(), set(literals)
     for call in (each for each in calls if each not in refused):
         is_constant = constants.issuperset(call.operands)
-        constants.update(call.results * is_constant)
-        found.update([call] * (is_constant or _is_a_view(call)))
+        if is_constant:
+            constants.update(call.results)
+        if is_constant or _is_a_view(call):
+            found.add(call)
     return found
 
 
 def _stages(calls: Sequence[Call], refused: Mapping[Call, str], floating: set[Call]) -> dict[int, list[Call]]:
-    """PyTorch has the even ones. Each side keeps the order of its own calls, as random numbers need."""
+    """The two sides take turns. Each keeps the order of its own calls, as random numbers need."""
     stages: dict[int, list[Call]] = defaultdict(list)
     ready: dict[Value, int] = {}
-    latest = [0, 1]
+    latest = {_PYTORCH: 0, _OURS: 0}
     for call in calls:
         stage = max((ready.get(each, 0) for each in call.operands), default=0)
         if call not in floating:
-            side = call not in refused
-            stage = max(stage, latest[side], *latest * call.op._schema.is_mutable)  # a write waits for all readers
-            stage = latest[side] = stage + (stage - side) % 2
+            side = _PYTORCH if call in refused else _OURS
+            earliest = max(latest.values()) if call.written else latest[side]  # a write waits for all readers
+            stage = latest[side] = _next_turn(max(stage, earliest), side)
             stages[stage].append(call)
         ready |= dict.fromkeys(call.results, stage)
     return stages
+
+
+def _next_turn(stage: int, side: int) -> int:
+    return stage if stage % 2 == side else stage + 1
 
 
 def _region(
@@ -136,8 +143,11 @@ def _region(
     turned = (transpose(reader.array(value), order) for value, order in outputs.items())
     results = [reshape(each, [size for size in each.shape if size != 1]) for each in turned]
     is_in_range = all_of([reduce("min", each, range(each.rank)) for each in reader.checks])
-    checks = [is_in_range] * (is_in_range.value is not True or not results)
-    return Region(inputs.imported(name, [*results, *checks], span), given, outputs, bool(checks))
+    passing = [each for each in calls if any(result.wants_gradient for result in each.results)]
+    reached = {each for call in needed(passing, exported) for each in call.operands}
+    unreached = {each for each in given if each.wants_gradient and each not in reached}
+    checks = [] if is_in_range.value is True and results else [is_in_range]
+    return Region(inputs.imported(name, [*results, *checks], span), given, outputs, unreached, bool(checks))
 
 
 def _memory_order(value: Value) -> list[int]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...ir.ops import COMPARISONS
 from ...ir.types import DType
-from ..arrays.graph import Array, Constant, constant
+from ..arrays.graph import Array, Constant
 from ..arrays.scalars import Operand, affine, apply, cast, rounded, stop_gradient, truncating, where
 from ..arrays.views import broadcast_to, iota
 from ..imported import CannotImport
@@ -160,7 +160,7 @@ def _overwritten(wanted: Wanted, x: Array, source: Operand, non_blocking: bool =
 
 @rule("full full_like")
 def _full(wanted: Wanted, like: Any, fill_value: Constant, **placement: Any) -> Array:
-    return constant(rounded(fill_value, wanted.dtype), wanted.dtype, wanted.shape)
+    return broadcast_to(wanted.typed(rounded(fill_value, wanted.dtype)), wanted.shape)
 
 
 @rule("new_full")

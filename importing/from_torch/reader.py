@@ -12,6 +12,7 @@ import torch
 from torch._decomp import decomposition_table
 from torch.utils import _pytree as pytree
 
+from ...ir.ops import COMPARISONS
 from ...ir.types import DType
 from .. import places
 from ..arrays.graph import Array
@@ -19,7 +20,8 @@ from ..arrays.scalars import cast, stop_gradient
 from ..arrays.views import reshape
 from ..imported import CannotImport, Inputs, type_named
 from . import movement, pointwise, reductions
-from .recording import Call, Recording, Value, blank, functional, needed, record, values_in
+from .functional import functional
+from .recording import Call, Recording, Value, blank, needed, record, values_in
 from .rules import RULES, Wanted
 
 __all__ = ["movement", "pointwise", "reductions"]  # they fill `RULES`
@@ -63,6 +65,8 @@ class Reader:
             raise CannotImport(
                 f"'{call.name}' of type {first.dtype}" if not dtype else f"'{call.name}' of a sparse tensor"
             )
+        if call.name.startswith("index") and any(each.like.dtype is torch.uint8 for each in call.operands):
+            raise CannotImport("indexing by a mask", "use torch.where")
         meaning = (lambda value: None) if call.reads_only_shapes else self.array
         positional, named = pytree.tree_map_only(Value, meaning, call.arguments)
         rule = RULES.get(call.name)
@@ -95,9 +99,15 @@ def _accepts(rule: Callable[..., Any], count: int, names: tuple[str, ...]) -> bo
 
 
 def _promoted(call: Call) -> DType | None:
-    if call.name not in ("eq", "ne", "lt", "le", "gt", "ge"):
+    """For a comparison. PyTorch would wrap a number that a narrow integer cannot hold."""
+    if call.name not in COMPARISONS:
         return None
-    return type_of(call.applied(torch.result_type, lambda value: value.like))
+    common = call.applied(torch.result_type, lambda value: value.like)
+    if dtype := type_of(common, is_input=True):
+        numbers = [each for each in call.arguments[0] if isinstance(each, int) and dtype is DType.I32]
+        if all(torch.iinfo(common).min <= each <= torch.iinfo(common).max for each in numbers):
+            return dtype
+    raise CannotImport(f"'{call.name}' of type {common}")
 
 
 def _expansion(call: Call) -> Recording | None:

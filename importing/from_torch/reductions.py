@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from ...ir.types import DType
 from ..arrays import indexing, views
 from ..arrays.graph import Array, Constant, constant
-from ..arrays.reductions import contract, cumulative, identity, normalise, position_of, reduce
+from ..arrays.reductions import contract, cumulative, first_extreme, identity, normalise, position_of, reduce
 from ..arrays.scalars import apply, cast, where
 from ..arrays.windows import Window, convolve, windows
 from ..imported import CannotImport
@@ -39,13 +39,9 @@ def _position(op: str, wanted: Wanted, x: Array, dim: int | None = None, keepdim
 
 
 def _extreme(op: str, wanted: Wanted, x: Array, dim: int | None = None, keepdim: bool = False) -> Any:
-    """Along one axis, the first of several ties gets all the gradient."""
     if dim is None:
         return reduce(op, x, range(x.rank))
-    x = x if x.rank else views.reshape(x, [1])
-    found, axis = _position(f"arg{op}", wanted, x, dim), dim % x.rank
-    positions = [found if each == axis else each - (each > axis) for each in range(x.rank)]
-    return indexing.take(x, positions, found.shape), found
+    return first_extreme(op, x, dim % x.rank) if x.rank else (x, constant(0, DType.I32))
 
 
 def _cumulative(op: str, wanted: Wanted, x: Array, dim: int, *, dtype: Any = None) -> Array:
@@ -259,7 +255,7 @@ def _max_pool(
     ceil_mode: bool = False,
 ) -> list[Array]:
     patches = windows(
-        x, _slides(x, wanted.shape, size, stride, padding, dilation), wanted.typed(identity("max", x.dtype))
+        x, _slides(x, wanted.shape, size, stride, padding, dilation), constant(identity("max", x.dtype), x.dtype)
     )
     return [_extreme("max", wanted, views.respaced(patches, x.rank, math.prod(patches.shape[-2:]), count=2), -1)[0]]
 

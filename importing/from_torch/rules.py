@@ -10,8 +10,10 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ...ir.types import DType
+from ..arrays.bounds import ANY_I32
 from ..arrays.graph import Array, constant
 from ..arrays.scalars import Operand, cast
+from ..imported import CannotImport
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
@@ -40,7 +42,11 @@ def rule(names: str) -> Callable[[Rule], Rule]:
 
 
 def typed(x: Operand, dtype: DType) -> Array:
-    return cast(x, dtype) if isinstance(x, Array) else constant(x, dtype)
+    if isinstance(x, Array):
+        return cast(x, dtype)
+    if dtype is DType.I32 and not ANY_I32[0] < x < ANY_I32[1]:
+        raise CannotImport(f"the integer {x}, which needs 64 bits")
+    return constant(x, dtype)
 
 
 def axes_of(x: Array, dim: int | Sequence[int] | None) -> list[int]:

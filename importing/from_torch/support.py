@@ -43,7 +43,8 @@ class _Trial:
         for value in values:
             if dtype := type_of(value.like.dtype, is_input=True):
                 array = self._reader.arrays[value] = self._inputs.declare("x", dtype, value.like.shape)
-                self._clamped.update([array] * (value.like.dtype is torch.int64))
+                if value.like.dtype is torch.int64:
+                    self._clamped.add(array)
 
     def is_clamped(self, value: Value) -> bool:
         return self._reader.arrays.get(value) in self._clamped
@@ -83,5 +84,6 @@ class _Trial:
         if array.op in COMPARISONS:
             return any(ANY_I32[0] < each.bounds[0] and each.bounds[1] < ANY_I32[1] for each in operands)
         data = {"Gather": operands[:1], "Scatter": [operands[0], operands[-1]]}.get(array.op, operands)
-        self._clamped.update([array] * any(each in clamped for each in data))
+        if any(each in clamped for each in data):
+            self._clamped.add(array)
         return array.op in _CHOICES and not (array in self._clamped and array.args[0] in ("add", "mul"))

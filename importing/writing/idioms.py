@@ -39,9 +39,13 @@ def _has_a_constant(found: _Found) -> bool:
 
 
 def _hides_for_good(visible: bool, found: _Found) -> bool:
-    """Under a softmax, so low a score weighs exactly nothing, unless its row has no other."""
+    """Under a softmax, so low a score weighs exactly nothing, unless its row has no other that is far above it."""
     is_low = isinstance(found["n"], float) and -math.inf < found["n"] <= _AS_GOOD_AS_MINUS_INFINITY
-    return is_low and len(found["a"].dims) == 1 and leaves_each_row_one(found["c"], found["a"].dims[0], visible)
+    scores, over = found["x"], found["a"].dims
+    while scores.op in ("mul", "div", "cast", "tanh") and len(scores.operands) == 1:
+        scores = scores.operands[0]
+    is_unmasked = scores.op == "MM"  # anything else may hold another mask
+    return is_low and is_unmasked and len(over) == 1 and leaves_each_row_one(found["c"], over[0], visible)
 
 
 _AS_GOOD_AS_MINUS_INFINITY = -1e30
@@ -56,11 +60,11 @@ _IDIOMS = (
     _Idiom("mean((x - mean(x, a)) * (x - mean(x, a)), a)", "variance(x, a)"),
     *(_Idiom(f"cast({f}(cast(x, f32), a), t)", f"{f}(x, a)", _is_narrowed_back) for f in ("sum", "mean", "variance")),
     *(
-        _Idiom(parts.replace("m", peak).replace("total", "sum"), whole)
+        _Idiom(parts, whole)
         for peak in (_PEAK, f"stop_gradient({_PEAK})")
         for parts, whole in (
-            ("exp(x - m) / total(exp(x - m), a)", "softmax(x, a)"),
-            ("x - m - log(total(exp(x - m), a))", "log_softmax(x, a)"),
+            (f"exp(x - {peak}) / sum(exp(x - {peak}), a)", "softmax(x, a)"),
+            (f"x - {peak} - log(sum(exp(x - {peak}), a))", "log_softmax(x, a)"),
         )
     ),
     _Idiom(f"log(abs(sum(exp(x - {_FINITE_PEAK}), a))) + {_FINITE_PEAK}", "logsumexp(x, a)"),
@@ -107,6 +111,7 @@ _OPERATORS = {
     ast.USub: "neg",
     ast.Lt: "lt",
 }
+_TENSORS = ("x", "i", "c")  # these match no number
 _WORDS: dict[str, Argument] = {"max": "max", "f32": DType.F32, "inf": math.inf}
 
 
@@ -161,7 +166,7 @@ def _matches(pattern: Any, given: Argument, dtype: DType, found: _Found) -> Iter
                     ways = [way for each in ways for way in _matches(part, arg, given.dtype, each)]
                 yield from ways
     elif isinstance(pattern, str) and pattern not in _WORDS:
-        if (isinstance(given, Term) or pattern not in "xic") and found.get(pattern, given) == given:
+        if (isinstance(given, Term) or pattern not in _TENSORS) and found.get(pattern, given) == given:
             yield {**found, pattern: given}
     elif type(wanted := _WORDS.get(pattern, pattern)) is type(given):
         if isinstance(wanted, float) and isinstance(given, float):

@@ -71,7 +71,8 @@ class Printer:
     def _statement(self, term: Term, home: Term | None, readers: list[tuple[Span | None, Term | None]]) -> list[Line]:
         """None, if its one reader can hold the term."""
         text, _ = self._texts[term] = self._expression(term)
-        is_view = term.op in _VIEWS or len(term.operands) == {"cast": 0, "Gather": 1}.get(term.op)
+        is_a_number, is_a_slice = not term.operands, term.op == "Gather" and len(term.operands) == 1
+        is_view = term.op in _VIEWS or is_a_number or is_a_slice
         is_alone = len(readers) == 1 and (is_view or readers[0] == (term.span, home))
         if is_view and term.operands and term.operands[0] in self._stems:
             self._stems[term] = self._stems[term.operands[0]]

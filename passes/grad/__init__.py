@@ -34,7 +34,7 @@ class OwnGradient:
     kept: tuple[int, ...] = ()
 
     def __init__(self, program: Program, wrt: Sequence[Tensor]) -> None:
-        self.forward = program
+        self.forward, self.inputs_read = program, set(range(len(program.inputs)))
         self._wrt = [program.inputs.index(each) for each in wrt]
 
     def backward(self, of: Collection[Tensor]) -> Program:

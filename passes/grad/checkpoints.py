@@ -9,6 +9,7 @@ after:   forward:  y = sigmoid(sigmoid(x))          backward, from x and d_y:  b
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Collection, Iterator, Sequence
 
 from ...ir.decisions import Decision
@@ -79,6 +80,13 @@ class Checkpoints:
         inputs = (*program.inputs, *(self.forward.outputs[each] for each in self.kept), *found.seeds)
         name = f"{program.name}_grad"
         return Program(name, found.axes, inputs, found.gradients, (*body,), span=program.span, is_gradient=True)
+
+    @functools.cached_property
+    def inputs_read(self) -> set[int]:
+        """The places of those whose values the backward pass needs."""
+        steps = (*self._recomputed(self._found.backward), *self._found.backward)
+        read = {each for step in steps for each in step.reads}
+        return {place for place, each in enumerate(self._program.inputs) if each in read}
 
     @property
     def decisions(self) -> Iterator[Decision]:

@@ -1,5 +1,6 @@
 """Functions of JAX's arrays give JAX's results and gradients, directly and through their text."""
 
+import dataclasses
 import functools
 
 import headrace as hr
@@ -78,6 +79,18 @@ PITFALLS = {
         [np.float32([[1, 2], [3, 4]])],
         [[[0.5, 0.5], [1, 0]]],
     ),
+    "a second mask": (
+        lambda q, keep: jax.nn.softmax(jnp.where(jnp.tri(2, dtype=bool), jnp.where(keep, q @ q.T, -1e30), -1e30)),
+        [np.zeros((2, 2), "f"), np.array([False, True])],
+        [[[0.5, 0.5], [0, 1]]],
+    ),
+    "shifts": (
+        lambda x, n: (x << n, x >> n, lax.shift_right_logical(x, n), 2 ** (n % 8)),
+        [np.int32([-8, -8, -8, 5]), np.int32([0, 1, 31, 32])],
+        [[-8, -16, 0, 0], [-8, -4, -1, 0], [-8, 2**31 - 4, 1, 0], [1, 2, 128, 1]],
+    ),
+    "bytes": (lambda x: x.reshape(2, 1).T.astype("float32"), [np.uint8([255, 1])], [[[255, 1]]]),
+    "a captured -0": (lambda x: x / np.float32([0, -0.0] * 3), [np.ones(6, "f")], [[np.inf, -np.inf] * 3]),
     "a square's transpose": (lambda x: x @ x - x.T, [np.float32([[1, 2], [3, 4]])], [[[6, 7], [13, 18]]]),
     "empty": (lambda x: (x[:0].sum(), jnp.concatenate([x[:0], x]), x[2:]), [np.float32([1, 2])], [0, [1, 2], []]),
 }
@@ -147,6 +160,39 @@ def test_it_is_traced_once_for_each_set_of_shapes():
     assert seen == [(2,), (3,)]
 
 
+def test_nothing_goes_stale_or_changes_unseen():
+    captured, config = X.copy(), dataclasses.make_dataclass("Config", ["gain"])(1.0)
+    scaled = hr.jit(lambda x: x * captured)
+    scaled(X)
+    captured += 1
+    assert_same(scaled(X), X * X)
+    with pytest.raises(hr.Error, match="'config' is a Config"):
+        hr.jit(lambda x, config: x * config.gain)(X, config)
+
+
+def test_a_method_and_an_unused_key():
+    class Model:
+        @hr.jit
+        def apply(self, x, key):
+            return -x
+
+    jax.tree_util.register_static(Model)
+    assert_same(Model().apply(X, jax.random.key(0)), -X)
+
+
+@pytest.mark.thorough
+def test_ties_bounds_and_constants_have_jaxs_gradients():
+    def function(x):
+        pooled = lax.reduce_window(x, -jnp.inf, lax.max, (2,), (2,), "VALID")
+        return pooled, lax.clamp(0.0, x, 1.0), jnp.sinc(x), jnp.nonzero(x, size=2)[0] * x[0]
+
+    def with_a_constant(x):
+        return jax.nn.relu6(jax.jit(lambda x: x @ X)(x))
+
+    for each in (function, with_a_constant):
+        assert_same(*(jax.grad(weighed(one))(jnp.array([1.0, 1.0, 0.5, 0.0])) for one in (hr.jit(each), each)))
+
+
 def test_a_captured_tracer_has_its_gradient():
     assert_same(jax.grad(lambda w: hr.jit(lambda x: (x * w).sum())(X))(X + 1), X)
 
@@ -192,6 +238,7 @@ def test_a_branch_that_is_not_taken_spoils_no_gradient():
         (lambda x: x.astype("uint8"), "of type uint8"),
         (lambda x: x if x[0, 0] > 0 else -x, "JAX cannot trace this"),
         (lambda x: x[x > 0], "JAX cannot trace this"),
+        (lambda x: x.reshape((x > 0).sum(), -1), "JAX cannot trace this"),
         (lambda x: jax.debug.print("{}", x) or x, "cannot import 'debug_"),
     ],
 )
@@ -243,6 +290,10 @@ def test_flax():
     assert_same(fast(X), model(X))
     model.layers[0].bias[...] += 1
     assert_same(fast(X), model(X))
+    with pytest.raises(hr.Error, match="changes 'mean' in place"):
+        hr.jit(nnx.BatchNorm(6, rngs=rngs))(X)
+    listed = linen.Sequential([linen.Dense(2), linen.relu])
+    assert_same(hr.jit(listed.apply)(params := listed.init(jax.random.key(0), X), X), listed.apply(params, X))
     assert [each.name for each in hr.trace(model, X).parameters][1:] == ["layers_0_bias", "layers_0_kernel"]
 
 

@@ -253,3 +253,55 @@ def test_a_function_of_jax_as_a_layer():
     torch.testing.assert_close(
         *(outcome(each, [torch.ones(2, 3).triu()]) for each in (hr.to_torch(hr.jit(jax.nn.softmax)), nn.Softmax(1)))
     )
+
+
+def test_narrow_and_wide_integers_compare_exactly():
+    def function(image, stamp):
+        return image == 255, image > 100, image == -1, stamp < 1_700_000_000_000, stamp > 2**31, stamp <= 2**31 - 1
+
+    check(function, torch.tensor([255, 0, 1], dtype=torch.uint8), torch.tensor([2**60, 2**40, 3]))
+
+
+def test_a_mask_of_int64_costs_only_its_conversion():
+    (graph,) = check(lambda x, mask: (x * mask).exp().sum(0), torch.randn(3), torch.tensor([1, 0, 1]))
+    assert (graph.compiled, graph.operations) == (3, 4)
+
+
+def test_a_returned_view_of_a_written_argument_is_one():
+    torch.compile(lambda x: x.mul_(2)[1:], backend="headrace")(x := torch.ones(2)).add_(1)
+    assert x.tolist() == [2, 3]
+
+
+def test_a_teacher_gets_no_gradient_at_all():
+    student, teacher = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
+    torch.compile(lambda a, b: (a * b.detach().exp()).sum(), backend="headrace")(student, teacher).backward()
+    assert teacher.grad is None and student.grad is not None
+
+
+def test_an_argument_that_the_backward_pass_does_not_read_may_change():
+    compiled, source = torch.compile(lambda h: 2 * h + 1, backend="headrace"), torch.ones(2, requires_grad=True)
+    h = source * 1
+    h += compiled(h)
+    assert torch.autograd.grad(h.sum(), source)[0].tolist() == [3, 3]
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_the_fast_paths_of_inference(norm_first):
+    layer, x = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True, norm_first=norm_first).eval(), torch.randn(2, 4, 8)
+    padding, future = torch.arange(4) > torch.tensor([[1], [3]]), torch.ones(4, 4).triu(1).bool()
+
+    def function(x):
+        return layer(x), layer(x, future, padding), layer.self_attn(x, x, x, padding)
+
+    with torch.no_grad():
+        (graph,) = check(function, x)
+    assert graph.compiled > 0.8 * graph.operations > 20
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "headrace"])
+def test_a_function_of_jax_inside_a_graph(backend):
+    import jax
+
+    sine, x = hr.to_torch(hr.jit(jax.numpy.sin)), torch.randn(3)
+    compiled = torch.compile(lambda x: sine(x) * 2, backend=backend, fullgraph=True)
+    torch.testing.assert_close(outcome(compiled, [x]), outcome(lambda x: x.sin() * 2, [x]))
