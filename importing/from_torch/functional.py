@@ -30,7 +30,7 @@ def functional(recording: Recording) -> Recording:
 
 
 def memory_of(value: Value) -> int:
-    return id(value.like.untyped_storage())
+    return id(value.like.untyped_storage() if value.like.layout is torch.strided else value.like)
 
 
 class _Replay:
@@ -52,7 +52,8 @@ class _Replay:
             with places.at(call.span):
                 returned = self._replayed(call, at)
             self._known |= zip(call.results, filter(torch.is_tensor, pytree.tree_leaves(returned)), strict=True)
-            self._with_history.update(map(memory_of, call.results if call.has_gradient and call.tracked else ()))
+            if call.has_gradient and call.tracked:
+                self._with_history.update(memory_of(each) for each in call.results if each.like.requires_grad)
         return pytree.tree_map_only(Value, lambda each: self._read(each, each.like.requires_grad), recording.returned)
 
     def _read(self, value: Value, is_tracked: bool) -> torch.Tensor:

@@ -34,8 +34,8 @@ class Call:
     arguments: Any  # the positional and the named ones, with values for tensors
     returned: Any  # likewise
     has_gradient: bool  # whether autograd was on
-    tracked: list[Value]  # the operands that required a gradient then
     span: Span | None
+    tracked: list[Value] = field(default_factory=list)  # the operands that required a gradient then
 
     @functools.cached_property
     def name(self) -> str:
@@ -159,11 +159,9 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             return returned  # a question about a tensor's device or shape
         stack = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe()))
         arguments = pytree.tree_map_only(torch.Tensor, self._value_of, (args, kwargs))
-        tracked = [each for each in values_in(arguments) if each.like.requires_grad]
         results = pytree.tree_map_only(torch.Tensor, self.bind, returned)
-        call = Call(
-            op, arguments, results, torch.is_grad_enabled(), tracked, places.current() or places.users_line(stack)
-        )
+        call = Call(op, arguments, results, torch.is_grad_enabled(), places.current() or places.users_line(stack))
+        call.tracked = [each for each in call.operands if each.like.requires_grad]
         self.found.calls.append(call)
         self._unwatched |= dict.fromkeys([] if call.has_gradient or call.written or op.is_view else call.results, call)
         return returned

@@ -305,3 +305,14 @@ def test_a_function_of_jax_inside_a_graph(backend):
     sine, x = hr.to_torch(hr.jit(jax.numpy.sin)), torch.randn(3)
     compiled = torch.compile(lambda x: sine(x) * 2, backend=backend, fullgraph=True)
     torch.testing.assert_close(outcome(compiled, [x]), outcome(lambda x: x.sin() * 2, [x]))
+
+
+def test_a_tensor_that_is_filled_in_a_loop():
+    def function(x):
+        out = torch.zeros_like(x)
+        for step in range(len(x)):
+            out[step] = x[step] * x[step - 1]
+        return F.dropout(out)
+
+    (graph,) = check(function, torch.randn(3, 2))
+    assert len(graph.in_pytorch) == 1 and "bernoulli" in graph.in_pytorch[0]
