@@ -35,7 +35,10 @@ def windows(x: Array, slides: Mapping[int, Window], fill: Array) -> Array:
     shape, inner = (*counts, *(each.size for each in slides.values())), dict(zip(slides, itertools.count(x.rank)))
     if all(window.tiles(x.shape[axis]) for axis, window in slides.items()):
         places = [place for axis in range(x.rank) for place in (axis, inner.get(axis)) if place is not None]
-        return placed(reshape(x, [shape[place] for place in places]), shape, places)
+        cut = reshape(x, [shape[place] for place in places])
+        for dim, place in zip(cut.dims, places, strict=True):
+            dim.is_picked |= place >= x.rank  # what made `x` has no use for the windows' axes
+        return placed(cut, shape, places)
     positions = {}
     for axis, window in slides.items():
         offset = affine(iota(shape, inner[axis]), window.dilation, -window.padding)

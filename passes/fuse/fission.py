@@ -13,7 +13,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import networkx as nx
@@ -36,11 +36,12 @@ from ..tile.estimates import NOTHING, Estimate, estimate, library_estimate
 from ..tile.packing import packed_estimate
 from ..tile.scatters import atomic_estimate
 from .materialisation import last_narrow_points
+from .outlines import outline
 from .rounding import retyped
 
 _MOST_STORED = 4  # times all that the nest reads and writes: fusing is for memory too, so long scores are never stored
 
-_Part = tuple[tuple[tuple[Tensor, bool], ...], bool]  # its members, whether it stores each, and whether it is packed
+_Part = tuple[Hashable, bool]  # its members and whether it stores each, or else its outline; and whether it is packed
 _Parting = tuple[tuple[Tensor, ...], ...]  # what each new kernel stores
 
 
@@ -191,12 +192,15 @@ class _Trial:
         if (key := (tuple((each.tensor, each.tensor in results) for each in kept), is_packed)) not in self._estimates:
             nest = Nest(self._nest.name, tuple(dataclasses.replace(e, stored=e.tensor in results) for e in kept))
             if self._nest.scatter and self._nest.writes[0] in results:
-                found = atomic_estimate(dataclasses.replace(nest, scatter=self._nest.scatter), self._target)
-            elif is_packed:
-                found = packed_estimate(nest, self._estimate(kept, results, is_packed=False), self._target)
-            else:
-                found = estimate(nest, self._target)
-            self._estimates[key] = found
+                nest = dataclasses.replace(nest, scatter=self._nest.scatter)
+            if (alike := (outline(nest), is_packed)) not in self._estimates:
+                if nest.scatter:
+                    self._estimates[alike] = atomic_estimate(nest, self._target)
+                elif is_packed:
+                    self._estimates[alike] = packed_estimate(nest, self._estimate(kept, results, False), self._target)
+                else:
+                    self._estimates[alike] = estimate(nest, self._target)
+            self._estimates[key] = self._estimates[alike]
         return self._estimates[key]
 
     def _members(self, results: Collection[Tensor], loaded: Collection[Tensor]) -> list[Definition]:
