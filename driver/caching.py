@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeAlias
@@ -61,11 +60,6 @@ class _Cached:
 def _compiler() -> list[tuple[str, int, int]]:
     """Each source file that has a say in what is generated, by its size and age, as Python's own cache goes."""
     root = Path(__file__).parents[1]
-    files = (
-        Path(folder, name)
-        for part in ("ir", "passes", "backends/xla")
-        for folder, _, names in os.walk(root / part)
-        for name in names
-    )
-    own = (each for each in (*files, *root.glob("backends/*"), *root.glob("driver/*")) if each.suffix == ".py")
-    return sorted((str(each.relative_to(root)), (status := each.stat()).st_size, status.st_mtime_ns) for each in own)
+    patterns = "ir/**/*.py", "passes/**/*.py", "backends/*.py", "backends/xla/**/*.py", "driver/*.py"
+    files = (each for pattern in patterns for each in root.glob(pattern))
+    return sorted((str(each.relative_to(root)), (status := each.stat()).st_size, status.st_mtime_ns) for each in files)

@@ -13,6 +13,8 @@ from .targets import CPU, HOPPER, TPU
 def device_at_hand() -> Any:
     """That of `jax.default_device`, which may also name a platform; or else JAX's first."""
     chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    if chosen is None and jax.process_count() == 1:
+        return jax.devices()[0]
     return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
 
 

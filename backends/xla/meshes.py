@@ -59,9 +59,8 @@ def _followed(program: Program, arrays: Sequence[Array]) -> tuple[PartitionSpec,
     specs = []
     for result in map(whole_of, program.outputs):
         chosen: dict[Any, tuple[str, ...]] = {}
-        for axis, cut in (each for each in cuts if each[0] in result.axes):
-            chosen |= (
-                {axis: cut} if axis not in chosen and all({*cut}.isdisjoint(each) for each in chosen.values()) else {}
-            )
+        for axis, cut in cuts:
+            if axis in result.axes and all({*cut}.isdisjoint(each) for each in chosen.values()):
+                chosen.setdefault(axis, cut)
         specs.append(PartitionSpec(*map(chosen.get, result.axes)))
     return tuple(specs)

@@ -5,6 +5,7 @@ That cache is one setting for a whole process, and its key is the finished Stabl
 
 from __future__ import annotations
 
+import functools
 import importlib
 import os
 import platform
@@ -48,7 +49,7 @@ class ExecutableStore:
         config: Any = jax.config
         if config.jax_disable_jit or config.jax_debug_nans or not jax.sharding.get_abstract_mesh().empty:
             return False
-        here = SingleDeviceSharding(device_at_hand())
+        here = _sharding_for(config.jax_default_device)
         on_devices = (each for each in arrays if not isinstance(each, np.ndarray))
         return all(not isinstance(each, jax.core.Tracer) and each.sharding == here for each in on_devices)
 
@@ -78,6 +79,12 @@ class ExecutableStore:
             return run, jax.block_until_ready(run(arrays))
         except (jax.errors.JaxRuntimeError, ValueError):
             return None
+
+
+@functools.cache
+def _sharding_for(default_device: object) -> SingleDeviceSharding:
+    """Each warm call asks."""
+    return SingleDeviceSharding(device_at_hand())
 
 
 def _announce_mosaic_runtime() -> None:

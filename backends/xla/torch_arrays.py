@@ -48,7 +48,7 @@ def to_jax(given: Iterable[tuple[torch.Tensor, DType]], stays_on_device: bool) -
     arrays, awaited = [], set()
     tensors = [(each, _dense(_narrowed(each if each.is_cuda else each.cuda(), dtype))) for each, dtype in given]
     for original, tensor in tensors:
-        if (gpu := tensor.get_device()) not in awaited:
+        if (gpu := tensor.get_device()) not in awaited and tensor.numel():
             awaited.add(gpu)
             arrays.append(jax.dlpack.from_dlpack(_Exported(tensor, _after_readers(gpu))))
         elif stays_on_device and tensor is original and tensor.is_floating_point() and tensor.numel():
