@@ -11,6 +11,7 @@ from ..expr import Index, Reduce, Ref
 from ..schedule import Assign, Buffer, Controller, Engine, Kernel, Stage, extents_under
 from ..target import Space, Target
 from ..walk import postorder
+from .tile_shapes import shapes_of
 
 
 @dataclass(frozen=True)
@@ -79,11 +80,25 @@ def _made_in_place(stage: Stage, spent: list[Ref]) -> Iterator[Ref]:
                 yield ref
 
 
-def overflow(kernel: Kernel, target: Target) -> Overflow | None:
+def prepared_bytes(kernel: Kernel, target: Target) -> int:
+    """The matrix engine reads a right operand from the staging memory, so one that is computed has a copy there."""
+    if target.staging == target.local or not (shapes := shapes_of(kernel, target)):
+        return 0
+    operands = {shapes.operands(dot)[1] for dot in shapes.products}
+    return sum(
+        ref.stored.size_bytes * target.staging.elements([shapes.tiles[index] for index in ref.indices])
+        for ref in operands
+        if kernel.buffers[ref].space != target.staging.name
+    )
+
+
+def overflow(kernel: Kernel, target: Target, reserved_bytes: int = 0) -> Overflow | None:
+    """`reserved_bytes` of the staging memory are taken by what is no buffer."""
     sizes = buffer_bytes(kernel, target)
     for space in target.spaces.values():
-        for group in held_together(kernel, space):
-            if (needed := sum(sizes[buffer] for buffer in group)) > space.capacity_bytes:
+        reserved = reserved_bytes if space == target.staging else 0
+        for group in filter(None, held_together(kernel, space)):
+            if (needed := reserved + sum(sizes[buffer] for buffer in group)) > space.capacity_bytes:
                 largest = max(group, key=sizes.__getitem__)
                 return Overflow(space, needed, largest, sizes[largest])
     return None

@@ -15,7 +15,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterator
 
-from ...ir.analysis.capacity import overflow
+from ...ir.analysis.capacity import overflow, prepared_bytes
 from ...ir.decisions import Decision, Topic, on_kernel, on_order
 from ...ir.options import Options
 from ...ir.program import Program, map_kernels
@@ -50,8 +50,9 @@ def _with_slots(kernel: Kernel, target: Target, given: int | None) -> tuple[Kern
     )
     rejected: dict[str, str] = {}
     fitting: dict[str, Kernel] = {}
+    reserved_bytes = prepared_bytes(kernel, target)
     for depth, deep in options:
-        if not given and (found := overflow(deep, target)):
+        if not given and (found := overflow(deep, target, reserved_bytes)):
             rejected[depth] = f"'{found.space.name}' would need {found.needed_bytes:,} bytes"
         elif not fitting or target.timings:
             fitting[depth] = deep

@@ -353,6 +353,18 @@ def test_no_kernel_of_a_small_llama_with_a_short_context_falls_back():
 
 
 @lowers
+@pytest.mark.parametrize("right", ["y", "tanh(y)"])
+def test_slots_leave_room_for_the_operands_that_threads_prepare(right):
+    text = f"""axis n = 2000, a = 1024, b = 2048
+def f(x: f32[n, a], y: f32[n, b]) -> f32[a, b]:
+    return MM(x, {right}, n)
+"""
+    lowered = hr.jit(hr.parse(text), target="hopper").lower()
+    assert "prepared by threads" in lowered.plan()
+    assert {kernel.emitter for kernel in lowered.kernels} == {"mosaic_gpu"}, lowered.remarks
+
+
+@lowers
 @pytest.mark.parametrize("axis", ["head", "kv"])
 def test_a_sharded_program_lowers_to_generated_kernels(axis):
     lowered = hr.jit(hr.load("attention"), target="hopper", shard={axis: 4}).lower()
