@@ -48,6 +48,11 @@ def users_line(frames: Iterable[tuple[str, int]], or_else_outermost: bool = Fals
     return line_of(*frame) if frame and or_else_outermost else None
 
 
+def raised_at(failure: BaseException) -> Span | None:
+    frames = reversed(traceback.extract_tb(failure.__traceback__))
+    return users_line((each.filename, each.lineno or 1) for each in frames)
+
+
 def definition_of(function: object) -> Span:
     """Where a function begins, or the method that a module runs. For a library's, the line that gave it to us."""
     while isinstance(function, functools.partial):

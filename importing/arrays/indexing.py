@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -164,6 +163,7 @@ def pad(x: Array, fill: Array, widths: Sequence[tuple[int, int, int]]) -> Array:
 def updated(x: Array, updates: Array, starts: Sequence[Operand]) -> Array:
     """`x` with a block replaced, which starts in range."""
     is_cut = [theirs != ours for theirs, ours in zip(updates.shape, x.shape, strict=True)]
-    shifted = functools.partial(apply, "add")
-    positions = [shifted(iota(updates.shape, axis), at) if is_cut[axis] else axis for axis, at in enumerate(starts)]
+    positions = [
+        apply("add", iota(updates.shape, axis), at) if is_cut[axis] else axis for axis, at in enumerate(starts)
+    ]
     return put("replace", x, positions, updates) if any(is_cut) else updates

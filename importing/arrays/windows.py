@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from .graph import Array, constant
 from .indexing import spread
-from .reductions import contract
+from .reductions import contract, first_extreme, identity, reduce
 from .scalars import affine
 from .views import iota, placed, reshape, respaced
 
@@ -44,6 +45,15 @@ def windows(x: Array, slides: Mapping[int, Window], fill: Array) -> Array:
         offset = affine(iota(shape, inner[axis]), window.dilation, -window.padding)
         positions[axis] = affine(iota(shape, axis), window.stride, offset), window.spacing
     return spread(x, positions, fill, shape)
+
+
+def pool(op: str, x: Array, slides: Mapping[int, Window]) -> Array:
+    """Each window by "add", "max" or "min"."""
+    patches = windows(x, slides, constant(identity(op, x.dtype), x.dtype))
+    if op == "add":
+        return reduce(op, patches, range(x.rank, patches.rank))
+    flat = respaced(patches, x.rank, math.prod(patches.shape[x.rank :]), count=len(slides))
+    return first_extreme(op, flat, x.rank)[0]
 
 
 def convolve(x: Array, kernel: Array, slides: Sequence[Window], groups: int) -> Array:

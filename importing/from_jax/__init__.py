@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -68,8 +67,7 @@ def _traced(function: Callable[..., Any], types: Sequence[Any], span: Span) -> A
     except (TypeError, jax.errors.JAXIndexError) as failure:
         if type(failure) is TypeError and "static_argnums" not in str(failure):
             raise
-        frames = reversed(traceback.extract_tb(failure.__traceback__))
-        place = places.users_line((each.filename, each.lineno or 1) for each in frames) or span
+        place = places.raised_at(failure) or span
         reason = str(failure).strip().partition("\n")[0].rstrip(".")
         raise Error(f"JAX cannot trace this: {reason}", place, "bind what is fixed with functools.partial") from failure
 

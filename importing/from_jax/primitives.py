@@ -12,7 +12,7 @@ from ...ir.types import DType
 from ..arrays import indexing, reductions, views
 from ..arrays.graph import Array, Shape, constant
 from ..arrays.scalars import affine, apply, cast, clamp, stop_gradient, truncating, where
-from ..arrays.windows import Window, convolve, windows
+from ..arrays.windows import Window, convolve, pool, windows
 from ..imported import CannotImport
 from .gathers import gather, scatter
 
@@ -61,13 +61,7 @@ def _pool(op: str, dtype: DType, shape: Shape, x: Array, **params: Any) -> Array
     keys = "window_strides", "padding", "window_dilation", "base_dilation"
     slides = _slides(params["window_dimensions"], shape, *(params[key] for key in keys))
     moving = {axis: each for axis, each in enumerate(slides) if each != Window(1, x.shape[axis])}
-    patches = windows(x, moving, constant(reductions.identity(op, dtype), dtype))
-    flat = views.reshape(patches, (*shape, math.prod(patches.shape[x.rank :])))
-    return (
-        reductions.reduce(op, patches, range(x.rank, patches.rank))
-        if op == "add"
-        else reductions.first_extreme(op, flat, x.rank)[0]
-    )
+    return pool(op, x, moving)
 
 
 RULES: dict[str, Rule] = {

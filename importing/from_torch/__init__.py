@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from ...ir.errors import Span
 from .. import places
 from ..imported import CannotImport, Imported, Inputs
 from .functional import functional
-from .reader import Reader, captured, to_numpy, type_of
+from .reader import Reader, to_numpy, type_of
 from .recording import Recording, needed, record, values_in
 
 
@@ -50,7 +49,7 @@ def import_function(
         )
 
     inputs = Inputs()
-    reader = Reader(lambda tensor: captured(inputs, tensor))
+    reader = Reader(inputs)
     wants = [each.is_floating_point() for _, each in given] + [
         each.is_floating_point() and isinstance(each, torch.nn.Parameter) for each in weights.values()
     ]
@@ -80,8 +79,7 @@ def _on_fakes(
         try:
             recording = record(function, fakes)
         except (DataDependentOutputException, DynamicOutputShapeException) as failure:
-            frames = reversed(traceback.extract_tb(failure.__traceback__))
-            with places.at(places.users_line((each.filename, each.lineno or 1) for each in frames) or span):
+            with places.at(places.raised_at(failure) or span):
                 name = (
                     "item"
                     if isinstance(failure, DataDependentOutputException)

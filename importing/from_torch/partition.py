@@ -17,7 +17,7 @@ from ..arrays.reductions import reduce
 from ..arrays.scalars import all_of
 from ..arrays.views import reshape, transpose
 from ..imported import Imported, Inputs
-from .reader import Reader, captured, type_of
+from .reader import Reader, type_of
 from .recording import Call, Recording, Value, needed, values_in
 from .support import refusals
 
@@ -131,7 +131,7 @@ def _region(
     made = {each for call in calls for each in call.results} | literals
     given = {each: _memory_order(each) for call in calls for each in call.operands if each not in made}
     inputs = Inputs()
-    reader = Reader(lambda tensor: captured(inputs, tensor))
+    reader = Reader(inputs)
     for value, order in given.items():
         dtype = type_of(value.like.dtype, is_input=True)
         assert dtype

@@ -35,16 +35,16 @@ def type_of(dtype: torch.dtype, is_input: bool = False) -> DType | None:
 
 
 class Reader:
-    def __init__(self, capture: Callable[[torch.Tensor], Array]) -> None:
+    def __init__(self, inputs: Inputs) -> None:
         self.arrays: dict[Value, Array] = {}
         self.checks: list[Array] = []
-        self._capture = capture
+        self._inputs = inputs
 
     def array(self, value: Value) -> Array:
         if value not in self.arrays:
             if isinstance(value.like, torch._subclasses.FakeTensor):
                 raise CannotImport("a result that PyTorch makes for its own backward pass")
-            self.arrays[value] = self._capture(value.like)
+            self.arrays[value] = _captured(self._inputs, value.like)
         return self.arrays[value]
 
     def read(self, call: Call, depth: int = 0) -> None:
@@ -129,7 +129,7 @@ def _expansion(call: Call) -> Recording | None:
     return recording if len(values_in(recording.returned)) == len(call.results) else None
 
 
-def captured(inputs: Inputs, tensor: torch.Tensor) -> Array:
+def _captured(inputs: Inputs, tensor: torch.Tensor) -> Array:
     dtype = type_of(torch.float32 if tensor.dtype is torch.float64 and not tensor.ndim else tensor.dtype, is_input=True)
     if not dtype or (tensor.dtype is torch.int64 and tensor.numel() and tensor.abs().max() >= 2**31):
         raise CannotImport(f"a constant of type {tensor.dtype}")

@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 from ...ir.types import DType
 from ..arrays import indexing, views
 from ..arrays.graph import Array, Constant, constant
-from ..arrays.reductions import contract, cumulative, first_extreme, identity, normalise, position_of, reduce
+from ..arrays.reductions import contract, cumulative, first_extreme, normalise, position_of, reduce
 from ..arrays.scalars import apply, cast, where
-from ..arrays.windows import Window, convolve, windows
+from ..arrays.windows import Window, convolve, pool, windows
 from ..imported import CannotImport
 from .rules import RULES, Wanted, axes_of, rule
 
@@ -254,10 +254,7 @@ def _max_pool(
     dilation: Sequence[int] = (1,),
     ceil_mode: bool = False,
 ) -> list[Array]:
-    patches = windows(
-        x, _slides(x, wanted.shape, size, stride, padding, dilation), constant(identity("max", x.dtype), x.dtype)
-    )
-    return [_extreme("max", wanted, views.respaced(patches, x.rank, math.prod(patches.shape[-2:]), count=2), -1)[0]]
+    return [pool("max", x, _slides(x, wanted.shape, size, stride, padding, dilation))]
 
 
 @rule("avg_pool2d")

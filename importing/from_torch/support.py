@@ -11,7 +11,7 @@ from ...ir.types import DType
 from ..arrays.bounds import ANY_I32
 from ..arrays.graph import Array, ancestors, now
 from ..imported import CannotImport, Inputs
-from .reader import Reader, captured, type_of
+from .reader import Reader, type_of
 from .recording import Call, Value
 
 _WIDE = "its integers may need 64 bits"
@@ -36,7 +36,7 @@ class _Trial:
     def __init__(self, used: set[Value]) -> None:
         self._used = used
         self._inputs = Inputs()
-        self._reader = Reader(lambda tensor: captured(self._inputs, tensor))
+        self._reader = Reader(self._inputs)
         self._clamped: set[Array] = set()  # int64 data, which reaches us clamped to the range of i32
 
     def declare(self, values: Sequence[Value]) -> None:
