@@ -73,22 +73,12 @@ class Function:
         return f"<function {self.__name__}({names}) on {self._settings.backend}>"
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
-        types = (*[getattr(value, "aval", None) for value in positional], default_device())
-        if not named and (known := self._direct.get(types)):
-            known.last_use = next(_uses)
-            try:
-                outputs = known.executable(positional)
-            except (ValueError, RuntimeError):
-                self._arrays_in_order(positional, named)  # says which array is gone, if that is the cause
-                raise
-        else:
-            self._warn_of_lost_gradients((*positional, *named.values()))
-            known, arrays = self._prepared(positional, named)
-            if len(arrays) == len(positional) and None not in types[:-1] and all(map(operator.is_, arrays, positional)):
-                if len(self._direct) >= _MOST_DIRECT_CALLS:
-                    self._direct.clear()
-                self._direct[types] = known
+        known, arrays = self._prepared(positional, named)
+        try:
             outputs = known.executable(arrays)
+        except (ValueError, RuntimeError):
+            self._arrays_in_order(positional, named)  # says which array is gone, if that is the cause
+            raise
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def lower(
@@ -141,7 +131,7 @@ class Function:
         if not self._has_warned and any(map(wants_gradient, values)):
             self._has_warned = True
             warnings.warn(
-                f"no gradient flows back to a tensor through '{self.__name__}': use hr.to_torch", stacklevel=3
+                f"no gradient flows back to a tensor through '{self.__name__}': use hr.to_torch", stacklevel=4
             )
 
     def _compile(self, arguments: Mapping[Parameter, Any], sizes: Mapping[str, int] | None) -> Compilation:
@@ -156,8 +146,21 @@ class Function:
             latest = self._latest = key, compile_program(program, settings.backend, settings.options)
         return latest[1]
 
-    def _prepared(self, positional: Sequence[Any], named: Mapping[str, Any]) -> tuple[_Specialisation, list[Array]]:
+    def _prepared(self, positional: Sequence[Any], named: Mapping[str, Any]) -> tuple[_Specialisation, Sequence[Array]]:
         """What to run for these arguments, and the arrays to give it."""
+        types = (*[getattr(value, "aval", None) for value in positional], default_device())
+        if not named and (known := self._direct.get(types)):
+            known.last_use = next(_uses)
+            return known, positional
+        self._warn_of_lost_gradients((*positional, *named.values()))
+        known, arrays = self._converted(positional, named)
+        if len(arrays) == len(positional) and None not in types[:-1] and all(map(operator.is_, arrays, positional)):
+            if len(self._direct) >= _MOST_DIRECT_CALLS:
+                self._direct.clear()
+            self._direct[types] = known
+        return known, arrays
+
+    def _converted(self, positional: Sequence[Any], named: Mapping[str, Any]) -> tuple[_Specialisation, list[Array]]:
         arrays = self._arrays_in_order(positional, named)
         shapes = (*[None if array is None else array.shape for array in arrays], default_device())
         known = self._specialisations.get(shapes)

@@ -6,10 +6,11 @@ compiled graphs from one process to the next.
 
 from __future__ import annotations
 
+import functools
 import uuid
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -24,7 +25,7 @@ from .pullbacks import Pullbacks
 
 _FUNCTIONS = weakref.WeakValueDictionary[str, Function]()
 _Type = tuple[torch.Size, torch.dtype, torch.device]
-_PLAIN = torch.Tensor, torch.nn.Parameter
+_PLAIN = {torch.Tensor, torch.nn.Parameter}
 
 
 def layer(given: Function) -> Callable[..., Any]:
@@ -33,13 +34,15 @@ def layer(given: Function) -> Callable[..., Any]:
     count = _result_count(function)
 
     def call(*positional: Any, **named: Any) -> Any:
-        names = [*parameters[: len(positional)], *named]
-        if len(set(names) & set(parameters)) < len(positional) + len(named):
+        names = parameters[: len(positional)] + tuple(named)
+        if len(positional) > len(parameters) or (named and len(set(names) & set(parameters)) < len(names)):
             bind(function._program, positional, named)  # says what is wrong
-        tensors = [_tensor(each, name) for each, name in zip((*positional, *named.values()), names, strict=True)]
-        wrt = [place for place, each in enumerate(tensors) if each.requires_grad and torch.is_grad_enabled()]
-        is_real = not torch.compiler.is_compiling() and all(type(each) in _PLAIN for each in tensors)
-        if wrt and is_real:
+        is_real = not torch.compiler.is_compiling()
+        tensors = [
+            _tensor(each, name, is_real) for each, name in zip((*positional, *named.values()), names, strict=True)
+        ]
+        wrt = [place for place, each in enumerate(tensors) if each.requires_grad] if torch.is_grad_enabled() else []
+        if wrt and is_real and _PLAIN.issuperset(map(type, tensors)):
             outputs = _Eager.apply(key, " ".join(names), wrt, *tensors)
         else:
             outputs = _forward(tensors, key, " ".join(names), wrt)[:count]
@@ -63,8 +66,7 @@ def _forward(tensors: list[torch.Tensor], key: str, names: str, wrt: list[int]) 
     """The results, and then what else is saved for the gradients of the `tensors` at the places `wrt`."""
     known, arrays, _ = _prepared(tensors, key, names)
     outputs = known.pullback.forward(arrays, _places(key, names, wrt)) if wrt else known.executable(arrays)
-    device = _device(tensors)
-    return [each.to(device) for each in from_jax(outputs)]
+    return _beside(tensors, outputs)
 
 
 @_forward.register_fake
@@ -101,6 +103,11 @@ def _like(found: Mapping[int, Array], places: list[int], types: Sequence[_Type])
         gradients[place].to(device, dtype) if place in gradients else _zeros(shape, dtype, device)
         for place, (shape, dtype, device) in zip(places, types, strict=True)
     ]
+
+
+def _beside(tensors: Sequence[torch.Tensor], results: Iterable[Array]) -> list[torch.Tensor]:
+    device = _device(tensors)
+    return [each.to(device) for each in from_jax(results)]
 
 
 def _type_of(tensor: torch.Tensor) -> _Type:
@@ -154,17 +161,17 @@ class _Eager(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(ctx: Any, key: str, names: str, wrt: list[int], *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        known, arrays, _ = _prepared([*tensors], key, names)
+        (known, arrays, _), places = _prepared(tensors, key, names), _order(key, names).places
+        ctx.places = [places[each] for each in wrt]
+        outputs = known.pullback.forward(arrays, ctx.places)  # the device works while the host does the rest
         ctx.function, ctx.pullback, ctx.key, ctx.names, ctx.wrt = _FUNCTIONS[key], known.pullback, key, names, wrt
-        ctx.places, count, device = _places(key, names, wrt), _result_count(ctx.function), _device([*tensors])
-        outputs, checkpoints = known.pullback.forward(arrays, ctx.places), known.pullback.checkpoints(ctx.places)
-        is_read = (place in checkpoints.inputs_read for place in _places(key, names, range(len(tensors))))
-        held = [each if is_needed else None for each, is_needed in zip(tensors, is_read, strict=True)]
+        checkpoints, count = known.pullback.checkpoints(ctx.places), len(known.pullback.program.outputs)
+        held = [each if place in checkpoints.inputs_read else None for each, place in zip(tensors, places, strict=True)]
         ctx.types = list(map(_type_of, tensors))
-        hanger, is_hooked = torch.empty(0), torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+        hanger, is_hooked = torch.Tensor(), torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
         if not is_hooked:
-            vars(hanger)["arrays"] = arrays, known.pullback.saved(outputs, ctx.places), _addresses(held)
-        results = [each.to(device) for each in from_jax(outputs if is_hooked else outputs[:count])]
+            vars(hanger)["arrays"] = arrays, [outputs[each] for each in checkpoints.kept], _addresses(held)
+        results = _beside(tensors, outputs if is_hooked else outputs[:count])
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*held, *(results[each] for each in checkpoints.kept if each < len(results)), hanger)
         return tuple(results[:count])
@@ -193,9 +200,9 @@ def _zeros(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> torch
     return torch.zeros(shape, dtype=dtype, device=device)
 
 
-def _device(tensors: list[torch.Tensor]) -> torch.device:
+def _device(tensors: Sequence[torch.Tensor]) -> torch.device:
     """A scalar may be on the CPU beside tensors that are not."""
-    return max((each.device for each in tensors), key=lambda each: each.type != "cpu", default=torch.device("cpu"))
+    return next((each.device for each in tensors if not each.is_cpu), torch.device("cpu"))
 
 
 def _result_count(function: Function) -> int:
@@ -203,10 +210,24 @@ def _result_count(function: Function) -> int:
     return len(loaded.program.outputs if isinstance(loaded, SavedProgram) else loaded.results)
 
 
+class _Order(NamedTuple):
+    """How the tensors of a call line up with the function's parameters."""
+
+    places: tuple[int, ...]
+    dtypes: tuple[DType, ...]
+    is_positional: bool
+
+
+@functools.lru_cache(maxsize=1024)
+def _order(key: str, names: str) -> _Order:
+    parameters = _FUNCTIONS[key]._parameters
+    places = tuple(map([each.name for each in parameters].index, names.split()))
+    return _Order(places, tuple(parameters[each].dtype for each in places), places == tuple(range(len(places))))
+
+
 def _places(key: str, names: str, wrt: Iterable[int]) -> list[int]:
     """Among the function's parameters, of some of the tensors that were given."""
-    places, given = {each.name: place for place, each in enumerate(_FUNCTIONS[key]._parameters)}, names.split()
-    return [places[given[each]] for each in wrt]
+    return list(map(_order(key, names).places.__getitem__, wrt))
 
 
 def _pullback(tensors: list[torch.Tensor], key: str, names: str) -> Pullbacks:
@@ -216,20 +237,23 @@ def _pullback(tensors: list[torch.Tensor], key: str, names: str) -> Pullbacks:
 
 
 def _prepared(
-    tensors: list[torch.Tensor], key: str, names: str, others: Sequence[torch.Tensor] = ()
-) -> tuple[Any, list[Array], list[Array]]:
+    tensors: Sequence[torch.Tensor], key: str, names: str, others: Sequence[torch.Tensor] = ()
+) -> tuple[Any, Sequence[Array], list[Array]]:
     """What to run, its arguments, and some `others` as JAX's arrays."""
-    function, dtypes = _FUNCTIONS[key], {each.name: each.dtype for each in _FUNCTIONS[key]._parameters}
-    wanted = [*map(dtypes.__getitem__, names.split()), *[DType.F32] * len(others)]
+    function, order = _FUNCTIONS[key], _order(key, names)
+    wanted = order.dtypes + (DType.F32,) * len(others)
     arrays = to_jax(zip((*tensors, *others), wanted, strict=True), function._keep_jax)
-    return *function._prepared((), dict(zip(names.split(), arrays, strict=False))), arrays[len(tensors) :]
+    given, rest = arrays[: len(tensors)], arrays[len(tensors) :]
+    if order.is_positional:
+        return *function._prepared(given, {}), rest
+    return *function._prepared((), dict(zip(names.split(), given, strict=True))), rest
 
 
-def _tensor(value: Any, name: str) -> torch.Tensor:
+def _tensor(value: Any, name: str, is_real: bool) -> torch.Tensor:
     if isinstance(value, bool | int | float):
         return torch.as_tensor(value)
     if not isinstance(value, torch.Tensor) or value.is_sparse:
         raise Error(f"'{name}' takes a dense tensor or a number, not {type(value).__name__}")
-    if not torch.compiler.is_compiling() and torch.autograd.forward_ad.unpack_dual(value).tangent is not None:
+    if is_real and torch.autograd.forward_ad.unpack_dual(value).tangent is not None:
         raise Error(f"'{name}' has a tangent, and there is no forward mode", repair="use reverse mode")
     return value

@@ -31,7 +31,9 @@ class _Exported:
 
     def __dlpack__(self, stream: int, **options: Any) -> Any:
         if self.awaited is not None:
-            _stream_at(stream, self.tensor.get_device()).wait_stream(self.awaited)
+            event = _event_of(self.awaited)
+            event.record(self.awaited)
+            event.wait(_stream_at(stream, self.tensor.get_device()))
         return torch.utils.dlpack.to_dlpack(self.tensor)
 
     def __dlpack_device__(self) -> tuple[Any, int]:
@@ -41,20 +43,22 @@ class _Exported:
 def to_jax(given: Iterable[tuple[torch.Tensor, DType]], stays_on_device: bool) -> list[Array]:
     """Each with the type that is wanted of it. On a GPU, the first has JAX wait for the current stream, for them all.
 
+    An idle stream is not waited for. It is idle when the host is the slower, and so when the time saved counts.
     If they stay on the device, an array is valid only for one call, and for as long as the caller keeps its tensor.
     """
     if device_at_hand().platform != "gpu":
         return [jax.dlpack.from_dlpack(_narrowed(each, dtype).detach().cpu().contiguous()) for each, dtype in given]
-    arrays, awaited = [], set()
+    arrays, seen = [], set()
     tensors = [(each, _dense(_narrowed(each if each.is_cuda else each.cuda(), dtype))) for each, dtype in given]
     for original, tensor in tensors:
-        if (gpu := tensor.get_device()) not in awaited and tensor.numel():
-            awaited.add(gpu)
-            arrays.append(jax.dlpack.from_dlpack(_Exported(tensor, _after_readers(gpu))))
-        elif stays_on_device and tensor is original and tensor.is_floating_point() and tensor.numel():
+        gpu, is_empty, awaited = tensor.get_device(), not tensor.numel(), None
+        if gpu not in seen and not is_empty:
+            seen.add(gpu)
+            awaited = None if (current := _after_readers(gpu)).query() else current
+        if stays_on_device and awaited is None and tensor is original and tensor.is_floating_point() and not is_empty:
             arrays.append(_view_at(tensor.data_ptr(), tensor.shape, tensor.dtype, gpu))
         else:
-            arrays.append(jax.dlpack.from_dlpack(_Exported(tensor)))
+            arrays.append(jax.dlpack.from_dlpack(_Exported(tensor, awaited)))
     return arrays
 
 
@@ -119,3 +123,9 @@ def _after_readers(gpu: int) -> torch.cuda.Stream:
 @functools.cache
 def _stream_at(address: int, gpu: int) -> torch.cuda.Stream:
     return torch.cuda.ExternalStream(address, gpu) if address else torch.cuda.default_stream(gpu)
+
+
+@functools.cache
+def _event_of(stream: torch.cuda.Stream) -> torch.cuda.Event:
+    """A wait is for the latest record at that time, so one event serves again and again."""
+    return torch.cuda.Event()
