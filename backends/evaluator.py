@@ -12,7 +12,23 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, assert_never
 
-from ..ir.expr import Apply, Combiner, Const, Dot, Expr, Index, Read, Reduce, Ref, TileEnd, constant, free_in, side
+from ..ir.expr import (
+    Apply,
+    Combiner,
+    Const,
+    Dot,
+    Expr,
+    Index,
+    Ranked,
+    Read,
+    Reduce,
+    Ref,
+    Scan,
+    TileEnd,
+    constant,
+    free_in,
+    side,
+)
 from ..ir.types import DType
 from ..ir.walk import postorder
 
@@ -41,7 +57,7 @@ class Evaluator(abc.ABC):
     def __init__(self, windows: Mapping[Index, Window], refs: Mapping[Ref, Tile]) -> None:
         self.windows = windows
         self.refs = refs
-        self._combined: dict[tuple[Combiner, tuple[Index, ...], tuple[Expr, ...]], list[Tile]] = {}
+        self._combined: dict[Expr, list[Tile]] = {}
 
     def evaluate(self, exprs: Sequence[Expr]) -> list[Tile]:
         order = list(postorder(exprs))
@@ -72,10 +88,15 @@ class Evaluator(abc.ABC):
             case Apply():
                 return self.apply(node.op, args, self.dims(node.free))
             case Reduce():
-                key = (node.combiner, node.over, node.args)
-                if key not in self._combined:
+                if (key := Reduce(node.combiner, node.over, node.args, 0)) not in self._combined:
                     self._combined[key] = self.reduction(node, args)
                 return self._combined[key][node.part]
+            case Scan():
+                if node.parts[0] not in self._combined:
+                    self._combined[node.parts[0]] = self.prefixes(node, args[:-1])
+                return self._combined[node.parts[0]][node.part]
+            case Ranked():
+                return self.ranked(node, *args)
             case Dot():
                 zero = constant(0, node.dtype)
                 left, right = (self.covering(arg, node.over, zero) for arg in args)
@@ -132,6 +153,29 @@ class Evaluator(abc.ABC):
             axes = tuple(place for place, index in enumerate(dims) if index in node.over)
             arrays = self.reduce(node.combiner, arrays, axes)
         return [Tile(kept, array) for array in arrays]
+
+    def prefixes(self, node: Scan, elements: list[Tile]) -> list[Tile]:
+        """Likewise of a scan."""
+        dims, pairs = self.dims(node.free), zip(elements, node.combiner.identity, strict=True)
+        arrays = [self.spread(self.covering(each, (node.along,), identity), dims) for each, identity in pairs]
+        if node.along in dims and 0 not in self.shape(dims):
+            arrays = self.scan(node, arrays, dims)
+        return [Tile(dims, array) for array in arrays]
+
+    def scan(self, node: Scan, arrays: Sequence[Array], dims: tuple[Index, ...]) -> list[Array]:
+        raise NotImplementedError
+
+    def ranked(self, node: Ranked, keys: Tile, rank: Tile) -> Tile:
+        """Only a graph has it."""
+        raise NotImplementedError
+
+    def picked(self, node: Ranked, keys: Tile, rank: Tile, in_order: Callable[[Array], Array], xp: Any) -> Tile:
+        """`ranked`, given what sorts the positions along an array's last dimension. `xp` is NumPy, or like it."""
+        dims = self.dims(node.free)
+        rows = tuple(index for index in keys.dims if index not in node.over)
+        order = in_order(self.spread(keys, (*rows, *self.dims(node.over))).reshape(self.shape((*rows, *node.over))))
+        places = (self.align(Tile((index,), xp.arange(*self.shape([index]))), dims) for index in rows)
+        return Tile(dims, xp.broadcast_to(order[(*places, self.align(rank, dims))], self.shape(dims)))
 
     def covering(self, tile: Tile, over: tuple[Index, ...], identity: Const) -> Tile:
         """The tile with a dimension for every reduced index, and the identity wherever a position does not count."""

@@ -82,7 +82,7 @@ def load(path: str | os.PathLike[str], entry: str | None = None) -> Loaded:
     if "\n" in name:
         raise Error("this looks like a program, not a path", repair="parse(text) reads a program from a string")
     if name.isidentifier() and not os.path.isfile(on_disk(name)):
-        return _parse_source(_example(name), entry)
+        return _parse_source(_example(name), entry, folder=None)
     try:
         source = dsl.read_source(name)
     except Error as error:
@@ -91,14 +91,14 @@ def load(path: str | os.PathLike[str], entry: str | None = None) -> Loaded:
             hint = f"for the bundled example, write just '{example}'"
             error.repair = f"{error.repair} Or, {hint}" if error.repair else hint
         raise
-    return _parse_source(source, entry)
+    return _parse_source(source, entry, os.path.dirname(name))
 
 
 def parse(text: str, entry: str | None = None) -> Loaded:
     """Reads a program, in the language or in the IR's text form, from a string. `entry` is as for `load`."""
     if not isinstance(text, str):
         raise Error(f"parse takes a string, not {type(text).__name__}", repair="load(path) reads a file")
-    return _parse_source(dsl.make_source("<string>", text), entry)
+    return _parse_source(dsl.make_source("<string>", text), entry, folder="")
 
 
 def require_loaded(program: object) -> None:
@@ -123,11 +123,11 @@ def _example(name: str) -> Source:
     return dsl.make_source(known[name].name, known[name].read_text(encoding="utf-8"))
 
 
-def _parse_source(source: Source, entry: str | None) -> Loaded:
+def _parse_source(source: Source, entry: str | None, folder: str | None) -> Loaded:
     if not isinstance(entry, str | None):
         raise Error(f"entry must be the name of a function, not {entry!r}")
     if not _is_ir(source):
-        return dsl.parse(source, entry, kind=WrittenProgram)
+        return dsl.parse(source, entry, WrittenProgram, folder)
     from ..ir.text.parser import parse_program  # only saved IR needs it
 
     program = parse_program(source)

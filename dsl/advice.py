@@ -10,7 +10,7 @@ Entry = TypeVar("Entry")
 
 BY_NAME = "operands line up by axis name, so leave it out"
 NO_NEW_AXIS = f"{BY_NAME}; to pair each element with every other, give one side rename(x, axis, twin)"
-NO_MODULES = "there are no modules: exp, sqrt, softmax and the rest are always in scope"
+NO_MODULES = "there are no Python modules: exp, sqrt, softmax and the rest are always in scope"
 FOR_LOOP = "write 'for i in axis:', after declaring an axis such as 'axis step = 10'; Gather(x, i, over=axis) is x[i]"
 
 
@@ -54,13 +54,9 @@ RECIPES = table(
     ("count_nonzero", Recipe("sum(x != 0, over=axis)")),
     ("dot matmul einsum mm bmm tensordot inner", Recipe("MM(x, y, over=axis)", "with the axis to sum along")),
     ("outer", Recipe("x * y", "whose result has the axes of both")),
-    (
-        "cumsum",
-        Recipe(
-            "rename(sum(where(index(axis) <= index(twin), x, 0), over=axis), twin, axis)",
-            "where twin is declared with the size of axis",
-        ),
-    ),
+    ("cumprod", Recipe("Scan(mul, x, over=axis)")),
+    ("cummax", Recipe("Scan(max, x, over=axis)")),
+    ("cummin", Recipe("Scan(min, x, over=axis)")),
     # Elements
     ("maximum", Recipe("max(x, y)")),
     ("minimum", Recipe("min(x, y)")),
@@ -140,7 +136,10 @@ _NAMES = {name: str(recipe) for name, recipe in RECIPES.items()} | table(
     ("array asarray tensor load loadtxt", "arrays come in as parameters of the entry"),
     ("ndarray Array Tensor", "write the type of the elements and the axes, as in f32[rows, cols]"),
     ("range enumerate", FOR_LOOP),
-    ("sort sorted argsort median topk unique", "there is no sorting; Reduce(argmax, x, over=axis) finds the largest"),
+    (
+        "sort sorted argsort median topk top_k unique",
+        "values, positions = TopK(x, over=axis, into=axis) sorts, downwards",
+    ),
     ("nonzero argwhere", "shapes are fixed, so keep the mask, and write where(mask, x, 0)"),
     ("print", "a program only computes: return the value to see it"),
     ("true", "write True"),

@@ -23,7 +23,7 @@ class Region:
 
     steps: list[list[Definition] | Step] = field(default_factory=list)
     producers: dict[str, list[Definition]] = field(default_factory=dict)  # the nest of each pattern's tensor
-    finished: set[Tensor] = field(default_factory=set)  # what scatters and loops have made, and no result has claimed
+    finished: set[Tensor] = field(default_factory=set)  # made by a loop or by a nest alone, and claimed by no result
 
     def close(self) -> tuple[Step, ...]:
         return tuple(Nest(step[0].tensor.name, tuple(step)) if isinstance(step, list) else step for step in self.steps)
@@ -63,11 +63,11 @@ class GraphBuilder:
         self.region.steps.append(definitions)
         return stored
 
-    def scatter(self, name: str, start: Operand, scatter: Scatter, span: Span) -> Expr:
-        """Adds a nest that scatters into a copy of `start`, and gives the element that reads its result."""
+    def alone(self, name: str, result: Operand, span: Span, scatter: Scatter | None = None) -> Expr:
+        """Adds a nest that no other definition may join, and gives the element that reads its result."""
         self.budget.count_pattern(span)
-        tensor = self.tensor(name, start.dtype, start.axes)
-        definition = Definition(tensor, indices_of(tensor.axes), start.element, span)
+        tensor = self.tensor(name, result.dtype, result.axes)
+        definition = Definition(tensor, indices_of(tensor.axes), result.element, span)
         self.region.steps.append(Nest(tensor.name, (definition,), scatter))
         self.region.finished.add(tensor)
         return read(tensor).element
@@ -76,7 +76,7 @@ class GraphBuilder:
         """Defines `tensor` as `value`, converted: in the nest that produces the value if there is one, else a copy."""
         source = _whole_tensor(value)
         if source in self.region.finished and (source.dtype, source.axes) == (tensor.dtype, tensor.axes):
-            # Nothing may join a scatter's nest or a loop, but its tensor already holds the right bytes.
+            # Nothing may join that nest or loop, but its tensor already holds the right bytes.
             self.region.finished.remove(source)
             self.region.steps.append(View(tensor, source, span))
             return
@@ -115,8 +115,8 @@ class GraphBuilder:
         return tuple(sorted(axes, key=lambda axis: self._declaration_order[axis.name]))
 
     @contextlib.contextmanager
-    def inner_region(self) -> Iterator[Region]:
-        outer, self.region = self.region, Region()
+    def inner_region(self, begun: Region | None = None) -> Iterator[Region]:
+        outer, self.region = self.region, begun or Region()
         try:
             yield self.region
         finally:

@@ -1,7 +1,7 @@
 """Refuses exponential inlining before doing any of it.
 
-The language has no `if`, so every call that a function spells out does happen. Counting those along the call graph
-gives a lower bound at once. Calls through lambdas and parameters are left to the evaluator, which counts as it goes.
+Every call that a function spells out before any `if` does happen. Counting those along the call graph gives a lower
+bound at once. The rest, and calls through lambdas and parameters, are left to the evaluator, which counts as it goes.
 """
 
 from __future__ import annotations
@@ -48,4 +48,6 @@ def _evaluated(body: Sequence[syntax.Statement]) -> Iterator[syntax.Expression]:
                 yield from _evaluated(statement.body)
             case syntax.Return():
                 yield statement.value
+                return
+            case syntax.If():
                 return

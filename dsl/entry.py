@@ -11,43 +11,42 @@ from ..ir.expr import Expr, Index, indices_of
 from ..ir.graph import Definition, Nest
 from ..ir.program import Program
 from ..ir.types import Axis, DType, Names, Tensor
-from ..ir.walk import Substitution, postorder
+from ..ir.walk import Substitution, postorder, reads_in, scans_in
 from .builder import GraphBuilder
 from .builtins.scatter import as_reduction
 from .calls import Argument
 from .evaluator import Evaluator
+from .linking import File
 from .promotion import element_as
 from .signature import Parameter
 from .tasks import run
 from .text import syntax
-from .toplevel import TopLevel, prelude_scope
+from .toplevel import evaluate_files, prelude_scope
 from .values import Constant, Number, Scope, axes_of, describe, dtype_of, format_axes, format_type, read
 
 _STEPS_PER_NODE = 10  # substituting into an expression node takes about as long as this many steps of the evaluator
 
 
 def elaborate_entry(
-    declarations: Sequence[syntax.Declaration],
+    file: File,
     entry: syntax.Function,
     parameters: Sequence[Parameter],
     results: Sequence[Parameter],
     sizes: Mapping[str, int],
     constants: Mapping[str, Constant],
 ) -> Program:
-    axis_names = [declaration.name for declaration in declarations if isinstance(declaration, syntax.AxisDeclaration)]
-    graph = GraphBuilder(axis_names)
+    graph = GraphBuilder(file.axis_names().values())
     evaluator = Evaluator(graph, prelude_scope())
-    file = TopLevel(evaluator, sizes, constants)
-    run(file.evaluate(declarations))
+    outer, axes = run(evaluate_files(evaluator, file, sizes, constants))
 
     def tensor(declared: Parameter) -> Tensor:
-        return Tensor(declared.name, declared.dtype, tuple(file.axes[name] for name in declared.axes))
+        return Tensor(declared.name, declared.dtype, tuple(axes[name] for name in declared.axes))
 
     inputs, outputs = tuple(map(tensor, parameters)), tuple(map(tensor, results))
     graph.names = Names(tuple(tensor.name for tensor in (*inputs, *outputs)))
-    scope = Scope(file.scope)
+    scope = Scope(outer)
     reason = ("a sample input cannot use a parameter", "build it from constants, size, index and uniform")
-    sample_scope = Scope(file.scope, absent={tensor.name: reason for tensor in inputs})
+    sample_scope = Scope(outer, absent={tensor.name: reason for tensor in inputs})
     samples = []
     for parameter, input_ in zip(entry.parameters, inputs, strict=True):
         scope.bind(parameter.name, read(input_))
@@ -57,8 +56,7 @@ def elaborate_entry(
     returned = run(evaluator.enter(entry, scope))
     for output, result in zip(outputs, _split_results(entry, returned, len(outputs)), strict=True):
         graph.store(output, _checked_result(result, output), result.span)
-    axes = tuple(file.axes[name] for name in axis_names)
-    program = Program(entry.name, axes, inputs, outputs, (), tuple(samples), span=entry.span)
+    program = Program(entry.name, tuple(axes.values()), inputs, outputs, (), tuple(samples), span=entry.span)
     return program.with_body(graph.region.close(), graph.remarks)
 
 
@@ -67,8 +65,8 @@ def _split_results(entry: syntax.Function, returned: Argument, count: int) -> li
     if len(parts) != count:
         message = f"'{entry.name}' declares {count} result{'s' * (count != 1)}, but returns {describe(returned.value)}"
         raise Error(message, returned.span, "declare one type for each result, as in -> (f32[rows], i32)")
-    written = next(statement.value for statement in entry.body if isinstance(statement, syntax.Return))
-    if isinstance(written, syntax.Tuple):
+    written = syntax.returns_in(entry.body)[0].value
+    if isinstance(written, syntax.Tuple) and len(written.items) == count:
         return [dataclasses.replace(part, span=item.span) for part, item in zip(parts, written.items, strict=True)]
     return parts
 
@@ -115,12 +113,18 @@ def _sample(evaluator: Evaluator, tensor: Tensor, node: syntax.Expression, scope
     _refuse_float_for_integer(value, tensor, "parameter", span)
 
     inlined = _Metered(lambda body: graph.budget.count_steps(_STEPS_PER_NODE * len(list(postorder([body]))), span))
+    bodies, scanned = list[Expr](), set[Tensor]()
     for step in region.close():
         if not isinstance(step, Nest):
             raise Error("a sample input cannot hold a loop", span, "pass this input as an array")
         for part in step.definitions:
             inlined[part.tensor] = part.indices, as_reduction(part, step.scatter) if step.scatter else part.body
-    body = Substitution(inlined)(element_as(value, tensor.dtype, span), {})
+            scanned.update([part.tensor] if scans_in([part.body]) or scanned.intersection(step.reads) else [])
+        bodies += step.expressions
+    element = element_as(value, tensor.dtype, span)
+    if any(each.tensor in scanned and each.args != each.free for each in reads_in([element, *bodies])):
+        raise Error("a sample input cannot gather from a Scan, or reshape one", span, "pass this input as an array")
+    body = Substitution(inlined)(element, {})
     return Definition(tensor, indices_of(tensor.axes), body, span)
 
 

@@ -12,6 +12,7 @@ from typing import assert_never
 
 from ..ir.errors import Error, Span
 from ..ir.types import Axis, DType
+from .branches import run_branches
 from .builder import GraphBuilder
 from .builtins.scalars import OPERATIONS
 from .calls import Argument, Call, hidden_axis, match_arguments, refuse_numbered_axis
@@ -22,7 +23,8 @@ from .text import syntax
 from .text.syntax import Expression, Name
 from .values import Builtin, Closure, Deferred, Scope, Value, describe
 
-_AXIS_PARAMETERS = ("over", "a", "b", "parts")  # only to say "unknown axis" rather than "unknown name"
+PRELUDE = "prelude.hr"
+_AXIS_PARAMETERS = ("over", "into", "a", "b", "parts")  # only to say "unknown axis" rather than "unknown name"
 
 
 class Evaluator:
@@ -44,7 +46,7 @@ class Evaluator:
         self, body: Sequence[syntax.Statement], scope: Scope, target: Expression | None = None
     ) -> Task[Argument | None]:
         """Runs statements up to a `return`, and gives what it returns. The caller will assign that to `target`."""
-        for statement in body:
+        for place, statement in enumerate(body):
             match statement:
                 case syntax.Assign():
                     value = yield self.evaluate(statement.value, scope, statement.targets[0])
@@ -56,6 +58,10 @@ class Evaluator:
                     scope.bind(Name(statement.name, statement.span), (yield self.evaluate(statement, scope)))
                 case syntax.For() | syntax.While():
                     yield run_loop(self, statement, scope)
+                case syntax.If():
+                    returned: Argument | None = yield run_branches(self, statement, body[place + 1 :], scope)
+                    if syntax.returns_in([statement]):
+                        return returned
                 case _:
                     assert_never(statement)
         return None
@@ -208,9 +214,10 @@ class Evaluator:
 
 
 def _at_users_call(error: Error, function: Closure | Builtin, node: syntax.Call, scope: Scope) -> Error:
-    """Moves an error that arose in the prelude to the call that the user wrote."""
+    """Moves an error that arose in the prelude, or in an imported file, to the call that the user wrote."""
     if scope.site is None and (error.span is None or error.span.source is not node.span.source):
-        error.span, error.message = node.span, f"in '{function.name}': {error.message}"
+        place = f" at {error.span}" if error.span and error.span.source.name != PRELUDE else ""
+        error.span, error.message = node.span, f"in '{function.name}'{place}: {error.message}"
         error.args = (error.message,)
     return error
 

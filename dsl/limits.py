@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from ..ir.errors import Error, Span
 
 MAX_SOURCE_BYTES = 2**20
+MAX_FILES = 100
 MAX_NESTING = 100
 MAX_PATTERNS = 100_000
 MAX_CALLS = 100_000

@@ -77,7 +77,7 @@ class _LoopBuilder:
         assigned = syntax.names_bound(statement)
         self._graph.budget.count_steps(len(assigned) + 1, self._span)
         for name in {name.text: name for name in assigned}.values():
-            if (initial := self._value_before(name)) is None:
+            if (initial := value_before(name, scope)) is None:
                 self._locals[name.text] = None
             else:
                 self._variables.append(_Variable(name, Argument(initial, name.span)))
@@ -86,13 +86,6 @@ class _LoopBuilder:
         # From here on, lists run in step with these two: one entry for each carried tensor.
         self._names = [variable.name for variable in self._variables for _ in variable.initial.parts()]
         self._initial = [number for variable in self._variables for number in _numbers(variable, variable.initial)]
-
-    def _value_before(self, name: syntax.Name) -> Value | None:
-        """The function's own variables are carried, and the file's constants. Other outer names are only hidden."""
-        binding = self._scope.find(name.text)
-        if binding is None or binding.span is None or isinstance(binding.value, Deferred):
-            return None
-        return binding.value if name.text in self._scope.bindings or constant_in(binding.value) is not None else None
 
     def build(self) -> Task[None]:
         graph, statement = self._graph, self._statement
@@ -103,7 +96,7 @@ class _LoopBuilder:
         control = self._control()
         self._remark_on_narrow(forms)
 
-        entering = [_conformed(value, tensor, self._span) for value, tensor in zip(self._initial, tensors, strict=True)]
+        entering = [conformed(value, tensor, self._span) for value, tensor in zip(self._initial, tensors, strict=True)]
         initial: list[Tensor] = yield self._boundary(entering, tensors, control, "start")
         with graph.inner_region() as body:
             results: list[Number] = yield self._trip([read(tensor) for tensor in tensors], control)
@@ -231,9 +224,17 @@ class _LoopBuilder:
         elif not tensor.dtype.is_float and join([tensor.dtype, dtype_of(result)]) is not tensor.dtype:
             repair = "a carried value keeps its type; cast it here, or before the loop"
         else:
-            return _conformed(result, tensor, name.span)
+            return conformed(result, tensor, name.span)
         before, after = format_type(tensor.dtype, tensor.axes), format_type(dtype_of(result), axes_of(result))
         raise Error(f"'{name.text}' enters the loop as {before}, but the body makes it {after}", name.span, repair)
+
+
+def value_before(name: syntax.Name, scope: Scope) -> Value | None:
+    """The function's own variables are carried, and the file's constants. Other outer names are only hidden."""
+    binding = scope.find(name.text)
+    if binding is None or binding.span is None or isinstance(binding.value, Deferred):
+        return None
+    return binding.value if name.text in scope.bindings or constant_in(binding.value) is not None else None
 
 
 def _numbers(variable: _Variable, given: Argument) -> list[Number]:
@@ -259,7 +260,7 @@ def _holds(dtype: DType, start: Number) -> bool:
     )
 
 
-def _conformed(value: Number, tensor: Tensor, span: Span) -> Operand:
+def conformed(value: Number, tensor: Tensor, span: Span) -> Operand:
     """`value` with the type of `tensor`, and repeated along any of its axes that it lacks."""
     axes = axes_of(value) if len(axes_of(value)) == len(tensor.axes) else tensor.axes
     return Operand(tensor.dtype, axes, element_as(value, tensor.dtype, span))

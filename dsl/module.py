@@ -20,10 +20,9 @@ from .callgraph import check_call_count
 from .calls import SizeError
 from .constants import checked
 from .entry import elaborate_entry
+from .linking import File, link
 from .signature import Parameter, dtype_named, find_entry, parameters_of, refuse_constants_as_axes, results_of
 from .text import syntax
-from .text.parser import parse_declarations
-from .toplevel import check_distinct
 from .values import Constant
 
 _NONE: Mapping[str, object] = MappingProxyType({})
@@ -37,7 +36,7 @@ class Module:
     axis_spans: Mapping[str, Span] = field(repr=False)
     parameters: tuple[Parameter, ...] = field(repr=False)
     results: tuple[Parameter, ...] = field(repr=False)
-    declarations: tuple[syntax.Declaration, ...] = field(repr=False)
+    file: File = field(repr=False)
     entry: syntax.Function = field(repr=False)
 
     def elaborate(
@@ -66,16 +65,15 @@ class Module:
             return [dataclasses.replace(each, dtype=dtypes.get(each.name, each.dtype)) for each in declared]
 
         parameters, results = retyped(self.parameters), retyped(self.results)
-        return elaborate_entry(self.declarations, self.entry, parameters, results, given_sizes, given_constants)
+        return elaborate_entry(self.file, self.entry, parameters, results, given_sizes, given_constants)
 
     @functools.cached_property
     def _with_defaults(self) -> Program:
-        return elaborate_entry(self.declarations, self.entry, self.parameters, self.results, {}, {})
+        return elaborate_entry(self.file, self.entry, self.parameters, self.results, {}, {})
 
     @functools.cached_property
     def _constant_spans(self) -> dict[str, Span]:
-        assignments = (declaration for declaration in self.declarations if isinstance(declaration, syntax.Assign))
-        return {name.text: name.span for assignment in assignments for name in syntax.names_bound(assignment)}
+        return {name: each.declaration.span for name, each in self.file.of_kind(syntax.Assign).items()}
 
     def _given(
         self, kind: str, given: Mapping[str, object], known: Mapping[str, Span]
@@ -97,16 +95,18 @@ class Module:
         return did_you_mean(name, known) or f"the file has {', '.join(known) or 'none'}"
 
 
-def parse(source: Source, entry: str | None = None, kind: type[Module] = Module) -> Module:
-    """Parses and checks a file. The entry is the last `def` with a result annotation, unless one is named."""
-    declarations = parse_declarations(source)
-    check_distinct(declarations)
-    axes = {each.name: each.span for each in declarations if isinstance(each, syntax.AxisDeclaration)}
-    function = find_entry(declarations, entry, source)
-    refuse_constants_as_axes(function, declarations)
-    parameters, results = parameters_of(function, axes), results_of(function, axes)
-    check_call_count(declarations, function)
-    module = kind(function.name, source, function.span, axes, parameters, results, declarations, function)
+def parse(source: Source, entry: str | None = None, kind: type[Module] = Module, folder: str | None = None) -> Module:
+    """Parses and checks a file, and those in `folder` that it imports from.
+
+    The entry is the last `def` with a result annotation, unless one is named.
+    """
+    file = link(source, folder)
+    function, visible = find_entry(file.declarations, entry, source), file.of_kind(syntax.AxisDeclaration)
+    refuse_constants_as_axes(function, file.declarations)
+    parameters, results = parameters_of(function, visible), results_of(function, visible)
+    check_call_count(file.declarations, function)
+    axes = {name: declaration.span for declaration, name in file.axis_names().items()}
+    module = kind(function.name, source, function.span, axes, parameters, results, file, function)
     with contextlib.suppress(SizeError):  # the sizes that the program is run with may be fine
         module.elaborate()
     return module

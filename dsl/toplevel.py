@@ -9,54 +9,68 @@ from importlib import resources
 
 from ..ir.errors import Error, Span
 from ..ir.types import LARGEST_SIZE, Axis, DType
+from .builtins.ordered import ORDERED
 from .builtins.patterns import PATTERNS
 from .builtins.reductions import REDUCTIONS
 from .builtins.scalars import SCALAR_FUNCTIONS
 from .builtins.scatter import SCATTERS
 from .builtins.views import VIEWS
 from .calls import Argument, SizeError
-from .evaluator import Evaluator, axis_as_size
+from .evaluator import PRELUDE, Evaluator, axis_as_size
+from .linking import File
 from .tasks import Task
 from .text import syntax
 from .text.parser import parse_declarations
 from .text.source import make_source
 from .values import Binding, Closure, Constant, Deferred, Operand, Scope, Value, constant_in, describe
 
-_KINDS = {syntax.AxisDeclaration: "an axis", syntax.Assign: "a constant", syntax.Function: "a function"}
-
 
 @functools.cache
 def prelude_scope() -> Scope:
     builtins: dict[str, Value] = {"inf": math.inf, "nan": math.nan, "pi": math.pi}
     builtins |= {dtype.value: dtype for dtype in DType}
-    builtins |= {function.name: function for function in (*SCALAR_FUNCTIONS, *PATTERNS, *REDUCTIONS, *SCATTERS, *VIEWS)}
+    builtins |= {
+        function.name: function for function in (*SCALAR_FUNCTIONS, *PATTERNS, *REDUCTIONS, *ORDERED, *SCATTERS, *VIEWS)
+    }
     scope = Scope(Scope(None, {name: Binding(value, None) for name, value in builtins.items()}))
-    text = resources.files(__package__).joinpath("prelude.hr").read_text(encoding="utf-8")
-    for function in parse_declarations(make_source("prelude.hr", text)):
+    text = resources.files(__package__).joinpath(PRELUDE).read_text(encoding="utf-8")
+    for function in parse_declarations(make_source(PRELUDE, text)):
         assert isinstance(function, syntax.Function), "the prelude holds only functions"
         scope.bindings[function.name] = Binding(Closure(function, scope), function.span)
     return scope
 
 
-def check_distinct(declarations: Sequence[syntax.Declaration]) -> None:
-    """A constant or a function may be bound again, but an axis is declared once, and a name is of one kind."""
-    first: dict[str, tuple[str, Span]] = {}
-    for declaration in declarations:
-        kind = _KINDS[type(declaration)]
-        for name in syntax.names_bound(declaration):
-            if name.text in first and (first[name.text][0] != kind or isinstance(declaration, syntax.AxisDeclaration)):
-                earlier, place = first[name.text]
-                raise Error(f"'{name.text}' is already {earlier}, declared at {place}", name.span, "rename one of them")
-            first.setdefault(name.text, (kind, name.span))
+def evaluate_files(
+    evaluator: Evaluator, main: File, sizes: Mapping[str, int], constants: Mapping[str, Constant]
+) -> Task[tuple[Scope, dict[str, Axis]]]:
+    """The scope of the main file, and the axes of all. An imported constant is overridden in its own file."""
+    scopes, axes, names = dict[File, Scope](), dict[str, Axis](), main.axis_names()
+    for file in main.files:
+        given = {
+            each.name: constants[name] for name, each in main.origins.items() if name in constants and each.file is file
+        }
+        top = _TopLevel(evaluator, names, sizes, given)
+        imported = ((name, each) for name, each in file.origins.items() if each.file is not file)
+        top.scope.bindings |= {name: scopes[each.file].bindings[each.name] for name, each in imported}
+        yield top.evaluate(file.declarations)
+        scopes[file] = top.scope
+        axes |= top.axes
+    return scopes[main], {name: axes[name] for name in names.values()}
 
 
-class TopLevel:
+class _TopLevel:
     """Evaluates a file's lines in order, and a later one early if an earlier one needs its value."""
 
-    def __init__(self, evaluator: Evaluator, sizes: Mapping[str, int], constants: Mapping[str, Constant]) -> None:
+    def __init__(
+        self,
+        evaluator: Evaluator,
+        axis_names: Mapping[syntax.AxisDeclaration, str],
+        sizes: Mapping[str, int],
+        constants: Mapping[str, Constant],
+    ) -> None:
         self.scope = Scope(prelude_scope())
         self.axes: dict[str, Axis] = {}
-        self._evaluator, self._sizes, self._constants = evaluator, sizes, constants
+        self._evaluator, self._axis_names, self._sizes, self._constants = evaluator, axis_names, sizes, constants
         self._axis_order: dict[str, int] = {}
         self._started: set[syntax.Declaration] = set()
 
@@ -98,10 +112,10 @@ class TopLevel:
                 self.scope.bind(name, float(given) if isinstance(own, float) else given)
 
     def _declare(self, declaration: syntax.AxisDeclaration) -> Task[None]:
-        name = declaration.name
+        name = self._axis_names[declaration]
         size = self._sizes[name] if name in self._sizes else (yield self._default_size(declaration))
         self.axes[name] = Axis(name, size)
-        self.scope.bindings[name] = Binding(self.axes[name], declaration.span)
+        self.scope.bindings[declaration.name] = Binding(self.axes[name], declaration.span)
 
     def _default_size(self, declaration: syntax.AxisDeclaration) -> Task[int]:
         name, node = declaration.name, declaration.size

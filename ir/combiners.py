@@ -9,7 +9,7 @@ the merge of two means divides by their count.
 
 from __future__ import annotations
 
-from .expr import BUILTIN_COMBINERS, Apply, Combiner, Const, Expr, Reduce, apply, side
+from .expr import BUILTIN_COMBINERS, Apply, Combiner, Const, Expr, Reduce, Scan, apply, side
 from .types import DType
 
 _EMPTY, _FULL = Const(0), Const(1)
@@ -17,14 +17,23 @@ _EMPTY, _FULL = Const(0), Const(1)
 
 def guarded(reduction: Reduce) -> Reduce:
     """The same reduction, with one more part that tells whether a tuple holds any element."""
-    combiner = reduction.combiner
+    wider = _with_flag(reduction.combiner)
+    return Reduce(wider, reduction.over, (*reduction.args, _FULL), reduction.part) if wider else reduction
+
+
+def guarded_scan(scan: Scan) -> Scan:
+    """Likewise. In a graph a scan stays bare, since it has neither padding nor a start there."""
+    wider = _with_flag(scan.combiner)
+    return Scan(wider, (*scan.elements, _FULL, scan.along), scan.part, scan.is_backward) if wider else scan
+
+
+def _with_flag(combiner: Combiner) -> Combiner | None:
     if combiner.is_predefined or _is_plain(combiner) or _is_guarded(combiner):
-        return reduction
+        return None
     count = len(combiner.identity)
     merged = (_unless_empty(combiner, part, value, flag=count) for part, value in enumerate(combiner.merged))
     holds_any = apply("or", side(0, count, DType.I32), side(1, count, DType.I32))
-    wider = Combiner(combiner.name, (*combiner.identity, _EMPTY), (*merged, holds_any))
-    return Reduce(wider, reduction.over, (*reduction.args, _FULL), reduction.part)
+    return Combiner(combiner.name, (*combiner.identity, _EMPTY), (*merged, holds_any))
 
 
 def _unless_empty(combiner: Combiner, part: int, merged: Expr, flag: int) -> Expr:

@@ -14,7 +14,7 @@ import math
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
 
@@ -126,7 +126,7 @@ class Apply(_Node):
 
 @dataclass(frozen=True)
 class Combiner:
-    """An associative, commutative way to merge two tuples. `merged` is written in `side(0, …)` and `side(1, …)`."""
+    """An associative way to merge two tuples, written in `side(0, …)` and `side(1, …)`. A `Reduce`'s also commutes."""
 
     name: str
     identity: tuple[Const, ...]
@@ -189,7 +189,58 @@ class Dot(_Node):
         return bool(ours - theirs and theirs - ours)
 
 
-Expr: TypeAlias = Const | Index | Ref | TileEnd | Read | Apply | Reduce | Dot
+@dataclass(frozen=True, eq=False, repr=False)
+class Scan(_Node):
+    """One part of the tuple that `combiner` makes of all the elements so far, in order, and this one.
+
+    Its `args` are the parts of an element, and then the index that it runs along. It keeps that index, so nothing but
+    another index can take its place.
+    """
+
+    combiner: Combiner
+    args: tuple[Expr, ...]
+    part: int
+    is_backward: bool
+
+    def __post_init__(self) -> None:
+        wanted = [identity.dtype for identity in self.combiner.identity]
+        if [arg.dtype for arg in self.elements] != wanted or not 0 <= self.part < len(wanted):
+            raise TypeError(f"'{self.combiner.name}' scans ({', '.join(map(str, wanted))})")
+        if not isinstance(self.args[-1], Index):
+            raise TypeError("a scan runs along an index")
+        self._derive(wanted[self.part], free_in(sorted(self.args, key=lambda arg: -len(arg.free))))
+
+    @property
+    def elements(self) -> tuple[Expr, ...]:
+        return self.args[:-1]
+
+    @property
+    def along(self) -> Index:
+        return cast(Index, self.args[-1])
+
+    @property
+    def parts(self) -> list[Scan]:
+        return [Scan(self.combiner, self.args, part, self.is_backward) for part in range(len(self.elements))]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Ranked(_Node):
+    """The position, along the one index that it binds, of the key that has a given rank. Its `args` are those two.
+
+    Rank 0 is the greatest. A NaN comes before every number, and of equal keys the lowest position comes first.
+    """
+
+    over: tuple[Index, ...]
+    args: tuple[Expr, ...]
+
+    def __post_init__(self) -> None:
+        dtypes = [arg.dtype for arg in self.args]
+        if len(self.over) != 1 or dtypes not in ([DType.F32, DType.I32], [DType.I32, DType.I32]):
+            raise TypeError("'ranked' takes a number and an i32, over one index")
+        self._derive(DType.I32, (index for index in free_in(self.args) if index not in self.over))
+
+
+Expr: TypeAlias = Const | Index | Ref | TileEnd | Read | Apply | Reduce | Dot | Scan | Ranked
 Reduction: TypeAlias = Reduce | Dot
 
 BUILTIN_COMBINERS = ("add", "mul", "max", "min")
@@ -250,6 +301,25 @@ def builtin_combiner(op: str, dtype: DType) -> Combiner:
 def reduce(op: str, over: tuple[Index, ...], arg: Expr) -> Reduce:
     """A `Reduce` by one of the built-in combiners."""
     return Reduce(builtin_combiner(op, arg.dtype), over, (arg,), 0)
+
+
+def scan(op: str, along: Index, arg: Expr, is_backward: bool = False) -> Scan:
+    """A `Scan` by one of the built-in combiners."""
+    return Scan(builtin_combiner(op, arg.dtype), (arg, along), 0, is_backward)
+
+
+def affine_combiner() -> Combiner:
+    """Composes the maps h -> a * h + b, so that the second part of its scan is the recurrence h = a * h + b."""
+    first_a, first_b, a, b = (side(which, part, DType.F32) for which in (0, 1) for part in (0, 1))
+    merged = apply("mul", first_a, a), apply("add", apply("mul", a, first_b), b)
+    return Combiner("recurrence", (Const(1.0), Const(0.0)), merged)
+
+
+def recurrence(gate: Expr, addend: Expr, along: Index, is_backward: bool = False) -> Scan:
+    """h = gate * h + addend, from h = 0."""
+    if gate is Const(1.0):
+        return scan("add", along, addend, is_backward)
+    return Scan(affine_combiner(), (gate, addend, along), 1, is_backward)
 
 
 def combiner_of(reduction: Reduction) -> Combiner:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from .errors import Span
-from .expr import Dot, Expr, Index, Read, Reduce, positions_in
+from .expr import Dot, Expr, Index, Ranked, Read, Reduce, Scan, positions_in
 from .packing import packed_indices
 from .types import Tensor
 from .walk import postorder, reads_in
@@ -29,7 +29,8 @@ class Definition:
 
     @property
     def reduces(self) -> bool:
-        return any(isinstance(node, Reduce | Dot) for node in postorder([self.body]))
+        """Whether an element takes in many of its operands', as a scan's does too."""
+        return any(isinstance(node, Reduce | Dot | Scan | Ranked) for node in postorder([self.body]))
 
 
 SCATTER_OPS = ("add", "mul", "max", "min", "replace")
@@ -60,6 +61,7 @@ class Nest:
     """Definitions that one kernel computes, producers first. The front end makes one nest for each pattern.
 
     A nest with a `scatter` stores only its last definition, which gives that tensor's contents before the scatter.
+    One that `ranks` has no other definition.
     """
 
     name: str
@@ -77,6 +79,10 @@ class Nest:
             self.scatter, positions=tuple(new[each] for each in self.scatter.positions), value=new[self.scatter.value]
         )
         return Nest(self.name, definitions, scatter)
+
+    @property
+    def ranks(self) -> bool:
+        return isinstance(self.definitions[-1].body, Ranked)
 
     @property
     def scatters_a_slice(self) -> bool:

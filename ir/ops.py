@@ -58,6 +58,11 @@ def _binade(x: Any) -> Any:
     return np.ldexp(np.ones_like(x), exponent - 1)
 
 
+def _ordinal(x: Any) -> Any:
+    bits = np.asarray(x, np.float32).view(np.int32)
+    return np.where(x != x, np.int32(2**31 - 1), np.where(bits < 0, -(bits & (2**31 - 1)), bits))
+
+
 def _erf(x: Any) -> Any:
     from scipy.special import erf  # slow to import, and few programs need it
 
@@ -133,13 +138,14 @@ OPS: dict[str, Op] = {
     "strict": Op(1, _FLOAT, lambda x: x),  # its operand's operation is done so that every kernel gets the same bits
     "stop_gradient": Op(1, _FLOAT, lambda x: x),  # no gradient passes; `simplify` drops it
     "among": Op(2, _INTEGER, lambda position, terms: position + 0 * terms),  # about so many go to a scatter's position
+    "ordinal": Op(1, _FLOAT, _ordinal, DType.I32),  # in the order of the floats, with one zero, and NaN the greatest
     "mix": Op(1, _INTEGER, _mix),
     "unit": Op(1, _INTEGER, lambda x: (x.astype(np.uint32) >> 8) / 2.0**24, DType.F32),  # the top 24 bits, in [0, 1)
     "edge": Op(1, (DType.BOOL,), lambda x: x),  # a condition that holds throughout its loop's interior
 }
 
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
-STEP_FUNCTIONS = (*COMPARISONS, "floor", "to_i32", "floordiv", "mod")  # a last bit can change their results wholly
+STEP_FUNCTIONS = (*COMPARISONS, "floor", "to_i32", "floordiv", "mod", "ordinal")  # a last bit can change them wholly
 
 
 def result_type(op: str, operands: tuple[DType, ...]) -> DType:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias, TypeGuard
@@ -29,7 +30,7 @@ class Loop:
     """A region that runs again and again. Only its carried tensors outlive it.
 
     With an axis to go `over`, the i32 scalar `control` counts along it. Without one, `control` is a carried bool
-    scalar, and the loop goes on while it is true.
+    scalar, and the loop goes on while it is true. A *branch* stops after one trip in any case.
     """
 
     control: Tensor
@@ -37,6 +38,16 @@ class Loop:
     carried: tuple[Carry, ...]
     body: tuple[Step, ...]
     span: Span | None = None
+    is_branch: bool = False
+
+    @property
+    def keyword(self) -> str:
+        return "for" if self.over else "if" if self.is_branch else "while"
+
+    @property
+    def trips(self) -> Iterable[int]:
+        """The numbers of those that it makes, unless its condition stops it."""
+        return range(self.over.size) if self.over else range(1) if self.is_branch else itertools.count()
 
     @property
     def reads(self) -> tuple[Tensor, ...]:
@@ -192,7 +203,7 @@ def nests_of(launch: Launch) -> list[Kernel]:
 
 def is_plain_nest(step: Step) -> TypeGuard[Nest]:
     """Whether the step is only definitions, which can be regrouped and rewritten one by one."""
-    return isinstance(step, Nest) and step.scatter is None
+    return isinstance(step, Nest) and step.scatter is None and not step.ranks
 
 
 def all_steps(body: Iterable[Step]) -> Iterator[Step]:

@@ -1,9 +1,9 @@
 """The schedule: kernels as trees of controllers, whose leaves are stages that meet in buffers.
 
 Inside a kernel, an index that an enclosing controller binds stands for the positions of its current tile, and any
-other index for its whole axis. A statement acts on all those positions at once, and a reduction covers just those.
-What a ragged tile holds past the end of its axis is undefined: reductions skip it and stores drop it. So a schedule
-means the same at any tile size, but for which duplicate wins in a scatter that replaces over several loops.
+other index for its whole axis. A statement acts on all those positions at once, and a reduction or a scan covers just
+those. What a ragged tile holds past the end of its axis is undefined: reductions skip it and stores drop it. So a
+schedule means the same at any tile size, but for a `TileList`, and for which duplicate wins in a scatter that replaces.
 """
 
 from __future__ import annotations
@@ -162,6 +162,23 @@ class Interval:
 
 
 @dataclass(frozen=True)
+class TileList:
+    """The tiles of a range, in an order that an earlier kernel has worked out. It holds for one size of each tile.
+
+    `numbers` has a row for each tile of the outer indices `per`. So has `counts`, with two numbers: how many of the
+    row's tiles run, and how many of those, from the first on, are the range's interior. Without it, all run.
+    """
+
+    per: tuple[Index, ...]
+    numbers: Tensor
+    counts: Tensor | None = None
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return (self.numbers, self.counts) if self.counts else (self.numbers,)
+
+
+@dataclass(frozen=True)
 class Range:
     """An index, cut into tiles.
 
@@ -169,7 +186,7 @@ class Range:
     within `interior`, every `edge` condition is true and need not be computed. Without these, all tiles run and no
     condition is known.
     With a `part`, the visited tiles are dealt into equal runs, one for each position of that outer index, and only the
-    current one's run.
+    current one's run. A range that is `listed`, or runs backward, has none of these.
     """
 
     index: Index
@@ -178,9 +195,20 @@ class Range:
     interior: Interval | None = None
     part: Index | None = None
     gap: Interval | None = None
+    listed: TileList | None = None
+    is_backward: bool = False
 
     def __hash__(self) -> int:
         return hash((self.index, self.tile))
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether a list says which tiles run."""
+        return bool(self.listed and self.listed.counts)
+
+    @property
+    def skips(self) -> bool:
+        return bool(self.visited) or self.is_sparse
 
     @property
     def skipping_bounds(self) -> list[Expr]:
@@ -324,6 +352,15 @@ class Kernel:
         return [end for loop in self.controllers for each in loop.ranges for end in each.skipping_bounds]
 
     @property
+    def lists(self) -> list[TileList]:
+        return [each.listed for loop in self.controllers for each in loop.ranges if each.listed]
+
+    @property
+    def skips_by_data(self) -> bool:
+        """Whether it is known only at run time how many tiles run."""
+        return bool(refs_in(self.skipping_bounds)) or any(each.counts for each in self.lists)
+
+    @property
     def has_own_order(self) -> bool:
         """Whether any of its tiles or stages run out of the order that they are written in."""
         is_timed = any(stage.timing is not Timing.IN_TURN for stage in self.stages)
@@ -351,7 +388,8 @@ class Kernel:
 
     @property
     def loads(self) -> tuple[Tensor, ...]:
-        return tuple(dict.fromkeys(read.tensor for stage in self.stages for read in reads_in(stage.values)))
+        copied = (read.tensor for stage in self.stages for read in reads_in(stage.values))
+        return tuple(dict.fromkeys([*copied, *(tensor for each in self.lists for tensor in each.tensors)]))
 
     @property
     def reads(self) -> tuple[Tensor, ...]:

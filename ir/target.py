@@ -70,7 +70,7 @@ class Limits:
     product_types: tuple[DType, ...]  # that the matrix engine multiplies
     combiners: tuple[str, ...]  # that can reduce a tile
     shares_rows: bool = False  # whether two-sided tiles must have a side in common, and a right operand may lack it
-    merges_lanes: bool = False  # whether any other can reduce a one-sided tile, or each row of a two-sided one
+    merges_lanes: bool = False  # whether any can reduce or scan a one-sided tile, or each row of a two-sided one
     atomic_types: tuple[DType, ...] = ()  # that the memory can combine updates in; with none, no kernel may scatter
     reorders_floats: bool = True  # whether it may then add or multiply floats in the order in which they arrive
     gathers: bool = True

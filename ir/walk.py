@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping
 from typing import TypeAlias, TypeVar, assert_never
 
-from .expr import Apply, Const, Dot, Expr, Index, Read, Reduce, Reduction, Ref, TileEnd, apply, free_in
+from .expr import Apply, Const, Dot, Expr, Index, Ranked, Read, Reduce, Reduction, Ref, Scan, TileEnd, apply, free_in
 from .types import Tensor
 
 Key = TypeVar("Key", bound=Hashable)
@@ -54,6 +54,10 @@ def with_args(node: Expr, args: Iterable[Expr]) -> Expr:
             return Read(node.tensor, tuple(args))
         case Reduce() | Dot():
             return rebuild_reduction(node, node.over, args)
+        case Scan():
+            return Scan(node.combiner, tuple(args), node.part, node.is_backward)
+        case Ranked():
+            return Ranked(node.over, tuple(args))
         case Const() | Index() | Ref() | TileEnd():
             return node
         case _:
@@ -84,6 +88,10 @@ def replace(roots: Iterable[Expr], replacements: Mapping[Expr, Expr]) -> dict[Ex
 
 def reads_in(roots: Iterable[Expr]) -> list[Read]:
     return [node for node in postorder(roots) if isinstance(node, Read)]
+
+
+def scans_in(roots: Iterable[Expr]) -> list[Scan]:
+    return [node for node in postorder(roots) if isinstance(node, Scan)]
 
 
 def refs_in(roots: Iterable[Expr]) -> list[Ref]:
@@ -133,7 +141,7 @@ class Substitution:
         if isinstance(node, Index):
             return mapping[node]
         over: tuple[Index, ...] = ()
-        if isinstance(node, Reduce | Dot):
+        if isinstance(node, Reduce | Dot | Ranked):
             over = unused_indices(node.over, taken=free_in(values))
             mapping.update(zip(node.over, over, strict=True))
         args = []
@@ -145,6 +153,7 @@ class Substitution:
             indices, body = self._inlined[node.tensor]
             return (yield _instance(body, dict(zip(indices, args, strict=True))))
         new = rebuild_reduction(node, over, args) if isinstance(node, Reduce | Dot) else with_args(node, args)
+        new = Ranked(over, new.args) if isinstance(new, Ranked) else new
         if origin := self._bodies.get(node) or self.origins.get(node):
             self.origins.setdefault(new, origin)
         return new

@@ -104,3 +104,15 @@ def headrace(line, status=0):
     result = CliRunner().invoke(app, shlex.split(line), catch_exceptions=False)
     assert result.exit_code == status, result.output
     return result.output
+
+
+def on_every_back_end(text, arrays, **options):
+    """The results, in NumPy, of the meaning and of each back end."""
+    yield _unwrapped(evaluate(graph(text), arrays))
+    for backend in ("numpy", "xla", "rdu"):
+        program = hr.parse(text)
+        yield _unwrapped(as_tuple(hr.jit(program, backend=backend, **options)(*arrays)))
+
+
+def _unwrapped(results):
+    return np.asarray(results[0]) if len(results) == 1 else tuple(map(np.asarray, results))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...ir.expr import Combiner, Const, Index, Read, Ref
+from ...ir.expr import Combiner, Const, Index, Ranked, Read, Ref, Scan
 from ...ir.ops import OPS
 from ...ir.types import DType, Tensor
 from ..evaluator import Array, Evaluator, Tile, Window, aligned, split_dot
@@ -76,6 +76,25 @@ class NumpyEvaluator(Evaluator):
             dtype = _summed_in(array) if combiner.name == "add" else array.dtype
             return [self._computed(ufunc.reduce(array, axis=axes, dtype=dtype, initial=identity.value))]
         return self.reduce_in_tree(combiner, arrays, axes, np)
+
+    def scan(self, node: Scan, arrays: Sequence[Array], dims: tuple[Index, ...]) -> list[Array]:
+        """By a function of the user's, each round merges every element with the one that is twice as far back."""
+        place, order = dims.index(node.along), slice(None, None, -1 if node.is_backward else 1)
+        rows = [np.array(np.moveaxis(array, place, 0)[order]) for array in arrays]
+        if node.combiner.is_builtin:
+            ufunc: np.ufunc = OPS[node.combiner.name].meaning  # type: ignore[assignment]
+            rows = [ufunc.accumulate(rows[0], dtype=_summed_in(rows[0]))]
+        for distance in () if node.combiner.is_builtin else (1 << n for n in range((len(rows[0]) - 1).bit_length())):
+            merged = self.merge(node.combiner, [row[:-distance] for row in rows], [row[distance:] for row in rows])
+            for row, new in zip(rows, [np.array(each) for each in merged], strict=True):
+                row[distance:] = new
+        return [self._computed(np.moveaxis(row[order], 0, place)) for row in rows]
+
+    def ranked(self, node: Ranked, keys: Tile, rank: Tile) -> Tile:
+        def in_order(x: Array) -> Array:
+            return np.lexsort((-x, x == x) if x.dtype.kind == "f" else (~x,)).astype(np.int32)
+
+        return self.picked(node, keys, rank, in_order, np)
 
     def dot(self, precision: DType, left: Tile, right: Tile, over: tuple[Index, ...]) -> Tile:
         batch, rows, columns = split_dot(left, right, over)

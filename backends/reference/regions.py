@@ -36,7 +36,7 @@ def run_steps(
                     del tensors[tensor]
             case Loop():
                 pass_on(devices, {carry.tensor: carry.initial for carry in step.carried})
-                for trip in range(step.over.size) if step.over else itertools.count():
+                for trip in step.trips:
                     if step.over:
                         set_counter(devices, step, trip)
                     elif devices[0][step.control]:

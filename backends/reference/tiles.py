@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -83,9 +83,14 @@ class Point(NumpyEvaluator):
             totals[each.engine] += amount * math.prod(map(self.count, each.indices))
         return totals
 
-    def tile_numbers(self, each: Range) -> tuple[Sequence[int], range]:
+    def tile_numbers(self, each: Range) -> tuple[Sequence[int], Container[int]]:
         """The tiles of an inner loop that run from here, and those that lie in its interior."""
         size = each.index.axis.size
+        if listed := each.listed:
+            row = tuple(self.window(index).start // self.window(index).extent for index in listed.per)
+            count, interior = self.tensors[listed.counts][row] if listed.counts else (each.trips, 0)
+            numbers = np.clip(self.tensors[listed.numbers][row], 0, each.trips - 1).tolist()
+            return numbers[:count], set(numbers[:interior])
 
         def positions(interval: Interval | None, otherwise: tuple[int, int]) -> tuple[int, ...]:
             ends = [tile.array for tile in self.evaluate(interval.ends)] if interval else otherwise
@@ -99,7 +104,9 @@ class Point(NumpyEvaluator):
         if each.part:
             length = -(-len(visited) // each.part.axis.size)
             visited = visited[self.window(each.part).start * length :][:length]
-        return visited, range(-(-inner_start // each.tile), inner_stop // max(each.extent, 1))
+        return visited[:: -1 if each.is_backward else 1], range(
+            -(-inner_start // each.tile), inner_stop // max(each.extent, 1)
+        )
 
     def initial(self, states: Iterable[Buffer]) -> dict[Ref, Tile]:
         return {each.ref: self.held(each.ref, self.node(each.initial, [])) for each in states if each.initial}

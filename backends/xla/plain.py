@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...ir.expr import Combiner, Dot, Expr, Index, Read, free_in, positions_in
+from ...ir.expr import Combiner, Dot, Expr, Index, Ranked, Read, free_in, positions_in
 from ...ir.graph import Definition, Nest, Scatter
 from ...ir.types import DType, Tensor
 from ...ir.walk import reads_in
@@ -97,6 +97,10 @@ class _Arrays(JaxEvaluator):
             return [REDUCERS[combiner.name](arrays[0], axis=axes, initial=combiner.identity[0].value)]
         identity = [self.constant(each) for each in combiner.identity]
         return list(lax.reduce(list(arrays), identity, functools.partial(self.merge, combiner), axes))
+
+    def ranked(self, node: Ranked, keys: Tile, rank: Tile) -> Tile:
+        keys = self.apply("ordinal", [keys]) if node.args[0].dtype.is_float else keys
+        return self.picked(node, keys, rank, lambda x: lax.top_k(x, positions_in(node.args[1].free))[1], jnp)
 
     def dot(self, precision: DType, left: Tile, right: Tile, over: tuple[Index, ...]) -> Tile:
         return product(precision, left, right, over, self._stored)

@@ -81,6 +81,9 @@ class Tracing:
         if loop.over:
             bounds = jnp.int32(0), jnp.int32(loop.over.size)
             carried = lax.fori_loop(*bounds, lambda position, each: trip({loop.control: position}, each), carried)
+        elif loop.is_branch:
+            is_taken = carried[0][loop.writes.index(loop.control)]
+            carried = lax.cond(is_taken, lambda each: trip({}, each), lambda each: each, carried)
         else:
             condition = loop.writes.index(loop.control)
             carried = lax.while_loop(lambda each: each[0][condition], lambda each: trip({}, each), carried)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from ...ir.expr import Dot, Read, Reduce
+from ...ir.expr import Dot, Ranked, Read, Reduce, Scan
 from ...ir.graph import Definition, Nest
 from ...ir.schedule import Engine
 from ...ir.text.printer import format_expr
-from ...ir.walk import postorder, reads_in
+from ...ir.walk import postorder, reads_in, scans_in
 from ..output.layout import counted
 from . import labels, palette
 from .canvas import Canvas, Origin
@@ -17,9 +17,12 @@ from .summaries import draw_summary
 
 _LONGEST_FORMULA = 44
 _MOST_ROWS = 8
+_KINDS = {Dot: "MM", Reduce: "Reduce", Scan: "Scan", Ranked: "TopK"}
 _COLOURS = {
     "MM": palette.ENGINE_FILLS[Engine.MATRIX],
     "Reduce": palette.ENGINE_FILLS[Engine.VECTOR],
+    "Scan": palette.ENGINE_FILLS[Engine.VECTOR],
+    "TopK": palette.ENGINE_FILLS[Engine.VECTOR],
     "Map": palette.UNUSED,
     "Scatter": palette.ENGINE_FILLS[Engine.COPY],
 }
@@ -74,8 +77,11 @@ def _rows(canvas: Canvas, nest: Nest) -> Iterator[labels.Markup]:
 
 def _gist(definition: Definition, kind: str) -> str:
     reductions = [node for node in postorder([definition.body]) if isinstance(node, Dot | Reduce)]
-    if kind == "Scatter":
+    if kind in ("Scatter", "TopK"):
         return kind
+    if kind == "Scan":
+        scan = scans_in([definition.body])[-1]
+        return f"{scan.combiner.name} along {scan.along}"
     last = reductions[-1]
     return f"{last.combiner.name if isinstance(last, Reduce) else 'MM'} over {', '.join(map(str, last.over))}"
 
@@ -84,7 +90,7 @@ def _kind(definition: Definition, nest: Nest) -> str:
     if nest.scatter and definition is nest.definitions[-1]:
         return "Scatter"
     nodes = {type(node) for node in postorder([definition.body])}
-    return "MM" if Dot in nodes else "Reduce" if Reduce in nodes else "Map"
+    return next((name for kind, name in _KINDS.items() if kind in nodes), "Map")
 
 
 def _colour(canvas: Canvas, kind: str) -> str:

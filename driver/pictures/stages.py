@@ -72,7 +72,7 @@ def _ranges(controller: Controller) -> str:
     cut = [each for each in controller.ranges if each.trips != 1]
     if not cut:
         return "once"
-    may_skip = any(each.visited or each.gap or each.part for each in cut)
+    may_skip = any(each.skips or each.part for each in cut)
     tiles = ", ".join(f"{each.index} by {each.tile}" for each in cut)
     return f"{tiles}: {'up to ' * may_skip}{counted(controller.trips, 'trip')}"
 

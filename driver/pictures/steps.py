@@ -69,7 +69,7 @@ def _draw_loop(canvas: Canvas, loop: Loop, noun: str) -> None:
     if loop.over:
         title = f"for {loop.control.name} in {loop.over.name}: {counted(loop.over.size, 'trip')}"
     else:
-        title = f"while {loop.control.name}"
+        title = f"{loop.keyword} {loop.control.name}"
     looks = {"style": "rounded,dashed", "color": palette.LOOP, "penwidth": "1.6", "labeljust": "r"}
     with canvas.cluster(labels.text(title, 14, palette.LOOP, bold=True), **looks):
         starts = {carry: _carried(canvas, carry.tensor.name) for carry in loop.carried}
@@ -81,8 +81,9 @@ def _draw_loop(canvas: Canvas, loop: Loop, noun: str) -> None:
         _draw_steps(canvas, loop.body, noun)
     ends = {carry: canvas.origin(carry.next) for carry in loop.carried}
     for carry, end in ends.items():
-        canvas.key["to the next trip"] = palette.LOOP
-        canvas.edge(starts[carry], end.node, dir="back", style="dashed", color=palette.LOOP, weight="0")
+        if end.node != starts[carry] or not loop.is_branch:
+            canvas.key["takes the place of" if loop.is_branch else "to the next trip"] = palette.LOOP
+            canvas.edge(starts[carry], end.node, dir="back", style="dashed", color=palette.LOOP, weight="0")
         canvas.origins[carry.tensor] = end
 
 

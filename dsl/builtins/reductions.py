@@ -41,10 +41,11 @@ def _reduce(call: Call) -> Task[Value]:
     parts: list[tuple[DType, Expr]]
     if isinstance(op, Builtin) and op.name in ("argmax", "argmin"):
         parts = [_position_of_extreme(call, op.name, over)]
-    elif isinstance(op, Builtin) and op.name in BUILTIN_COMBINERS and _has_usual_identity(call, op.name):
+    elif isinstance(op, Builtin) and op.name in BUILTIN_COMBINERS and has_usual_identity(call, op.name):
         parts = [_by_builtin(call, op.name, over)]
     else:
-        parts = yield _by_function(call, operands, over)
+        combiner, dtypes, elements = yield own_combiner(call, operands)
+        parts = list(zip(dtypes, _reduced(combiner, over, elements), strict=True))
 
     axes = tuple(axis for axis in present if axis not in over)
     results = [
@@ -55,7 +56,7 @@ def _reduce(call: Call) -> Task[Value]:
     return tuple(stored) if is_tuple else stored[0]
 
 
-def _has_usual_identity(call: Call, op: str) -> bool:
+def has_usual_identity(call: Call, op: str) -> bool:
     """`max` with `init=0` is a fair reduction of magnitudes, but a sum would count its `init` once for each tile."""
     if "init" not in call.arguments or constant_in(call["init"].value) == _IDENTITIES[op]:
         return True
@@ -105,7 +106,8 @@ def _extreme_combiner(op: str, dtype: DType) -> Combiner:
     return Combiner(op, identity, (apply("where", keep_a, a, b), apply("where", keep_a, a_position, b_position)))
 
 
-def _by_function(call: Call, operands: list[Number], over: tuple[Axis, ...]) -> Task[list[tuple[DType, Expr]]]:
+def own_combiner(call: Call, operands: list[Number]) -> Task[tuple[Combiner, list[DType], tuple[Expr, ...]]]:
+    """The user's function, the types of its parts, and the operands in those types."""
     identities = _identities(call)
     dtypes = [promote(pair) for pair in zip(operands, identities, strict=True)]
     while True:  # the function may widen the state, as adding two bools does; types only widen, so this ends
@@ -122,25 +124,25 @@ def _by_function(call: Call, operands: list[Number], over: tuple[Axis, ...]) -> 
 
     merges = elements(merged)
     if reads_in(merges) or any(merge.free for merge in merges):
-        message = "the function of a Reduce may use only its two arguments and constants"
-        raise Error(message, call["op"].span, "apply other tensors before or after the Reduce")
+        message = f"the function of a {call.name} may use only its two arguments and constants"
+        raise Error(message, call["op"].span, f"apply other tensors before or after the {call.name}")
     name = call["op"].function().name
     name = (
         "combine" if name == "lambda" else f"own_{name}" if name in (*BUILTIN_COMBINERS, "argmax", "argmin") else name
     )
     identity = tuple(element for element in elements(identities) if isinstance(element, Const))
-    return list(zip(dtypes, _reduced(Combiner(name, identity, merges), over, elements(operands)), strict=True))
+    return Combiner(name, identity, merges), dtypes, elements(operands)
 
 
 def _identities(call: Call) -> list[Number]:
     name = call["op"].function().name
     if "init" not in call.arguments:
         repair = "add init=, the value that changes nothing"
-        if name in ("sum", "mean", "variance", "logsumexp"):
+        if name in ("sum", "mean", "variance", "logsumexp") and call.name == "Reduce":
             repair = (
                 "write Reduce(add, x, over=axis)" if name == "sum" else f"write {name}(x, over=axis), with no Reduce"
             )
-        raise Error(f"a Reduce by '{name}' needs its identity", call["op"].span, repair)
+        raise Error(f"a {call.name} by '{name}' needs its identity", call["op"].span, repair)
     init = call["init"]
     _check_like_operand(call, init, "init= must be")
     for part in init.parts():

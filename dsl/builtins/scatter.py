@@ -56,7 +56,7 @@ def _scatter(call: Call) -> Operand:
     if stored is not base.dtype and base.from_inputs:
         reason = f"its updates are combined in {stored}, and its base is {base.dtype}"
         call.graph.remarks.append(Decision(f"'{name}' starts as a copy", reason, call.span, subject=name))
-    result = call.graph.scatter(name, start, scatter, call.span)
+    result = call.graph.alone(name, start, call.span, scatter)
     return Operand(dtype, base.axes, convert(result, dtype), any_from_inputs([base, *places, updates]))
 
 

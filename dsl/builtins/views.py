@@ -88,7 +88,7 @@ def _reshape(call: Call, before: Argument, after: Argument) -> Operand:
     positions = _positions(old, row_major_offset(new)) if count else dict.fromkeys(old, Const(0))
     axes = _in_place_of(old, new, x.axes)
     check_rank(len(axes), call.span)
-    return dataclasses.replace(x, axes=axes, element=_element_at(x, positions, call))
+    return dataclasses.replace(x, axes=axes, element=element_at(x, positions, call))
 
 
 def _sizes(axes: tuple[Axis, ...]) -> str:
@@ -122,7 +122,7 @@ def _gather(call: Call) -> Number:
     element: Expr = constant(0, x.dtype)
     if not any(_never_in_range(position, axis) for axis, position in positions.items()):
         tests = [test for axis, position in positions.items() for test in _range_tests(position, axis, call)]
-        found = _element_at(x, positions, call)
+        found = element_at(x, positions, call)
         element = apply("where", _all(tests), found, element) if tests else found
 
     index_axes = call.graph.joint_axes(indices, call.span)
@@ -170,7 +170,7 @@ def _in_place_of(old: tuple[Axis, ...], new: tuple[Axis, ...], axes: tuple[Axis,
     return (*axes[:first], *new, *(axis for axis in axes[first:] if axis not in old))
 
 
-def _element_at(x: Operand, positions: Mapping[Axis, Expr], call: Call) -> Expr:
+def element_at(x: Operand, positions: Mapping[Axis, Expr], call: Call) -> Expr:
     """The element of `x` at other positions along some axes. Elements hold no reduction, so nothing is captured."""
     moved = {Index(axis, 0) for axis in positions}
     new: dict[Expr, Expr] = {Index(axis, 0): position for axis, position in positions.items()}

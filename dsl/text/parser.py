@@ -7,7 +7,7 @@ import functools
 import itertools
 from collections.abc import Iterable
 from importlib import resources
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from lark import Lark, Transformer, UnexpectedToken, v_args
 
@@ -25,16 +25,17 @@ _BINARY = {op.symbol: name for name, op in OPS.items() if op.symbol} | {"**": "p
 _UNARY = {"-": "neg", "~": "not"}
 
 _Block: TypeAlias = tuple[syntax.Statement, ...]
-_Line: TypeAlias = syntax.Statement | tuple[syntax.AxisDeclaration, ...] | Lexeme  # the last is a docstring
+_Line: TypeAlias = syntax.Statement | syntax.Import | tuple[syntax.AxisDeclaration, ...] | Lexeme  # or a docstring
+_TopLevel: TypeAlias = tuple[syntax.Declaration | syntax.Import, ...]
 
 
-def parse_declarations(source: Source) -> tuple[syntax.Declaration, ...]:
+def parse_declarations(source: Source) -> _TopLevel:
     """The top level of a file."""
     tokens = tokenize(_lark(), source)
     parser = _lark().parse_interactive()
     for position, token in enumerate(tokens):
         try:
-            declarations: tuple[syntax.Declaration, ...] = parser.feed_token(token)
+            declarations: _TopLevel = parser.feed_token(token)
         except UnexpectedToken as fault:
             raise syntax_error(tokens, position, fault.expected) from None
     return declarations
@@ -48,10 +49,10 @@ def _lark() -> Lark:
 
 @v_args(inline=True)
 class _Builder(Transformer[Lexeme, object]):
-    def start(self, *lines: _Line) -> tuple[syntax.Declaration, ...]:
-        declarations: list[syntax.Declaration] = []
+    def start(self, *lines: _Line) -> _TopLevel:
+        declarations: list[syntax.Declaration | syntax.Import] = []
         for line in lines:
-            if isinstance(line, syntax.For | syntax.While | syntax.Return):
+            if isinstance(line, syntax.For | syntax.While | syntax.If | syntax.Return):
                 raise Error("the top level holds only axes, constants and functions", line.span, "move it into a 'def'")
             if not isinstance(line, Lexeme):
                 declarations.extend(line if isinstance(line, tuple) else [line])
@@ -61,7 +62,9 @@ class _Builder(Transformer[Lexeme, object]):
         for line in lines:
             if isinstance(line, tuple):
                 raise Error("axes are declared at the top level", line[0].span, "move this line out of the function")
-        return tuple(line for line in lines if not isinstance(line, Lexeme | tuple))
+            if isinstance(line, syntax.Import):
+                raise Error("imports stand at the top level", line.span, "move this line out of the function")
+        return tuple(line for line in lines if not isinstance(line, Lexeme | tuple | syntax.Import))
 
     def axes(self, *declarations: syntax.AxisDeclaration) -> tuple[syntax.AxisDeclaration, ...]:
         return declarations
@@ -109,6 +112,22 @@ class _Builder(Transformer[Lexeme, object]):
 
     def while_loop(self, keyword: Lexeme, condition: Expression, body: _Block) -> syntax.While:
         return syntax.While(condition, _loop_body(body), keyword.span)
+
+    def branches(self, *parts: Any) -> syntax.Statement:
+        """A keyword, a condition and a block for each test, and then the block of any `else`."""
+        arms = list(zip(parts[0::3], parts[1::3], parts[2::3], strict=False))
+        body: _Block = parts[-1] or ()
+        if len(arms) > MAX_NESTING:
+            raise too_deep("branches", arms[MAX_NESTING][0].span)
+        for keyword, condition, block in reversed(arms):
+            body = (syntax.If(condition, block, body, keyword.span),)
+        return body[0]
+
+    def import_(self, keyword: Lexeme, file: Name, *names: tuple[Name, Name]) -> syntax.Import:
+        return syntax.Import(file, names, keyword.span)
+
+    def imported(self, name: Name, alias: Name | None) -> tuple[Name, Name]:
+        return name, alias or name
 
     def assign(self, *sides: Expression) -> syntax.Assign:
         for target in sides[:-1]:
@@ -212,10 +231,9 @@ def _check_target(target: Expression) -> None:
 
 
 def _loop_body(body: _Block) -> _Block:
-    for statement in body:
-        if isinstance(statement, syntax.Return):
-            repair = "assign to a name bound before the loop, and return that after it"
-            raise Error("a loop cannot hold a 'return'", statement.span, repair)
+    for statement in syntax.returns_in(body):
+        repair = "assign to a name bound before the loop, and return that after it"
+        raise Error("a loop cannot hold a 'return'", statement.span, repair)
     return body
 
 

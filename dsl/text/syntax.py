@@ -104,6 +104,23 @@ class While:
 
 
 @dataclass(frozen=True, eq=False, slots=True)
+class If:
+    """An `elif` arrives here as an `if` under the `else`."""
+
+    condition: Expression
+    body: tuple[Statement, ...]
+    orelse: tuple[Statement, ...]
+    span: Span
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Import:
+    file: Name
+    names: tuple[tuple[Name, Name], ...]  # each as that file has it, and as this one will
+    span: Span
+
+
+@dataclass(frozen=True, eq=False, slots=True)
 class AxisDeclaration:
     name: str
     size: Expression
@@ -111,7 +128,7 @@ class AxisDeclaration:
 
 
 Expression: TypeAlias = Name | Literal | Tuple | Operation | Call | Function
-Statement: TypeAlias = Assign | Return | For | While | Function
+Statement: TypeAlias = Assign | Return | For | While | If | Function
 Declaration: TypeAlias = AxisDeclaration | Assign | Function
 
 
@@ -142,5 +159,13 @@ def names_bound(statement: Statement | AxisDeclaration) -> list[Name]:
         case For() | While():
             counter = statement.counter.text if isinstance(statement, For) else None
             return [name for inner in statement.body for name in names_bound(inner) if name.text != counter]
+        case If():
+            return [name for inner in (*statement.body, *statement.orelse) for name in names_bound(inner)]
         case Return():
             return []
+
+
+def returns_in(body: Iterable[Statement]) -> list[Return]:
+    """Those under an `if` too."""
+    nested = (returns_in((*each.body, *each.orelse)) if isinstance(each, If) else [each] for each in body)
+    return [each for statements in nested for each in statements if isinstance(each, Return)]

@@ -17,9 +17,10 @@ _SYNTAX = advice.table(
     ("and &&", "write (a) & (b), with the brackets"),
     ("or ||", "write (a) | (b), with the brackets"),
     ("not !", "write ~(a), with the brackets"),
-    ("if elif else ?", "choose between values with where(condition, a, b)"),
+    ("if ?", "choose between values with where(condition, a, b), or start a line with 'if'"),
+    ("elif else", "line it up with its 'if', right after that block"),
     ("is", "compare with == or !="),
-    ("import from as", f"remove this line; {advice.NO_MODULES}"),
+    ("import from as", f"{advice.NO_MODULES}; from layers import rope takes a name from layers.hr"),
     ("@", str(advice.RECIPES["matmul"])),
     ("break continue", "a loop runs its whole body; put the test in the condition of a 'while'"),
     ("None", "write a number; no operand needs a new axis, since they line up by axis name"),
@@ -32,8 +33,9 @@ _SYNTAX = advice.table(
     ("global nonlocal", "pass the value in, and return the new one"),
     ("yield", "write 'return'"),
     ("assert", "remove this line; the compiler checks every axis"),
-    ("async await del except finally raise try with", "a body holds assignments, 'for', 'while' and 'return'"),
+    ("async await del except finally raise try with", "a body holds assignments, 'for', 'while', 'if' and 'return'"),
 )
+_OPENINGS = ("def", "for", "while", "if", "elif", "else")
 _SUBMODULES = ("linalg", "random", "nn", "functional", "special", "lax", "numpy")
 _TYPE = "a type is written f32[rows, cols], with the names of axes, and several results as (f32[rows], i32)"
 
@@ -71,10 +73,11 @@ def _foreign_word(token: Lexeme, before: Lexeme) -> Error | None:
     word = "..." if token and _rest_of_line(token).startswith("...") else token.value
     if word == "@" and (before is token or not before.strip()):
         return Error("there are no decorators", token.span, "remove this line")
-    if word == "if" and "__name__" in _rest_of_line(token):
-        return Error(
-            "a program is not run as a script", token.span, "remove this block; 'headrace run' calls the entry"
-        )
+    if _line(token).startswith("if __name__"):
+        span = dataclasses.replace(token.span, column=1, width=2)
+        return Error("a program is not run as a script", span, "remove this block; 'headrace run' calls the entry")
+    if word == "*" and before.value == "import":
+        return Error("'*' has no meaning here", token.span, "name each function, constant or axis that you need")
     return Error(f"'{word}' has no meaning here", token.span, _SYNTAX[word]) if word in _SYNTAX else None
 
 
@@ -144,13 +147,13 @@ def _likely_repair(token: Lexeme, before: Lexeme, expected: Collection[str]) -> 
     opening = line[0] if line else ""
     if opening == "axis":
         return "declare axes with their default sizes: axis rows = 4, cols = 8"
-    if token.type == "_NEWLINE" and "COLON" in expected and (opening in ("def", "for", "while") or "->" in line):
+    if token.type == "_NEWLINE" and "COLON" in expected and (opening in _OPENINGS or "->" in line):
         return "end the line with ':'"
     if token.type == "_NEWLINE" and "NUMBER" in expected:
         return "a value is missing; to go on in the next line, put the expression in brackets"
     if token.value == "=":
         return "compare with ==; only a name can be assigned"
-    if token.value == ":" and before.type == "NAME" and opening not in ("def", "for", "while"):
+    if token.value == ":" and before.type == "NAME" and opening not in _OPENINGS:
         return "only the entry's parameters and result have types; convert with cast(x, f32)"
     if token.type in ("NAME", "NUMBER") and before.type in ("NAME", "NUMBER", "CLOSE", "RSQB"):
         return "is an operator or a comma missing before it?"

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from ..errors import Error, did_you_mean
-from ..expr import Index, Reduce, Ref
+from ..expr import Index, Reduce, Ref, Scan
 from ..schedule import Assign, Buffer, Controller, Engine, Kernel, Stage, extents_under
 from ..target import Space, Target
 from ..walk import postorder
@@ -72,7 +72,7 @@ def held_together(kernel: Kernel, space: Space) -> list[tuple[Buffer, ...]]:
 
 def _made_in_place(stage: Stage, spent: list[Ref]) -> Iterator[Ref]:
     """An elementwise stage can put each result where a tile lay that it is the last to read."""
-    if stage.engine is Engine.VECTOR and not any(isinstance(node, Reduce) for node in postorder(stage.values)):
+    if stage.engine is Engine.VECTOR and not any(isinstance(node, Reduce | Scan) for node in postorder(stage.values)):
         for ref, value in ((each.target, each.value) for each in stage.statements if isinstance(each, Assign)):
             fits = (each for each in spent if each.stored.size_bytes > ref.stored.size_bytes or each is value)
             if room := next((each for each in fits if {*each.indices} == {*ref.indices}), None):

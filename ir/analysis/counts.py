@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..expr import Apply, Const, Dot, Expr, Index, Read, Reduce, TileEnd, free_in
+from ..expr import Apply, Const, Dot, Expr, Index, Read, Reduce, Scan, TileEnd, free_in
 from ..graph import Nest
 from ..mesh import Collective
 from ..ops import OPS
@@ -67,6 +67,8 @@ def _arithmetic(values: tuple[Expr, ...]) -> Counter[tuple[Engine, tuple[Index, 
         elif isinstance(node, Reduce | Dot) and node.dtype is DType.F32:
             engine, flops = (Engine.MATRIX, 2) if isinstance(node, Dot) else (Engine.VECTOR, 1)
             work[engine, free_in([*node.args, *node.over])] += flops
+        elif isinstance(node, Scan) and node.dtype is DType.F32:
+            work[Engine.VECTOR, node.free] += 1
     return work
 
 

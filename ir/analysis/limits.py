@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 
 from ..errors import Refusal, Unsupported
-from ..expr import Apply, Dot, Index, Reduce, positions_in
+from ..expr import Apply, Dot, Index, Reduce, Scan, positions_in
 from ..graph import Nest
 from ..schedule import Combine, Control, Controller, Kernel, Stage, Store, extents_under
 from ..target import Limits, Target
@@ -68,6 +68,8 @@ def _check_contents(kernel: Kernel, limits: Limits) -> None:
             raise Unsupported("its schedule scatters in order")
         if scatter.tensor not in kernel.in_place:
             raise Unsupported("it scatters into a copy")
+    if not limits.gathers and (kernel.lists or any(each.states and each.stores for each in kernel.controllers)):
+        raise Unsupported("it takes its tiles from a list" if kernel.lists else "it stores while it carries a state")
     nodes = postorder(value for stage in kernel.stages for value in stage.values)
     operations = {node.op for node in nodes if isinstance(node, Apply) and node.dtype is DType.F32}
     types = {*(each.dtype for each in tensors), *(ref.stored for ref in kernel.buffers)}
@@ -88,6 +90,8 @@ def _check_stage(stage: Stage, around: tuple[Controller, ...], limits: Limits) -
             raise Unsupported("it has a tile of more than two dimensions")
         if isinstance(node, Reduce) and sides(node.over) and not limits.merges_lanes:
             _require_known(node, limits, "a tile")
+        if isinstance(node, Scan) and sides([node.along]) and not limits.merges_lanes:
+            raise Unsupported("it scans along a side of its tiles")
         is_matrix_product = isinstance(node, Dot) and len(sides((*node.free, *node.over))) > 2
         if isinstance(node, Dot) and is_matrix_product and node.precision not in limits.product_types:
             raise Unsupported(f"the matrix engine does not multiply {node.precision} at full precision")
@@ -109,6 +113,9 @@ def _check_rows(shapes: TileShapes, limits: Limits) -> None:
     for node in (each for each in shapes.values if isinstance(each, Reduce) and shapes.wide(each.over) and shapes.rows):
         if shapes.wide(node.free) != (shapes.rows,):
             _require_known(node, limits, "across the rows of two-sided tiles, or beside them,")
+    for scan in (each for each in shapes.values if isinstance(each, Scan) and shapes.wide([each.along])):
+        if shapes.rows and (scan.along is shapes.rows or len(shapes.wide(scan.free)) != 2):
+            raise Unsupported("it scans across the rows of two-sided tiles, or beside them")
     if any(each.atomic and len(each.dims) != 1 + bool(shapes.rows) for each in shapes.transfers):
         raise Unsupported("several threads would hold each update of its scatter")
     for dot in shapes.products:

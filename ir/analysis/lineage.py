@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from ..errors import Span
-from ..expr import Apply, Dot, Expr, Index, Read, Reduce
+from ..expr import Apply, Dot, Expr, Index, Read, Reduce, Scan
 from ..graph import Definition, Nest
 from ..mesh import Collective
 from ..ops import STEP_FUNCTIONS
@@ -84,8 +84,10 @@ class Lineage:
         for tensor in (*program.inputs, *program.ranks):
             self._add(tensor)
         self._region(program.body)
-        self._sums = self._having(lambda node: isinstance(node, Reduce) and node.combiner.name == "add")
-        self._picks = self._having(lambda node: isinstance(node, Reduce) and node.combiner.name not in ("add", "mul"))
+        self._sums = self._having(lambda node: isinstance(node, Reduce | Scan) and node.combiner.name == "add")
+        self._picks = self._having(
+            lambda node: isinstance(node, Reduce | Scan) and node.combiner.name not in ("add", "mul")
+        )
         self._gathers = self._having(lambda node: isinstance(node, Read) and is_moved(node))
         self._groups = [bits for bits in self._twins.values() if bits.bit_count() > 1]
         self.repeated = union(self._groups)

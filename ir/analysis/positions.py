@@ -75,6 +75,7 @@ class Runs:
 
     def __init__(self, kernel: Kernel) -> None:
         self._assigned = kernel.assignments
+        self._written_out: dict[Expr, Expr] = {}
         self._known: dict[tuple[Expr, Index], _Lengths] = {}
 
     def equal(self, values: Iterable[Expr], index: Index) -> int:
@@ -93,8 +94,11 @@ class Runs:
         """With the formula of each buffer in its place."""
         if isinstance(position, Index):
             return position
-        refs = (ref for ref in refs_in([position]) if ref in self._assigned)
-        return replace([position], {ref: self.written_out(self._assigned[ref]) for ref in refs})[position]
+        if position not in self._written_out:
+            refs = (ref for ref in refs_in([position]) if ref in self._assigned)
+            formulas: dict[Expr, Expr] = {ref: self.written_out(self._assigned[ref]) for ref in refs}
+            self._written_out[position] = replace([position], formulas)[position]
+        return self._written_out[position]
 
     def _lengths(self, value: Expr, index: Index) -> _Lengths:
         for node in postorder([value], skip=lambda node: (node, index) in self._known):

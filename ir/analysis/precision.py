@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ..expr import Apply, Const, Expr, Reduce, Ref
+from ..expr import Apply, Const, Expr, Reduce, Ref, Scan
 from ..ops import STEP_FUNCTIONS
 from ..schedule import Assign, Kernel
 from ..types import DType
@@ -50,7 +50,9 @@ def _scaled_tanhs(value: Expr) -> list[Expr]:
 
 def _sources(values: Iterable[Expr]) -> set[Expr]:
     """The buffers that they come from element by element."""
-    return {node for node in postorder(values, skip=lambda node: isinstance(node, Reduce)) if isinstance(node, Ref)}
+    return {
+        node for node in postorder(values, skip=lambda node: isinstance(node, Reduce | Scan)) if isinstance(node, Ref)
+    }
 
 
 def _is_coarse(dtype: DType) -> bool:

@@ -18,7 +18,7 @@ class Product:
 def lone_product(kernel: Kernel) -> Product | None:
     statements = [each for stage in kernel.stages for each in stage.statements]
     stores, states = kernel.top.stores, [each for loop in kernel.controllers for each in loop.states]
-    if [type(each) for each in stores] != [Store] or len(states) > 1 or kernel.bounds:
+    if [type(each) for each in stores] != [Store] or len(states) > 1 or kernel.bounds or kernel.lists:
         return None
     known: dict[Expr, Expr] = {}
     for each in (each for each in statements if not isinstance(each, Store)):

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from ..expr import Dot, Expr, Index, Reduce, free_in
+from ..expr import Dot, Expr, Index, Reduce, Scan, free_in
 from ..schedule import Engine, Kernel, Store
 from ..target import Role, Target
 from ..types import DType
@@ -40,6 +40,7 @@ class Rows:
         for node in (each for each in values if isinstance(each, Reduce | Dot)):
             terms[node] = free_in([*node.args, *node.over])
             self._reduced.update(node.over)
+        self._reduced.update(node.along for node in values if isinstance(node, Scan))
         self._dots = {node: indices for node, indices in terms.items() if isinstance(node, Dot)}
         self._crossing = set(crossing_products(kernel).values())
         self._domains = dict.fromkeys(terms.get(node, node.free) for node in values)

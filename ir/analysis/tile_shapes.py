@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..errors import Unsupported
-from ..expr import Apply, Dot, Expr, Index, Reduce, Ref, free_in
+from ..expr import Apply, Dot, Expr, Index, Reduce, Ref, Scan, free_in
 from ..schedule import Assign, Control, Controller, Engine, Kernel, Stage, Store, extents_under
 from ..target import Role, Target
 from ..walk import postorder, refs_in
@@ -158,6 +158,7 @@ class TileShapes:
     def _can_be_rows(self, index: Index, nodes: Sequence[Expr]) -> bool:
         """Whether each row can be computed alone."""
         is_reduced = any(isinstance(node, Reduce | Dot) and index in node.over for node in nodes)
+        is_reduced |= any(isinstance(node, Scan) and index is node.along for node in nodes)
         return not is_reduced and all(len(span) <= 1 + (index in span) for span in map(self.span, nodes))
 
     def _rows(self) -> Index | None:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from ..analysis.streaming import passes_over_tile
 from ..chip import WORD_BYTES, Chip
-from ..expr import Apply, Dot, Expr, Index, Read, Reduce, Ref, free_in
+from ..expr import Apply, Dot, Expr, Index, Read, Reduce, Ref, Scan, free_in
 from ..schedule import Engine, Stage, Store
 from ..types import DType, Tensor
 from ..walk import postorder
@@ -125,7 +125,8 @@ class VectorModel(EngineModel):
         spans += [self._wide(ref.indices) for ref in stage.produces]
         self._domain = max(spans, key=lambda indices: _positions(indices, extent))
         self._along = self._domain[-1] if self._domain else None
-        across_lanes = [node for node in nodes if isinstance(node, Reduce) and self._along in node.over]
+        across_lanes: list[Expr] = [node for node in nodes if isinstance(node, Reduce) and self._along in node.over]
+        across_lanes += [node for node in nodes if isinstance(node, Scan) and self._along is node.along]
         self._keeps_rows_apart = bool(across_lanes)
         self._passes = 1 + max(each.number for each in passes_over_tile(stage.statements).values())
 
@@ -310,7 +311,7 @@ def _stages_for(nodes: Iterable[Expr], chip: Chip) -> int:
     for node in nodes:
         if isinstance(node, Apply) and node.op not in _FREE:
             total += chip.pcu.function_stages if node.op in _FUNCTIONS else 1
-        elif isinstance(node, Reduce):
+        elif isinstance(node, Reduce | Scan):
             total += _stages_for(postorder(node.combiner.merged), chip)
     return total
 

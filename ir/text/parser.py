@@ -18,9 +18,11 @@ from ..expr import (
     Dot,
     Expr,
     Index,
+    Ranked,
     Read,
     Reduce,
     Ref,
+    Scan,
     TileEnd,
     builtin_combiner,
     side,
@@ -44,6 +46,7 @@ from ..schedule import (
     Stage,
     Statement,
     Store,
+    TileList,
     Timing,
     Update,
 )
@@ -117,7 +120,7 @@ class _Reader:
         parts = tuple(self._axes.values()), tuple(inputs), tuple(outputs), tuple(body), tuple(samples)
         mesh, span = tuple(self._sides.values()), self._span(header)
         program = Program(name, *parts, after=after, target=target, span=span, donated=tuple(donated), mesh=mesh)
-        number = 2 if any(each.needs_version_2 for each in program.kernels) else int(version)
+        number = 2 if any(each.needs_version_2 for each in program.kernels) else min(int(version), 2)
         return dataclasses.replace(program, version=number, is_gradient=gradient is not None)
 
     def _side(self, name: Token, devices: Token) -> None:
@@ -233,7 +236,8 @@ class _Reader:
         return nest
 
     def _loop(self, tree: Node) -> Loop:
-        control, *axis = (child for child in tree.children if isinstance(child, Token))
+        words = [child for child in tree.children if isinstance(child, Token)]
+        control, *axis = words[(is_branch := words[0].type == "IF") :]
         lines = [child for child in tree.children if not isinstance(child, Token)]
         carries = [line.children for line in lines if line.data == "carry"]
         started = []
@@ -246,7 +250,7 @@ class _Reader:
         body = tuple(self._step(line) for line in lines if line.data != "carry")
         carried = tuple(Carry(*start, self._tensor(names[2])) for start, names in zip(started, carries, strict=True))
         over = self._look_up(axis[0], self._axes, "axis") if axis else None
-        return Loop(self._tensor(control), over, carried, body, self._span(control))
+        return Loop(self._tensor(control), over, carried, body, self._span(control), is_branch)
 
     def _definitions(self, lines: list[Node], lets: dict[str, Expr]) -> list[Definition]:
         definitions = []
@@ -270,11 +274,16 @@ class _Reader:
         return Controller(Control(control), cut, states, buffers, body, self._span(control))
 
     def _range(self, tree: Node) -> Range:
-        index, tile, part, *intervals = tree.children
+        index, tile, part, *intervals, listed, backward = tree.children
         visited, gap, interior = (
             each and Interval(*(self._expr(end, self._refs) for end in each.children)) for each in intervals
         )
-        return Range(self._index(index), self._count(tile), visited, interior, part and self._index(part), gap)
+        order = listed and self._tile_list(*listed.children), backward is not None
+        return Range(self._index(index), self._count(tile), visited, interior, part and self._index(part), gap, *order)
+
+    def _tile_list(self, numbers: Token, per: Node | None, counts: Token | None) -> TileList:
+        indices = tuple(map(self._index, per.children)) if per else ()
+        return TileList(indices, self._tensor(numbers), self._tensor(counts) if counts else None)
 
     def _buffer(self, tree: Node) -> Buffer:
         typed, space, slots, *initial = tree.children
@@ -343,6 +352,11 @@ class _Reader:
                 return self._index(tree)
             case "tile_end":
                 return TileEnd(self._index(rest[0]), head == "last")
+            case "scan":
+                name, arguments, along, part = rest
+                args = tuple(values[id(arg)] for arg in arguments.children)
+                is_backward = self._look_up(head, {"scan": False, "backward_scan": True}, "kind of scan")
+                return Scan(self._combiner_for(name, args), (*args, self._index(along)), _part(part), is_backward)
         args = tuple(values[id(arg)] for arg in rest[0].children)
         if tree.data == "read":
             return Read(self._tensor(head), args)
@@ -352,9 +366,14 @@ class _Reader:
         over = tuple(self._index(index) for index in rest[1].children)
         if tree.data == "dot":
             return Dot(self._look_up(head, _DTYPES, "type"), over, args)
+        if tree.data == "ranked":
+            return self._look_up(head, {"ranked": Ranked}, "pattern")(over, args)
+        return Reduce(self._combiner_for(head, args), over, args, _part(rest[2]))
+
+    def _combiner_for(self, name: Token, args: tuple[Expr, ...]) -> Combiner:
         dtype = DType.I32 if args and args[0].dtype is DType.I32 else DType.F32
         combiners = {**{op: builtin_combiner(op, dtype) for op in BUILTIN_COMBINERS}, **self._combiners}
-        return Reduce(self._look_up(head, combiners, "combiner"), over, args, int(rest[2][1:]) if rest[2] else 0)
+        return self._look_up(name, combiners, "combiner")
 
     def _constant(self, tree: Node) -> Const:
         minus, token = tree.children
@@ -396,3 +415,7 @@ class _Reader:
 
     def _span(self, node: Node | Token) -> Span:
         return span_of(self._source, node)
+
+
+def _part(token: Token | None) -> int:
+    return int(token[1:]) if token else 0

@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import assert_never
 
-from ..expr import Apply, Combiner, Const, Dot, Expr, Index, Read, Reduce, Ref, TileEnd
+from ..expr import Apply, Const, Dot, Expr, Index, Ranked, Read, Reduce, Ref, Scan, TileEnd
 from ..graph import Definition, Nest
 from ..mesh import Collective, Piece
 from ..ops import OPS
-from ..program import Loop, Program, Release, SpatialKernel, Step, View
+from ..program import Loop, Program, Release, SpatialKernel, Step, View, all_steps
 from ..schedule import (
     Assign,
     Buffer,
@@ -31,16 +31,17 @@ from ..schedule import (
 from ..types import Axis, Names, Tensor
 from ..walk import postorder
 
-FORMAT_VERSIONS = (1, 2)  # a file gets the lowest that can hold it
+FORMAT_VERSIONS = (1, 2, 3)  # a file gets the lowest that can hold it
 
 # A name that is one of these, or no identifier, is written in backquotes.
 RESERVED = frozenset(
     """inf nan true false let next store state buffer local carry release part scatter view donate overwrite spatial
     resident nest kernel for while parallel sequential metapipe copy matrix vector link by in over visit except interior
-    first last reduce dot hrir program after target axis input output sample combiner from mesh collective send
+    first last reduce dot hrir program after target axis input output sample combiner from mesh collective send if
     """.split()  # noqa: SIM905
 )
 _PRECEDENCE = {"|": 1, "^": 2, "&": 3, "+": 5, "-": 5, "*": 6, "/": 6, "//": 6, "%": 6}
+_OF_VERSION_3 = ("ordinal", "or_zero")
 _COMPARISON, _ATOM = 4, 7
 _LONGEST_EXPRESSION = 72  # a longer one gets a line of its own
 
@@ -74,8 +75,8 @@ def format_grid(grid: Grid) -> str:
 
 
 def _program(program: Program) -> Iterator[str]:
-    is_newer = program.is_gradient or any(each.needs_version_2 for each in program.kernels)
-    yield f"hrir {2 if is_newer else program.version}"
+    nodes = _nodes(program)
+    yield f"hrir {_version(program, nodes)}"
     target = f" target {_name(program.target)}" if program.target else ""
     yield f"program {_name(program.name)} after {_name(program.after)}{target}"
     if program.is_gradient:
@@ -88,7 +89,8 @@ def _program(program: Program) -> Iterator[str]:
     yield from (f"output {_declared(tensor)}" for tensor in program.outputs)
     if program.donated:
         yield f"donate {_names(program.donated)}"
-    for combiner in _combiners(program):
+    combining = (node for node in nodes if isinstance(node, Reduce | Scan) and not node.combiner.is_builtin)
+    for combiner in dict.fromkeys(node.combiner for node in combining):
         yield f"combiner {_name(combiner.name)} from {', '.join(_constant(each) for each in combiner.identity)}:"
         lets, merged = _expressions(combiner.merged)
         yield from _indented([*lets, *(f"next a{part} = {text}" for part, text in enumerate(merged))])
@@ -110,11 +112,21 @@ def _exchange(collective: Collective, source: str) -> str:
     return f"{_declared(collective.tensor)} = {collective.kind.value}({source} over {_name(collective.side.name)})"
 
 
-def _combiners(program: Program) -> Iterable[Combiner]:
+def _nodes(program: Program) -> list[Expr]:
     values = [value for kernel in program.kernels for stage in kernel.stages for value in stage.values]
     values += [expr for nest in program.nests for expr in nest.expressions]
-    nodes = postorder([*(sample.body for sample in program.samples), *values])
-    return dict.fromkeys(node.combiner for node in nodes if isinstance(node, Reduce) and not node.combiner.is_builtin)
+    return list(postorder([*(sample.body for sample in program.samples), *values]))
+
+
+def _version(program: Program, nodes: Sequence[Expr]) -> int:
+    ranges = (each for kernel in program.kernels for loop in kernel.controllers for each in loop.ranges)
+    if (
+        any(isinstance(node, Scan | Ranked) or (isinstance(node, Apply) and node.op in _OF_VERSION_3) for node in nodes)
+        or any(isinstance(step, Loop) and step.is_branch for step in all_steps(program.body))
+        or any(each.listed or each.is_backward for each in ranges)
+    ):
+        return 3
+    return 2 if program.is_gradient or any(each.needs_version_2 for each in program.kernels) else program.version
 
 
 def _step(step: Step) -> Iterator[str]:
@@ -150,7 +162,7 @@ def _step(step: Step) -> Iterator[str]:
             yield f"release {_names(step.tensors)}"
         case Loop():
             control = _name(step.control.name)
-            yield f"for {control} in {_name(step.over.name)}:" if step.over else f"while {control}:"
+            yield f"{step.keyword} {control}{f' in {_name(step.over.name)}' if step.over else ''}:"
             for carry in step.carried:
                 yield f"  carry {_name(carry.tensor.name)} = {_name(carry.initial.name)} next {_name(carry.next.name)}"
             yield from _indented(line for inner in step.body for line in _step(inner))
@@ -181,7 +193,10 @@ def _range(each: Range) -> str:
 
     part = f" part {_index(each.part)}" if each.part else ""
     bounds = interval("visit", each.visited) + interval("except", each.gap) + interval("interior", each.interior)
-    return f"{_index(each.index)} by {each.tile}{part}{bounds}"
+    if listed := each.listed:
+        bounds += f" from {_name(listed.numbers.name)}[{_indices(listed.per)}]"
+        bounds += f" count {_name(listed.counts.name)}" if listed.counts else ""
+    return f"{_index(each.index)} by {each.tile}{part}{bounds}{' backward' * each.is_backward}"
 
 
 def _buffer(buffer: Buffer) -> str:
@@ -269,6 +284,12 @@ def _node(node: Expr, texts: Mapping[Expr, tuple[str, int]]) -> tuple[str, int]:
         case Reduce():
             part = f".{node.part}" if len(node.args) > 1 else ""
             return f"reduce {_name(node.combiner.name)}({args} over {_indices(node.over)}){part}", _ATOM
+        case Scan():
+            elements = ", ".join(texts[arg][0] for arg in node.elements)
+            head = f"{'backward_scan' if node.is_backward else 'scan'} {_name(node.combiner.name)}"
+            return f"{head}({elements} over {_index(node.along)}){f'.{node.part}' * (len(node.elements) > 1)}", _ATOM
+        case Ranked():
+            return f"ranked({args} over {_indices(node.over)})", _ATOM
         case Dot():
             return f"dot {node.precision}({args} over {_indices(node.over)})", _ATOM
         case _:

@@ -80,7 +80,9 @@ def _check_version(source: Source) -> None:
     found = re.search(r"^[ \t]*hrir[ \t]+([^\s#]+)", source.text, re.MULTILINE)
     if found and found[1] not in map(str, FORMAT_VERSIONS):
         span = Span(source, source.text.count("\n", 0, found.start()) + 1, found.start(1) - found.start() + 1)
-        message = f"this Headrace reads versions {' and '.join(map(str, FORMAT_VERSIONS))} of the IR, not {found[1]}"
+        message = (
+            f"this Headrace reads versions {FORMAT_VERSIONS[0]} to {FORMAT_VERSIONS[-1]} of the IR, not {found[1]}"
+        )
         repair = None if found[1].isdigit() else "a version is a whole number, as in: hrir 1"
         raise pasted_character(source, span.line) or Error(message, span, repair)
 

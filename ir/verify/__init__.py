@@ -9,13 +9,13 @@ from ..analysis.aliasing import may_be_resident, places_in_memory, unsafe_overwr
 from ..analysis.divergence import divergence
 from ..analysis.lineage import Lineage
 from ..errors import Span
-from ..expr import Apply, Expr, Read, Ref, TileEnd
+from ..expr import Apply, Expr, Index, Ranked, Read, Ref, TileEnd, positions_in
 from ..graph import Definition, Nest, Scatter
 from ..mesh import MOST_DEVICES, Collective, devices_in
 from ..program import Loop, Program, Release, SpatialKernel, Step, View, all_steps
 from ..schedule import Kernel
 from ..types import DType, Tensor
-from ..walk import postorder
+from ..walk import postorder, reads_in, scans_in
 from .checks import (
     Invalid,
     are_alike,
@@ -31,6 +31,8 @@ from .kernels import KernelVerifier
 from .rounding import breaches
 
 __all__ = ["Invalid", "verify", "verify_rounding"]
+
+_GATHERED = "'{}' comes from a scan, so only another nest can read it at other positions"
 
 
 def verify(program: Program) -> None:
@@ -127,6 +129,12 @@ class _Verifier:
         require(nest.writes, f"nest '{nest.name}' stores nothing", nest.span)
         if nest.scatter:
             self._scatter(nest, nest.scatter, visible)
+        for node in (each for each in postorder(nest.expressions) if isinstance(each, Ranked)):
+            is_alone = nest.expressions == [node] and node.args[1] in nest.definitions[0].indices
+            require(is_alone, "`ranked` is all of its nest, and takes an index of its result as the rank", nest.span)
+            fits = node.args[1].free[0].axis.size <= node.over[0].axis.size and node.args[1] not in node.args[0].free
+            require(fits, "the ranks must be no more than the keys, and have an index of their own", nest.span)
+        _check_scans(nest)
         for definition in nest.definitions:
             _definition(definition, visible)
             if definition.stored:
@@ -161,7 +169,7 @@ class _Verifier:
             self._define([control], inside, span)
         else:
             is_condition = control in loop.writes and control.dtype is DType.BOOL and not control.axes
-            require(is_condition, "the condition of a `while` is a carried bool scalar", span)
+            require(is_condition, f"the condition of `{loop.keyword}` is a carried bool scalar", span)
         self._region(loop.body, inside, releasable=set())
         for carry in loop.carried:
             require(carry.next in inside, f"'{carry.next.name}' is not defined at the end of the loop", span)
@@ -187,6 +195,21 @@ def _definition(definition: Definition, visible: set[Tensor]) -> None:
     for node in postorder([definition.body]):
         require(not isinstance(node, Ref | TileEnd) and not _is_edge(node), "only a kernel has tiles", span)
         check_operand(node, visible, span)
+
+
+def _check_scans(nest: Nest) -> None:
+    """Within its nest, what comes from a scan is read at an index of its own along that axis."""
+    scanned: dict[Tensor, set[int]] = {}  # the places of those axes
+    for definition in nest.definitions if scans_in(nest.expressions) else ():
+        along = {each.along for each in scans_in([definition.body])}
+        for read in reads_in([definition.body]):
+            for place in scanned.get(read.tensor, ()):
+                position, size = read.args[place], read.tensor.shape[place]
+                is_own = isinstance(position, Index) and sum(position in each.free for each in read.args) == 1
+                require(is_own and positions_in(position.free) == size, _GATHERED.format(read.tensor.name), nest.span)
+                along.update(position.free)
+        scanned[definition.tensor] = {place for place, index in enumerate(definition.indices) if index in along}
+    require(not (nest.scatter and scanned), "a nest with a scatter holds no scan", nest.span)
 
 
 def _is_edge(node: Expr) -> bool:

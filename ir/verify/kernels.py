@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from ..analysis.crossing import summed_indices
 from ..errors import Span
-from ..expr import Dot, Index, Read, Reduce, Ref, TileEnd
+from ..expr import Dot, Index, Ranked, Read, Reduce, Ref, TileEnd
 from ..schedule import Assign, Combine, Control, Controller, Engine, Kernel, Send, Stage, Store, Update, engine_for
 from ..types import DType, Tensor
 from ..walk import postorder
@@ -22,6 +22,8 @@ from .checks import (
     require,
 )
 from .order import grid_fault, pipeline_fault
+
+_BACKWARD = "only a loop with one range, and a state, can run backward"
 
 
 class KernelVerifier:
@@ -65,6 +67,11 @@ class KernelVerifier:
             is_dealt = any(each.index is part and each.tile == 1 for loop in outer for each in loop.ranges)
             require(is_dealt, f"'{part}' must be bound further out, one position at a time", span)
             require(len(controller.ranges) == 1 and not controller.stores, "only a plain sweep can have parts", span)
+        if any(each.listed or each.is_backward for each in controller.ranges):
+            self._order(controller, outer)
+        skips = any(each.skips for each in controller.ranges)
+        stores = any(store.tensor not in self._summed for store in controller.stores)
+        require(not (stores and skips), "a loop that stores must visit every tile", span)
         if controller.bounds:
             self._bounds(controller, _bound_by(outer), filled)
         for buffer in (*controller.states, *controller.buffers):
@@ -97,11 +104,25 @@ class KernelVerifier:
         for ref, buffer in unwritten.items():
             raise Invalid(f"no stage writes '{ref.name}'", buffer.span)
 
+    def _order(self, controller: Controller, outer: tuple[Controller, ...]) -> None:
+        span, trips = controller.span, {each.index: each.trips for loop in outer for each in loop.ranges}
+        is_plain = not controller.bounds and not any(each.part for each in controller.ranges)
+        require(is_plain, "a loop that is listed, or runs backward, has no bounds and no parts", span)
+        for each, listed in ((each, each.listed) for each in controller.ranges if each.listed):
+            require(not each.is_backward, "a list gives the order of its tiles", span)
+            require(not listed.counts or len(controller.ranges) == 1, "only a lone range can have counts", span)
+            require(trips.keys() >= set(listed.per), "a list has a row for each tile of outer loops only", span)
+            for tensor, length in zip(listed.tensors, (each.trips, 2), strict=False):
+                shape = (*map(trips.__getitem__, listed.per), length)
+                require(tensor in self._tensors, f"'{tensor.name}' is not available here", span)
+                message = f"for these tiles, '{tensor.name}' must be i32 of the shape {list(shape)}"
+                require((tensor.dtype, tensor.shape) == (DType.I32, shape), message, span)
+        is_alone = len(controller.ranges) == 1 or not any(each.is_backward for each in controller.ranges)
+        require(is_alone and (controller.states or not controller.ranges[0].is_backward), _BACKWARD, span)
+
     def _bounds(self, controller: Controller, outer: list[Index], filled: set[Ref]) -> None:
         span = controller.span
         skips = any(each.visited for each in controller.ranges)
-        stores = any(store.tensor not in self._summed for store in controller.stores)
-        require(not (stores and skips), "a loop that stores must visit every tile", span)
         require(len(controller.ranges) == 1, "only a controller with one range can have bounds", span)
         require(skips or not controller.ranges[0].gap, "a gap lies within a range that is visited", span)
         for bound in controller.bounds:
@@ -163,6 +184,7 @@ class KernelVerifier:
         for node in postorder(stage.values):
             check_operand(node, self._tensors, span)
             require(not isinstance(node, Read) or node in loads, "off-chip data must be copied to a buffer", span)
+            require(not isinstance(node, Ranked), "only a graph has `ranked`", span)
             require(not isinstance(node, TileEnd), "`first` and `last` belong in a loop's bounds", span)
             if isinstance(node, Dot):
                 are_ready = all(isinstance(arg, Ref) and arg.stored is node.precision for arg in node.args)

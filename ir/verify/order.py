@@ -8,7 +8,7 @@ from ..analysis.products import lone_product
 from ..expr import Apply, Const, Dot, Expr, Reduce, Ref
 from ..ops import COMPARISONS
 from ..schedule import Assign, Control, Controller, Grid, Kernel, Stage, Store, Timing, Update
-from ..walk import postorder
+from ..walk import postorder, scans_in
 
 
 def grid_fault(kernel: Kernel) -> str | None:
@@ -67,6 +67,8 @@ def _async_faults(loop: Controller, stages: list[Stage]) -> Iterator[tuple[Stage
 def _ordered_states(loop: Controller) -> Iterator[Ref]:
     """Those that are no part of a fold, which combines each with a tile, and rescales it only as others move."""
     statements = [each for stage in loop.stages for each in stage.statements if not isinstance(each, Store)]
+    if any(each.along is loop.ranges[0].index for each in scans_in(each.value for each in statements)):
+        yield from loop.produces
     filled: dict[Expr, Expr] = {each.target: each.value for each in statements if isinstance(each, Assign)}
     used: dict[Expr, set[Expr]] = {state: {state} for state in loop.produces}  # the states behind each value
     bare = dict(used)  # those of them that it has outside any reduction of the tile

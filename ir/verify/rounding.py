@@ -18,7 +18,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..analysis.lineage import Lineage, Meeting, Value, Values, is_moved, union
-from ..expr import Apply, Const, Dot, Expr, Read, Reduce, apply, positions_in
+from ..expr import Apply, Const, Dot, Expr, Read, Reduce, Scan, apply, positions_in
 from ..mesh import Collective
 from ..ops import COMPARISONS
 from ..types import DType, Tensor
@@ -206,7 +206,7 @@ class Repetitions:
                 is_in_order = len(over) == 1 and over[0].axis.name not in self._tiled
                 is_in_order &= may_be_deep or positions_in(over) <= LONGEST_REPEATED_SUM
                 return is_outer and is_in_order and not is_decisive
-            case Reduce():
+            case Reduce() | Scan():
                 return not _adds_up(node)
             case Apply("tanh"):
                 return not is_decisive
@@ -222,7 +222,7 @@ def needs_mark(node: Expr) -> bool:
 
 def _adds_up(node: Expr) -> bool:
     """Whether it combines floats in a way that depends on their order."""
-    if isinstance(node, Reduce):
+    if isinstance(node, Reduce | Scan):
         has_floats = any(arg.dtype is DType.F32 for arg in node.args)
         return has_floats and node.combiner.name not in ("max", "min", "argmax", "argmin")
     return isinstance(node, Dot) and node.dtype is DType.F32

@@ -11,7 +11,7 @@ from ...ir.analysis.crossing import crossing_products
 from ...ir.analysis.positions import Runs
 from ...ir.analysis.precision import may_use_rough_functions
 from ...ir.analysis.rows import Rows
-from ...ir.expr import Dot, Expr, Read, Reduce, Ref, free_in
+from ...ir.expr import Dot, Expr, Read, Reduce, Ref, Scan, free_in
 from ...ir.schedule import Assign, Controller, Engine, Kernel, Range, Stage
 from ...ir.target import Target
 from ...ir.types import Axis
@@ -21,6 +21,9 @@ from .instructions import addressing, held_values, instructions, merging, narrow
 from .kernel_time import axes_of
 
 Loops = tuple[Range, ...]
+
+
+_SCAN_MERGES = 6
 
 
 class Operation(NamedTuple):
@@ -105,6 +108,12 @@ class Census:
                 count
             )
         self.merges += [Merge.of(node, loops, self._is_narrow) for node in unmasked if isinstance(node, Reduce)]
+        for scan in dict.fromkeys(node.parts[0] for node in nodes if isinstance(node, Scan)):
+            whole = Reduce(scan.combiner, (scan.along,), scan.elements, 0)
+            # Each term is merged twice, and each thread's run of them takes part in a tree.
+            merge = Merge.of(whole, loops, self._is_narrow)
+            self.merges.append(merge._replace(instructions=_SCAN_MERGES * merge.instructions))
+            self.meetings.append(Meeting.of(whole, loops))
         self.products += [(node, loops) for node in nodes if isinstance(node, Dot)]
         self.meetings += [Meeting.of(node, loops) for node in nodes if isinstance(node, Reduce)]
         for ref in stage.produces:

@@ -20,6 +20,7 @@ _INSTRUCTIONS: dict[str, float] = {
     **dict.fromkeys((*COMPARISONS, "max", "min", "where", "round_bf16", "round_f16"), 2),  # on half as many lanes
     **dict.fromkeys(("finite", "exp", "exp2", "rsqrt", "sqrt", "floor", "to_i32", "to_f32", "unit", "binade"), 4),
     "rough_tanh": 4,
+    "ordinal": 4,
     "mix": 10,
     "div": 12,
     **dict.fromkeys(("tanh", "floordiv", "mod"), 16),

@@ -31,7 +31,7 @@ def floor_of(launch: Launch, target: Target) -> Floor:
     for kernel, times in runs_of([launch], while_trips={}):
         for stage, around in kernel.walk() if isinstance(kernel, Kernel) else ():
             ranges = tuple(each for loop in around for each in loop.ranges)
-            if isinstance(stage, Stage) and not refs_in(end for each in ranges for end in each.skipping_bounds):
+            if isinstance(stage, Stage) and not any(each.is_sparse or refs_in(each.skipping_bounds) for each in ranges):
                 work = Counter[Engine]()
                 for each, amount in stage_work(stage, ranges, resident).items():
                     work[each.engine] += times * amount * repeats(each)

@@ -36,13 +36,14 @@ from .materialisation import kept_early, later_cuts
 from .privatisation import privatised
 from .products import with_products
 from .repeats import without_repeats
+from .restructuring import restructured
 from .rounding import reconciled, retyped
 from .strip_mining import in_strips
 from .totals import with_totals_by_rows
 from .transposition import transposed
 
 _OPAQUE_READERS: dict[type, str] = {
-    Nest: "a scatter reads it",
+    Nest: "a scatter or a `TopK` reads it",
     View: "it is read in another shape, through a view",
     Loop: "it is made once, and a loop reads it",
     Collective: "it crosses the links",
@@ -50,7 +51,8 @@ _OPAQUE_READERS: dict[type, str] = {
 
 
 def fuse(program: Program, target: Target, options: Options) -> Program:
-    program, decisions, cut_for_speed = privatised(without_repeats(program), target), list[Decision](), set[str]()
+    program = privatised(restructured(without_repeats(program), target, options), target)
+    decisions, cut_for_speed = list[Decision](), set[str]()
     kept, tensor_names = set(program.inputs).difference(program.donated), program.unused_names()
     fission = Fission(target)
 

@@ -7,17 +7,18 @@ index maps, and it may be read under a loop that it does not vary with but canno
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from ...ir.errors import Refusal
-from ...ir.expr import Apply, Dot, Expr, Index, Read, Reduce, free_in, positions_in
+from ...ir.expr import Apply, Dot, Expr, Index, Read, Reduce, Scan, free_in, positions_in
 from ...ir.graph import Definition, Nest
 from ...ir.target import Target
 from ...ir.types import Tensor
-from ...ir.walk import Substitution, postorder, reads_in, unused_indices
+from ...ir.walk import Substitution, postorder, reads_in, scans_in, unused_indices
 from ..cost.recomputation import bytes_read, computing_seconds, room_seconds, storing_seconds
 
 # Limits that keep a kernel's code, and its worst case under small tiles, in bounds.
@@ -30,6 +31,8 @@ _SERIAL_WORK = 4
 _UNNOTICED_SHARE = 0.08  # of a nest's arithmetic, which repeated work may add so as to save a boundary
 _MOST_LOOKED_AHEAD = 32  # tensors
 
+_ONE_SCAN = "a kernel scans along one index, in one direction"
+_HELD_UP = "the scan would make much other work run in order"
 
 # A reduction ends a stage, and may bring a repair with it.
 _OPERATIONS_IN_A_REDUCTION = 12
@@ -77,6 +80,7 @@ class Group:
         self._substitute = Substitution()
         self._shape: set[Index] = set()  # the indices of the results
         self._parallel: set[Index] = set()  # those of them that every result and every long reduction has
+        self._scans: set[tuple[Index, bool]] = set()  # along which of its indices, and whether backward
         self._reductions = 0
         self._operations = 0
         self._seconds = 0.0
@@ -106,6 +110,8 @@ class Group:
             uses.append(_Use.of_all(definition))
         for use in dict.fromkeys(uses):
             self._add_uses(definition, use)
+            self._scans.update(_scans_at(definition, use))
+        self._parallel -= {index for index, _ in self._scans}
         self.members[definition] = None
         self._reductions += bool(_reduced(definition))
         self._operations += _operations(definition)
@@ -119,6 +125,7 @@ class Group:
             self._uses[tensor].update(uses)
         self._shape |= other._shape
         self._parallel &= other._parallel
+        self._scans |= other._scans
         self._reductions += other._reductions
         self._operations += other._operations
         self._seconds += other._seconds
@@ -126,13 +133,18 @@ class Group:
 
     def merge_refusal(self, other: Group) -> Refusal | None:
         """Two nests can share their outer loops when the results of one have all the indices of the other's."""
+        pairs = (self, other), (other, self)
         if self.scatter or other.scatter:
             return Refusal("a scatter shares its kernel with no other result")
         if not (self._shape <= other._shape or other._shape <= self._shape):
             return Refusal("each has a result with an axis that the other lacks")
+        if len(self._scans | other._scans) > 1:
+            return Refusal(_ONE_SCAN)
+        if any(one._scans and _SERIAL_WORK * one._largest_domain < two._largest_domain for one, two in pairs):
+            return Refusal(_HELD_UP)
         if self._reductions + other._reductions > MOST_REDUCTIONS:
             return Refusal(f"together they have more than {MOST_REDUCTIONS} reductions")
-        if any(one._is_starved(two._parallel, two._largest_domain) for one, two in ((self, other), (other, self))):
+        if any(one._is_starved(two._parallel, two._largest_domain) for one, two in pairs):
             return Refusal("together they would have no axis left to run in parallel")
         return self._lacks_room(other._operations, other.reads, len(other.stored))
 
@@ -156,6 +168,8 @@ class Group:
         if self.scatter and not self.scatter.scatters_a_slice and _reduced(definition):
             return Refusal("a scatter at positions from data takes in only elementwise work")
         uses = [self._seen_by_producer(use) for use in self._uses[definition.tensor]]
+        if scans_in([definition.body]) and (refusal := self._scan_refusal(definition, uses)):
+            return refusal
         if len({use.positions for use in uses}) > MOST_INDEX_MAPS:
             return Refusal(f"it is read in more than {MOST_INDEX_MAPS} different ways")
         if lacking := self._lacks_room(_operations(definition), definition.reads, stores=0):
@@ -171,6 +185,25 @@ class Group:
             if self._streams_alone(definition, uses):
                 return Refusal("in a nest of its own, its matrix can load while other nests compute")
         return self._too_slow(definition, uses, producers)
+
+    def _scan_refusal(self, definition: Definition, uses: list[_Use]) -> Refusal | None:
+        """Its reader must go along it in order, and in a loop within all others that it varies with."""
+        if self.scatter:
+            return Refusal("a scatter takes in no scan")
+        for scan, use in itertools.product(scans_in([definition.body]), uses):
+            along = dict(zip(definition.indices, use.positions, strict=True)).get(scan.along)
+            is_own = isinstance(along, Index) and sum(along in each.free for each in use.positions) == 1
+            if not (along and is_own and positions_in(along.free) == scan.along.axis.size):
+                return Refusal("it is a scan, and is read at other positions")
+            depth = next((each.depth for each in use.levels if each.index is along), 0)
+            raw = next(each for each in self._uses[definition.tensor] if each.positions == use.positions)
+            used = free_in(use.positions)
+            whole = (each for each in raw.levels if each.is_reduced and (each.index in used or each.depth == depth))
+            if self._is_long(math.prod(each.size for each in whole if each.index is not along)):
+                return Refusal("it is a scan, and its reader reduces it along a long axis")
+        if len(self._scans.union(*(_scans_at(definition, use) for use in uses))) > 1:
+            return Refusal(_ONE_SCAN)
+        return Refusal(_HELD_UP) if self._largest_domain > _SERIAL_WORK * _domain(definition) else None
 
     def _streams_alone(self, definition: Definition, uses: list[_Use]) -> bool:
         """Where nests are chained, a long matrix-vector product gains nothing from the nest of another reduction."""
@@ -292,6 +325,12 @@ def _in_memory(nest: Nest) -> list[Expr]:
     return [nest.definitions[-1].body, *(nest.scatter.positions if needs_positions else ())]
 
 
+def _scans_at(definition: Definition, use: _Use) -> Iterator[tuple[Index, bool]]:
+    positions = dict(zip(definition.indices, use.positions, strict=True))
+    for scan in scans_in([definition.body]):
+        yield positions.get(scan.along, scan.along).free[0], scan.is_backward
+
+
 def _levels(indices: Iterable[Index], depth: int) -> tuple[_Level, ...]:
     return tuple(_Level(index, index.axis.size, depth) for index in indices)
 
@@ -303,7 +342,8 @@ def _reduced(definition: Definition) -> list[Index]:
 def _operations(definition: Definition) -> int:
     nodes = postorder([definition.body])
     return sum(
-        _OPERATIONS_IN_A_REDUCTION if isinstance(node, Reduce | Dot) else isinstance(node, Apply) for node in nodes
+        _OPERATIONS_IN_A_REDUCTION if isinstance(node, Reduce | Dot | Scan) else isinstance(node, Apply)
+        for node in nodes
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-from ...ir.expr import Apply, Dot, Expr, Index, Read, Reduce
+from ...ir.expr import Apply, Dot, Expr, Index, Read, Reduce, Scan
 from ...ir.graph import Nest
 from ...ir.types import Axis, Tensor
 from ...ir.walk import postorder
@@ -35,6 +35,8 @@ def outline(nest: Nest) -> Hashable:
                 return given.precision, *map(node, given.over)
             case Reduce():
                 return given.combiner, given.part, *map(node, given.over)
+            case Scan():
+                return given.combiner, given.part, given.is_backward
         return given
 
     nodes = tuple((number(each), node(each), *map(number, each.args)) for each in postorder(nest.expressions))

@@ -18,7 +18,7 @@ import networkx as nx
 from ...ir.analysis.crossing import summed_indices
 from ...ir.analysis.dependences import around
 from ...ir.decisions import Decision, goes_off_chip, times_as_long
-from ...ir.expr import Const, Dot, Expr, Index, Read, Reduce, apply, constant, indices_of
+from ...ir.expr import Const, Dot, Expr, Index, Read, Reduce, Scan, apply, constant, indices_of
 from ...ir.graph import Definition, Nest, Scatter
 from ...ir.program import Carry, Loop, Program, Step, View, is_plain_nest
 from ...ir.target import Target
@@ -75,6 +75,8 @@ def _can_cut(nests: Sequence[Nest], axis: Axis) -> bool:
             )
             is_late = not later.isdisjoint(each.reads)
             if own - {index} or is_moved or reduced != [each.body] * is_summed or (own and is_late):
+                return False
+            if any(isinstance(node, Scan) and node.along is index for node in nodes) or nest.ranks:
                 return False
             if is_summed and each.body.dtype is not DType.F32:
                 return False

@@ -20,11 +20,11 @@ from ...ir.types import Tensor
 from ...ir.verify.rounding import Repetitions
 from ..fuse.rounding import retyped, with_marks
 from ..simplify.dead_code import live_steps
+from ..tape import whole
 from .derivation import derive
 from .factors import homes_in
 from .min_cut import tables_among, to_save
 from .precision import between_twins, lineage_of, roughened, spoilt_by_rounding, wider_forms
-from .tape import whole
 
 
 class Checkpoints:

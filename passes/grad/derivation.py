@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from ...ir.errors import Error
 from ...ir.program import Program, Step, View
 from ...ir.types import Axis, Names, Tensor
+from ..tape import Tape, whole
 from .cotangents import Cotangent
 from .late_division import with_late_divisions
 from .late_scaling import with_late_scaling
 from .products import with_cheaper_products
 from .regions import pull_back
 from .sweep import Sweep
-from .tape import Tape, whole
 
 
 @dataclass(frozen=True)

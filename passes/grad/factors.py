@@ -11,9 +11,9 @@ from ...ir.expr import Apply, Const, Expr, Read, apply, apply_all
 from ...ir.graph import Definition
 from ...ir.program import Step, is_plain_nest
 from ...ir.types import DType, Tensor
+from ..tape import moved
 from .cotangents import ZERO
 from .derivatives import PASSING
-from .tape import moved
 
 Homes = Mapping[Tensor, Definition]
 

@@ -18,7 +18,7 @@ from ...ir.program import Step, is_plain_nest
 from ...ir.types import DType, Tensor
 from ...ir.walk import Substitution, unused_indices
 from ..simplify.reshaping import digit_of, digits_of
-from .tape import moved
+from ..tape import moved
 
 _MOST_TERMS = 32  # of a position that is looked into
 

@@ -17,9 +17,9 @@ from ...ir.expr import Dot, Expr, Read, apply
 from ...ir.graph import Definition, Nest
 from ...ir.program import Step, is_plain_nest
 from ...ir.types import DType
+from ..tape import Tape
 from .factors import Homes, factors_of, homes_in
 from .ranges import is_at_most_one
-from .tape import Tape
 
 
 def with_late_divisions(tape: Tape, steps: Sequence[Step]) -> list[Step]:

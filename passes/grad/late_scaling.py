@@ -19,8 +19,8 @@ from ...ir.program import Step, is_plain_nest
 from ...ir.types import DType, Tensor
 from ...ir.walk import with_args
 from ..algebra.scales import scaled
+from ..tape import Tape, moved
 from .primitives import operation_of
-from .tape import Tape, moved
 
 _UNMOVED = Const(0.0), Const(math.inf), Const(-math.inf)  # by a positive scale
 

@@ -12,16 +12,16 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from ...ir.expr import Apply, Const, Dot, Expr, Read, Reduce, apply, free_in
+from ...ir.expr import Apply, Const, Dot, Expr, Ranked, Read, Reduce, Scan, apply, free_in
 from ...ir.graph import Definition
 from ...ir.program import Step, is_plain_nest
 from ...ir.types import Tensor
 from ...ir.walk import postorder
+from ..tape import moved
 from .activity import is_flat
 from .derivatives import PASSING
 from .primitives import operation_of
 from .ranges import is_at_most_one
-from .tape import moved
 
 
 @dataclass(frozen=True)
@@ -105,6 +105,8 @@ def _rate_of(node: Expr, of_args: list[_Rate | None]) -> _Rate | None:
     """One of the operands has a rate."""
     rate, minus = next(filter(None, of_args)), Const(-1.0)
     op = node.op if isinstance(node, Apply) else operation_of(node) if isinstance(node, Reduce) else "mul"
+    if isinstance(node, Scan | Ranked):
+        raise _Irregular
     if isinstance(node, Reduce | Dot):
         if not set(node.over).isdisjoint(
             free_in(part for each in filter(None, of_args) for part in (each.slope, *each.at))

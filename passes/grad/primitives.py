@@ -14,13 +14,13 @@ import dataclasses
 from collections.abc import Collection
 
 from ...ir.errors import Span
-from ...ir.expr import Combiner, Const, Dot, Expr, Index, Read, Reduce, apply, free_in
+from ...ir.expr import Combiner, Const, Dot, Expr, Index, Read, Reduce, Scan, apply, free_in
 from ...ir.graph import Definition, Nest
 from ...ir.program import View
 from ...ir.types import Tensor
 from ...ir.walk import postorder, replace, with_args
+from ..tape import Tape, moved
 from .activity import activate, active_nodes
-from .tape import Tape, moved
 
 
 def operation_of(node: Reduce) -> str | None:
@@ -41,7 +41,7 @@ def add_primitives(tape: Tape, nest: Nest, active: set[Tensor]) -> None:
                 if (key := (node.combiner, node.over, node.args)) not in trees:
                     trees[key] = _tree(tape, node, home)
                 node = trees[key][node.part]
-            elif isinstance(node, Reduce | Dot) and not (may_reduce and old is root):
+            elif isinstance(node, Reduce | Dot | Scan) and not (may_reduce and old is root):
                 node = tape.pattern(f"{home.tensor.name}_part", node.dtype, node, home.indices, home.span)
             new[old] = node
             activate(tape.steps[start:], active)

@@ -24,10 +24,10 @@ from ...ir.program import Step, is_plain_nest
 from ...ir.types import DType
 from ...ir.walk import with_args
 from ..algebra.scales import scaled
+from ..tape import Tape
 from .cotangents import ZERO
 from .factors import Homes, conjuncts, factors_of, homes_in, mask_under, written_out
 from .primitives import operation_of
-from .tape import Tape
 
 _WIDE_RANGE = DType.BF16, DType.F32
 _MOST_DEPTH, _MOST_SCALE = 8, 2.0**16  # limits on the work, and on what an operand loses of its range

@@ -4,7 +4,7 @@ before:  for i:  h = f(h, w)
 after:   for i:  saved[i] = h;  h = f(h, w)
          for j:  i = last - j;  h = saved[i];  d_h, d_w_part = the gradients of f(h, w);  d_w += d_w_part
 
-Only what a loop carries is saved. The rest of a trip is computed again.
+Only what a loop carries is saved. The rest of a trip is computed again. A branch is such a loop, of one trip or none.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from ...ir.expr import Const, Read, apply, constant, indices_of
 from ...ir.graph import Nest, Scatter
 from ...ir.program import Carry, Loop, Step, View
 from ...ir.types import DType, Tensor
+from ..tape import Tape, whole
 from .activity import activate
 from .cotangents import ZERO, Cotangent, cotangent_type
 from .inverses import index_arithmetic
@@ -24,7 +25,6 @@ from .pivots import Pivots
 from .primitives import add_primitives
 from .scatters import through_scatter
 from .sweep import Sweep
-from .tape import Tape, whole
 
 
 def pull_back(sweep: Sweep, steps: Sequence[Step], given: Sequence[tuple[Tensor, Cotangent]]) -> list[Step]:
@@ -86,15 +86,18 @@ def _saving(tape: Tape, loop: Loop) -> tuple[Loop, list[Tensor]]:
 
 
 def _through_loop(sweep: Sweep, loop: Loop, stacks: list[Tensor]) -> None:
-    if not loop.over:
+    if not (loop.over or loop.is_branch):
         repair = "write a `for` over an axis of as many trips, or put stop_gradient around the loop's results"
         raise Error("a `while` loop has no gradient, since its number of trips is not known", loop.span, repair)
     tape, body, span = sweep.tape, sweep.tape.inner(), loop.span
-    counter = tape.tensor(f"{loop.control.name}_back", DType.I32, ())
     copies = {each: tape.tensor(each.name, each.dtype, each.axes) for each in (loop.control, *loop.writes)}
-    trip = whole(body.store(copies[loop.control], apply("sub", Const(loop.over.size - 1), whole(counter)), span))
-    for tensor, stack in zip(loop.writes, stacks, strict=True):
-        body.store(copies[tensor], Read(stack, (trip, *indices_of(tensor.axes))), span)
+    control = tape.tensor(f"{loop.control.name}_back", loop.control.dtype, ())
+    if loop.over:
+        trip = whole(body.store(copies[loop.control], apply("sub", Const(loop.over.size - 1), whole(control)), span))
+        for tensor, stack in zip(loop.writes, stacks, strict=True):
+            body.store(copies[tensor], Read(stack, (trip, *indices_of(tensor.axes))), span)
+    else:  # its one trip starts from values that are still at hand
+        body.steps += [View(copies[each.tensor], each.initial, span) for each in loop.carried]
     steps = body.copied(loop.body, copies)
 
     # The backward loop carries the cotangent of each carried value, and a sum for each tensor from outside.
@@ -110,6 +113,8 @@ def _through_loop(sweep: Sweep, loop: Loop, stacks: list[Tensor]) -> None:
     ends = [*(copies.get(each.next, each.next) for each in carries), *outside]
     pull_back(inner, steps, list(zip(ends, cotangents, strict=True)))
     following = [inner.stored_total(each, DType.F32, span) for each in sources]
-    tape.steps.append(Loop(counter, loop.over, tuple(map(Carry, carried, starts, following)), tuple(body.steps), span))
+    conditions = (Carry(control, each.initial, control) for each in loop.carried if each.tensor == loop.control)
+    carries_back = (*map(Carry, carried, starts, following), *conditions)
+    tape.steps.append(Loop(control, loop.over, carries_back, tuple(body.steps), span, loop.is_branch))
     for tensor, cotangent in zip([*(each.initial for each in carries), *outside], cotangents, strict=True):
         sweep.add(tensor, cotangent)

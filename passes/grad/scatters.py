@@ -8,9 +8,9 @@ from ...ir.expr import Const, Expr, Index, Read, apply, apply_all, indices_of
 from ...ir.graph import Nest
 from ...ir.packing import pack
 from ...ir.types import DType
+from ..tape import moved, whole
 from .cotangents import ZERO, Cotangent, cotangent_type
 from .sweep import Sweep
-from .tape import moved, whole
 
 _ONE = Const(1.0)
 

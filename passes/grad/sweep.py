@@ -6,16 +6,17 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 from ...ir.errors import Span
-from ...ir.expr import Apply, Const, Dot, Expr, Index, Read, Reduce, apply, indices_of, positions_in, reduce
+from ...ir.expr import Apply, Const, Dot, Expr, Index, Read, Reduce, Scan, apply, indices_of, positions_in, reduce
 from ...ir.graph import Definition, Scatter
 from ...ir.types import DType, Tensor
 from ...ir.walk import Substitution, postorder
+from ..tape import Tape, moved, whole
 from .activity import active_nodes
 from .cotangents import ALWAYS, Cotangent, added, cotangent_type
 from .derivatives import operand_cotangents
 from .inverses import inverse_of
 from .primitives import operation_of
-from .tape import Tape, moved, whole
+from .scans import element_cotangents
 
 
 class Sweep:
@@ -64,6 +65,9 @@ class Sweep:
         )
         if isinstance(body, Dot):
             self._through_product(body, given, definition)
+        elif isinstance(body, Scan):
+            for part, each in element_cotangents(self.tape, body, given.zeroed, definition).items():
+                self.through_expression(body.elements[part], each, indices, span)
         elif isinstance(body, Reduce):
             terms, domain = body.args[body.part], (*indices, *body.over)
             if operation_of(body) != "add":

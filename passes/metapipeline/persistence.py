@@ -20,7 +20,6 @@ from ...ir.analysis.tile_shapes import TileShapes, shapes_of
 from ...ir.decisions import Decision, on_order
 from ...ir.schedule import Control, Grid, Kernel, Range, coupled_by
 from ...ir.target import Target
-from ...ir.walk import refs_in
 from ..cost import MODEL_ERROR
 
 _MOST_DEALT = 2**14  # tiles in a trial; so many come out even
@@ -48,7 +47,7 @@ def persistent(kernel: Kernel, target: Target) -> tuple[Kernel, list[Decision]]:
 
     if kernel.accumulates:
         return refused("its blocks would keep in step, and all add to one tile at a time")
-    if refs_in(kernel.skipping_bounds):
+    if kernel.skips_by_data:
         return refused("how much work a tile has is known only at run time")
     grid = dataclasses.replace(grid, is_persistent=True, is_reversed=False)
     decisions = [on_order(kernel.name, "the grid is persistent", "a unit's loader then runs on into its next tile")]

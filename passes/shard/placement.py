@@ -12,13 +12,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from ...ir.decisions import Decision
-from ...ir.expr import Dot, Expr, Index, Read, Reduce, positions_in
+from ...ir.expr import Dot, Expr, Index, Ranked, Read, Reduce, Scan, positions_in
 from ...ir.graph import Definition, Nest
 from ...ir.mesh import Side
 from ...ir.packing import packed_indices
 from ...ir.program import Loop, Program, Step, View, all_steps
 from ...ir.types import Tensor
-from ...ir.walk import reads_in
+from ...ir.walk import postorder, reads_in
 
 
 class Placement:
@@ -79,9 +79,8 @@ class Placement:
         return cut
 
     def _candidates(self, definition: Definition, side: Side) -> list[Index]:
-        free = [
-            each for each in (*definition.indices, *_reduced(definition)) if each not in self.cuts[definition].values()
-        ]
+        taken = {*self.cuts[definition].values(), *_in_order(definition)}
+        free = [each for each in (*definition.indices, *_reduced(definition)) if each not in taken]
         named = [index for name in self._mesh[side] for index in free if index.axis.name == name and index.axis.size]
         cut = [(read, self.places[read.tensor].get(side)) for read in reads_in([definition.body])]
         following = [
@@ -138,6 +137,8 @@ class Placement:
         return min(places, key=lambda place: -tensor.shape[place] % side.devices / tensor.shape[place], default=None)
 
     def _cut(self, definition: Definition, side: Side, index: Index | None) -> None:
+        if index in _in_order(definition):
+            return
         if index:
             self.cuts[definition][side] = index
         if index in definition.indices:
@@ -185,6 +186,11 @@ def same_place(tensor: Tensor, place: int, view: Tensor, side: Side) -> int | No
 
 def _reduced(definition: Definition) -> tuple[Index, ...]:
     return definition.body.over if isinstance(definition.body, Reduce | Dot) else ()
+
+
+def _in_order(definition: Definition) -> set[Expr]:
+    """The indices that it scans along, or ranks by. Each device takes all of those."""
+    return {node.args[-1] for node in postorder([definition.body]) if isinstance(node, Scan | Ranked)}
 
 
 def _agreed(wishes: set[int | None]) -> int | None:

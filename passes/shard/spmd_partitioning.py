@@ -73,7 +73,7 @@ class Partitioner:
         self._declare(whole.tensor, tensor)
         is_cheap = all(each in self._formulas or not each.axes for each in whole.reads)
         is_cheap &= not whole.tensor.dtype.is_narrow  # or some readers would have it rounded, and others not
-        if is_cheap and whole.indices and not nest.scatter and not isinstance(whole.body, Reduce | Dot):
+        if is_cheap and whole.indices and not nest.scatter and not whole.reduces:
             self._formulas[whole.tensor] = whole.indices, whole.body
 
     def _scattered_sum(self, name: str, own: Definition, over: Index, side: Side, place: int) -> Tensor:

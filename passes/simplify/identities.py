@@ -15,10 +15,12 @@ from ...ir.expr import (
     Expr,
     Read,
     Reduce,
+    Scan,
     apply,
     combiner_of,
     constant,
     reduce,
+    scan,
 )
 from ...ir.types import DType
 from ...ir.walk import rewrite
@@ -43,10 +45,13 @@ def without_stop(node: Expr) -> Expr | None:
     match node:
         case Apply("stop_gradient", (x,)):
             return x
-        case Reduce(combiner) if not combiner.is_predefined:
+        case Reduce(combiner) | Scan(combiner) if not combiner.is_predefined:
             new = rewrite(combiner.merged, lambda each: without_stop(each) or each)
             if (merged := tuple(new[each] for each in combiner.merged)) != combiner.merged:
-                return simplified(Reduce(dataclasses.replace(combiner, merged=merged), node.over, node.args, node.part))
+                bare = dataclasses.replace(combiner, merged=merged)
+                if isinstance(node, Scan):
+                    return simplified(Scan(bare, node.args, node.part, node.is_backward))
+                return simplified(Reduce(bare, node.over, node.args, node.part))
     return None
 
 
@@ -116,11 +121,12 @@ def empty_read(node: Expr) -> Expr | None:
 
 def builtin_part(node: Expr) -> Expr | None:
     """A part of a user's reduction that only adds is a sum, which the algebra and the emitters know more about."""
-    if not isinstance(node, Reduce) or node.combiner.is_predefined:
+    if not isinstance(node, Reduce | Scan) or node.combiner.is_predefined:
         return None
     if not (op := node.combiner.operation(node.part)) or op not in BUILTIN_COMBINERS:
         return None
-    plain = reduce(op, node.over, node.args[node.part])
+    terms = node.args[node.part]
+    plain = scan(op, node.along, terms, node.is_backward) if isinstance(node, Scan) else reduce(op, node.over, terms)
     return plain if plain.combiner.identity[0] is node.combiner.identity[node.part] else None
 
 

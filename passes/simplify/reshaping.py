@@ -18,7 +18,7 @@ from ...ir.graph import Definition, Nest, Scatter
 from ...ir.packing import pack, packed_indices, strides_of
 from ...ir.program import Step, View, is_plain_nest
 from ...ir.types import Axis, Names, Tensor
-from ...ir.walk import postorder, reads_in, rebuild_reduction, rewrite, unused_indices, with_args
+from ...ir.walk import postorder, reads_in, rebuild_reduction, rewrite, scans_in, unused_indices, with_args
 
 Place = TypeVar("Place", bound=Expr)
 Parts = tuple[Axis, ...]  # the axes that one axis is split into, outermost first
@@ -133,6 +133,7 @@ def _splits(body: Expr, own: Sequence[Index]) -> dict[Index, tuple[Index, ...]]:
     """The indices that some read takes apart into all its digits, each with a fresh index for every digit."""
     splits: dict[Index, tuple[Index, ...]] = {}
     taken = {*own, *(index for node in postorder([body]) for index in (*node.free, *getattr(node, "over", ())))}
+    scanned = {each.along for each in scans_in([body])}
     for read in reads_in([body]):
         digits: dict[Index, list[tuple[int, Axis]]] = {}
         for arg, axis in zip(read.args, read.tensor.axes, strict=True):
@@ -143,7 +144,7 @@ def _splits(body: Expr, own: Sequence[Index]) -> dict[Index, tuple[Index, ...]]:
             is_complete = (
                 list(strides) == strides_of(axes) and math.prod(each.size for each in axes) == index.axis.size > 0
             )
-            if is_complete and len(axes) > 1 and index not in splits:
+            if is_complete and len(axes) > 1 and index not in splits and index not in scanned:
                 splits[index] = unused_indices((Index(axis, 0) for axis in axes), taken)
                 taken.update(splits[index])
     return splits

@@ -27,6 +27,8 @@ from ...ir.schedule import Grid, Kernel
 from ...ir.target import Role, Target
 from ...ir.types import LARGEST_SIZE, Axis, Names, Tensor
 from ..cost import tiles_in
+from ..structure.top_k import with_selection
+from ..tape import Tape
 from .estimates import Estimate, Tiled, cheapest_layout
 from .grid import with_ordered_grids
 from .inlining import Formulas
@@ -76,7 +78,9 @@ class _Tiling:
                 readers[step.source] -= 1
                 self._send(step, is_read_again=readers[step.source] > 0)
                 continue
-            if isinstance(step, Nest) and is_atomic(step, self._target):
+            if isinstance(step, Nest) and step.ranks:
+                self._add_ranked(step)
+            elif isinstance(step, Nest) and is_atomic(step, self._target):
                 self._add_atomic(step)
             elif isinstance(step, Nest):
                 self._add(step)
@@ -140,6 +144,16 @@ class _Tiling:
             self._add_packed(nest)
         else:
             self._add_plain(self._cheapest(nest, {}, (), is_alone=True))
+
+    def _add_ranked(self, nest: Nest) -> None:
+        tape = Tape(self._names, self.axes, axis_names=self._other_names)
+        self.decisions.append(with_selection(nest, tape, self._target))
+        *helpers, last = (each for each in tape.steps if isinstance(each, Nest))
+        for each in helpers:
+            self._add_helper(each)
+            reason = f"it is a step in finding '{nest.writes[0].name}'"
+            self.decisions += (goes_off_chip(one.name, reason, nest.span, is_remark=False) for one in each.writes)
+        self._add_plain(self._cheapest(last, {}, (), is_alone=True))
 
     def _add_plain(self, tiled: Tiled) -> None:
         self._steps += [self._split_if_it_pays(tiled), *tiled.sizer.formulas.result_views]

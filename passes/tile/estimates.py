@@ -90,7 +90,7 @@ def cheapest_layout(
 
     def tiled(formulas: Formulas, roles: Roles) -> Tiled:
         sizer = Sizer(formulas, roles, target, options, taken, link_bytes)
-        return Tiled(sizer, sizer.choose(target), target, may_split=is_alone and options.fuse)
+        return Tiled(sizer, sizer.choose(target), target, may_split=is_alone and options.fuse and not formulas.scans)
 
     def layouts(formulas: Formulas) -> list[Tiled]:
         found = [tiled(formulas, roles) for roles in layouts_of(formulas, target)]

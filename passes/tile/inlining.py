@@ -11,7 +11,21 @@ from collections.abc import Callable, Iterator
 
 from ...ir.analysis.limits import is_atomic
 from ...ir.errors import Span
-from ...ir.expr import Apply, Const, Dot, Expr, Index, Read, Reduce, Reduction, apply, free_in, positions_in, reduce
+from ...ir.expr import (
+    Apply,
+    Const,
+    Dot,
+    Expr,
+    Index,
+    Read,
+    Reduce,
+    Reduction,
+    Scan,
+    apply,
+    free_in,
+    positions_in,
+    reduce,
+)
 from ...ir.graph import Nest
 from ...ir.program import View
 from ...ir.target import Target
@@ -65,6 +79,7 @@ class Formulas:
         self.nodes = list(postorder([*(result.body for result in self.results), *self.positions]))
         self.views = self._views.used_by(self.nodes)
         self.reductions: list[Reduction] = [node for node in self.nodes if isinstance(node, Reduce | Dot)]
+        self.scans = [node for node in self.nodes if isinstance(node, Scan)]
         marked = (node.args[0] for node in self.nodes if isinstance(node, Apply) and node.op == "strict")
         self.strict_axes = {index.axis for node in marked if isinstance(node, Dot) for index in node.over}
 
@@ -74,10 +89,15 @@ class Formulas:
         indices += [index for reduction in self.reductions for index in reduction.over]
         return list(dict.fromkeys(index.axis for index in indices))
 
+    @property
+    def combined(self) -> set[Index]:
+        """The indices that it reduces over, or scans along."""
+        return {*(index for node in self.reductions for index in node.over), *(node.along for node in self.scans)}
+
     def unrolled(self) -> Formulas | None:
         """With the terms of its short reductions written out."""
         kept = {*self.strict_axes, *(index.axis for result in self.results for index in result.indices)}
-        if not (axes := short_axes(self.nodes, kept)):
+        if not (axes := short_axes(self.nodes, kept.union(each.along.axis for each in self.scans))):
             return None
         other = self._mapped(lambda node, args: unrolled(node, args, axes))
         other.unrolled_axes = axes
@@ -91,7 +111,7 @@ class Formulas:
         reads, whole = [node for node in self.nodes if isinstance(node, Read)], self._to_flatten()
         reread = {tensor for tensor, count in Counter(each.tensor for each in reads).items() if count > 1}
         runs = [tuple(run) for _, run in itertools.groupby(whole, key=lambda i: [i in each.free for each in reads])]
-        for parts in [whole, runs[-1]] if runs[1:] and not self.reductions else [whole]:
+        for parts in [whole, runs[-1]] if runs[1:] and not self.combined else [whole]:
             if sum(each.axis.size > 1 for each in parts) > 1 and (flat := self._merged_index(parts)):
                 other = self._under(Flattening(parts, flat, self._views, reread))
                 other.flat = flat
@@ -108,6 +128,8 @@ class Formulas:
 
     def _merged_index(self, parts: tuple[Index, ...]) -> Index | None:
         """None if a reduction over the same axes has merged them already, and so would bind it."""
+        if any(each.along in parts for each in self.scans):
+            return None
         axis = self._views.merged_axis(axes_of(parts))
         return Index(axis, 0) if axis and axis not in self.axes else None
 
@@ -126,7 +148,7 @@ class Formulas:
         """In `y[i, j, c] = x[j, i, c]`, these are `j` and `c`: with `i` as the other side, both arrays move in runs."""
         kept, *others = {each.indices for each in self.results}
         source = max((node.free for node in self.nodes if isinstance(node, Read)), key=positions_in, default=())
-        if not (others or self.reductions) and set(source) == set(kept) and source != kept and source[-1] is kept[-1]:
+        if not (others or self.combined) and set(source) == set(kept) and source != kept and source[-1] is kept[-1]:
             moved = next(ours for ours, theirs in zip(source[::-1], kept[::-1], strict=True) if ours is not theirs)
             yield kept[kept.index(moved) + 1 :]
 
@@ -162,6 +184,8 @@ class Formulas:
             return ()
         if any(not set(kept) <= set(each.free) for each in self.reductions):
             return ()
+        for scan in (each for each in self.scans if each.along in kept):
+            kept = kept[kept.index(scan.along) + 1 :]
         parts, sweeps = kept, {frozenset(each.over) for each in self.reductions}
         if len(sweeps) == 1 and positions_in(over := sweeps.pop()) > positions_in(kept):
             arrays = ([each for each in node.free if each in over] for node in self.nodes if isinstance(node, Read))

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
+from ...ir.combiners import guarded_scan
 from ...ir.decisions import Decision
 from ...ir.expr import (
     Apply,
@@ -21,6 +22,7 @@ from ...ir.expr import (
     Reduce,
     Reduction,
     Ref,
+    Scan,
     apply,
     apply_all,
     combiner_of,
@@ -34,6 +36,7 @@ from ...ir.types import Axis, DType, Names, Tensor
 from ...ir.walk import postorder, rebuild_reduction, replace, with_args
 from ..algebra.fold import Accumulator, Fold, moved, parts
 from ..algebra.terms import multiplied
+from .carries import carried
 from .compensation import Lengths, compensated
 from .inlining import Formulas
 from .split_products import operand_pairs
@@ -51,6 +54,7 @@ class Block:
     body: list[Statement | Block] = field(default_factory=list)
     computed: dict[Expr, Expr] = field(default_factory=dict)  # from a formula's node to its form in the schedule
     buffered: dict[tuple[Expr, DType], Ref] = field(default_factory=dict)
+    is_backward: bool = False
 
     @property
     def chain(self) -> list[Block]:
@@ -78,6 +82,7 @@ class LoopBuilder:
         self.residues: set[Ref] = set()  # of compensated sums
         self.exchanged: set[Ref] = set()  # operands that every worker needs whole; see `siblings/partials.py`
         self._derived: dict[Expr, str | Expr] = {}
+        self._scanned = {each.along for each in formulas.scans}
         self._planner = Planner(formulas, self._is_cut, self._name_for, lengths.is_long)
         if (scatter := formulas.nest.scatter) and formulas.is_in_order:
             self.grid = Block(Control.SEQUENTIAL, tuple(filter(self._is_cut, scatter.indices)), None)
@@ -125,7 +130,7 @@ class LoopBuilder:
         """An index that some sweep lacks stays out of the grid, or that sweep would run again for each of its tiles."""
         results = self._formulas.results
         shared = [index for index in results[0].indices if all(index in each.indices for each in results)]
-        shared = list(filter(self._is_cut, shared))
+        shared = [index for index in shared if self._is_cut(index) and index not in self._scanned]
         scratch_names = Names()
         trial = Planner(self._formulas, self._is_cut, lambda _, name: scratch_names.fresh(name))
         folds = trial.plan((each.body for each in results), shared, is_done=lambda _: False)
@@ -154,7 +159,7 @@ class LoopBuilder:
         for result in results:
             remaining = [index for index in result.indices if self._is_cut(index) and index not in looped]
             if remaining:
-                inner.setdefault(remaining[0], []).append(result)
+                inner.setdefault(min(remaining, key=self._scanned.__contains__), []).append(result)
             else:
                 block.body.append(self._stored(block, result))
         for index, group in inner.items():
@@ -251,8 +256,25 @@ class LoopBuilder:
                 return self._buffered(product, node.dtype, home, self._formulas.label(node))
             case Apply("strict", (Dot() as dot,)):
                 return self._value(dot, home)
+            case Scan():
+                return self._scan(node, home)
             case _:
                 return with_args(node, (self._value(arg, home) for arg in node.args))
+
+    def _scan(self, node: Scan, home: Block) -> Expr:
+        elements = tuple(self._value(each, home) for each in node.elements)
+        scan = guarded_scan(Scan(node.combiner, (*elements, node.along), node.part, node.is_backward))
+        if self._is_cut(node.along) and scan not in home.computed:
+            assert home.indices == (node.along,) and home.control is Control.SEQUENTIAL
+            indices, identity = tuple(index for index in scan.free if index is not node.along), scan.combiner.identity
+            name = f"{self._formulas.label(node) or 'scan'}_so_far"
+            states = [Ref(self.names.fresh(name), each.dtype, indices) for each in identity]
+            results, following = carried(scan, states)
+            home.states.update(zip(states, identity, strict=True))
+            home.body += map(Update, states, following)
+            home.computed.update(zip(scan.parts, results, strict=True))
+            home.is_backward = node.is_backward
+        return home.computed[scan] if self._is_cut(node.along) else scan
 
     def _reduction(self, node: Reduction, home: Block) -> Expr:
         if isinstance(node, Reduce):

@@ -48,7 +48,7 @@ def _vector_layouts(formulas: Formulas) -> Iterator[list[tuple[Index, Role]]]:
         return
     *others, contiguous = largest
     yield [(contiguous, Role.LANES)]
-    reduced = {index for node in formulas.reductions for index in node.over}
+    reduced = formulas.combined
     if contiguous not in reduced and (swept := [each for each in others if each in reduced]):
         yield [(_longest(swept), Role.LANES)]
         yield [(contiguous, Role.ROWS), (_longest(swept), Role.COLUMNS)]
@@ -177,8 +177,7 @@ def _vector_roles(formulas: Formulas, target: Target) -> Iterable[tuple[Index, R
             yield others[-1], Role.SUBLANES
     else:
         yield contiguous, Role.COLUMNS
-        reduced = {index for node in formulas.reductions for index in node.over}
-        yield _longest([index for index in others if index not in reduced] or others), Role.ROWS
+        yield _longest([index for index in others if index not in formulas.combined] or others), Role.ROWS
 
 
 def _crawling_sweep(array: list[Index], formulas: Formulas, target: Target) -> Index | None:

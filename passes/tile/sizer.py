@@ -20,6 +20,7 @@ from ..cost import MODEL_ERROR, model_for
 from ..cost.block_time import BlockModel
 from ..cost.kernel_time import Model, Tiles
 from ..metapipeline.workers import buffered, overlapped
+from .carries import uncut_axes
 from .compensation import Lengths
 from .inlining import Formulas
 from .loops import LoopBuilder
@@ -64,7 +65,8 @@ class Sizer:
         self._drafts: dict[tuple[frozenset[Axis], Lengths], _Draft] = {}
 
         # An axis that only the results have is a loop at any tile size; for the others, being whole removes loops.
-        self._reduced = reduced = {index.axis for node in formulas.reductions for index in node.over}
+        self._reduced = reduced = {index.axis for index in formulas.combined}
+        self._uncut = uncut_axes([each.body for each in formulas.results])
         in_all_results = set.intersection(*({index.axis for index in result.indices} for result in formulas.results))
         self._removable = [axis for axis in formulas.axes if axis in reduced or axis not in in_all_results]
 
@@ -149,6 +151,8 @@ class Sizer:
         return Choice(tiles, allowed, model, self._link_bytes)
 
     def _allowed(self, axis: Axis, ruler: Target | None) -> Allowed:
+        if axis in self._uncut:
+            return Allowed([axis.size], "a scan needs all of it at once")
         if axis.name in self._options.tile:
             return Allowed([max(min(self._options.tile[axis.name], axis.size), 1)], "set by the tile option")
         if axis in self.formulas.strict_axes:

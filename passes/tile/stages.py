@@ -59,7 +59,8 @@ class StageCutter:
         filled = (each.target for each in statements if isinstance(each, Assign))
         # With two slots, one worker can hand over its next operand while another still reads the last.
         buffers = tuple(Buffer(ref, space(ref), 1 + (ref in self._loops.exchanged and bool(states))) for ref in filled)
-        return Controller(block.control, tuple(Range(index, 1) for index in block.indices), states, buffers, body)
+        ranges = tuple(Range(index, 1, is_backward=block.is_backward) for index in block.indices)
+        return Controller(block.control, ranges, states, buffers, body)
 
     def _passes(self, run: list[Statement]) -> list[list[Statement]]:
         """A tile streams through a spatial stage once. So what spreads a reduction over the tile is a later stage."""

@@ -62,6 +62,7 @@ def _traced(body: Iterable[Step], positions: Positions) -> Needs:
 def _within(kernel: Kernel, positions: Positions, needs: Needs) -> None:
     if kernel.overwrites and kernel.writes[0] in needs.tensors:
         needs.tensors.add(kernel.overwrites)
+    needs.tensors.update(tensor for each in kernel.lists for tensor in each.tensors)
     statements = [each for stage in kernel.stages for each in stage.statements]
     writers: dict[Expr, Statement] = {each.target: each for each in statements if not isinstance(each, Store)}
     needed = {each for each in statements if isinstance(each, Store) and each.tensor in needs.tensors}

@@ -45,7 +45,7 @@ def sample_of(mapped: Mapped, chip: Chip) -> Sample | None:
     kernel = mapped.kernel
     top = kernel.top
     has_parts = any(each.part for controller in kernel.controllers for each in controller.ranges)
-    if has_parts or top.bounds or not top.trips or refs_in(kernel.bounds) or not _only_slices(kernel):
+    if has_parts or top.bounds or not top.trips or refs_in(kernel.bounds) or kernel.lists or not _only_slices(kernel):
         return None
 
     # The pattern repeats with the ranges outside the outermost one that is ragged, or that a bound depends on.

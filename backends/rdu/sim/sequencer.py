@@ -8,7 +8,6 @@ step: a run of a nest ends when it has ended on all of them.
 from __future__ import annotations
 
 import collections
-import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import cast
@@ -164,7 +163,7 @@ class _Sequencer:
         self._pass_on({carry.tensor: carry.initial for carry in loop.carried})
         forecast, under_way = Forecast() if self._has_alike_trips(loop) else None, collections.deque[_Account]()
         before = START  # the path to the end of the trip before the oldest
-        for trip in range(loop.over.size) if loop.over else itertools.count():
+        for trip in loop.trips:
             if len(under_way) == _TRIPS_AHEAD:
                 oldest = under_way.popleft()
                 yield from self._wait_for(oldest.runs)

@@ -76,11 +76,9 @@ def _steps(body: Iterable[Step], configuration: Configuration, tally: Tally) -> 
             yield dataclasses.replace(top, name=f"{step.name}: {top.name}")
         elif isinstance(step, Loop):
             children = list(_steps(step.body, configuration, tally))
-            kind, name = (
-                ("for", f"{step.control.name} in {step.over.name}") if step.over else ("while", step.control.name)
-            )
+            name = f"{step.control.name} in {step.over.name}" if step.over else step.control.name
             busy = max((child.busy_cycles for child in children), default=0)
-            yield _parent(name, kind, tally[step, "trips"], busy, children)
+            yield _parent(name, step.keyword, tally[step, "trips"], busy, children)
 
 
 def _parent(name: str, kind: str, firings: int, busy_cycles: int, children: Iterable[Activity]) -> Activity:

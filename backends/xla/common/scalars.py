@@ -98,6 +98,12 @@ def _mix(x: Array) -> Array:
     return x ^ _shift_right(x, 16)
 
 
+def _ordinal(x: Array) -> Array:
+    bits = lax.bitcast_convert_type(x, jnp.int32)
+    size = bits & (2**31 - 1)
+    return jnp.where(size > _EXPONENT_BITS, 2**31 - 1, jnp.where(bits < 0, -size, size))
+
+
 def binade(x: Array) -> Array:
     bits = lax.bitcast_convert_type(jnp.minimum(jnp.maximum(x, SMALLEST_NORMAL), 1 / SMALLEST_NORMAL), jnp.int32)
     return lax.bitcast_convert_type(bits & _EXPONENT_BITS, jnp.float32)
@@ -155,6 +161,7 @@ OPERATIONS: Operations = {
     "binade": binade,
     "strict": rounded,
     "among": lambda position, terms: position + 0 * terms,
+    "ordinal": _ordinal,
     "mix": _mix,
     "unit": lambda x: _shift_right(x, 8).astype(jnp.float32) * 2.0**-24,
     "edge": _unchanged,

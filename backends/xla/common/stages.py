@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from ....ir.expr import Apply, Const, Expr, Index, Ref
+from ....ir.expr import Apply, Const, Expr, Index, Ref, Scan
 from ....ir.types import DType
 from ....ir.walk import postorder, replace
 from ...evaluator import Array, Evaluator, Tile, Window
@@ -63,6 +64,15 @@ class JaxEvaluator(Evaluator):
 
     def elementwise(self, op: str, arrays: Sequence[Array]) -> Array:
         return self.operations[op](*arrays)
+
+    def scan(self, node: Scan, arrays: Sequence[Array], dims: tuple[Index, ...]) -> list[Array]:
+        def merge(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
+            return [jnp.broadcast_to(each, left[0].shape) for each in self.merge(node.combiner, left, right)]
+
+        place = dims.index(node.along)
+        if node.combiner.name in ("add", "mul"):
+            return [(lax.cumsum if node.combiner.name == "add" else lax.cumprod)(arrays[0], place, node.is_backward)]
+        return list(lax.associative_scan(merge, list(arrays), node.is_backward, place))
 
 
 def edges_in(values: list[Expr]) -> list[Expr]:

@@ -7,7 +7,7 @@ values twice, in turn; a reduction masks the positions that the tile before has 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -17,12 +17,13 @@ from jax import lax
 from ....ir.errors import Error
 from ....ir.expr import Const, Expr, Index
 from ....ir.schedule import Controller, Interval, Range
-from ....ir.types import LARGEST_SIZE
+from ....ir.types import LARGEST_SIZE, Tensor
 from ...evaluator import Array, Evaluator, Window
 from .varying import varied
 
 Carried = TypeVar("Carried")
 Number = int | Array  # a Python integer wherever it is known while tracing
+LookUp = Callable[[Tensor, Sequence[Number]], Array]  # reads one number of a list
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,8 @@ class Trips:
     The tiles in a gap have no numbers, so the trips that run are always consecutive.
     """
 
-    def __init__(self, controller: Controller, outside: Evaluator) -> None:
+    def __init__(self, controller: Controller, outside: Evaluator, look_up: LookUp | None = None) -> None:
+        self._look_up = look_up
         self._ranges = controller.ranges
         self._reduces = bool(controller.states) or controller.scatters
         self._outside = outside
@@ -56,6 +58,8 @@ class Trips:
             self._narrow(self._ranges[0])
 
     def _narrow(self, only: Range) -> None:
+        if only.is_sparse:
+            self.stop = _clip(self._listed(only, 0, is_count=True), 0, only.trips)
         if only.visited:
             first, last = self._positions(only.visited)
             self.start = _quotient(first, only.tile)
@@ -73,6 +77,10 @@ class Trips:
     def stretches(self, split_ragged: bool) -> list[Stretch]:
         """The interior and the edges. With `split_ragged`, a ragged tile is an edge even where there is no mask."""
         is_ragged = self._reduces and any(each.is_ragged for each in self._ranges)
+        if len(self._ranges) == 1 and self._ranges[0].is_sparse:
+            inner = _clip(self._listed(self._ranges[0], 1, is_count=True), 0, self.stop)
+            return [Stretch(0, inner, is_interior=True), Stretch(inner, self.stop, is_masked=is_ragged)]
+        split_ragged &= not any(each.is_backward or each.listed for each in self._ranges)
         if len(self._ranges) != 1 or not (self._ranges[0].interior or (is_ragged and split_ragged)):
             return [Stretch(self.start, self.stop, is_masked=is_ragged)]
         (only,) = self._ranges
@@ -93,7 +101,23 @@ class Trips:
         for place, each in reversed(list(enumerate(self._ranges))):
             numbers[each] = _remainder(trip, each.trips) if place else trip
             trip = _quotient(trip, each.trips) if place else 0
-        return numbers
+        return self.in_order(numbers)
+
+    def in_order(self, turns: dict[Range, Number]) -> dict[Range, Number]:
+        """The number of the tile whose turn it is, in each range."""
+
+        def number(each: Range, turn: Number) -> Number:
+            if each.listed:  # a load may be started for a trip past the last
+                return _clip(self._listed(each, _least(turn, each.trips - 1)), 0, each.trips - 1)
+            return each.trips - 1 - turn if each.is_backward else turn
+
+        return {each: number(each, turn) for each, turn in turns.items()}
+
+    def _listed(self, each: Range, place: Number, is_count: bool = False) -> Array:
+        """A ragged outer tile may have slid back."""
+        assert each.listed and self._look_up
+        row = [_ceiling(self._outside.window(one).start, self._outside.tile_length(one)) for one in each.listed.per]
+        return self._look_up(each.listed.tensors[is_count], [*row, place])
 
     def windows(self, trip: Number, is_masked: bool = False) -> dict[Index, Window]:
         return {each.index: window(each, number, is_masked) for each, number in self.tile_numbers(trip).items()}

@@ -71,7 +71,7 @@ class _Emitter:
     ) -> None:
         """Adds the controller's final states to `refs`, and its stores to `results`."""
         outside = _Tiles(self, windows, refs)
-        trips = Trips(controller, outside)
+        trips = Trips(controller, outside, lambda tensor, place: self.operands[tensor][tuple(place)])
         states = [
             outside.held(each.ref, *outside.evaluate([each.initial])) for each in controller.states if each.initial
         ]
@@ -133,6 +133,13 @@ class _Emitter:
                 if self._is_old_cpu and tile.dtype == jnp.float32:
                     tile = rounded(tile)  # that compiler also ignores barriers, and would fuse into the next kernel
                 tile = self.packed(tile.reshape(here.shape(indices)))
+                if any(here.window(index).valid_start is not None for index in indices):
+                    # Under a state, a tile that has slid back has wrong values where it covers its neighbour.
+                    counts = here.spread(
+                        here.covering(here.node(Const(True), []), indices, Const(False)), here.dims(indices)
+                    )
+                    old = lax.dynamic_slice(results[name], starts, tile.shape, allow_negative_indices=False)
+                    tile = jnp.where(counts.reshape(tile.shape), tile, old)
                 results[name] = lax.dynamic_update_slice(results[name], tile, starts, allow_negative_indices=False)
             elif isinstance(statement, Assign):
                 refs[statement.target] = here.held(statement.target, value)

@@ -17,12 +17,14 @@ def widened(kernel: Kernel, fixed: Collection[str]) -> Kernel:
     """Doubles the tiles of all axes but the `fixed` ones in turn, as far as the budget goes.
 
     A schedule means the same at any tile size, so nothing else has to change.
-    Only a split sweep's parts, and the order of a scatter that replaces, must stay as they are.
+    Only a split sweep's parts, tiles that are listed, and the order of a scatter that replaces, must stay as they are.
     """
     growing = dict.fromkeys(each.index for controller in kernel.controllers for each in controller.ranges)
     replaces = (each for each in kernel.top.stores if isinstance(each, Combine) and each.op == "replace")
     ordered = [index for each in replaces for index in [i for i in each.indices if i not in each.positions][:-1]]
     ordered += [each.part for controller in kernel.controllers for each in controller.ranges if each.part]
+    listed = (each for controller in kernel.controllers for each in controller.ranges if each.listed)
+    ordered += [*(each.index for each in listed), *(index for each in kernel.lists for index in each.per)]
     growing = dict.fromkeys(index for index in growing if index.axis.name not in fixed and index not in ordered)
     while growing:
         for index in list(growing):

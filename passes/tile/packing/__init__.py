@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from ....ir.graph import Nest
 from ....ir.target import Target
 from ....ir.types import Names, Tensor
+from ....ir.walk import scans_in
 from ...cost import MODEL_ERROR
 from ..estimates import Estimate, estimate, trial_axes
 from ..siblings.partials import partials_in
@@ -56,10 +57,12 @@ def cheapest_packing(
         return best
 
     best = plain
-    forms = [(plain.nest, []), padded(plain.nest, target, names, merged_axis, tiled), turned(plain.nest, names)]
-    if unrolled := with_one_depth(plain.nest, target, names, merged_axis, tiled):
-        forms.append((unrolled, []))
-    for nest, trims in filter(None, forms[:1] if partials_in(plain.nest) else forms):  # those keep their shapes
+    forms: list[tuple[Nest, list[Nest]] | None] = [(plain.nest, [])]
+    if not (partials_in(plain.nest) or scans_in(plain.nest.expressions)):  # those keep their shapes
+        forms += padded(plain.nest, target, names, merged_axis, tiled), turned(plain.nest, names)
+        unrolled = with_one_depth(plain.nest, target, names, merged_axis, tiled)
+        forms += [(unrolled, [])] if unrolled else []
+    for nest, trims in filter(None, forms):
         if (other := with_packs(nest, trims)).estimate.beats(best.estimate, MODEL_ERROR):
             best = other
     return best

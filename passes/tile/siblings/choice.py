@@ -14,6 +14,7 @@ from ....ir.graph import Definition, Nest
 from ....ir.program import Step, is_plain_nest
 from ....ir.target import Target
 from ....ir.types import Names
+from ....ir.walk import scans_in
 from ...cost import MODEL_ERROR
 from ..estimates import NOTHING, Estimate, estimate
 from ..packing import packed_estimate
@@ -100,7 +101,7 @@ def _unpaired_first(step: Step, table: Definition, nest_names: Names) -> Iterato
 def _siblings(table: Definition, steps: Sequence[Step]) -> list[Nest]:
     """The nests that compute it, from the last back, as far as they can run together and read nothing of each other."""
     found = list[Nest]()
-    for step in (step for step in reversed(steps) if _computes(step, table)):
+    for step in (step for step in reversed(steps) if _computes(step, table) and not scans_in(step.expressions)):
         if all({*step.writes}.isdisjoint(each.reads) for each in found) and around(steps, [step, *found]):
             found.insert(0, step)
     return found

@@ -18,7 +18,7 @@ from .....ir.expr import Ref
 from .....ir.schedule import Control, Controller, Range, Timing
 from .....ir.types import Tensor
 from ....evaluator import Array, Tile
-from ...common.trips import Number
+from ...common.trips import Number, Trips
 from ..plan import Plan
 from . import memory
 from .channels import Inbound, Outbound
@@ -116,6 +116,7 @@ def _run_worker(block: Block, number: Number | None) -> None:
 
     def iteration(tiles: dict[Range, Number], overlaps: Array | bool, counts: dict[str, Array]) -> dict[str, Array]:
         worker.finish_stores(overlaps)
+        tiles = Trips(top, worker.view(outside), worker.look_up).in_order(tiles)
         trip = Trip(top, tile_windows(plan.shapes, tiles, may_be_ragged=True), dict(outside.refs), dict(counts))
         worker.steps([child for child in top.body if child not in plan.hoisted], trip)
         return trip.counts_after(worker.counted)

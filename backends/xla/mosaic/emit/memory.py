@@ -126,8 +126,9 @@ def _is_plain(transfer: Transfer, here: Registers) -> bool:
 def _slid_sides(transfer: Transfer, here: Registers) -> list[Index]:
     """Those along which a store must leave the start of its tile to another block."""
     shapes, sides = here.plan.shapes, transfer.dims if transfer.is_store else ()
-    slid = (each for each in shapes.kernel.top.ranges if shapes.slides(each) and not shapes.stores_twice(each))
-    return [each.index for each in slid if each.index in sides]
+    ranges = (each for loop in shapes.kernel.controllers for each in loop.ranges if each.index in sides)
+    slid = {each.index for each in ranges if shapes.slides(each) and not shapes.stores_twice(each)}
+    return [index for index in sides if index in slid and here.window(index).valid_start is not None]
 
 
 def _slice(array: Any, transfer: Transfer, here: Registers) -> Any:

@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from .....ir.analysis.positions import range_of
-from .....ir.expr import Apply, Combiner, Const, Dot, Expr, Index, Reduce, Reduction, Ref, combiner_of
+from .....ir.expr import Apply, Combiner, Const, Dot, Expr, Index, Reduce, Reduction, Ref, Scan, combiner_of
 from .....ir.types import LARGEST_SIZE, DType
 from .....ir.walk import postorder, replace, with_args
 from ....evaluator import Array, Tile, Window
@@ -27,8 +27,10 @@ from .layouts import Layouts, columns_of
 from .rewrites import as_exponential, as_multiply_add, in_base_two
 from .scalars import MOSAIC_OPERATIONS, ROUGH_OPERATIONS, natural_divmod
 from .shared import InShared
-from .trees import combining_step, reduced, reduced_along_rows
 from .trigonometry import sine_and_cosine
+from .warps.pieces import ONE_EACH
+from .warps.scans import Scanner
+from .warps.trees import combining_step, reduced, reduced_along_rows
 
 
 class Registers(Layouts):
@@ -60,7 +62,7 @@ class Registers(Layouts):
     def _with_mask_put_off(self, node: Expr) -> Expr:
         match node:
             case Apply("where", (condition, chosen, otherwise)) if self._is_interior is not None:
-                reduces = any(isinstance(each, Reduce | Dot) for each in postorder([condition]))
+                reduces = any(isinstance(each, Reduce | Dot | Scan) for each in postorder([condition]))
                 if edges_in([condition]) and not reduces:
                     self._masks[name := Ref(f"#mask{len(self._masks)}", DType.BOOL, condition.free)] = condition
                     return Apply("where", (name, chosen, otherwise))
@@ -143,6 +145,24 @@ class Registers(Layouts):
             return [Tile(rows, each) for each in totals]
         totals = reduced(functools.partial(self.merge, node.combiner, step=combining_step), parts, self.layout(dims))
         return self._over_cluster(node, [Tile((), each) for each in totals])
+
+    def scan(self, node: Scan, arrays: Sequence[Array], dims: tuple[Index, ...]) -> list[Array]:
+        layout = self.layout(dims[:1]) if self.rows else ONE_EACH
+        merge = functools.partial(self.merge, node.combiner, step=functools.partial(combining_step, layout=layout))
+        scanner = Scanner(merge, list(map(self.constant, node.combiner.identity)), node.is_backward, layout)
+
+        def of_other_blocks(total: list[Array]) -> list[Array]:
+            if not self.cluster or node.along not in self.plan.shapes.spread:
+                return scanner.identity
+            totals, before = list(enumerate(zip(*map(self.cluster.exchanged, total), strict=True))), scanner.identity
+            for rank, theirs in totals[:0:-1] if node.is_backward else totals[:-1]:
+                is_ahead = self.cluster.rank < rank if node.is_backward else self.cluster.rank > rank
+                before = [jnp.where(is_ahead, *each) for each in zip(merge(before, theirs), before, strict=True)]
+            return before
+
+        if self.rows:
+            return scanner.along_rows(arrays)
+        return scanner.along_lanes(arrays, self.layout(dims), self.plan.vector_width(node.along), of_other_blocks)
 
     def _over_cluster(self, node: Reduction, ours: list[Tile]) -> list[Tile]:
         """Every block merges the blocks' results in the same order, so all get the same bits."""

@@ -85,6 +85,11 @@ class Worker:
         if self._block.outbound and self.computes:
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
+    def look_up(self, tensor: Tensor, place: Sequence[Number]) -> Array:
+        """One number of a list of tiles, which every thread loads for itself."""
+        kept = tuple(each for each, size in zip(place, tensor.shape, strict=True) if size > 1)
+        return self._block.arrays[tensor][kept or (0,)]
+
     def view(self, trip: Trip) -> Registers:
         """An evaluator for this warpgroup's rows."""
         here, shapes = Registers(self.plan, trip.windows, trip.refs, trip.is_interior), self.plan.shapes

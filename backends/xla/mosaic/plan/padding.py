@@ -38,6 +38,7 @@ class PaddedShapes(TileShapes):
     def stores_twice(self, each: Range) -> bool:
         """Whether it slides, and stores over its neighbour. After a sweep a mask costs less than waiting for that."""
         is_masked = each in self.kernel.top.ranges and any(loop.states for loop in self.kernel.controllers[1:])
+        is_masked |= any(loop.states and each in loop.ranges for loop in self.kernel.controllers)  # as under a scan
         return self.slides(each) and not is_masked
 
     def may_overhang(self, index: Index) -> bool:

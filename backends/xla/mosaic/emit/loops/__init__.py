@@ -25,7 +25,7 @@ class Loop:
         self.controller = controller
         self.outside = outside
         self.here = worker.view(outside)
-        self.trips = Trips(controller, Registers(worker.plan, outside.windows, outside.refs))
+        self.trips = Trips(controller, Registers(worker.plan, outside.windows, outside.refs), worker.look_up)
         self.states = [each for each in controller.states if worker.computes]
 
     def run(self) -> None:

@@ -1,4 +1,4 @@
-"""The program under construction: its steps so far, and the names and axes that they use."""
+"""Steps that a pass writes: the steps so far, and the names and axes that they use."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from ...ir.errors import Span
-from ...ir.expr import Const, Expr, Index, Read, apply, indices_of, positions_in, reduce
-from ...ir.graph import Definition, Nest, Scatter
-from ...ir.program import Carry, Loop, Step, View
-from ...ir.types import Axis, DType, Names, Tensor
-from ...ir.walk import Substitution, rewrite
+from ..ir.errors import Span
+from ..ir.expr import Const, Expr, Index, Read, apply, indices_of, positions_in, reduce
+from ..ir.graph import Definition, Nest, Scatter
+from ..ir.program import Carry, Loop, Step, View
+from ..ir.types import Axis, DType, Names, Tensor
+from ..ir.walk import Substitution, rewrite
 
 
 def whole(tensor: Tensor) -> Read:
@@ -29,13 +29,14 @@ class Tape:
     names: Names
     axes: list[Axis]
     steps: list[Step] = field(default_factory=list)
+    axis_names: Names | None = None  # if the program has more axes than these
 
     def inner(self) -> Tape:
         """For the body of a loop."""
-        return Tape(self.names, self.axes)
+        return Tape(self.names, self.axes, axis_names=self.axis_names)
 
     def axis(self, name: str, size: int) -> Axis:
-        self.axes.append(Axis(Names(tuple(each.name for each in self.axes)).fresh(name), size))
+        self.axes.append(Axis((self.axis_names or Names(tuple(each.name for each in self.axes))).fresh(name), size))
         return self.axes[-1]
 
     def tensor(self, name: str, dtype: DType, axes: Iterable[Axis]) -> Tensor:
@@ -53,6 +54,14 @@ class Tape:
         indices = tuple(index for index in dict.fromkeys((*order, *body.free)) if index in body.free)
         tensor = self.tensor(name, dtype, (index.axis for index in indices))
         return Read(self.store(tensor, moved(body, indices, indices_of(tensor.axes)), span), indices)
+
+    def patterns(self, name: str, bodies: Sequence[Expr], order: Sequence[Index], span: Span | None) -> list[Expr]:
+        """Likewise for the parts of a tuple, which share a nest, and keep the types that they are computed in."""
+        parts = self.inner()
+        reads = [parts.pattern(name, each.dtype, each, order, span) for each in bodies]
+        if definitions := tuple(each for nest in parts.steps if isinstance(nest, Nest) for each in nest.definitions):
+            self.steps.append(Nest(definitions[0].tensor.name, definitions))
+        return reads
 
     def summed(
         self, name: str, dtype: DType, terms: Expr, over: Sequence[Index], order: Sequence[Index], span: Span | None
@@ -82,7 +91,7 @@ class Tape:
                 control, tensors, body = made(step.control), [*map(made, step.writes)], tuple(map(copy, step.body))
                 ends = ((copies.get(one, one) for one in (each.initial, each.next)) for each in step.carried)
                 carried = tuple(Carry(tensor, *pair) for tensor, pair in zip(tensors, ends, strict=True))
-                return Loop(control, step.over, carried, body, step.span)
+                return dataclasses.replace(step, control=control, carried=carried, body=body)
             assert isinstance(step, Nest)
             definitions = tuple(dataclasses.replace(each, tensor=made(each.tensor)) for each in step.definitions)
             nest = Nest(definitions[-1].tensor.name, definitions, step.scatter)

@@ -1,0 +1,1 @@
+"""Reductions and scans of a tile, whose elements lie in many threads."""

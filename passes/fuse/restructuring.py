@@ -1,0 +1,29 @@
+"""Applies the rewrites of `structure/` that turn a pattern into several, before any are gathered."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from ...ir.decisions import Decision
+from ...ir.options import Options
+from ...ir.program import Program, Step, map_regions
+from ...ir.target import Target
+from ...ir.types import Tensor
+from ..simplify import simplify
+from ..structure.long_scans import with_parallel_scans
+from ..tape import Tape
+
+
+def restructured(program: Program, target: Target, options: Options) -> Program:
+    outer, decisions = Tape(program.unused_names(), list(program.axes)), list[Decision]()
+
+    def region(steps: list[Step], results: set[Tensor]) -> list[Step]:
+        for rewrite in (with_parallel_scans,):
+            decisions.extend(rewrite(steps, tape := outer.inner(), target))
+            steps = tape.steps
+        return steps
+
+    changed = program.with_body(map_regions(program.body, program.outputs, region), decisions)
+    if len(outer.axes) == len(program.axes):
+        return program.with_body(program.body, decisions)
+    return simplify(dataclasses.replace(changed, axes=tuple(outer.axes)), target, options)
