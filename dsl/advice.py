@@ -11,6 +11,7 @@ Entry = TypeVar("Entry")
 BY_NAME = "operands line up by axis name, so leave it out"
 NO_NEW_AXIS = f"{BY_NAME}; to pair each element with every other, give one side rename(x, axis, twin)"
 NO_MODULES = "there are no Python modules: exp, sqrt, softmax and the rest are always in scope"
+NO_IMPORT = f"remove this line, since {NO_MODULES}"
 FOR_LOOP = "write 'for i in axis:', after declaring an axis such as 'axis step = 10'; Gather(x, i, over=axis) is x[i]"
 
 
@@ -125,9 +126,10 @@ TYPES = table(
     ("float8_e5m2 e5m2", DType.F8E5M2),
 )
 
+_MODULES = "numpy jax torch math scipy typing __future__"
 _NAMES = {name: str(recipe) for name, recipe in RECIPES.items()} | table(
     *((name, f"write {dtype}, as in cast(x, {dtype})") for name, dtype in TYPES.items()),
-    ("np numpy jnp jax torch math scipy F nn", NO_MODULES),
+    (f"np jnp F nn {_MODULES}", NO_MODULES),
     ("T mT transpose permute swapaxes moveaxis", f"{BY_NAME}; rename(x, a, b) gives an axis another name"),
     ("expand_dims unsqueeze newaxis", NO_NEW_AXIS),
     ("squeeze", "a reduction leaves no axis behind, so leave it out; Gather(x, 0, over=axis) drops one of size 1"),
@@ -156,6 +158,10 @@ _KEYWORDS = table(
 
 def for_name(name: str) -> str | None:
     return _NAMES.get(name)
+
+
+def for_module(name: str) -> str | None:
+    return NO_IMPORT if name in _MODULES.split() else None
 
 
 def for_keyword(keyword: str) -> str | None:

@@ -30,7 +30,7 @@ class Region:
 
 
 class GraphBuilder:
-    def __init__(self, declared_axes: Iterable[str]) -> None:
+    def __init__(self, declared_axes: Iterable[str], entry: Span) -> None:
         self.names = Names()
         self.budget = Budget()
         self.region = Region()
@@ -39,6 +39,11 @@ class GraphBuilder:
         self.loop_depth = 0
         self.in_scalar_function = False
         self._declaration_order = {name: position for position, name in enumerate(declared_axes)}
+        self._call = entry  # the innermost one under way that is written in the main file
+
+    def place(self, span: Span) -> Span:
+        """The graph names only the main file: what an imported function does is put at the call that led there."""
+        return span if span.source is self._call.source else self._call
 
     def tensor(self, name: str, dtype: DType, axes: tuple[Axis, ...]) -> Tensor:
         return Tensor(self.names.fresh(name), dtype, axes)
@@ -57,7 +62,7 @@ class GraphBuilder:
         for name, result in results:
             check_rank(len(result.axes), span)
             tensor = self.tensor(name, result.dtype, result.axes)
-            definitions.append(Definition(tensor, indices_of(tensor.axes), result.element, span))
+            definitions.append(Definition(tensor, indices_of(tensor.axes), result.element, self.place(span)))
             self.region.producers[tensor.name] = definitions
             stored.append(read(tensor, result.from_inputs))
         self.region.steps.append(definitions)
@@ -67,29 +72,29 @@ class GraphBuilder:
         """Adds a nest that no other definition may join, and gives the element that reads its result."""
         self.budget.count_pattern(span)
         tensor = self.tensor(name, result.dtype, result.axes)
-        definition = Definition(tensor, indices_of(tensor.axes), result.element, span)
+        definition = Definition(tensor, indices_of(tensor.axes), result.element, self.place(span))
         self.region.steps.append(Nest(tensor.name, (definition,), scatter))
         self.region.finished.add(tensor)
         return read(tensor).element
 
     def store(self, tensor: Tensor, value: Number, span: Span) -> None:
         """Defines `tensor` as `value`, converted: in the nest that produces the value if there is one, else a copy."""
-        source = _whole_tensor(value)
+        source = whole_tensor(value)
         if source in self.region.finished and (source.dtype, source.axes) == (tensor.dtype, tensor.axes):
             # Nothing may join that nest or loop, but its tensor already holds the right bytes.
             self.region.finished.remove(source)
-            self.region.steps.append(View(tensor, source, span))
+            self.region.steps.append(View(tensor, source, self.place(span)))
             return
         nest = self.region.producers.get(source.name) if source and len(source.axes) == len(tensor.axes) else None
         body = element_as(value, tensor.dtype, span)
         if nest is None:
-            self.region.steps.append([Definition(tensor, indices_of(tensor.axes), body, span)])
+            self.region.steps.append([Definition(tensor, indices_of(tensor.axes), body, self.place(span))])
         else:
             nest.append(Definition(tensor, indices_of(tensor.axes), body, nest[0].span))
 
     def materialise(self, name: str, value: Number, like: Tensor, span: Span) -> Tensor:
         """A real tensor that holds `value`, with exactly the type and layout of `like`."""
-        source = _whole_tensor(value)
+        source = whole_tensor(value)
         if source and (source.dtype, source.axes) == (like.dtype, like.axes):
             return source
         tensor = self.tensor(name, like.dtype, like.axes)
@@ -134,6 +139,14 @@ class GraphBuilder:
             self.names, self.trip_counts, self.remarks, self.budget.patterns, self.budget.calls = saved
 
     @contextlib.contextmanager
+    def call(self, span: Span) -> Iterator[None]:
+        outer, self._call = self._call, self.place(span)
+        try:
+            yield
+        finally:
+            self._call = outer
+
+    @contextlib.contextmanager
     def scalar_function(self) -> Iterator[None]:
         """Within it, operators add to the expression of one pattern instead of each becoming a pattern."""
         outer, self.in_scalar_function = self.in_scalar_function, True
@@ -143,7 +156,7 @@ class GraphBuilder:
             self.in_scalar_function = outer
 
 
-def _whole_tensor(value: Number) -> Tensor | None:
+def whole_tensor(value: Number) -> Tensor | None:
     """The tensor that `value` is, unless it is a view or a constant."""
     if isinstance(value, Operand) and isinstance(value.element, Read):
         tensor = value.element.tensor

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from ..ir.errors import Error, Span
 from ..ir.expr import Expr, Index, indices_of
 from ..ir.graph import Definition, Nest
-from ..ir.program import Program
+from ..ir.program import Loop, Program, Step
 from ..ir.types import Axis, DType, Names, Tensor
 from ..ir.walk import Substitution, postorder, reads_in, scans_in
 from .builder import GraphBuilder
@@ -35,7 +35,7 @@ def elaborate_entry(
     sizes: Mapping[str, int],
     constants: Mapping[str, Constant],
 ) -> Program:
-    graph = GraphBuilder(file.axis_names().values())
+    graph = GraphBuilder(file.axis_names().values(), entry.span)
     evaluator = Evaluator(graph, prelude_scope())
     outer, axes = run(evaluate_files(evaluator, file, sizes, constants))
 
@@ -65,7 +65,7 @@ def _split_results(entry: syntax.Function, returned: Argument, count: int) -> li
     if len(parts) != count:
         message = f"'{entry.name}' declares {count} result{'s' * (count != 1)}, but returns {describe(returned.value)}"
         raise Error(message, returned.span, "declare one type for each result, as in -> (f32[rows], i32)")
-    written = syntax.returns_in(entry.body)[0].value
+    written = next(each.value for each in syntax.returns_in(entry.body) if each.value.span is returned.span)
     if isinstance(written, syntax.Tuple) and len(written.items) == count:
         return [dataclasses.replace(part, span=item.span) for part, item in zip(parts, written.items, strict=True)]
     return parts
@@ -116,16 +116,22 @@ def _sample(evaluator: Evaluator, tensor: Tensor, node: syntax.Expression, scope
     bodies, scanned = list[Expr](), set[Tensor]()
     for step in region.close():
         if not isinstance(step, Nest):
-            raise Error("a sample input cannot hold a loop", span, "pass this input as an array")
+            raise Error(f"a sample input cannot hold {_control_in(step)}", span, "pass this input as an array")
         for part in step.definitions:
             inlined[part.tensor] = part.indices, as_reduction(part, step.scatter) if step.scatter else part.body
             scanned.update([part.tensor] if scans_in([part.body]) or scanned.intersection(step.reads) else [])
         bodies += step.expressions
     element = element_as(value, tensor.dtype, span)
     if any(each.tensor in scanned and each.args != each.free for each in reads_in([element, *bodies])):
-        raise Error("a sample input cannot gather from a Scan, or reshape one", span, "pass this input as an array")
+        raise Error(
+            "a sample input cannot gather from a Scan, sort it or reshape it", span, "pass this input as an array"
+        )
     body = Substitution(inlined)(element, {})
     return Definition(tensor, indices_of(tensor.axes), body, span)
+
+
+def _control_in(step: Step) -> str:
+    return "an 'if' on a tensor" if isinstance(step, Loop) and step.is_branch else "a loop"
 
 
 class _Metered(dict[Tensor, tuple[tuple[Index, ...], Expr]]):

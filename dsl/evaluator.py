@@ -191,8 +191,9 @@ class Evaluator:
         scope = Scope(closure.scope, site=site if self._is_prelude(closure) else None)
         if target is None and closure.scope is self._prelude:
             target = Name(function.name, span)  # "softmax" says more than "zip" does
-        yield self._bind_parameters(closure, matched, scope)
-        returned: Argument | None = yield self.execute(function.body, scope, target)
+        with self.graph.call(span):
+            yield self._bind_parameters(closure, matched, scope)
+            returned: Argument | None = yield self.execute(function.body, scope, target)
         self._active.remove(activation)
         self._depths[function] -= 1
         if returned is None:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from importlib import resources
+from importlib.resources.abc import Traversable
 
-from ..ir.errors import Error, Source, did_you_mean
+from ..ir.errors import Error, Source, Span, did_you_mean
 from ..ir.text.source import on_disk
 from ..ir.types import Names
 from . import advice
@@ -95,17 +97,15 @@ class _Linker:
             yield alias, other.origins[name.text]
 
     def _imported(self, name: syntax.Name, folder: str | None) -> File:
-        bundled = resources.files(f"{__name__.partition('.')[0]}.examples").joinpath(f"{name.text}.hr")
+        bundled = _examples().joinpath(f"{name.text}.hr")
         path = os.path.join(folder or "", bundled.name)
         is_beside = folder is not None and os.path.lexists(on_disk(path))
         if not (is_beside or bundled.is_file()):
             message = f"there is no '{bundled.name}' beside this file, and no bundled example of that name"
-            raise Error(message, name.span, advice.for_name(name.text) or _similar(name.text, folder))
+            raise Error(message, name.span, advice.for_module(name.text) or _similar(name.text, folder))
         key = os.path.realpath(on_disk(path)) if is_beside else bundled.name
         if key in self._open:
-            chain = [each.name for each in self._open.values()][[*self._open].index(key) :]
-            message = f"the imports go round in a circle: {' -> '.join([*chain, chain[0]])}"
-            raise Error(message, name.span, "move what the files share into one that imports neither")
+            raise _circle([each.name for each in self._open.values()][[*self._open].index(key) :], name.span)
         if key in self._done:
             return self._done[key]
         if len(self._done) + len(self._open) >= MAX_FILES:
@@ -128,6 +128,19 @@ def _add(file: File, name: syntax.Name, origin: Origin) -> None:
     file.origins[name.text] = origin
 
 
+def _circle(chain: list[str], span: Span) -> Error:
+    if len(chain) == 1:
+        return Error("this file imports from itself", span, "if you mean a bundled example, rename this file")
+    message = f"the imports go round in a circle: {' -> '.join([*chain, chain[0]])}"
+    return Error(message, span, "move what the files share into one that imports neither")
+
+
+def _examples() -> Traversable:
+    return resources.files(f"{__name__.partition('.')[0]}.examples")
+
+
 def _similar(name: str, folder: str | None) -> str | None:
-    files = os.listdir(on_disk(folder or ".")) if folder is not None else []
+    files = [each.name for each in _examples().iterdir()]
+    with contextlib.suppress(OSError):
+        files += os.listdir(on_disk(folder or ".")) if folder is not None else []
     return did_you_mean(name, [each.removesuffix(".hr") for each in files if each.endswith(".hr")])

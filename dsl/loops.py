@@ -104,7 +104,7 @@ class _LoopBuilder:
             following: list[Tensor] = yield self._boundary(leaving, tensors, control, "next")
 
         carried = tuple(map(Carry, tensors if self._over else [*tensors, control], initial, following))
-        graph.region.steps.append(Loop(control, self._over, carried, body.close(), self._span))
+        graph.region.steps.append(Loop(control, self._over, carried, body.close(), graph.place(self._span)))
         graph.region.finished.update(tensors)
         self._bind([read(tensor) for tensor in tensors])
 
@@ -212,7 +212,8 @@ class _LoopBuilder:
         for name, start, form in zip(self._names, self._initial, forms, strict=True):
             if form.dtype.is_narrow and form.dtype is not dtype_of(start):
                 text = f"'{name.text}' takes the type {form.dtype} from the body, and is rounded to it on every trip"
-                self._graph.remarks.append(Decision(text, "to keep more digits, cast its terms to f32", name.span))
+                place = self._graph.place(name.span)
+                self._graph.remarks.append(Decision(text, "to keep more digits, cast its terms to f32", place))
 
     def _checked(self, position: int, result: Number, tensor: Tensor) -> Operand:
         """What the body leaves in a carried variable, as the type that the variable keeps."""

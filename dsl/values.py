@@ -65,7 +65,7 @@ Value: TypeAlias = Number | Axis | DType | Closure | Builtin | tuple["Value", ..
 
 @dataclass(frozen=True)
 class Deferred:
-    """A top-level name whose line has not been evaluated yet. `settle` does so, for a use at the given place."""
+    """A name with no value yet, as on a top-level line that has not been evaluated. A use `settle`s it, or fails."""
 
     settle: Callable[[Span], Task[None]]
 

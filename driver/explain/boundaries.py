@@ -25,11 +25,12 @@ class Boundaries:
         self._sources: dict[Tensor, Tensor] = {}  # of each view, the tensor that it looks at
         self._readers: defaultdict[Tensor, list[Kernel]] = defaultdict(list)
         self._sent: set[Tensor] = set()  # to other devices
-        self._carried: set[Tensor] = set()
+        self._carried: dict[Tensor, Loop] = {}
         self._loops: dict[Kernel, Loop | None] = {}  # the innermost one around each kernel
         self._survey(program.body, None)
         self._results = set(map(self._owner, program.outputs))
         self._spans = {each.tensor.name: each.span for nest in compilation.untiled.nests for each in nest.definitions}
+        self._ranked = {nest.writes[0].name for nest in compilation.untiled.nests if nest.ranks}
         self._resident = program.resident
         self._launches = {nest: launch for launch in program.launches for nest in nests_of(launch)}
 
@@ -48,7 +49,8 @@ class Boundaries:
                 self._survey(step.body, loop)
             elif isinstance(step, Loop):
                 self._survey(step.body, step)
-                self._carried |= {self._owner(each) for carry in step.carried for each in (carry.initial, carry.next)}
+                ends = (each for carry in step.carried for each in (carry.initial, carry.next))
+                self._carried |= dict.fromkeys(map(self._owner, ends), step)
 
     def names(self, tensor: Tensor) -> list[str]:
         """Its own, and those of its views. A flattened kernel writes the tensor that a decision knows as a view."""
@@ -76,16 +78,20 @@ class Boundaries:
             return "it is a result"
         if tensor in self._sent or any(send.tensor == tensor for send in kernel.sends):
             return "it crosses the links"
-        if tensor in self._carried:
-            return "a loop carries it from trip to trip"
+        if loop := self._carried.get(tensor):
+            return "an 'if' passes it on" if loop.is_branch else "a loop carries it from trip to trip"
         if kernel.top.scatters:
             return "a scatter writes it, so no element is final until the kernel ends"
+        if self._ranked.intersection(self.names(tensor)):
+            return "a TopK writes it, so no position is final until the kernel ends"
         return self._settled() or "the pass that stored it gave no reason"
 
     def _parting(self, previous: Kernel, kernel: Kernel) -> Iterator[Point]:
         """Where a value passes between the two, that value's line says why they are apart."""
+        loops = self._loops[previous], self._loops[kernel]
+        region = "an 'if'" if any(each and each.is_branch for each in loops) else "a loop"
         reasons = {
-            "a loop begins or ends between them": self._loops[previous] is not self._loops[kernel],
+            f"{region} begins or ends between them": loops[0] is not loops[1],
             self._settled(): True,
             "a collective lies between them": not self._sent.isdisjoint(previous.writes),
             "overlap is switched off": (previous.sends or kernel.sends) and not self._compilation.options.overlap,

@@ -84,7 +84,8 @@ def _draw_loop(canvas: Canvas, loop: Loop, noun: str) -> None:
         if end.node != starts[carry] or not loop.is_branch:
             canvas.key["takes the place of" if loop.is_branch else "to the next trip"] = palette.LOOP
             canvas.edge(starts[carry], end.node, dir="back", style="dashed", color=palette.LOOP, weight="0")
-        canvas.origins[carry.tensor] = end
+        if not loop.is_branch:  # which may leave the value as it was
+            canvas.origins[carry.tensor] = end
 
 
 def _carried(canvas: Canvas, name: str) -> str:

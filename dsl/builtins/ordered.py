@@ -50,6 +50,9 @@ def _is_backward(call: Call) -> bool:
 def _top_k(call: Call) -> Value:
     """The values are a `Gather` by the positions, and get their gradient as one."""
     x, graph = as_operand(call["x"].number(), call.span), call.graph
+    if isinstance(count := call["into"].value, int):
+        repair = f"declare 'axis top = {count}', and write into=top"
+        raise Error(f"into= is an axis, not {describe(count)}", call["into"].span, repair)
     over, into = _one_axis(call, x.axes), call["into"].axis()
     if into in x.axes and into != over:
         raise Error(f"the operand already has the axis '{into.name}'", call["into"].span, "declare another one")

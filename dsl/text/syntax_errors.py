@@ -20,7 +20,7 @@ _SYNTAX = advice.table(
     ("if ?", "choose between values with where(condition, a, b), or start a line with 'if'"),
     ("elif else", "line it up with its 'if', right after that block"),
     ("is", "compare with == or !="),
-    ("import from as", f"{advice.NO_MODULES}; from layers import rope takes a name from layers.hr"),
+    ("import from as", f"{advice.NO_IMPORT}; 'from layers import rope' takes a name from layers.hr"),
     ("@", str(advice.RECIPES["matmul"])),
     ("break continue", "a loop runs its whole body; put the test in the condition of a 'while'"),
     ("None", "write a number; no operand needs a new axis, since they line up by axis name"),
@@ -46,6 +46,7 @@ def syntax_error(tokens: Sequence[Lexeme], position: int, expected: Collection[s
     before = tokens[position - 1] if position else token
     return (
         pasted_character(token.source, token.span.line)
+        or _bad_import(token, before)
         or _foreign_word(token, before)
         or _attribute(token)
         or _bad_character(token)
@@ -66,6 +67,15 @@ def _bad_character(token: Lexeme) -> Error | None:
     return unexpected_character(token[offset], span)
 
 
+def _bad_import(token: Lexeme, before: Lexeme) -> Error | None:
+    if before.value == "import" and token.value == "*":
+        return Error("'*' has no meaning here", token.span, "name each function, constant or axis that you need")
+    if not re.fullmatch(r"from\s+\w*", _line(token)[: token.span.column - 1]):
+        return None
+    repair = advice.for_module(before) or "write 'from layers import rope' for layers.hr, beside this file"
+    return Error("an import names a file with no folder, suffix or quotes", token.span, repair)
+
+
 def _foreign_word(token: Lexeme, before: Lexeme) -> Error | None:
     doubled = before + token
     if doubled in _SYNTAX and before.start_pos == (token.start_pos or 0) - 1 and len(before) == 1:
@@ -76,8 +86,8 @@ def _foreign_word(token: Lexeme, before: Lexeme) -> Error | None:
     if _line(token).startswith("if __name__"):
         span = dataclasses.replace(token.span, column=1, width=2)
         return Error("a program is not run as a script", span, "remove this block; 'headrace run' calls the entry")
-    if word == "*" and before.value == "import":
-        return Error("'*' has no meaning here", token.span, "name each function, constant or axis that you need")
+    if (before.value, word) == ("else", "if"):
+        return Error("'else if' has no meaning here", token.span, "write elif")
     return Error(f"'{word}' has no meaning here", token.span, _SYNTAX[word]) if word in _SYNTAX else None
 
 

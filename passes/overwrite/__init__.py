@@ -54,7 +54,8 @@ def _entry(tensor: Tensor | None, program: Program) -> Tensor | None:
         if isinstance(step, View) and step.tensor == tensor:
             tensor = step.source
         elif isinstance(step, Loop) and tensor in step.writes:
-            entry, tensor = tensor, next(carry.initial for carry in step.carried if carry.tensor == tensor)
+            entry = entry if step.is_branch else tensor  # a copy before a branch would be made even if it is not taken
+            tensor = next(carry.initial for carry in step.carried if carry.tensor == tensor)
     return entry
 
 

@@ -9,6 +9,7 @@ import re
 import textwrap
 
 import headrace as hr
+import ml_dtypes
 import numpy as np
 import pytest
 from headrace.dsl.advice import RECIPES
@@ -35,6 +36,7 @@ def run(text, **arrays):
 
 def in_numpy(body):
     names = {**vars(np), "np": np, "math": math, "softmax": lambda x, axis: np.exp(x) / np.exp(x).sum(axis)[:, None]}
+    names["bfloat16"] = ml_dtypes.bfloat16
     exec(f"def f({', '.join(ARRAYS)}):\n{as_body(body)}", names)
     return names["f"](*(array.copy() for array in ARRAYS.values()))
 
@@ -139,7 +141,7 @@ MISTAKES = {
     "17 type": [
         ("x§.astype(np.float16)", ALL, "«cast(x, f16)»"),
         ("§int32(x)", ALL, "«cast(x, i32)»"),
-        ("§bf16(x)", ALL, "«cast(x, bf16)»", "x.astype('bfloat16').astype('f4')"),
+        ("§bf16(x)", ALL, "«cast(x, bf16)»", "x.astype(bfloat16).astype('f4')"),
         ("where(x > 0, x, -float(§'inf'))", ALL, "where(x > 0, x, -«inf»)"),
     ],
     "18 making an array": [
@@ -208,7 +210,9 @@ MEANINGS = {
     **{name: ("rows", f"np.{name}(x > 0, 1)") for name in ("any", "all")},
     **{name: ("", f"np.{name}") for name in ("inf", "nan", "pi", "e")},
     **{name: (ALL, f"np.{name}(x > 0, y > 0)") for name in ("logical_and", "logical_or")},
-    **{name: (ALL, f"np.{name}(x, axis=1)") for name in ("cumsum", "flip")},
+    **{name: (ALL, f"np.{name}(x, axis=1)") for name in ("cumprod", "flip")},
+    "cummax": (ALL, "maximum.accumulate(x, axis=1)"),
+    "cummin": (ALL, "minimum.accumulate(x, axis=1)"),
     "logical_not": (ALL, "logical_not(x > 0)"),
     "rsqrt": (ALL, "x ** -0.5"),
     "erf": (ALL, "vectorize(math.erf)(x)"),
