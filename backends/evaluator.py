@@ -84,7 +84,7 @@ class Evaluator(abc.ABC):
             case Ref():
                 return self.widen(self.refs[node])
             case Read():
-                return self.widen(self.read(node, args))
+                return self.guarded(node, self.widen(self.read(node, args)))
             case Apply():
                 return self.apply(node.op, args, self.dims(node.free))
             case Reduce():
@@ -103,6 +103,12 @@ class Evaluator(abc.ABC):
                 return self.dot(node.precision, left, right, self.dims(node.over))
             case _:
                 assert_never(node)
+
+    def guarded(self, read: Read, tile: Tile) -> Tile:
+        if not read.is_guarded:
+            return tile
+        guard, zero = self.evaluate([read.guard, constant(0, read.dtype)])
+        return self.apply("where", [guard, tile, zero], self.dims(read.free))
 
     def window(self, index: Index) -> Window:
         return self.windows.get(index) or Window(0, index.axis.size)

@@ -110,6 +110,17 @@ class Read(_Node):
             raise TypeError(f"'{self.tensor.name}' takes {len(self.tensor.axes)} i32 positions")
         self._derive(self.tensor.dtype.computed, free_in(self.args))
 
+    @property
+    def guard(self) -> Expr:
+        """Whether its positions that are marked `or_zero` are in range. If not, the value is 0."""
+        pairs = zip(self.args, self.tensor.shape, strict=True)
+        marked = ((each, size) for each, size in pairs if isinstance(each, Apply) and each.op == "or_zero")
+        return apply_all("and", [Const(True), *(is_in_range(each.args[0], size) for each, size in marked)])
+
+    @property
+    def is_guarded(self) -> bool:
+        return any(isinstance(each, Apply) and each.op == "or_zero" for each in self.args)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Apply(_Node):
@@ -284,6 +295,11 @@ def apply(op: str, *args: Expr) -> Expr:
 def apply_all(op: str, operands: Iterable[Expr]) -> Expr:
     """A binary operation over one or more operands, from the left."""
     return functools.reduce(lambda left, right: apply(op, left, right), operands)
+
+
+def is_in_range(position: Expr, size: int) -> Expr:
+    """As a `Gather` tests it."""
+    return apply("and", apply("ge", position, Const(0)), apply("lt", position, Const(size)))
 
 
 def side(which: int, part: int, dtype: DType) -> Ref:

@@ -138,6 +138,7 @@ OPS: dict[str, Op] = {
     "strict": Op(1, _FLOAT, lambda x: x),  # its operand's operation is done so that every kernel gets the same bits
     "stop_gradient": Op(1, _FLOAT, lambda x: x),  # no gradient passes; `simplify` drops it
     "among": Op(2, _INTEGER, lambda position, terms: position + 0 * terms),  # about so many go to a scatter's position
+    "or_zero": Op(1, _INTEGER, lambda position: position),  # as a position of a load, it reads 0 out of range
     "ordinal": Op(1, _FLOAT, _ordinal, DType.I32),  # in the order of the floats, with one zero, and NaN the greatest
     "mix": Op(1, _INTEGER, _mix),
     "unit": Op(1, _INTEGER, lambda x: (x.astype(np.uint32) >> 8) / 2.0**24, DType.F32),  # the top 24 bits, in [0, 1)

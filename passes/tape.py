@@ -63,6 +63,15 @@ class Tape:
             self.steps.append(Nest(definitions[0].tensor.name, definitions))
         return reads
 
+    def fenced(self, read: Expr, span: Span | None) -> Expr:
+        """The same value, which is sure to be stored: `fuse` does not look through a view."""
+        if not isinstance(read, Read):
+            return read
+        self.steps.append(
+            View(view := self.tensor(read.tensor.name, read.tensor.dtype, read.tensor.axes), read.tensor, span)
+        )
+        return Read(view, read.args)
+
     def summed(
         self, name: str, dtype: DType, terms: Expr, over: Sequence[Index], order: Sequence[Index], span: Span | None
     ) -> Expr:

@@ -84,7 +84,7 @@ def _joined(kernel: SpatialKernel) -> Iterator[Point]:
         how = "each loads while the others compute" if kernel.is_overlapped else "they take turns"
         yield Point(f"It holds {count} nests, on units of their own; {how}")
     for loop in (step for step in all_steps(kernel.body) if isinstance(step, Loop)):
-        yield Point("This loop runs inside it, with no launch between trips", loop.span)
+        yield Point(f"This `{loop.keyword}` runs inside it, with no launch for a trip", loop.span)
 
 
 def _is_set_aside(launch: Launch, target: Target) -> bool:

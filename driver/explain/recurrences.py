@@ -122,6 +122,10 @@ def _skipping(loop: Controller, around: tuple[Controller, ...], loads: Mapping[E
         return f"{start} <= {each.index} < {stop}"
 
     for position, each in enumerate(loop.ranges):
+        if each.listed and each.is_sparse:
+            yield Point(
+                f"takes only the tiles that '{each.listed.numbers.name}' lists, so the counts here are upper bounds"
+            )
         if each.visited:
             share = _share_run((*outer, *loop.ranges[:position]), each)
             gap = f", and those within {between(each, each.gap)}" if each.gap else ""

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from ..expr import Apply, Const, Expr, Index, Read, Ref
+from ..expr import Apply, Const, Expr, Index, Read, Ref, apply
 from ..schedule import Kernel
 from ..types import LARGEST_SIZE
 from ..walk import postorder, refs_in, replace
@@ -20,6 +20,7 @@ _MONOTONIC: dict[str, Callable[[int, int], int]] = {  # in each operand, so that
     "min": min,
     "max": max,
 }
+_ROWS_IN_A_BLOCK = 8  # of the staging memory
 
 
 def range_of(expr: Expr) -> tuple[int, int] | None:
@@ -61,6 +62,20 @@ def row_shift(place: Read, sides: tuple[Index, ...]) -> Expr | None:
         case Apply("add", (shift, index)) if index is sides[0] and set(sides).isdisjoint(shift.free):
             return shift
     return Const(0) if rows is sides[0] else None
+
+
+def page_length(place: Read, sides: tuple[Index, ...], runs: Runs) -> int | None:
+    """Of the pages that a tile's rows lie in, if they do as in `a[or_zero(table[i // 16]), i % 16, c]`."""
+    if not place.is_guarded or len(sides) != 2 or place.args[-1] is not sides[1]:
+        return None
+    for at, (position, length) in enumerate(zip(place.args, place.tensor.shape, strict=True)):
+        others = [*place.args[:at], *place.args[at + 1 : -1]]
+        is_slot = position is apply("mod", sides[0], Const(length)) and all(
+            sides[1] not in each.free for each in others
+        )
+        if is_slot and length % _ROWS_IN_A_BLOCK == 0 == runs.equal(others, sides[0]) % length:
+            return length
+    return None
 
 
 class _Lengths(NamedTuple):

@@ -12,7 +12,7 @@ from ..schedule import Buffer, Combine, Control, Engine, Kernel, Stage, Statemen
 from ..target import Target
 from ..types import Tensor
 from .crossing import crossing_products
-from .positions import Runs, row_shift
+from .positions import Runs, page_length, row_shift
 from .summation import estimated_terms, is_long_sum
 
 WARP = 32  # threads that make one access together
@@ -35,6 +35,8 @@ class Transfer:
     run: int = 1  # if it is no slice, how many neighbours along its last dimension are neighbours in the array
     repeats: int = 1  # likewise, how many are the same element
     shift: Expr | None = None  # of its rows, if only that keeps it from being a slice
+    page: int | None = None  # or else the length of the pages that its rows lie in
+    address: Read | None = None  # of a guarded load, with the loads behind its positions written out
     atomic: str | None = None  # a scatter's operation, or "dithered" for a long sum
     terms: Expr | None = None  # of such a sum at each place, if they have been estimated
 
@@ -53,7 +55,8 @@ class Transfer:
     def is_bulk(self) -> bool:
         """Whether the copy engine can move it as one block, to or from the staging memory."""
         is_aligned = self.pitch * self.tensor.dtype.size_bytes % self.alignment_bytes == 0
-        return self.is_staged and (self.is_sliced or self.shift is not None) and self.is_contiguous and is_aligned
+        is_in_blocks = self.is_sliced or self.shift is not None or self.page is not None
+        return self.is_staged and is_in_blocks and self.is_contiguous and is_aligned
 
     @property
     def leading(self) -> int:
@@ -62,6 +65,8 @@ class Transfer:
 
     def length(self, index: Index) -> int:
         """Of the array, along one of a block's dimensions."""
+        if self.page and index is self.dims[0]:
+            return self.page
         return next(size for each, size in zip(self.positions, self.tensor.shape, strict=True) if index in each.free)
 
 
@@ -80,6 +85,9 @@ def transfers_of(kernel: Kernel, tiles: Mapping[Index, int], target: Target) -> 
                 shift = row_shift(place, transfer.dims) if transfer.is_staged and not is_store else None
                 run, repeats = runs.contiguous(place, along), runs.equal(place.args, along)
                 transfer = replace(transfer, run=run, repeats=repeats, shift=shift)
+                transfer = replace(transfer, page=page_length(place, transfer.dims, runs))
+            if place.is_guarded and not is_store:
+                transfer = replace(transfer, address=Read(place.tensor, tuple(map(runs.written_out, place.args))))
             if isinstance(each, Combine) and not (each.is_slice and each.op == "replace"):
                 transfer = replace(transfer, atomic=atomic_operation(each, kernel))
                 terms = estimated_terms(each, kernel) if transfer.atomic == "dithered" else None

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import assert_never
 
-from ..expr import Apply, Const, Dot, Expr, Index, Ranked, Read, Reduce, Ref, Scan, TileEnd
+from ..expr import Apply, Combiner, Const, Dot, Expr, Index, Ranked, Read, Reduce, Ref, Scan, TileEnd
 from ..graph import Definition, Nest
 from ..mesh import Collective, Piece
 from ..ops import OPS
@@ -41,6 +41,7 @@ RESERVED = frozenset(
     """.split()  # noqa: SIM905
 )
 _PRECEDENCE = {"|": 1, "^": 2, "&": 3, "+": 5, "-": 5, "*": 6, "/": 6, "//": 6, "%": 6}
+_Combiners = Mapping[Combiner, str]
 _OF_VERSION_3 = ("ordinal", "or_zero")
 _COMPARISON, _ATOM = 4, 7
 _LONGEST_EXPRESSION = 72  # a longer one gets a line of its own
@@ -54,7 +55,7 @@ def format_expr(expr: Expr, names: Mapping[Expr, str], longest: int = 60) -> str
     """One line for a remark. Values that have names go by them, and what is too long is cut short."""
     texts = {node: (name, _ATOM) for node, name in names.items() if node is not expr}
     for node in postorder([expr], skip=texts.__contains__):
-        text, precedence = (node.tensor.name, _ATOM) if isinstance(node, Read) else _node(node, texts)
+        text, precedence = (node.tensor.name, _ATOM) if isinstance(node, Read) else _node(node, texts, {})
         texts[node] = (text, precedence) if len(text) <= longest else (text[:longest] + "...", _ATOM)
     return texts[expr][0]
 
@@ -90,17 +91,19 @@ def _program(program: Program) -> Iterator[str]:
     if program.donated:
         yield f"donate {_names(program.donated)}"
     combining = (node for node in nodes if isinstance(node, Reduce | Scan) and not node.combiner.is_builtin)
-    for combiner in dict.fromkeys(node.combiner for node in combining):
-        yield f"combiner {_name(combiner.name)} from {', '.join(_constant(each) for each in combiner.identity)}:"
-        lets, merged = _expressions(combiner.merged)
+    names = Names()  # two functions may have one name, as all lambdas do
+    known = {each: names.fresh(each.name) for each in dict.fromkeys(node.combiner for node in combining)}
+    for combiner, name in known.items():
+        yield f"combiner {_name(name)} from {', '.join(_constant(each) for each in combiner.identity)}:"
+        lets, merged = _expressions(combiner.merged, known)
         yield from _indented([*lets, *(f"next a{part} = {text}" for part, text in enumerate(merged))])
     if program.samples:
         yield "sample:"
-        yield from _indented(line for sample in program.samples for line in _definition(sample))
+        yield from _indented(line for sample in program.samples for line in _definition(sample, known))
     for step in program.body:
         if not isinstance(step, Release):
             yield ""
-        yield from _step(step)
+        yield from _step(step, known)
 
 
 def _axis(axis: Axis) -> str:
@@ -129,14 +132,14 @@ def _version(program: Program, nodes: Sequence[Expr]) -> int:
     return 2 if program.is_gradient or any(each.needs_version_2 for each in program.kernels) else program.version
 
 
-def _step(step: Step) -> Iterator[str]:
+def _step(step: Step, known: _Combiners) -> Iterator[str]:
     match step:
         case Nest():
             yield f"nest {_name(step.name)}:"
             for definition in step.definitions:
-                yield from _indented(_definition(definition, "overwrite " if step.overwrites else ""))
+                yield from _indented(_definition(definition, known, "overwrite " if step.overwrites else ""))
             if scatter := step.scatter:
-                lets, (*positions, value) = _expressions([*scatter.positions, scatter.value])
+                lets, (*positions, value) = _expressions([*scatter.positions, scatter.value], known)
                 place = f"{_name(step.writes[0].name)}[{', '.join(positions)}]"
                 over = _subscript(scatter.indices) or "[]"
                 yield from _indented([*lets, f"scatter {scatter.op} {place} over {over} = {value}"])
@@ -148,12 +151,12 @@ def _step(step: Step) -> Iterator[str]:
                 yield f"  accumulate {_declared(total)} = {_name(base.name)}"
             if settings := format_grid(step.grid):
                 yield f"  grid {settings}"
-            yield from _indented(_controller(step.top))
+            yield from _indented(_controller(step.top, known))
         case SpatialKernel():
             yield f"spatial {'metapipe' if step.is_overlapped else 'sequential'} {_name(step.name)}:"
             if step.resident:
                 yield f"  resident {_names(step.resident)}"
-            yield from _indented(line for inner in step.body for line in _step(inner))
+            yield from _indented(line for inner in step.body for line in _step(inner, known))
         case View():
             yield f"view {_declared(step.tensor)} = {_name(step.source.name)}"
         case Collective():
@@ -165,24 +168,24 @@ def _step(step: Step) -> Iterator[str]:
             yield f"{step.keyword} {control}{f' in {_name(step.over.name)}' if step.over else ''}:"
             for carry in step.carried:
                 yield f"  carry {_name(carry.tensor.name)} = {_name(carry.initial.name)} next {_name(carry.next.name)}"
-            yield from _indented(line for inner in step.body for line in _step(inner))
+            yield from _indented(line for inner in step.body for line in _step(inner, known))
         case _:
             assert_never(step)
 
 
-def _definition(definition: Definition, if_stored: str = "") -> Iterator[str]:
-    lets, (body,) = _expressions([definition.body])
+def _definition(definition: Definition, known: _Combiners, if_stored: str = "") -> Iterator[str]:
+    lets, (body,) = _expressions([definition.body], known)
     yield from lets
     head = f"{_name(definition.tensor.name)}: {definition.tensor.dtype}{_subscript(definition.indices)}"
     yield f"{if_stored if definition.stored else 'local '}{head} = {body}"
 
 
-def _controller(controller: Controller) -> Iterator[str]:
+def _controller(controller: Controller, known: _Combiners) -> Iterator[str]:
     ranges = ", ".join(_range(each) for each in controller.ranges)
     yield f"{controller.control.value} {ranges}".rstrip() + ":"
     yield from _indented(_buffer(buffer) for buffer in (*controller.states, *controller.buffers))
     for child in controller.body:
-        yield from _indented(_stage(child) if isinstance(child, Stage) else _controller(child))
+        yield from _indented(_stage(child, known) if isinstance(child, Stage) else _controller(child, known))
 
 
 def _range(each: Range) -> str:
@@ -207,12 +210,12 @@ def _buffer(buffer: Buffer) -> str:
     return f"state {declared}{f' * {buffer.slots}' * (buffer.slots > 1)} = {_constant(buffer.initial)}"
 
 
-def _stage(stage: Stage) -> Iterator[str]:
+def _stage(stage: Stage, known: _Combiners) -> Iterator[str]:
     units = "".join(f" * {count}" for count in stage.array or filter(None, [stage.units]))
     timing = "" if stage.timing is Timing.IN_TURN else f" {stage.timing.value}"
     head = f"{stage.engine.value} {_name(stage.name)} @{_name(stage.worker)}{units}{timing}:"
     taken = tuple(ref.name for ref in (*stage.consumes, *stage.produces))
-    lets, values = _expressions(stage.values, stage.labels, taken)
+    lets, values = _expressions(stage.values, known, stage.labels, taken)
     lines = [*lets, *map(_statement, stage.statements, values)]
     yield from [f"{head} {lines[0]}"] if len(lines) == 1 else [head, *_indented(lines)]
 
@@ -237,7 +240,7 @@ def _statement(statement: Statement, value: str) -> str:
 
 
 def _expressions(
-    roots: Sequence[Expr], labels: Mapping[Expr, str] | None = None, taken: tuple[str, ...] = ()
+    roots: Sequence[Expr], known: _Combiners, labels: Mapping[Expr, str] | None = None, taken: tuple[str, ...] = ()
 ) -> tuple[list[str], list[str]]:
     """`let` lines for the values that are labelled, shared or long, and the text of each root in terms of them."""
     labels = labels or {}
@@ -248,7 +251,7 @@ def _expressions(
     lets: list[str] = []
     texts: dict[Expr, tuple[str, int]] = {}
     for node in order:
-        text, _ = texts[node] = _node(node, texts)
+        text, _ = texts[node] = _node(node, texts, known)
         is_inner = uses[node] > 1 or node not in roots
         if node.args and is_inner and (uses[node] > 1 or node in labels or len(text) > _LONGEST_EXPRESSION):
             name = _name(names.fresh(labels.get(node, f"t{len(lets) + 1}")))
@@ -257,9 +260,10 @@ def _expressions(
     return lets, [texts[root][0] for root in roots]
 
 
-def _node(node: Expr, texts: Mapping[Expr, tuple[str, int]]) -> tuple[str, int]:
+def _node(node: Expr, texts: Mapping[Expr, tuple[str, int]], known: _Combiners) -> tuple[str, int]:
     """The text of one node, given those of its operands, and how tightly it binds."""
     args = ", ".join(texts[arg][0] for arg in node.args)
+    combiner = _name(known.get(node.combiner, node.combiner.name)) if isinstance(node, Reduce | Scan) else ""
     match node:
         case Const():
             return _constant(node), _ATOM
@@ -283,10 +287,13 @@ def _node(node: Expr, texts: Mapping[Expr, tuple[str, int]]) -> tuple[str, int]:
             return f"{left} {symbol} {right}", precedence
         case Reduce():
             part = f".{node.part}" if len(node.args) > 1 else ""
-            return f"reduce {_name(node.combiner.name)}({args} over {_indices(node.over)}){part}", _ATOM
+            return (
+                f"reduce {combiner}({args} over {_indices(node.over)}){part}",
+                _ATOM,
+            )
         case Scan():
             elements = ", ".join(texts[arg][0] for arg in node.elements)
-            head = f"{'backward_scan' if node.is_backward else 'scan'} {_name(node.combiner.name)}"
+            head = f"{'backward_scan' if node.is_backward else 'scan'} {combiner}"
             return f"{head}({elements} over {_index(node.along)}){f'.{node.part}' * (len(node.elements) > 1)}", _ATOM
         case Ranked():
             return f"ranked({args} over {_indices(node.over)})", _ATOM

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...ir.analysis.positions import Runs, range_of, row_shift
+from ...ir.analysis.positions import Runs, page_length, range_of, row_shift
 from ...ir.analysis.rows import can_be_turned
 from ...ir.analysis.summation import estimated_terms
 from ...ir.analysis.transfers import WARP, atomic_operation, ends_of
@@ -136,7 +136,8 @@ class Access:
         if sides[-1].axis == rows and not (self.is_store or can_be_turned(self.place.tensor.dtype)):
             return False
         run_bytes = self.run(tiles) * self.place.tensor.dtype.size_bytes
-        return run_bytes % self.target.staging.row_alignment_bytes == 0 and row_shift(self.place, sides) is not None
+        is_in_blocks = row_shift(self.place, sides) is not None or page_length(self.place, sides, self.runs) is not None
+        return run_bytes % self.target.staging.row_alignment_bytes == 0 and is_in_blocks
 
     def footprint(self, tiles: Tiles, rows: Axis | None, held: int) -> Footprint:
         """Those of a larger tile are in proportion to those of the corner that is tried."""

@@ -45,7 +45,7 @@ from .transposition import transposed
 _OPAQUE_READERS: dict[type, str] = {
     Nest: "a scatter or a `TopK` reads it",
     View: "it is read in another shape, through a view",
-    Loop: "it is made once, and a loop reads it",
+    Loop: "it is made once, and a loop or a branch reads it",
     Collective: "it crosses the links",
 }
 

@@ -10,6 +10,9 @@ from ...ir.program import Program, Step, map_regions
 from ...ir.target import Target
 from ...ir.types import Tensor
 from ..simplify import simplify
+from ..simplify.dead_code import live_steps
+from ..structure.experts import with_experts
+from ..structure.linear_attention import with_chunks
 from ..structure.long_scans import with_parallel_scans
 from ..tape import Tape
 
@@ -18,12 +21,12 @@ def restructured(program: Program, target: Target, options: Options) -> Program:
     outer, decisions = Tape(program.unused_names(), list(program.axes)), list[Decision]()
 
     def region(steps: list[Step], results: set[Tensor]) -> list[Step]:
-        for rewrite in (with_parallel_scans,):
-            decisions.extend(rewrite(steps, tape := outer.inner(), target))
-            steps = tape.steps
+        for rewrite in (with_chunks, with_experts, with_parallel_scans):
+            decisions.extend(rewrite(steps, tape := outer.inner(), target, options.tile))
+            steps = steps if tape.steps == steps else live_steps(tape.steps, set(results))
         return steps
 
     changed = program.with_body(map_regions(program.body, program.outputs, region), decisions)
     if len(outer.axes) == len(program.axes):
-        return program.with_body(program.body, decisions)
+        return program.with_body(program.body, () if program.is_gradient else decisions)
     return simplify(dataclasses.replace(changed, axes=tuple(outer.axes)), target, options)

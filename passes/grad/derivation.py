@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from ...ir.errors import Error
 from ...ir.program import Program, Step, View
 from ...ir.types import Axis, Names, Tensor
+from ..simplify.dead_code import live_steps
+from ..structure.linear_attention import with_chunks
 from ..tape import Tape, whole
 from .cotangents import Cotangent
 from .late_division import with_late_divisions
@@ -45,7 +47,8 @@ def derive(program: Program, wrt: Sequence[Tensor], of: Collection[Tensor]) -> D
     copies = {each: Tensor(tape.names.fresh("result"), each.dtype, each.axes) for each in program.outputs}
     sweep = Sweep(tape, wrt)
     given = [(copies[result], Cotangent(whole(seed))) for result, seed in seeds.items()]
-    forward = pull_back(sweep, with_late_divisions(tape, tape.copied(program.body, copies)), given)
+    steps = _chunked(tape, tape.copied(program.body, copies), {copies[each] for each in program.outputs})
+    forward = pull_back(sweep, with_late_divisions(tape, steps), given)
     for parameter, gradient in zip(wrt, gradients, strict=True):
         total = sweep.total(parameter, program.span).zeroed
         own = (each for step in tape.steps[len(forward) :] for each in step.writes if whole(each) is total)
@@ -58,6 +61,13 @@ def derive(program: Program, wrt: Sequence[Tensor], of: Collection[Tensor]) -> D
     forward = with_late_scaling(tape, forward)
     results = tuple(map(copies.__getitem__, program.outputs))
     return Derivation(tuple(tape.axes), forward, results, (*seeds.values(),), backward.steps, (*gradients,))
+
+
+def _chunked(tape: Tape, steps: list[Step], results: set[Tensor]) -> list[Step]:
+    """The gradient of linear attention is then that of its chunks, and holds no state for each position."""
+    count, chunked = len(tape.axes), tape.inner()
+    with_chunks(steps, chunked, target=None, tiles={})
+    return steps if len(tape.axes) == count else live_steps(chunked.steps, results)
 
 
 def cotangent_name(number: int, taken: Collection[str]) -> str:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from ...ir.expr import Apply, Const, Expr, Read, apply, apply_all
+from ...ir.expr import Apply, Const, Expr, Read, Scan, apply, apply_all
 from ...ir.graph import Definition
 from ...ir.program import Step, is_plain_nest
 from ...ir.types import DType, Tensor
@@ -99,7 +99,7 @@ def mask_under(factor: Expr, homes: Homes) -> Expr | None:
 
 def written_out(node: Expr, homes: Homes) -> Expr:
     """The formula of an element that is read, or else the node itself."""
-    if isinstance(node, Read) and (home := homes.get(node.tensor)):
+    if isinstance(node, Read) and (home := homes.get(node.tensor)) and not isinstance(home.body, Scan):
         return moved(home.body, home.indices, node.args)
     return node
 

@@ -14,9 +14,8 @@ import dataclasses
 from collections.abc import Collection
 
 from ...ir.errors import Span
-from ...ir.expr import Combiner, Const, Dot, Expr, Index, Read, Reduce, Scan, apply, free_in
+from ...ir.expr import Combiner, Const, Dot, Expr, Index, Reduce, Scan, apply, free_in
 from ...ir.graph import Definition, Nest
-from ...ir.program import View
 from ...ir.types import Tensor
 from ...ir.walk import postorder, replace, with_args
 from ..tape import Tape, moved
@@ -80,15 +79,6 @@ def _merged(combiner: Combiner, parts: list[Expr], index: Index, half: Index) ->
 
 
 def _level(tape: Tape, parts: list[Expr], order: Collection[Index], like: Tensor, span: Span | None) -> list[Expr]:
-    """The next level reads it through a view. Fused, each level would hold two copies of the one below."""
-
-    def stored(part: Expr) -> Expr:
-        read = tape.pattern(f"{like.name}_tree", part.dtype, part, [*order, *free_in(parts)], span)
-        if not isinstance(read, Read):
-            return read
-        tape.steps.append(
-            View(view := tape.tensor(read.tensor.name, read.tensor.dtype, read.tensor.axes), read.tensor, span)
-        )
-        return Read(view, read.args)
-
-    return list(map(stored, parts))
+    """Fused, each level would hold two copies of the one below."""
+    name, order = f"{like.name}_tree", [*order, *free_in(parts)]
+    return [tape.fenced(tape.pattern(name, each.dtype, each, order, span), span) for each in parts]

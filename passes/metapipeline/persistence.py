@@ -18,6 +18,7 @@ import numpy as np
 from ...ir.analysis.counts import trips_by_tile
 from ...ir.analysis.tile_shapes import TileShapes, shapes_of
 from ...ir.decisions import Decision, on_order
+from ...ir.expr import Const, Expr
 from ...ir.schedule import Control, Grid, Kernel, Range, coupled_by
 from ...ir.target import Target
 from ..cost import MODEL_ERROR
@@ -47,7 +48,7 @@ def persistent(kernel: Kernel, target: Target) -> tuple[Kernel, list[Decision]]:
 
     if kernel.accumulates:
         return refused("its blocks would keep in step, and all add to one tile at a time")
-    if kernel.skips_by_data:
+    if kernel.skips_by_data and (kernel.lists or not all(map(_is_all_or_nothing, kernel.skipping_bounds))):
         return refused("how much work a tile has is known only at run time")
     grid = dataclasses.replace(grid, is_persistent=True, is_reversed=False)
     decisions = [on_order(kernel.name, "the grid is persistent", "a unit's loader then runs on into its next tile")]
@@ -60,6 +61,11 @@ def persistent(kernel: Kernel, target: Target) -> tuple[Kernel, list[Decision]]:
         decisions.append(on_order(kernel.name, best.words, f"{best.occupancy:.0%} of the units stay busy", *rejected))
         grid = best.grid
     return dataclasses.replace(kernel, grid=grid), decisions
+
+
+def _is_all_or_nothing(bound: Expr) -> bool:
+    """As where a block of tokens may be empty. Dealt out in turn, such tiles still come out even."""
+    return isinstance(bound, Const) or (bound.args[2:] == (Const(0),) and isinstance(bound.args[1], Const))
 
 
 def _deals(shapes: TileShapes, grid: Grid, along: Range) -> Iterator[_Deal]:

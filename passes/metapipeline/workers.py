@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from ...ir.expr import Ref
+from ...ir.expr import Read, Ref
 from ...ir.fabric.links import inner_pipelines
 from ...ir.schedule import Buffer, Control, Controller, Engine, Kernel, Stage
 from ...ir.target import Target
@@ -35,6 +35,7 @@ def buffered(kernel: Kernel, target: Target, slots: int | None, spare: int = 0) 
         # Another worker can only fill a buffer that it can reach, from addresses that it can work out in advance.
         is_reachable = all(buffers[ref].space == target.staging.name for ref in stage.produces)
         is_known = all(ref in scalars and ref not in own for ref in stage.consumes)
+        is_known |= all(isinstance(each, Read) and each.is_guarded for each in stage.values)
         if stage.engine is Engine.COPY and not (stage.produces and is_reachable and is_known):
             return stage
         return dataclasses.replace(stage, worker=target.workers[stage.engine])

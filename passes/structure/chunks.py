@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ...ir.expr import Const, Expr, Index, apply
+from ...ir.expr import Apply, Const, Expr, Index, apply
+from ...ir.ops import COMPARISONS
+from ...ir.walk import rewrite
 from ..tape import Tape, moved
 
 
@@ -33,6 +35,18 @@ class Chunks:
 
     def of_value(self, value: Expr, index: Index, padding: Const, within: Expr | None = None) -> Expr:
         return apply("where", self.is_inside(within), moved(value, [index], [self.position(within)]), padding)
+
+    def shifted(self, value: Expr) -> Expr:
+        """Where it compares two positions of one chunk, or subtracts them, the chunk's start cancels."""
+        start = apply("mul", self.number, Const(self.length))
+
+        def rule(node: Expr) -> Expr:
+            match node:
+                case Apply(op, (Apply("add", (one, left)), Apply("add", (other, right)))) if one is other is start:
+                    return apply(op, left, right) if op in (*COMPARISONS, "sub") else node
+            return node
+
+        return rewrite([value], rule)[value]
 
     def joined(self, value: Expr, index: Index) -> Expr:
         """A value of the chunks, at a position of the whole axis."""

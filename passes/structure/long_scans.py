@@ -8,7 +8,7 @@ Legal since the combiner is associative. One that may not commute takes each tot
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ...ir.combiners import guarded_scan
 from ...ir.decisions import Decision, times_as_long
@@ -26,13 +26,18 @@ from .chunks import Chunks
 _KERNELS = 3
 
 
-def with_parallel_scans(steps: Sequence[Step], tape: Tape, target: Target) -> list[Decision]:
-    """Adds the steps to the tape."""
+def with_parallel_scans(steps: Sequence[Step], tape: Tape, target: Target, tiles: Mapping[str, int]) -> list[Decision]:
+    """Adds the steps to the tape. A scan along an axis that has a tile keeps to that."""
     decisions = []
     for step in steps:
         scans = scans_in(step.expressions) if is_plain_nest(step) and target.timings else []
-        is_lone = len({each.parts[0] for each in scans}) == 1 and is_plain_nest(step) and _is_outermost(scans[0], step)
-        if is_lone and isinstance(step, Nest) and (found := _best_length(step, scans[0], target)):
+        is_free = len({each.parts[0] for each in scans}) == 1 and scans[0].along.axis.name not in tiles
+        if (
+            is_free
+            and is_plain_nest(step)
+            and _is_outermost(scans[0], step)
+            and (found := _best_length(step, scans[0], target))
+        ):
             length, gain = found
             tape.steps.append(_in_chunks(step, scans[0], length, tape))
             choice = f"the scan along '{scans[0].along}' runs in chunks of {length}, in parallel"

@@ -9,7 +9,6 @@ from ...ir.analysis.positions import range_of
 from ...ir.expr import Const, Expr, Index, Read, apply, reduce
 from ...ir.graph import Definition, Nest
 from ...ir.types import DType
-from ...ir.walk import unused_indices
 from ..tape import Tape, moved
 
 LOWEST_KEY = Const(-(2**31))
@@ -64,7 +63,7 @@ class Selection:
     ) -> list[Expr]:
         """What is `wanted` of the entry that has this rank, which is how many come before it."""
         along = entries.along
-        (other,) = unused_indices([along], taken=(*self.rows, along, rank))
+        other = self.index("rival", along.axis.size)
         key, tie = (moved(each, [along], [other]) for each in (entries.key, entries.tie))
         wins_tie = apply("and", apply("eq", key, entries.key), apply("lt", tie, entries.tie))
         is_before = apply("or", apply("gt", key, entries.key), wins_tie)

@@ -14,7 +14,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from ...ir.analysis.capacity import require_fit
 from ...ir.analysis.limits import is_atomic
@@ -32,6 +32,7 @@ from ..tape import Tape
 from .estimates import Estimate, Tiled, cheapest_layout
 from .grid import with_ordered_grids
 from .inlining import Formulas
+from .masks.listing import SKIPPED_SHARE, Listing, aligned_tiles, data_masks
 from .packing import Packing, cheapest_packing
 from .scatters import counted_if_faster, in_any_order, tile_scatter
 from .sending import can_send, relay, sending
@@ -149,14 +150,34 @@ class _Tiling:
         tape = Tape(self._names, self.axes, axis_names=self._other_names)
         self.decisions.append(with_selection(nest, tape, self._target))
         *helpers, last = (each for each in tape.steps if isinstance(each, Nest))
-        for each in helpers:
-            self._add_helper(each)
-            reason = f"it is a step in finding '{nest.writes[0].name}'"
-            self.decisions += (goes_off_chip(one.name, reason, nest.span, is_remark=False) for one in each.writes)
-        self._add_plain(self._cheapest(last, {}, (), is_alone=True))
+        self._add_helpers(helpers, f"it is a step in finding '{nest.writes[0].name}'")
+        self._add_unlisted(last)
 
     def _add_plain(self, tiled: Tiled) -> None:
-        self._steps += [self._split_if_it_pays(tiled), *tiled.sizer.formulas.result_views]
+        if fixed := {axis: tile for axis, tile in aligned_tiles(tiled).items() if axis not in self._options.tile}:
+            aligned = self._cheapest(tiled.sizer.formulas.nest, fixed, (), is_alone=True)
+            tiled = aligned if aligned.estimate.beats(tiled.estimate, SKIPPED_SHARE) else tiled
+        kernel = self._split_if_it_pays(tiled, self._listed)
+        self._steps += [kernel, *tiled.sizer.formulas.result_views]
+
+    def _listed(self, tiled: Tiled) -> Kernel:
+        """With lists of its tiles, if they pay. The kernels that make those are added to the steps."""
+        kernel, limits = self._finished(tiled), self._target.limits
+        if not (any(each.states for each in kernel.controllers) and data_masks(tiled)) or (
+            limits and not limits.gathers
+        ):
+            return kernel
+        tape, tiles = Tape(self._names, self.axes, axis_names=self._other_names), self._options.tile
+        listing = Listing(tiled, tape, self._target, is_forced=any(each.name in tiles for each in tiled.choice.tiles))
+        kernel = listing.kernel()
+        self._add_helpers(tape.steps, f"it is a step in listing the tiles of '{kernel.name}'")
+        self.decisions += listing.decisions
+        return kernel
+
+    def _add_helpers(self, steps: Iterable[Step], reason: str) -> None:
+        for nest in (each for each in steps if isinstance(each, Nest)):
+            self._add_helper(nest)
+            self.decisions += (goes_off_chip(each.name, reason, nest.span, is_remark=False) for each in nest.writes)
 
     def _add_atomic(self, scatter: Nest) -> None:
         *before, last = in_any_order(scatter, self._names, self._other_names)
@@ -196,13 +217,19 @@ class _Tiling:
 
     def _add_helper(self, nest: Nest) -> None:
         named = dataclasses.replace(nest, name=self._other_names.fresh(nest.name))
-        self._add_plain(self._cheapest(named, {}, (), is_alone=True))
+        (self._add_ranked if named.ranks else self._add_unlisted)(named)
 
-    def _split_if_it_pays(self, tiled: Tiled) -> Kernel:
+    def _add_unlisted(self, nest: Nest) -> None:
+        """A kernel that serves another gets no list, which would need such kernels of its own."""
+        tiled = self._cheapest(nest, {}, (), is_alone=True)
+        kernel = self._split_if_it_pays(tiled, self._finished)
+        self._steps += [kernel, *tiled.sizer.formulas.result_views]
+
+    def _split_if_it_pays(self, tiled: Tiled, unsplit: Callable[[Tiled], Kernel]) -> Kernel:
         """If the sweep is split, the first kernel is added to the steps, and the one that merges is returned."""
         split = tiled.may_split and split_sweep(tiled.sizer, tiled.choice, self._target, self._names, self._other_names)
         if not split or not (merging := self._cheapest(split.merging, {}, (), is_alone=False)).choice.fits:
-            return self._finished(tiled)
+            return unsplit(tiled)
         self._record(tiled)
         self.axes.append(split.part.axis)
         self._steps.append(split.first)

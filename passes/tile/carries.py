@@ -9,11 +9,12 @@ So that loop must be the innermost of those that the scan varies with. Any axis 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from ...ir.expr import Const, Dot, Expr, Index, Reduce, Ref, Scan, apply, constant, reduce
+from ...ir.combiners import guarded_scan
+from ...ir.expr import Combiner, Const, Dot, Expr, Index, Reduce, Ref, Scan, apply, constant, reduce
 from ...ir.types import Axis, DType
-from ...ir.walk import postorder, replace, scans_in
+from ...ir.walk import postorder, refs_in, replace, scans_in
 
 
 def uncut_axes(roots: Sequence[Expr]) -> set[Axis]:
@@ -29,22 +30,35 @@ def uncut_axes(roots: Sequence[Expr]) -> set[Axis]:
     return whole.union(twice, (axis for axis, is_backward in ways if (axis, is_backward) != longest))
 
 
-def carried(scan: Scan, states: Sequence[Ref]) -> tuple[list[Expr], list[Expr]]:
-    """The parts of its result in one tile, and what the states then become."""
+def carried_parts(combiner: Combiner, wanted: Iterable[int]) -> list[int]:
+    """Those of the tuple so far that the `wanted` parts of the results come from."""
+    lefts, needed, pending = combiner.parameters[: len(combiner.merged)], set[int](), list(wanted)
+    while pending:
+        used = {lefts.index(each) for each in refs_in([combiner.merged[pending.pop()]]) if each in lefts} - needed
+        needed |= used
+        pending += used
+    return sorted(needed)
+
+
+def carried(scan: Scan, states: Mapping[int, Ref]) -> tuple[list[Expr], dict[Ref, Expr]]:
+    """The parts of its result in one tile, and what the states then become. The first has nothing to merge with."""
+    combiner, along = scan.combiner, scan.along
 
     def after_states(parts: Sequence[Expr]) -> list[Expr]:
-        combiner = scan.combiner
-        new = replace(combiner.merged, dict(zip(combiner.parameters, (*states, *parts), strict=True)))
+        so_far = (states.get(part, each) for part, each in enumerate(combiner.identity))
+        new = replace(combiner.merged, dict(zip(combiner.parameters, (*so_far, *parts), strict=True)))
         return [new[each] for each in combiner.merged]
 
-    results = after_states(scan.parts)
-    if scan.combiner.is_builtin:
-        return results, after_states([Reduce(scan.combiner, (scan.along,), scan.elements, 0)])
-    return results, [_at_end(each, scan.along, scan.is_backward) for each in results]
+    if combiner.is_builtin:
+        return after_states([scan]), {states[0]: after_states([Reduce(combiner, (along,), scan.elements, 0)])[0]}
+    start, end = (reduce(op, (along,), along) for op in (("max", "min") if scan.is_backward else ("min", "max")))
+    is_first = apply("eq", start, Const((along.axis.size - 1) * scan.is_backward))
+    own = guarded_scan(scan).parts[: len(scan.elements)]
+    results = [apply("where", is_first, *pair) for pair in zip(own, after_states(own), strict=True)]
+    return results, {state: _at(end, results[part], along) for part, state in states.items()}
 
 
-def _at_end(value: Expr, along: Index, is_backward: bool) -> Expr:
+def _at(position: Expr, value: Expr, along: Index) -> Expr:
     if value.dtype is DType.BOOL:
-        return apply("ne", _at_end(apply("to_i32", value), along, is_backward), Const(0))
-    is_end = apply("eq", along, reduce("min" if is_backward else "max", (along,), along))
-    return reduce("add", (along,), apply("where", is_end, value, constant(0, value.dtype)))
+        return apply("ne", _at(position, apply("to_i32", value), along), Const(0))
+    return reduce("add", (along,), apply("where", apply("eq", along, position), value, constant(0, value.dtype)))

@@ -100,6 +100,8 @@ def cheapest_layout(
         may_merge = is_alone and target.timings and not formulas.nest.scatter
         if may_merge and (merged := formulas.with_merged_sides(target.widest_tile)):
             found += [tiled(merged, roles) for roles in layouts_of(merged, target)[: 1 if merged.reductions else None]]
+        if may_merge and (paged := formulas.with_merged_pages()):
+            found.append(tiled(paged, layouts_of(paged, target)[0]))
         return found
 
     if any(axis.name in options.tile for axis in formulas.axes):

@@ -14,6 +14,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from ...ir.expr import Const, Dot, Expr, Index, Read, Reduce, apply, positions_in
+from ...ir.packing import pack
 from ...ir.types import Tensor
 from ...ir.walk import rebuild_reduction, with_args
 from .views import Views
@@ -30,6 +31,8 @@ class Flattening:
         """What a node becomes, given its new operands."""
         if old in self.parts:
             return self._digit(self.parts.index(old), 1)
+        if old is pack(self.parts):
+            return self.flat
         if isinstance(old, Read) and old.tensor not in self.reread:
             return self._read(old, args)
         if isinstance(old, Reduce | Dot) and set(old.over) == set(self.parts):

@@ -27,7 +27,12 @@ def with_ordered_grids(program: Program, target: Target) -> Program:
         return program
 
     def ordered(kernel: Kernel) -> tuple[Kernel, list[Decision]]:
-        shapes = shapes_of(kernel, target) if kernel.top.control is Control.PARALLEL and kernel.grid == Grid() else None
+        is_listed = any(each.listed for each in kernel.top.ranges)
+        shapes = (
+            shapes_of(kernel, target)
+            if kernel.top.control is Control.PARALLEL and kernel.grid == Grid() and not is_listed
+            else None
+        )
         steps = list(_refinements(shapes, ordering)) if shapes else []
         grid = steps[-1][0] if steps else kernel.grid
         return dataclasses.replace(kernel, grid=grid), [on_order(kernel.name, choice, why) for _, choice, why in steps]

@@ -35,6 +35,7 @@ from ..algebra.scales import pull_scale_out
 from ..algebra.unrolling import short_axes, unrolled
 from ..cost.kernel_time import axes_of
 from ..simplify.identities import simplified
+from ..structure.block_gathers import with_block_gathers
 from .flattening import Flattening
 from .views import MergedAxis, Views
 
@@ -48,6 +49,7 @@ class Formulas:
     def __init__(self, nest: Nest, names: Names, merged_axis: MergedAxis, target: Target) -> None:
         self.nest = nest
         self._names = names
+        self._gathers_blocks = bool(target.limits and target.limits.gathers)
         self.is_in_order = bool(nest.scatter) and not (nest.scatters_a_slice or is_atomic(nest, target))
         self._views = Views(names, merged_axis, nest.span, target.local.largest_planned_tile or math.inf)
         self._definitions = {each.tensor: each for each in nest.definitions}
@@ -126,6 +128,20 @@ class Formulas:
                 merged = merged._under(Flattening(parts, index, self._views, reread=()))
         return None if merged is self else merged
 
+    def with_merged_pages(self) -> Formulas | None:
+        """With one index for the pages that its products gather and the slots in them, so that a tile has several."""
+        gathers = [node for node in self.nodes if isinstance(node, Read) and node.is_guarded]
+        for parts in (each.over for each in self.reductions if isinstance(each, Dot) and len(each.over) == 2):
+            page = next((each for each in parts if any(each in one.guard.free for one in gathers)), None)
+            is_apart = all(set(each.indices).isdisjoint(parts) for each in self.results)
+            is_apart &= all(
+                set(each.over) == set(parts) or set(each.over).isdisjoint(parts) for each in self.reductions
+            )
+            in_order = tuple(sorted(parts, key=lambda each: each is not page))
+            if page and is_apart and (index := self._merged_index(in_order)):
+                return self._under(Flattening(in_order, index, self._views, reread={each.tensor for each in gathers}))
+        return None
+
     def _merged_index(self, parts: tuple[Index, ...]) -> Index | None:
         """None if a reduction over the same axes has merged them already, and so would bind it."""
         if any(each.along in parts for each in self.scans):
@@ -199,7 +215,8 @@ class Formulas:
         origins = self.substitute.origins
         for node in postorder(roots):
             simple = pull_scale_out(simplified(with_args(node, [new[arg] for arg in node.args])))
-            new[node] = changed = self._views.merged(self._as_product(self._views.split(simple)))
+            changed = self._views.merged(self._as_product(self._views.split(simple)))
+            new[node] = changed = with_block_gathers(changed) if self._gathers_blocks else changed
             if node in origins and changed.args:
                 is_pulled = isinstance(node, Reduce) and isinstance(changed, Apply)
                 origins.setdefault(changed.args[0] if is_pulled else changed, origins[node])

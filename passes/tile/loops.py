@@ -7,6 +7,7 @@ has what it needs, so nothing is computed again in a loop that it does not vary 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
@@ -36,7 +37,7 @@ from ...ir.types import Axis, DType, Names, Tensor
 from ...ir.walk import postorder, rebuild_reduction, replace, with_args
 from ..algebra.fold import Accumulator, Fold, moved, parts
 from ..algebra.terms import multiplied
-from .carries import carried
+from .carries import carried, carried_parts
 from .compensation import Lengths, compensated
 from .inlining import Formulas
 from .split_products import operand_pairs
@@ -80,6 +81,7 @@ class LoopBuilder:
         self.labels: dict[Expr, str] = {}
         self.witnesses: set[Ref] = set()
         self.residues: set[Ref] = set()  # of compensated sums
+        self.totals: dict[Expr, Expr] = {}  # the reduction that a state has become once its sweep is over
         self.exchanged: set[Ref] = set()  # operands that every worker needs whole; see `siblings/partials.py`
         self._derived: dict[Expr, str | Expr] = {}
         self._scanned = {each.along for each in formulas.scans}
@@ -179,6 +181,7 @@ class LoopBuilder:
             block.body.append(loop)
             block.computed.update({state: state for state in loop.states})
             for reduction, formula in fold.finish.items() if finish else ():
+                self.totals |= {formula: reduction} if formula in loop.states else {}
                 block.computed[reduction] = self._labelled(self._value(formula, block), reduction)
         return folds
 
@@ -263,18 +266,24 @@ class LoopBuilder:
 
     def _scan(self, node: Scan, home: Block) -> Expr:
         elements = tuple(self._value(each, home) for each in node.elements)
-        scan = guarded_scan(Scan(node.combiner, (*elements, node.along), node.part, node.is_backward))
-        if self._is_cut(node.along) and scan not in home.computed:
+        scan = Scan(node.combiner, (*elements, node.along), node.part, node.is_backward)
+        if not self._is_cut(node.along):
+            return guarded_scan(scan)
+        if scan not in home.computed:
             assert home.indices == (node.along,) and home.control is Control.SEQUENTIAL
             indices, identity = tuple(index for index in scan.free if index is not node.along), scan.combiner.identity
+            wanted = (each.part for each in self._formulas.scans if each.combiner == node.combiner)
             name = f"{self._formulas.label(node) or 'scan'}_so_far"
-            states = [Ref(self.names.fresh(name), each.dtype, indices) for each in identity]
+            states = {
+                part: Ref(self.names.fresh(name), identity[part].dtype, indices)
+                for part in carried_parts(scan.combiner, wanted)
+            }
             results, following = carried(scan, states)
-            home.states.update(zip(states, identity, strict=True))
-            home.body += map(Update, states, following)
+            home.states.update({state: identity[part] for part, state in states.items()})
+            home.body += itertools.starmap(Update, following.items())
             home.computed.update(zip(scan.parts, results, strict=True))
-            home.is_backward = node.is_backward
-        return home.computed[scan] if self._is_cut(node.along) else scan
+            home.is_backward = node.is_backward and bool(home.states)
+        return home.computed[scan]
 
     def _reduction(self, node: Reduction, home: Block) -> Expr:
         if isinstance(node, Reduce):

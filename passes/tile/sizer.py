@@ -24,11 +24,11 @@ from .carries import uncut_axes
 from .compensation import Lengths
 from .inlining import Formulas
 from .loops import LoopBuilder
+from .masks.skipping import ListFor, skip_tiles
 from .roles import Roles
 from .search import Allowed, Choice, candidates, descend
 from .search.refinement import refined
 from .siblings.partials import PartialLoopBuilder, partials_in
-from .skipping import skip_tiles
 from .stages import StageCutter
 
 
@@ -116,14 +116,26 @@ class Sizer:
         whole = self._whole(tiles).union(also_whole)
         return LoopBuilder(self.formulas, whole, self._taken, Lengths.of(self.formulas, tiles), self._is_split)
 
+    def with_lists(self, tiles: Tiles, list_for: ListFor) -> Kernel:
+        loops = self._all_loops(tiles, Lengths.of(self.formulas, tiles))
+        return skip_tiles(self._unskipped(loops).with_tiles(tiles), self._target, loops, list_for)
+
     def staged(self, loops: LoopBuilder) -> Kernel:
         """The kernel for some loops, with tiles of 1."""
+        return skip_tiles(self._unskipped(loops), self._target, loops)
+
+    def _unskipped(self, loops: LoopBuilder) -> Kernel:
         nest = self.formulas.nest
         grid = StageCutter(loops, self._target, self._is_staged, self._has_products).controller(loops.grid)
         spans = tuple(each.span for each in nest.definitions if each.span)
         bases = {each.tensor: each.base for each in self._partials}
-        kernel = Kernel(nest.name, grid, spans, overwrites=nest.overwrites, accumulates=bases)
-        return skip_tiles(kernel, self._target, loops.witnesses, loops.residues)
+        return Kernel(nest.name, grid, spans, overwrites=nest.overwrites, accumulates=bases)
+
+    def _all_loops(self, tiles: Tiles, lengths: Lengths) -> LoopBuilder:
+        builder = PartialLoopBuilder if self._partials else LoopBuilder
+        loops = builder(self.formulas, self._whole(tiles), self._taken, lengths, self._is_split)
+        loops.all_results()
+        return loops
 
     def _search(self, target: Target, slots: int | None, keep_rules: bool, is_split: bool) -> Choice:
         """Few choices have long sweeps, so their residues are counted only if they would spoil the best choice."""
@@ -166,9 +178,7 @@ class Sizer:
 
     def _draft(self, tiles: Tiles, lengths: Lengths) -> _Draft:
         if (key := (self._whole(tiles), lengths)) not in self._drafts:
-            builder = PartialLoopBuilder if self._partials else LoopBuilder
-            loops = builder(self.formulas, key[0], self._taken, lengths, self._is_split)
-            loops.all_results()
+            loops = self._all_loops(tiles, lengths)
             self._drafts[key] = _Draft(self.staged(loops), loops.remarks)
         return self._drafts[key]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable
 
+from ...ir.analysis.positions import range_of
 from ...ir.errors import Span
 from ...ir.expr import Apply, Const, Dot, Expr, Index, Read, Reduce, positions_in
 from ...ir.packing import packed_indices
@@ -38,6 +39,8 @@ class Views:
     def _by_blocks(self, read: Read) -> Read:
         """x[s, 2 * 768 + i] = x_blocks[s, 2, i], as where one product has made the queries, the keys and the values."""
         for place, (position, axis) in enumerate(zip(read.args, read.tensor.axes, strict=True)):
+            if shifted := self._by_shifted_blocks(read, place):
+                return self._by_blocks(shifted)
             start, within = _offset(position)
             parts = packed_indices(within)
             length = positions_in(parts)
@@ -53,6 +56,18 @@ class Views:
                 positions = (*read.args[:place], Const(start // length), *parts, *read.args[place + 1 :])
                 return self._by_blocks(Read(self.view(read.tensor, axes, "blocks"), positions))
         return read
+
+    def _by_shifted_blocks(self, read: Read, place: int) -> Read | None:
+        """x[(c - 1) * 64 + p] = x_blocks[c - 1, p]"""
+        axes = read.tensor.axes
+        match read.args[place]:
+            case Apply("add", (Apply("mul", (Apply() as block, Const(int(length)))), Index(axis) as within)):
+                is_block = 1 < length == axis.size and axes[place].size % length == 0 and within not in block.free
+                outer = Axis(f"{axes[place].name}_block", axes[place].size // max(length, 1))
+                if is_block and range_of(read.args[place]) and (blocks := self.merged_axis((outer,))):
+                    view = self.view(read.tensor, (*axes[:place], blocks, axis, *axes[place + 1 :]), "blocks")
+                    return Read(view, (*read.args[:place], block, within, *read.args[place + 1 :]))
+        return None
 
     def merged(self, node: Expr) -> Expr:
         """dot(a[s, h, d], w[m, h, d] over h, d) = dot(a_merged[s, h_d], w_merged[m, h_d] over h_d)"""

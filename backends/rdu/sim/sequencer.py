@@ -147,6 +147,8 @@ class _Sequencer:
     ) -> Traced:
         if before:
             path = latest([path, (yield before)])
+        for writer in (run for each in nest.lists for tensor in each.tensors for run in gates[tensor]):
+            path = latest([path, (yield writer)])  # its counters cannot start without their lists
         sockets = zip(self._nests[nest], arrays, strict=True)
         runs = [self._clock.process(each.run(own, gates, path)) for each, own in sockets]
         yield self._clock.all_of(runs)

@@ -161,6 +161,7 @@ OPERATIONS: Operations = {
     "binade": binade,
     "strict": rounded,
     "among": lambda position, terms: position + 0 * terms,
+    "or_zero": _unchanged,
     "ordinal": _ordinal,
     "mix": _mix,
     "unit": lambda x: _shift_right(x, 8).astype(jnp.float32) * 2.0**-24,

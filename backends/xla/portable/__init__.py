@@ -175,7 +175,7 @@ class _Tiles(JaxEvaluator):
     def compute(self, values: list[Expr]) -> list[Tile]:
         """A copy leaves narrow floats as they are: XLA would not see that our conversions cancel."""
         match values:
-            case [Read(tensor) as node] if tensor.dtype.is_narrow:
+            case [Read(tensor) as node] if tensor.dtype.is_narrow and not node.is_guarded:
                 return [self.read(node, self.evaluate(node.args))]
             case [Ref(stored=dtype) as node] if dtype.is_narrow:
                 return [self.refs[node]]

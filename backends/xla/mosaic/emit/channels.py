@@ -17,8 +17,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from .....ir.analysis.transfers import Transfer
 from ....evaluator import Array, Tile
+from ...common.trips import LookUp
 from ..plan.shared import SharedForm
 from .elements import is_interpreted
+from .gathers import gathered_blocks
 from .memory import add_plainly, slab_of
 from .registers import Registers
 from .shared import InShared, allocation
@@ -35,13 +37,19 @@ class Inbound:
 
     @staticmethod
     def allocations(form: SharedForm, slots: int, consumers: int) -> tuple[Any, Any, Any]:
-        full, empty = (plgpu.Barrier(num_arrivals=count, num_barriers=slots) for count in (form.slabs, consumers))
+        full, empty = (
+            plgpu.Barrier(num_arrivals=count, num_barriers=slots) for count in (form.slabs * form.pieces, consumers)
+        )
         return allocation(form, slots), full, empty
 
-    def fill(self, count: Array, here: Registers) -> None:
-        slot = self._slot(count)
+    def fill(self, count: Array, here: Registers, look_up: LookUp) -> None:
+        """The positions of a gather are loaded while the slot may still be in use."""
+        slot, form = self._slot(count), self.form
+        pages = list(gathered_blocks(self.array, self.transfer, here, form, look_up)) if self.transfer.address else []
         pl.when(count >= self.transfer.slots)(functools.partial(plgpu.barrier_wait, self.empty.at[slot]))
-        for slab in range(self.form.slabs):
+        for slab, rows, source in pages:
+            plgpu.copy_gmem_to_smem(source, self.views[-1].at[slot, slab, rows], self.full.at[slot])
+        for slab in () if pages else range(self.form.slabs):
             source = slab_of(self.array, self.transfer, here, self.form, slab)
             room = self.views[-1].at[slot] if self.form.is_vector else self.views[-1].at[slot, slab]
             plgpu.copy_gmem_to_smem(source, room, self.full.at[slot])

@@ -21,6 +21,13 @@ from .registers import Registers
 
 
 def load(array: Any, transfer: Transfer, here: Registers) -> Tile:
+    tile = _loaded(array, transfer, here)
+    if not transfer.address:
+        return tile
+    return here.held(transfer.ref, here.guarded(Read(transfer.tensor, transfer.positions), here.widen(tile)))
+
+
+def _loaded(array: Any, transfer: Transfer, here: Registers) -> Tile:
     dims = here.dims(transfer.dims)
     if array.dtype == jnp.bool_ or not _is_plain(transfer, here):
         tile = gather(array, _places(transfer, here))

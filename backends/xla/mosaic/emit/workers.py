@@ -142,7 +142,7 @@ class Worker:
         for ref in (ref for ref in stage.produces if ref in self.inbound):
             whole = Registers(self.plan, trip.windows, trip.refs)
             self._as_producer(
-                self.inbound[ref], functools.partial(self.inbound[ref].fill, trip.counts[ref.name], whole)
+                self.inbound[ref], functools.partial(self.inbound[ref].fill, trip.counts[ref.name], whole, self.look_up)
             )
 
     def execute(self, stage: Stage, trip: Trip, unrounded: Collection[Ref] = ()) -> None:

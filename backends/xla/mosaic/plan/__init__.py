@@ -229,6 +229,7 @@ class Plan:
         if self.shapes.rows is None:
             return {}
         early = (self.loads[ref] for ref in self.inbound if self.loads[ref].is_ahead)
+        early = (each for each in early if not each.address)  # it loads those positions again, for itself
         values = [*self.kernel.bounds, *(position for load in early for position in load.positions)]
         if (found := recipes(values, self.kernel, self.shapes)) is None:
             raise Unsupported("the loader cannot work out one of its addresses")
@@ -243,7 +244,9 @@ class Plan:
         pending += self.kernel.bounds
         pending += refs_in(position for store in self.stores.values() for position in store.positions)
         pending += [ref for each in self.prepared.values() for ref in each.consumes if not shapes.span(ref)]
-        pending += refs_in(position for ref in self.inbound for position in self.loads[ref].positions)
+        pending += refs_in(
+            at for ref in self.inbound if not self.loads[ref].address for at in self.loads[ref].positions
+        )
         held: set[Expr] = set()
         while pending:
             if (node := pending.pop()) in held or node in self.addressing:
@@ -270,6 +273,8 @@ class Plan:
     def _check_transfer(self, transfer: Transfer) -> None:
         shapes, ref, tensor = self.shapes, transfer.ref, transfer.tensor
         form = self.outbound.get(tensor) if transfer.is_store else self.forms[ref] if ref in self.inbound else None
+        if form and transfer.address and refs_in(transfer.address.args):
+            raise Unsupported(f"the loader cannot work out which block of '{tensor.name}' to gather")
         if form:
             # Threads transpose 64 rows at a time. The tensor cores, and a store, take all of a warpgroup's at once.
             heights = {each.dims[0]: MATRIX_ROWS for each in self.prepared.values() if ref in each.consumes}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from .....ir.analysis.rows import can_be_turned
 from .....ir.errors import Unsupported
 from .....ir.expr import Ref
 from .....ir.schedule import Kernel
@@ -18,11 +19,16 @@ def routes(
     Each demand below can cost the copy engine a load, which then makes demands of its own: so until none is left.
     """
     widest = dict.fromkeys(kernel.buffers, WIDEST_SWIZZLE_BYTES)
+    refused: dict[Ref, SharedForm | str] = {}
     while True:
         loads = (each for each in shapes.transfers if not each.is_store)
-        found = {each.ref: bulk_form(each, shapes, widest[each.ref]) for each in loads}
+        found = {each.ref: bulk_form(each, shapes, widest[each.ref]) for each in loads} | refused
         forms = {ref: form for ref, form in found.items() if isinstance(form, SharedForm)}
         prepared = preparations(kernel, shapes, vectors, delivered=forms)
+        sources = ((ref, each.dims[0]) for each in prepared.values() for ref in each.consumes if ref in forms)
+        if turned := [ref for ref, rows in sources if forms[ref].dims[1:] == (rows,) and not can_be_turned(ref.stored)]:
+            refused |= {ref: f"would leave it transposed, which threads cannot undo for {ref.stored}" for ref in turned}
+            continue
         for ref, each in prepared.items():
             if each.depth and (own := operand_form(each.dims, ref.stored, shapes, widest[ref])):
                 forms[ref] = own

@@ -28,6 +28,7 @@ class SharedForm:
     dtype: DType
     swizzle_bytes: int
     has_slabs: bool = False
+    pieces: int = 1  # of its rows, each of which the copy engine brings from a page of its own
 
     @property
     def is_vector(self) -> bool:
@@ -103,6 +104,11 @@ def bulk_form(transfer: Transfer, shapes: PaddedShapes, widest_bytes: int = WIDE
     if across % form.block_columns:
         return f"starts a tile only at a multiple of {form.block_columns} columns"
     rows, columns = map(transfer.length, transfer.dims)
+    if transfer.page:
+        height = math.gcd(transfer.page, down, form.shape[0])
+        if height % BLOCK_ROWS or columns % form.block_columns:
+            return "cannot cut these pages into such tiles"
+        return SharedForm(form.dims, form.shape, dtype, form.swizzle_bytes, pieces=form.shape[0] // height)
     if transfer.is_sliced and math.gcd(rows, down) % BLOCK_ROWS == 0 and columns % form.block_columns == 0:
         return form
     splits_rows = transfer.dims[1] is shapes.rows and form.block_columns != MATRIX_ROWS

@@ -13,37 +13,49 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Protocol
 
-from ...ir.expr import Apply, Const, Dot, Expr, Index, Read, Reduce, Ref, apply, combiner_of, reduce
-from ...ir.schedule import Assign, Buffer, Controller, Engine, Kernel, Stage, Update
-from ...ir.target import Target
-from ...ir.types import DType, Names
-from ...ir.walk import postorder, replace, rewrite, with_args
-from .intervals import Analysis, Extremes, clamped
+from ....ir.expr import Apply, Const, Dot, Expr, Index, Read, Reduce, Ref, Scan, apply, apply_all, combiner_of, reduce
+from ....ir.schedule import Assign, Buffer, Controller, Engine, Interval, Kernel, Range, Stage, TileList, Update
+from ....ir.target import Target
+from ....ir.types import DType, Names
+from ....ir.walk import postorder, reads_in, refs_in, replace, rewrite, with_args
+from .intervals import Analysis, Extent, Extremes, clamped
 
 _MOST_CONDITIONS = 16  # each is tried by a walk over the whole loop
 _LONG_SWEEP = 256
 
 
-def skip_tiles(kernel: Kernel, target: Target, witnesses: Collection[Ref], residues: Collection[Ref]) -> Kernel:
-    """The `residues` of compensated sums can wait for the next tile that runs, so here they count as 0."""
-    taken = [ref.name for ref in kernel.buffers] + [stage.name for stage in kernel.stages]
-    taken += [index.axis.name for ref in kernel.buffers for index in ref.indices]
-    skipper = _Skipper(target, Names(tuple(taken)), witnesses, residues)
-    return dataclasses.replace(kernel, top=skipper.controller(kernel.top, (), {}))
+# From a mask, a range, those around it and the fewest tiles that must run: their list, if it is worth making.
+ListFor = Callable[[Expr, Range, Sequence[Range], int], TileList | None]
+_Condition = tuple[Expr, bool]  # with the value that it must have
+
+
+class Sweeps(Protocol):
+    """What the builder of a kernel's loops knows of their states."""
+
+    witnesses: set[Ref]
+    residues: set[Ref]  # of compensated sums. They can wait for the next tile that runs, so here they count as 0.
+    totals: dict[Expr, Expr]
+
+
+def skip_tiles(kernel: Kernel, target: Target, sweeps: Sweeps, list_for: ListFor | None = None) -> Kernel:
+    """Intervals hold at any tile size. To be given lists, the kernel must have its own tiles already."""
+    return dataclasses.replace(kernel, top=_Skipper(kernel, target, sweeps, list_for).controller(kernel.top, (), {}))
 
 
 class _Skipper:
-    def __init__(self, target: Target, names: Names, witnesses: Collection[Ref], residues: Collection[Ref]) -> None:
-        self._zeros: dict[Expr, Expr] = dict.fromkeys(residues, Const(0.0))
-        self._witnesses = witnesses
-        self._target = target
-        self._names = names
+    def __init__(self, kernel: Kernel, target: Target, sweeps: Sweeps, list_for: ListFor | None) -> None:
+        taken = [ref.name for ref in kernel.buffers] + [stage.name for stage in kernel.stages]
+        self._names = Names((*taken, *(index.axis.name for ref in kernel.buffers for index in ref.indices)))
+        self._zeros: dict[Expr, Expr] = dict.fromkeys(sweeps.residues, Const(0.0))
+        self._target, self._sweeps, self._list_for = target, sweeps, list_for
+        self._assigned = kernel.assignments  # and the states of the sweeps that are over
 
-    def controller(self, controller: Controller, outer: tuple[Index, ...], known: Mapping[Expr, Expr]) -> Controller:
+    def controller(self, controller: Controller, outer: tuple[Range, ...], known: Mapping[Expr, Expr]) -> Controller:
         """`known` holds the formulas of the integer buffers that were filled further out."""
-        outer = (*outer, *(each.index for each in controller.ranges))
+        outer = (*outer, *controller.ranges)
         known = dict(known)
         buffers = list(controller.buffers)
         body: list[Stage | Controller] = []
@@ -58,11 +70,14 @@ class _Skipper:
                         worker = self._target.workers[Engine.VECTOR]
                         body.append(Stage(self._names.fresh("limits"), Engine.VECTOR, worker, limits))
                         buffers += [Buffer(each.target, self._target.local.name) for each in limits]
+                self._assigned |= {
+                    each: self._sweeps.totals[each] for each in child.produces if each in self._sweeps.totals
+                }
             body.append(child)
         return dataclasses.replace(controller, buffers=tuple(buffers), body=tuple(body))
 
     def _bounded(
-        self, loop: Controller, outer: tuple[Index, ...], known: Mapping[Expr, Expr]
+        self, loop: Controller, outer: tuple[Range, ...], known: Mapping[Expr, Expr]
     ) -> tuple[Controller, tuple[Assign, ...]]:
         """The loop with its bounds, and the run-time scalars that they need."""
         (cut,) = loop.ranges
@@ -90,27 +105,94 @@ class _Skipper:
                     limits[end] = Ref(self._names.fresh("limit"), DType.I32, ())
             return clamped(limits[ends[0]]), clamped(limits[ends[1]])
 
-        analysis = Analysis(cut.index, outer, at_run_time)
-        exempt = set(self._witnesses if cut.index.axis.size >= _LONG_SWEEP else ())
+        analysis = Analysis(cut.index, [each.index for each in outer], at_run_time)
+        exempt = set(self._sweeps.witnesses if cut.index.axis.size >= _LONG_SWEEP else ())
         changed = {mask: _changed(updates, cut.index, mask[0], not mask[1]) for mask in _conditions(updates, cut.index)}
         masks = [mask for mask, states in changed.items() if states <= exempt]
         extents = {part: analysis.extent(*part) for mask in masks for part in _conjuncts(*mask)}
         certain = {part: extent.certain for part, extent in extents.items() if extent.certain}
+        must_run = any(changed[mask] for mask in masks)
+        if listed := self._listed(cut, outer, extents, analysis.everywhere, least=int(must_run)):
+            return _with_range(loop, dataclasses.replace(cut, listed=listed[0]), flat, listed[1]), ()
         if not certain:
-            return loop, ()
+            guards = _zero_guards(stages, updates, cut.index)
+            ends = at_run_time(apply("to_i32", apply_all("and", guards))) if guards else None
+            if not ends:
+                return loop, ()
+            stop = apply("where", apply("gt", ends[1], Const(0)), analysis.everywhere.stop, Const(0))
+            loop = dataclasses.replace(loop, ranges=(dataclasses.replace(cut, visited=Interval(Const(0), stop)),))
+            return loop, _needed(limits, loop)
         visited = functools.reduce(analysis.intersection, (extent.possible for extent in extents.values()))
         interior = functools.reduce(analysis.intersection, certain.values())
-        if visited != analysis.everywhere and any(changed[mask] for mask in masks):
+        if visited != analysis.everywhere and must_run:
             visited = analysis.never_empty(visited)
         gap = next((extent.gap for extent in extents.values() if extent.gap), None)
         skips = gap or visited != analysis.everywhere
         cut = dataclasses.replace(cut, visited=visited if skips else None, gap=gap, interior=interior)
-        values = dict(certain.keys())
-        edges = {node: values[formula] for node, formula in flat.items() if formula in values and node.args}
-        body = tuple(_with_edges(child, edges) if isinstance(child, Stage) else child for child in loop.body)
-        loop = dataclasses.replace(loop, ranges=(cut,), body=body)
-        needed = set(postorder(loop.bounds))
-        return loop, tuple(Assign(ref, value) for value, ref in limits.items() if ref in needed)
+        loop = _with_range(loop, cut, flat, certain.keys())
+        return loop, _needed(limits, loop)
+
+    def _listed(
+        self, cut: Range, outer: Sequence[Range], extents: Mapping[_Condition, Extent], everywhere: Interval, least: int
+    ) -> tuple[TileList, list[_Condition]] | None:
+        """With the conditions that it stands for, if there is one on data that intervals make nothing of."""
+        if not self._list_for:
+            return None
+        whole = {part: formula for part in extents if is_listable(formula := self._written_out(part[0]))}
+
+        def is_open(part: _Condition) -> bool:
+            is_surveyed = any(isinstance(node, Reduce) for node in postorder([whole[part]]))
+            return bool(reads_in([whole[part]])) and (is_surveyed or extents[part].possible == everywhere)
+
+        if not any(map(is_open, whole)):
+            return None
+        mask = apply_all("and", [formula if holds else apply("not", formula) for (_, holds), formula in whole.items()])
+        listed = self._list_for(mask, cut, outer, least)
+        return (listed, list(whole)) if listed else None
+
+    def _written_out(self, value: Expr) -> Expr:
+        """In terms of the kernel's arrays. A running state stays, and so does a float that was computed."""
+        while refs := {
+            ref: formula
+            for ref in refs_in([value])
+            if (formula := self._assigned.get(ref)) and (isinstance(formula, Read) or not ref.dtype.is_float)
+        }:
+            value = replace([value], dict[Expr, Expr](refs.items()))[value]
+        return value
+
+
+def is_listable(condition: Expr) -> bool:
+    """Whether another kernel would find the very same values for it: it does no arithmetic on floats."""
+    nodes = postorder([condition])
+    return not any(
+        isinstance(node, Ref | Dot | Scan) or (node.dtype.is_float and not isinstance(node, Read | Const))
+        for node in nodes
+    )
+
+
+def _with_range(loop: Controller, cut: Range, flat: Mapping[Expr, Expr], certain: Iterable[_Condition]) -> Controller:
+    """The conditions that are `certain` in its interior become edges."""
+    values = dict(certain)
+    edges = {node: values[each] for node, each in flat.items() if each in values and (node.args or node is each)}
+    edges = {node: holds for node, holds in edges.items() if not isinstance(node, Read)}
+    body = tuple(_with_edges(child, edges) if isinstance(child, Stage) else child for child in loop.body)
+    return dataclasses.replace(loop, ranges=(cut,), body=body)
+
+
+def _needed(limits: Mapping[Expr, Ref], loop: Controller) -> tuple[Assign, ...]:
+    needed = set(postorder(loop.bounds))
+    return tuple(Assign(ref, value) for value, ref in limits.items() if ref in needed)
+
+
+def _zero_guards(stages: Sequence[Stage], updates: Mapping[Ref, Expr], index: Index) -> list[Expr]:
+    """Where one of these is false, a gather reads zeros all along the loop, and no state changes."""
+    loads = (each for stage in stages for each in stage.statements if isinstance(each, Assign))
+    return [
+        each.value.guard
+        for each in loads
+        if isinstance(each.value, Read) and each.value.is_guarded and index not in each.value.guard.free
+        if not _changed(updates, index, each.target, 0.0)
+    ]
 
 
 def _formulas(stages: list[Stage], known: Mapping[Expr, Expr], only_integers: bool) -> dict[Expr, Expr]:
@@ -127,17 +209,16 @@ def _formulas(stages: list[Stage], known: Mapping[Expr, Expr], only_integers: bo
     return formulas
 
 
-def _conditions(updates: Mapping[Ref, Expr], index: Index) -> list[tuple[Expr, bool]]:
-    """Each condition along the index that selects or scales something, with both of the values it might need."""
-    users = (
-        node
-        for node in postorder(updates.values())
-        if isinstance(node, Apply) and node.op in ("where", "to_f32", "to_i32")
-    )
-    found = dict.fromkeys(
-        node.args[0] for node in users if node.args[0].dtype is DType.BOOL and index in node.args[0].free
-    )
-    return [(condition, value) for condition in list(found)[:_MOST_CONDITIONS] for value in (True, False)]
+def conditions_in(nodes: Iterable[Expr]) -> list[Expr]:
+    """Each that selects or scales something."""
+    users = (node for node in nodes if isinstance(node, Apply) and node.op in ("where", "to_f32", "to_i32"))
+    return list(dict.fromkeys(node.args[0] for node in users if node.args[0].dtype is DType.BOOL))
+
+
+def _conditions(updates: Mapping[Ref, Expr], index: Index) -> list[_Condition]:
+    """Each along the index, with both of the values that it might need."""
+    found = [each for each in conditions_in(postorder(updates.values())) if index in each.free]
+    return [(condition, value) for condition in found[:_MOST_CONDITIONS] for value in (True, False)]
 
 
 def _conjuncts(condition: Expr, holds: bool) -> Iterator[tuple[Expr, bool]]:
@@ -156,7 +237,7 @@ def _conjuncts(condition: Expr, holds: bool) -> Iterator[tuple[Expr, bool]]:
             yield part
 
 
-def _changed(updates: Mapping[Ref, Expr], index: Index, condition: Expr, value: bool) -> set[Ref]:
+def _changed(updates: Mapping[Ref, Expr], index: Index, condition: Expr, value: bool | float) -> set[Ref]:
     """The states that a tile may change, if the condition has this value throughout it."""
     assumed = replace(updates.values(), {condition: Const(value)})
     settled = rewrite((assumed[each] for each in updates.values()), functools.partial(_settle, index))

@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from ...ir.expr import Apply, Const, Expr, Index, TileEnd, apply, apply_all
-from ...ir.schedule import Interval
-from ...ir.types import DType
-from ...ir.walk import postorder
+from ....ir.expr import Apply, Const, Expr, Index, TileEnd, apply, apply_all
+from ....ir.schedule import Interval
+from ....ir.types import DType
+from ....ir.walk import postorder
 
 # Positions and constants are trusted only while this far from wrapping, so that solving for an index cannot wrap.
 SAFE_MAGNITUDE = 2**29

@@ -1,0 +1,281 @@
+"""Recognises linear attention in its two spellings. Both mean
+
+    out[t] = query[t] . state[t],   where   state[t] = gate[t] * state[t - 1] + key[t] * value[t]
+
+and each says what its gates multiply up to between two positions, without dividing one such product by another.
+"""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ...ir.errors import Refusal
+from ...ir.expr import Apply, Const, Dot, Expr, Index, Read, Reduce, Scan, apply, apply_all, free_in, reduce, scan
+from ...ir.graph import Definition
+from ...ir.text.printer import format_expr
+from ...ir.types import DType
+from ...ir.walk import postorder, reads_in, rewrite, unused_indices, with_args
+from ..tape import moved
+from .chunks import Chunks
+from .formulas import ONE, ZERO, Factors, Patterns, contracted
+
+Keep = Callable[[str, DType, Expr], Expr]  # makes a pattern of a value, and reads it back
+
+
+class Decays(NamedTuple):
+    """From the end of the last chunk to a position; from there to the end of its own; and over the whole chunk."""
+
+    into: Expr
+    to_end: Expr
+    across: Expr
+
+
+@dataclass(frozen=True)
+class Recurrence(abc.ABC):
+    time: Index
+    is_backward: bool
+    depth: tuple[Index, ...]  # what the query and the key are summed over
+    precision: DType
+    query: Expr
+    key: Expr
+    value: Expr
+    scale: Factors  # of what the state gives a result
+
+    @property
+    def gate_indices(self) -> tuple[Index, ...]:
+        return ()
+
+    @abc.abstractmethod
+    def decays(self, chunks: Chunks, keep: Keep) -> Decays: ...
+
+    @abc.abstractmethod
+    def weights(self, chunks: Chunks, source: Index, keep: Keep) -> Expr:
+        """Of the value at `source` in each result of the same chunk."""
+
+
+@dataclass(frozen=True)
+class Quadratic(Recurrence):
+    """where(j <= t, (q[t] . k[j]) * exp(f[t] - f[j]), 0) . v[j]"""
+
+    source: Index  # j
+    table: Expr
+    powers: tuple[Apply, ...]  # each exponent is a sum of a term in t and one in j
+
+    def decays(self, chunks: Chunks, keep: Keep) -> Decays:
+        step, last = chunks.length, Const(chunks.size - 1)
+        end = chunks.position(Const(0 if self.is_backward else step - 1))
+        start = apply("add", end, Const(step if self.is_backward else -step))
+        start, end, here = (
+            apply("min", apply("max", each, Const(0)), last) for each in (start, end, chunks.position())
+        )
+        here = here if chunks.size % step else chunks.position()
+
+        def between(later: Expr, earlier: Expr, less: Expr | None = None) -> Expr:
+            """exp(e[t, j]) = exp(e[t, m] - e[m, m]) * exp(e[m, j]), and the formula holds each of these itself."""
+
+            def factor(power: Apply) -> Expr:
+                ours, own = (
+                    moved(power.args[-1], [self.time, self.source], [each, earlier]) for each in (later, less or later)
+                )
+                return apply(power.op, *power.args[:-1], apply("sub", ours, own) if less else ours)
+
+            return apply_all("mul", list(map(factor, self.powers)) or [ONE])
+
+        return Decays(between(here, start, start), between(end, here), between(end, start, start))
+
+    def weights(self, chunks: Chunks, source: Index, keep: Keep) -> Expr:
+        table = moved(self.table, [self.time, self.source], [chunks.position(), chunks.position(source)])
+
+        def apart(node: Expr) -> Expr:
+            if not (isinstance(node, Dot) and {chunks.within, source} <= set(node.free)):
+                return node
+            insides = (chunks.is_inside(source if source in each.free else None) for each in node.args)
+            padded = (apply("where", *pair, ZERO) for pair in zip(insides, node.args, strict=True))
+            return keep(
+                "scores", DType.F32, with_args(node, [keep("operand", node.precision, each) for each in padded])
+            )
+
+        table = chunks.shifted(rewrite([table], apart)[table])
+        return apply("where", apply("and", chunks.is_inside(), chunks.is_inside(source)), table, ZERO)
+
+
+@dataclass(frozen=True)
+class Scanned(Recurrence):
+    """sum(q * Scan(h -> gate * h + k * v))"""
+
+    gate: Expr
+    state: Read
+
+    @property
+    def gate_indices(self) -> tuple[Index, ...]:
+        return self.gate.free
+
+    def decays(self, chunks: Chunks, keep: Keep) -> Decays:
+        if self.gate is ONE:
+            return Decays(ONE, ONE, ONE)
+        within, gate = chunks.within, chunks.of_value(self.gate, self.time, ONE)
+        last = Const(0 if self.is_backward else chunks.length - 1)
+        into = keep("into", DType.F32, scan("mul", within, gate, self.is_backward))
+        to_end = keep("to_end", DType.F32, self._between(chunks, last, within))
+        return Decays(into, to_end, reduce("mul", (within,), gate))
+
+    def weights(self, chunks: Chunks, source: Index, keep: Keep) -> Expr:
+        query, key = chunks.of_value(self.query, self.time, ZERO), chunks.of_value(self.key, self.time, ZERO, source)
+        decay = ONE if self.gate is ONE else keep("decay", DType.F32, self._between(chunks, chunks.within, source))
+        if set(self.depth).isdisjoint(decay.free):
+            operands = keep("queries", self.precision, query), keep("sources", self.precision, key)
+            scores = keep("scores", DType.F32, contracted(self.precision, *operands, self.depth))
+            scores = scores if decay is ONE else apply("mul", scores, decay)
+        else:  # with a gate for each channel, the decay is no factor of a matrix product
+            scores = keep("scores", DType.F32, reduce("add", self.depth, apply_all("mul", [decay, query, key])))
+        return apply("where", apply("ge" if self.is_backward else "le", source, chunks.within), scores, ZERO)
+
+    def _between(self, chunks: Chunks, later: Expr, earlier: Index) -> Expr:
+        """The product of the gates after `earlier`, up to `later`."""
+        following = apply("add", earlier, Const(-1 if self.is_backward else 1))
+        gate = chunks.of_value(self.gate, self.time, ONE, following)
+        gate = apply("where", apply("gt" if self.is_backward else "lt", earlier, later), gate, ONE)
+        return scan("mul", earlier, gate, not self.is_backward)
+
+
+def recurrence_in(home: Definition, patterns: Patterns) -> Recurrence | Refusal | None:
+    """A refusal is only for what looks like one."""
+    body = home.body
+    if body.dtype is not DType.F32 or not (
+        isinstance(body, Dot) or (isinstance(body, Reduce) and body.combiner.name == "add")
+    ):
+        return None
+    term = apply_all("mul", body.args)
+    if found := _scanned(home, body.over, term, patterns):
+        return found
+    times = (each for each in home.indices if len(body.over) == 1 and each.axis.size == body.over[0].axis.size > 1)
+    return next(filter(None, (_quadratic(home, time, body.over[0], term, patterns) for time in times)), None)
+
+
+def _scanned(home: Definition, depth: tuple[Index, ...], term: Expr, patterns: Patterns) -> Scanned | Refusal | None:
+    def scan_behind(node: Expr) -> Scan | None:
+        own = patterns.homes.get(node.tensor) if isinstance(node, Read) and node.args == node.free else None
+        found = moved(own.body, own.indices, node.args) if own and isinstance(own.body, Scan) else None
+        return (
+            found if isinstance(found, Scan) and found.along in home.indices and set(depth) <= set(found.free) else None
+        )
+
+    factors = Factors.of(patterns.over_all(term, term.free))
+    state, found = next(((each, one) for each in factors.values if (one := scan_behind(each))), (None, None))
+    if not (isinstance(state, Read) and found):
+        return None
+    if not (parts := _gate_and_addend(found)):
+        return Refusal(f"'{found.combiner.name}' is not of the form h = a * h + b")
+    gate, addend = parts[0], Factors.of(patterns.over_all(parts[1], parts[1].free))
+    others = Factors(factors.masks, [each for each in factors.values if each is not state])
+    query, key = (each.only(lambda one: not set(depth).isdisjoint(one.free)).times() for each in (others, addend))
+    scale, value = (each.only(lambda one: set(depth).isdisjoint(one.free)) for each in (others, addend))
+    if query is ONE or key is ONE or not (own := set(free_in(value.values)) - {*key.free, *query.free, found.along}):
+        return Refusal(f"what it adds to '{state.tensor.name}' is no outer product of a key and a value")
+    if own <= set(gate.free):
+        return Refusal(f"its gate varies along '{min(own, key=str)}', as only its values should")
+    kinds = {each.tensor.dtype.widened for each in reads_in([query, key, *value.values]) if each.dtype.is_float}
+    precision = DType.BF16 if kinds == {DType.BF16} else DType.F32
+    return Scanned(found.along, found.is_backward, depth, precision, query, key, value.times(), scale, gate, state)
+
+
+def _gate_and_addend(node: Scan) -> tuple[Expr, Expr] | None:
+    combiner, count = node.combiner, len(node.elements)
+    if combiner.operation(node.part) == "add":
+        return ONE, node.elements[node.part]
+    so_far, addend = (combiner.parameters[each + node.part] for each in (0, count))
+    for part in (each for each in range(count) if combiner.operation(each) == "mul"):
+        gate = combiner.parameters[count + part]
+        products = apply("mul", gate, so_far), apply("mul", so_far, gate)
+        sums = {apply("add", *pair) for each in products for pair in ((each, addend), (addend, each))}
+        if gate.dtype is DType.F32 and combiner.merged[node.part] in sums:
+            return node.elements[part], node.elements[node.part]
+    return None
+
+
+def _quadratic(
+    home: Definition, time: Index, source: Index, term: Expr, patterns: Patterns
+) -> Quadratic | Refusal | None:
+    def is_table(node: Expr) -> bool:
+        return time in node.free and source in node.free
+
+    def is_inlined(read: Read, own: Definition) -> bool:
+        is_of_positions = own.tensor.dtype is DType.I32 and not own.reads
+        return (is_table(read) or is_of_positions) and (not own.reduces or isinstance(own.body, Dot))
+
+    term = patterns.written_out(term, is_inlined)
+    table, value = _table_and_value(term, time)
+    factors = Factors.of(table, undivided=[source])
+    tables = factors.only(is_table)
+    ways = {mask: way for mask in tables.masks if (way := _direction(mask, time, source))}
+    products = [each for each in tables.values if isinstance(each, Dot)]
+    if len(set(ways.values())) != 1 or not any(isinstance(each, Dot) and is_table(each) for each in postorder([table])):
+        return None
+    powers = [each for each in tables.values if isinstance(each, Apply) and _is_decay(each, time, source)]
+    for obstacle in (each for each in (*tables.masks, *tables.values) if each not in (*ways, *powers, *products[:1])):
+        return Refusal(f"{format_expr(obstacle, {})} varies with both '{time}' and '{source}', and is no decay")
+    (product,) = products
+    depth = unused_indices(product.over, taken=(*home.indices, *term.free))
+    query, key = sorted(
+        (moved(each, product.over, depth) for each in product.args), key=lambda each: source in each.free
+    )
+    if source in query.free or time in key.free:
+        return Refusal(f"an operand of its scores varies with both '{time}' and '{source}'")
+    key = factors.only(lambda each: source in each.free and time not in each.free).times(key)
+    key, value = (moved(each, [source], [time]) for each in (key, value))
+    kinds = {each.precision for each in (product, home.body) if isinstance(each, Dot)}
+    precision, scale = (
+        DType.BF16 if kinds == {DType.BF16} else DType.F32,
+        factors.only(lambda each: source not in each.free),
+    )
+    return Quadratic(time, -1 in ways.values(), depth, precision, query, key, value, scale, source, table, (*powers,))
+
+
+def _table_and_value(term: Expr, time: Index) -> tuple[Expr, Expr]:
+    match term:
+        case Apply("mul", (value, table)) if time not in value.free:
+            return table, value
+        case Apply("mul", (table, value)) if time not in value.free:
+            return table, value
+    return term, ONE
+
+
+def _direction(mask: Expr, time: Index, source: Index) -> int | None:
+    """1 if it is true for all earlier sources and false for all later ones, and -1 for the reverse."""
+    is_negated = isinstance(mask, Apply) and mask.op == "not"
+    mask = mask.args[0] if is_negated else mask
+    if not (isinstance(mask, Apply) and mask.op in ("lt", "le", "gt", "ge") and mask.args[0].dtype is DType.I32):
+        return None
+    if not _is_a_sum(mask.args, time, source, is_plain=True):
+        return None
+    last = time.axis.size - 1
+
+    def holds(at: int, of: int) -> bool:
+        return (moved(mask, [time, source], [Const(at), Const(of)]) is Const(True)) != is_negated
+
+    corners = [(1, 0), (last, 0), (last, last - 1)]  # of a triangle, over which the mask's two sides are linear
+    earlier, later = {holds(*each) for each in corners}, {holds(*each[::-1]) for each in corners}
+    return (1 if True in earlier else -1) if len(earlier) == len(later) == 1 and earlier != later else None
+
+
+def _is_decay(power: Apply, time: Index, source: Index) -> bool:
+    is_power = power.op in ("exp", "exp2") or (power.op == "pow" and {time, source}.isdisjoint(power.args[0].free))
+    return is_power and _is_a_sum(power.args[-1:], time, source)
+
+
+def _is_a_sum(roots: Iterable[Expr], time: Index, source: Index, is_plain: bool = False) -> bool:
+    """Of a term in each index. If it `is_plain`, of those two indices themselves, and constants."""
+
+    def is_term(node: Expr) -> bool:
+        return isinstance(node, Const) or node in (time, source) if is_plain else not {time, source} <= set(node.free)
+
+    def is_linear(node: Expr) -> bool:
+        match node:
+            case Apply("mul", args) | Apply("div", (_, *args)) if not is_plain:
+                return any({time, source}.isdisjoint(each.free) for each in args)
+        return isinstance(node, Apply) and node.op in ("add", "sub", "neg", "to_f32")
+
+    return all(map(is_linear, postorder(roots, skip=is_term)))

@@ -1,0 +1,61 @@
+"""Products whose matrices are gathered for each token."""
+
+import headrace as hr
+import numpy as np
+import pytest
+from headrace.backends.xla.targets import HOPPER
+from headrace.ir.analysis.counts import program_cost
+from support import assert_agrees, draw_inputs, graph, on_every_back_end, scheduled
+
+
+def program(body, result="f32[t, p, h]", sizes="t = 7, p = 2, e = 5, h = 3, m = 4"):
+    return (
+        f"axis {sizes}\ndef f(x: f32[t, m], w: f32[e, h, m], s: f32[e, h], ids: i32[t, p]) -> {result}:\n    {body}\n"
+    )
+
+
+PLAIN = program("return MM(x, Gather(w, ids, e), m)")
+SPELLINGS = [
+    PLAIN,
+    program("return MM(Gather(w, ids, e) * Gather(s, ids, e), x, m)"),
+    program("return sum(Gather(w, ids % 3, e) * x, m)"),
+    program("g = Gather(w, ids, e)\n    return MM(tanh(MM(x, g, m)), g, (p, h))", "f32[t, m]"),
+]
+IDS = {
+    "some out of range": np.arange(14).reshape(7, 2) * 5 % 8 - 1,
+    "all to one expert": np.full((7, 2), 3),
+}
+
+
+@pytest.mark.parametrize("text", SPELLINGS)
+@pytest.mark.parametrize(("ids", "length"), [("some out of range", 2), ("all to one expert", 3)])
+def test_no_token_is_dropped(text, ids, length):
+    arrays = [*draw_inputs(graph(text))[:3], np.int32(IDS[ids])]
+    arrays[1][2 if ids == "all to one expert" else 5 :][:1] = np.nan  # an expert that nothing uses
+    assert any(
+        "are sorted by their matrices" in each.choice for each in scheduled(graph(text), tile={"t": length}).remarks
+    )
+    meaning, *others = on_every_back_end(text, arrays, tile={"t": length})
+    for found in others:
+        np.testing.assert_allclose(found, meaning, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("backend", ["xla", "rdu"])
+@pytest.mark.parametrize("ids", IDS)
+def test_the_gradient_of_the_matrices_is_summed_in_blocks_too(backend, ids):
+    backward = hr.grad(hr.parse(PLAIN), wrt=("x", "w"))
+    arrays = draw_inputs(source := backward.elaborate())
+    arrays[3] = np.int32(IDS[ids])
+    function = hr.jit(backward, backend=backend, tile={"t": 2})
+    assert "scatter add" not in function.lower().ir()
+    assert_agrees(function(*arrays), source, arrays)
+
+
+def test_a_layer_of_experts_moves_little_more_than_its_weights():
+    sizes = {"token": 4096, "model": 2048, "hidden": 768, "expert": 64}
+    assert program_cost(scheduled(hr.load("moe_gather").elaborate(sizes), HOPPER)).dram_bytes < 4e9
+
+
+def test_a_few_tokens_are_not_sorted():
+    text = program("return MM(x, Gather(w, ids, e), m)", sizes="t = 1, p = 2, e = 64, h = 512, m = 512")
+    assert len(scheduled(graph(text), HOPPER).kernels) == 1
