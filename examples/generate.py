@@ -1,9 +1,9 @@
-"""Continues a prompt with a Llama model, one call of `llama.hr` for each token.
+"""Continues a prompt with a Llama model.
 
     python -m headrace.examples.generate HuggingFaceTB/SmolLM2-135M-Instruct "The capital of France is"
 
-The program is the whole model: it takes a token, the weights and the cache of keys and values, and returns the
-likeliest next token and the cache with one more position filled. All that is left for Python is to call it again.
+`generation/prefill.hr` reads the prompt and fills the cache of keys and values, `llama.hr` reads each token after that,
+and `generation/sample.hr` draws the next. All that is left for Python is to call them, and to spell the tokens.
 """
 
 from __future__ import annotations
@@ -14,60 +14,18 @@ if __name__ == "__main__":
     exit_on_interrupt()  # before the other imports, which take a while
 
 import argparse
-import itertools
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import headrace as hr
-import jax
 import numpy as np
 from headrace.driver.cli.streams import guarded_streams
-from headrace.examples.checkpoint import BF16, Checkpoint, open_checkpoint, read_weights
+from headrace.examples.checkpoint import Checkpoint, open_checkpoint
+from headrace.examples.generation.decoding import Sampling, continuation
+from headrace.examples.generation.model import Llama
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
-
-
-class Llama:
-    """A model part of the way through a text of at most `length` tokens."""
-
-    def __init__(self, checkpoint: Checkpoint, length: int, backend: str = "xla", chip: str | None = None) -> None:
-        checkpoint.require_full_attention(length)
-        # The shapes of the arrays set the program's sizes, so it is compiled at the first call, and only then.
-        self.step = hr.jit(
-            hr.load("llama"),
-            backend=backend,
-            chip=chip or ("sn40l" if backend == "rdu" else None),
-            constants={"eps": checkpoint.eps},
-            donate=("keys", "values"),  # we never look at an old cache again, so it may be updated in place
-        )
-        self.weights = {**read_weights(checkpoint), "frequency": checkpoint.frequency}
-        if backend == "xla":
-            self.weights = jax.device_put(self.weights)  # or every call would copy them there
-
-        sizes = checkpoint.sizes
-        shape = sizes["layer"], sizes["head"], length, sizes["dim"]
-        self.keys, self.values = np.zeros(shape, BF16), np.zeros(shape, BF16)
-        self.position = 0
-
-    def feed(self, token: int) -> tuple[int, Any]:
-        """Reads one more token. Returns the likeliest to follow it, and the logits of all."""
-        likeliest, logits, self.keys, self.values = self.step(
-            token, **self.weights, keys=self.keys, values=self.values, position=self.position
-        )
-        self.position += 1
-        return int(likeliest), logits
-
-
-def continuation(model: Llama, prompt: Sequence[int], stop_tokens: frozenset[int]) -> Iterator[int]:
-    """Greedy decoding: after the prompt, the model is fed its own guesses."""
-    for token in prompt:
-        guess, logits = model.feed(token)
-    if np.isnan(logits).any():
-        raise hr.Error("the model's logits for this prompt are NaN", repair="check that its weights are finite")
-    while guess not in stop_tokens:
-        yield guess
-        guess, _ = model.feed(guess)
 
 
 def spell(tokenizer: Any, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
@@ -103,7 +61,7 @@ def encode(checkpoint: Checkpoint, text: str) -> list[int]:
     return prompt
 
 
-def generate(name: str, text: str, count: int, backend: str, chip: str | None) -> None:
+def generate(name: str, text: str, count: int, backend: str, chip: str | None, sampling: Sampling) -> None:
     checkpoint = open_checkpoint(name)
     prompt = encode(checkpoint, text)
     room = checkpoint.context - len(prompt) + 1  # the last token is never fed back, so it needs no position
@@ -111,7 +69,7 @@ def generate(name: str, text: str, count: int, backend: str, chip: str | None) -
         print(f"note: the model's context leaves room for only {room} of the {count} tokens", file=sys.stderr)
         count = room
     model = Llama(checkpoint, len(prompt) + count - 1, backend, chip)
-    tokens = itertools.islice(continuation(model, prompt, checkpoint.stop_tokens), count)
+    tokens = continuation(model, prompt, count, checkpoint.stop_tokens, sampling)
     try:
         for piece in spell(checkpoint.tokenizer, prompt, tokens):
             print(piece, end="", flush=True)
@@ -119,20 +77,44 @@ def generate(name: str, text: str, count: int, backend: str, chip: str | None) -
         print(flush=True)
 
 
-def main(words: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description="Continues a prompt with a Llama model, greedily.")
+def _parse(words: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description="Continues a prompt with a Llama model, by default greedily.")
     parser.add_argument("model", help="a name on Hugging Face, or a folder")
     parser.add_argument("prompt", help="the text to continue")
     parser.add_argument("--tokens", type=int, default=32, metavar="N", help="the most to generate; by default 32")
     parser.add_argument("--backend", choices=["xla", "rdu"], default="xla", help="by default xla")
     parser.add_argument("--chip", help="on rdu, a preset or a TOML file; by default sn40l")
+    parser.add_argument(
+        "--temperature", type=float, metavar="T", help="divides the logits; by default 0, or 1 with --top-k or --top-p"
+    )
+    parser.add_argument("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens; by default all")
+    parser.add_argument("--top-p", type=float, metavar="P", help="and from the fewest of those with P of their mass")
+    parser.add_argument("--seed", type=int, default=0, metavar="N", help="of the draws; by default 0")
+    # These were short for --tokens before other flags began with them.
+    parser.add_argument("--t", "--to", type=int, dest="tokens", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
     arguments = parser.parse_args(words)
     if arguments.tokens < 1:
         parser.error("--tokens must be at least 1")
     if arguments.chip and arguments.backend != "rdu":
         parser.error("--chip needs --backend rdu")
+    if arguments.temperature is not None and not 0 <= arguments.temperature <= float(np.finfo(np.float32).max):
+        parser.error("--temperature must be finite, and at least 0")
+    if arguments.top_k is not None and arguments.top_k < 1:
+        parser.error("--top-k must be at least 1")
+    if arguments.top_p is not None and not 0 < arguments.top_p <= 1:
+        parser.error("--top-p must be above 0, and at most 1")
+    if not 0 <= arguments.seed < 2**31:
+        parser.error(f"--seed must be from 0 to {2**31 - 1}")
+    if arguments.temperature is None:
+        arguments.temperature = 1.0 if arguments.top_k or arguments.top_p else 0.0
+    return arguments
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    arguments = _parse(words)
+    sampling = Sampling(arguments.temperature, arguments.top_k, arguments.top_p or 1.0, arguments.seed)
     try:
-        generate(arguments.model, arguments.prompt, arguments.tokens, arguments.backend, arguments.chip)
+        generate(arguments.model, arguments.prompt, arguments.tokens, arguments.backend, arguments.chip, sampling)
     except hr.Error as error:
         print(error, file=sys.stderr)
         return 1

@@ -3,11 +3,15 @@
 import json
 import sys
 
+import headrace as hr
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
 from headrace.examples import generate
 from headrace.examples.checkpoint import open_checkpoint
+from headrace.examples.generation.decoding import BATCH, Sampling, continuation
+from headrace.examples.generation.model import padded
 from safetensors.numpy import save_file
 
 pytest.importorskip("tokenizers")
@@ -110,6 +114,14 @@ def plain_tokens(count):
     return tokens
 
 
+def plain_draw(logits, position, seed, temperature, top_k, top_p):
+    uniform = hr.parse("axis n = 64\ndef f(seed: i32) -> f32[n]:\n    return uniform(seed, over=n)")
+    best = np.argsort(-logits, kind="stable")[:top_k]
+    mass = np.cumsum(np.exp(logits[best] / temperature))
+    nucleus = np.searchsorted(mass, top_p * mass[-1])
+    return int(best[np.searchsorted(mass, hr.jit(uniform, "numpy")(seed)[position] * mass[nucleus], "right")])
+
+
 def line_of(tokens):
     return " ".join(WORDS[token] for token in tokens if token) + "\n"
 
@@ -137,6 +149,7 @@ def assert_close(logits, expected):
 def assert_reads_as(folder, expected):
     model = generate.Llama(open_checkpoint(folder), len(PROMPT), "numpy")
     assert_close([model.feed(token) for token in PROMPT][-1][1], expected)
+    assert_close(model.read(PROMPT)[1], expected)
 
 
 @pytest.fixture
@@ -150,22 +163,111 @@ def refusal(capsys):
     return run
 
 
-@pytest.mark.parametrize("backend", ["xla", "rdu"])
-def test_it_prints_what_a_plain_llama_would(backend, tmp_path, capsys, monkeypatch):
-    logits = []
+@pytest.fixture
+def logits(monkeypatch):
+    """What each call of the model gave."""
+    seen = []
 
-    def feed(model, token, feed=generate.Llama.feed):
-        guess, latest = feed(model, token)
-        logits.append(np.asarray(latest))
-        return guess, latest
+    def recorded(method):
+        def call(model, tokens):
+            likeliest, latest = method(model, tokens)
+            seen.append(np.asarray(latest))
+            return likeliest, latest
 
-    monkeypatch.setattr(generate.Llama, "feed", feed)
-    assert generate.main([save(tmp_path), TEXT, "--tokens", "3", "--backend", backend]) == 0
+        return call
+
+    for name in ("read", "feed"):
+        monkeypatch.setattr(generate.Llama, name, recorded(getattr(generate.Llama, name)))
+    return seen
+
+
+@pytest.mark.parametrize(
+    "flags", ["", "--backend rdu", pytest.param("--backend rdu --chip plasticine", marks=pytest.mark.thorough)]
+)
+def test_it_prints_what_a_plain_llama_would(flags, logits, tmp_path, capsys):
+    assert generate.main([save(tmp_path), TEXT, "--tokens", "3", *flags.split()]) == 0
     tokens = plain_tokens(3)
     assert capsys.readouterr().out == line_of(tokens)
-    assert len(logits) == len(tokens) - 1
-    for length, each in enumerate(logits, start=1):
+    assert len(logits) == 3
+    for length, each in enumerate(logits, start=len(PROMPT)):
         assert_close(each, plain_llama(tokens[:length]))
+
+
+@pytest.mark.parametrize("backend", ["xla", pytest.param("rdu", marks=pytest.mark.thorough)])
+def test_it_prints_what_the_formula_draws(backend, logits, tmp_path, capsys):
+    flags = f"--tokens 5 --temperature 3 --top-k 12 --top-p 0.8 --seed 7 --backend {backend}"
+    assert generate.main([save(tmp_path), TEXT, *flags.split()]) == 0
+    drawn = [plain_draw(each, len(PROMPT) + i, 7, 3, 12, 0.8) for i, each in enumerate(logits)]
+    assert capsys.readouterr().out == line_of(PROMPT + drawn) != line_of(plain_tokens(5))
+    assert_close(logits[-1], plain_llama(PROMPT + drawn[:-1]))
+
+
+@pytest.mark.parametrize(
+    ("flags", "count", "sampling"),
+    [
+        ("", 32, Sampling(0, None, 1, 0)),
+        ("--to 5 --temperature 0.5 --seed 3", 5, Sampling(0.5, None, 1, 3)),
+        ("--top-k 4", 32, Sampling(1, 4, 1, 0)),
+        ("--top-p 0.5", 32, Sampling(1, None, 0.5, 0)),
+        ("--top-p 0.5 --temperature 0", 32, Sampling(0, None, 0.5, 0)),
+    ],
+)
+def test_the_flags(flags, count, sampling, monkeypatch):
+    calls = []
+    monkeypatch.setattr(generate, "generate", lambda *arguments: calls.append(arguments))
+    assert generate.main(["model", TEXT, *flags.split()]) == 0
+    assert calls == [("model", TEXT, count, "xla", None, sampling)]
+
+
+@pytest.mark.parametrize(
+    "flag", ["--temperature=-1", "--temperature=nan", "--top-k=0", "--top-p=0", "--top-p=1.1", "--seed=2147483648"]
+)
+def test_a_flag_out_of_range(flag, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        generate.main(["model", TEXT, flag])
+    assert f"{flag.partition('=')[0]} must be" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("sampling", [Sampling(0, 5, 0.5), Sampling(9, 1), Sampling(9, 99, 1e-6), Sampling(1e-30)])
+def test_sampling_that_leaves_one_token_is_greedy(sampling, tmp_path):
+    model = generate.Llama(open_checkpoint(save(tmp_path)), 6, "numpy")
+    assert [*PROMPT, *continuation(model, PROMPT, 3, frozenset(), sampling)] == plain_tokens(3)
+
+
+def test_lengths_are_padded_to_a_few_sizes():
+    sizes = {length: padded(length) for length in range(1, 4097)}
+    assert set(sizes.values()) == {64, 128, 256, 512, 1024, 1536, 2048, 3072, 4096}
+    assert all(length <= size == sizes[size] for length, size in sizes.items())
+
+
+def test_the_device_runs_ahead_of_the_host(tmp_path, monkeypatch):
+    model, events = generate.Llama(open_checkpoint(save(tmp_path)), 64), []
+
+    def feed(token, feed=model.feed):
+        assert isinstance(token, jax.Array) and isinstance(model.position, jax.Array)
+        events.append("feed")
+        return feed(token)
+
+    def fetch(array, fetch=jax.device_get):
+        events.append("fetch")
+        return fetch(array)
+
+    tokens = continuation(model, PROMPT, 1 + 4 * BATCH, frozenset(), Sampling(1.0))
+    next(tokens)
+    monkeypatch.setattr(model, "feed", feed)
+    monkeypatch.setattr(jax, "device_get", fetch)
+    with jax.transfer_guard("disallow"):
+        next(tokens)
+        assert events == ["feed"] * 2 * BATCH + ["fetch"]
+        assert len(list(tokens)) == 4 * BATCH - 1
+    assert (events.count("feed"), events.count("fetch")) == (4 * BATCH, 4)
+
+    # A tracer has no value, so a step that looked at its token or its position would fail.
+    def step(token, position):
+        model.position = position
+        return model.feed(token)
+
+    jax.eval_shape(step, np.int32(0), np.int32(0))
 
 
 @pytest.mark.parametrize(("dtype", "shards"), [(np.float16, 3), (ml_dtypes.bfloat16, 1)])
@@ -197,20 +299,31 @@ def test_rotary_frequencies(config, expected, tmp_path):
     np.testing.assert_allclose(open_checkpoint(save(tmp_path, **config)).frequency, expected, rtol=1e-6)
 
 
-@pytest.fixture
-def counting(monkeypatch):
-    """Stands in a model whose guess is the token that it was fed, plus one."""
+@pytest.fixture(params=[True, False], ids=["late", "at once"])
+def counting(request, monkeypatch):
+    """Stands in a model whose guess is the last token that it read, plus one."""
 
     class Counting:
+        is_asynchronous = request.param
+
         def __init__(self, checkpoint, length, *_):
             self.room = length
 
-        def feed(self, token):
-            self.room -= 1
+        def read(self, prompt):
+            self.room -= len(prompt)
             assert self.room >= 0
-            return token + 1, np.zeros(1)
+            return np.int32(prompt[-1] + 1), np.zeros(1)
+
+        def feed(self, token):
+            return self.read([token])
 
     monkeypatch.setattr(generate, "Llama", Counting)
+
+
+@pytest.mark.parametrize("count", [1, 2, BATCH + 1, 2 * BATCH + 3])
+def test_every_token_arrives_in_order(count, counting, tmp_path, capsys):
+    assert generate.main([save(tmp_path, max_position_embeddings=64), TEXT, "--tokens", str(count)]) == 0
+    assert capsys.readouterr().out == line_of([*PROMPT, *range(18, 18 + count)])
 
 
 @pytest.mark.parametrize(("config", "generation"), [(20, None), ([3, 20], None), (3, [4, 20])])
