@@ -25,6 +25,7 @@ UNARY = forms("""
 BINARY = forms("""
     {0}+{1}; {0}-{1}; {0}*{1}; {0}/(1+{1}*{1}); jnp.maximum({0}, {1}); jnp.logaddexp({0}, {1}); jnp.hypot({0}, 1+{1});
     lax.cond({0}.size%2+({1}*0).sum()>0.5, jnp.add, jnp.subtract, {0}, {1});
+    lax.switch(ids[0]%4, [jnp.add, lambda a, b:jnp.sin(a)*b, lambda a, b:jnp.ones_like(a*b)], {0}, {1});
 """)
 ALONG = forms("""
     nn.softmax({0}, {a}); nn.log_softmax({0}, {a}); jnp.cumsum({0}, {a}); jnp.flip({0}, {a}); jnp.roll({0}, {k}, {a});
@@ -41,6 +42,9 @@ ALONG = forms("""
     {0}[{skip}-1]; {0}[{skip}::2]; {0}[{skip}::-1]; {0}[{skip}{n}//2:]; {0}[{skip}None]; {0}[{skip}ids[2]];
     {0}.at[{skip}ids].add(1.5); {0}.at[{skip}0].set(0.25); {0}.at[{skip}1::2].multiply(2); {0}.at[{skip}ids].max(0.5);
     {0}.at[{skip}ids[0]].set({0}[{skip}0]); jax.vmap(jnp.sin, {p}, 0)({0});
+    lax.cumprod(jnp.tanh({0}), {p}, {keep}); lax.cummin({0}, {p}, {keep}); lax.cumlogsumexp({0}, {p}, {keep});
+    jnp.sort({0}, {a}, descending={keep}); lax.top_k({0}, ({n}+1)//2, axis={p})[0];
+    jnp.take({0}, jnp.argsort(ids//4, descending={keep}), {a}, mode='clip');
 """)
 LAST = forms("""
     {0}*jnp.arange({n}); {0}+np.linspace(0, 1, {n}, dtype='f'); {0}@np.tril(np.ones(({n}, {n}), 'f'));
@@ -48,6 +52,9 @@ LAST = forms("""
     {0}*nn.one_hot(ids[0]%{n}, {n}); {0}*(jnp.arange({n})%3==ids[1]%3);
     jnp.convolve({0}.ravel(), np.array([1, -2, 0.5], 'f'), 'same'); {0}+(ids//2).sum();
     lax.scan(lambda c, x:(jnp.tanh(c+x), c*x), {0}[0]*0, {0}, reverse={keep})[{keep}];
+    lax.scan(lambda c, x:(h:=jnp.cos(x)*c+x, h*x), {0}[0], {0}, reverse={keep})[1];
+    lax.scan(lambda c, x:(c-x/2, c.sum()*x), jnp.zeros_like({0}[0]), {0})[{keep}];
+    lax.cond(ids[1]>0, lambda x:x[::-1].reshape(-1), lambda x:jnp.cumsum(x.T), {0});
     jnp.diagonal(jnp.outer({0}, {0}[..., 0])); lax.fori_loop(0, 3, lambda i, x:jnp.sin(x)+i, {0});
     lax.while_loop(lambda s:s[0]<ids[0], lambda s:(s[0]+1, s[1]*0.9), (-2, {0}))[1];
     lax.reduce_window({0}, -jnp.inf, lax.max, (2,)*{0}.ndim, (2,)*{0}.ndim, 'SAME');

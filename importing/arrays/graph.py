@@ -40,7 +40,8 @@ class Array:
     """`op` is an operator's name in the IR or a function's in the language. Those below are neither.
 
     "alias" is its operand along other axes, and "constant" repeats `value`. A "variable" is a parameter, or what a loop
-    counts or carries. A "for" or a "while" is a whole loop, and a "final" one of its results.
+    counts or carries. A "for" or a "while" is a whole loop, an "if" has two of "arm", and a "final" is a result of any
+    of the three. "entered" is its operand, as an arm sees it. A "Scan" or a "TopK" is the last of its results.
     """
 
     op: str

@@ -9,10 +9,10 @@ from ...ir.types import DType
 from .bounds import ANY_I32, UNBOUNDED, hull
 from .graph import Array, Constant, Over, Use, constant, fresh, operation, use
 from .indexing import take
-from .scalars import apply, cast, where
-from .views import iota, placed, squeeze
+from .scalars import cast
+from .views import squeeze
 
-_OF_BOOLS = {"add": "max", "mul": "min"}
+OF_BOOLS = {"add": "max", "mul": "min"}
 
 
 def identity(op: str, dtype: DType) -> Constant:
@@ -22,7 +22,7 @@ def identity(op: str, dtype: DType) -> Constant:
 
 def reduce(op: str, x: Array, axes: Collection[int]) -> Array:
     """By "add", "mul", "max" or "min"; or as the prelude's "mean", "variance" or "logsumexp"."""
-    dims, op = fresh(x.shape), _OF_BOOLS.get(op, op) if x.dtype is DType.BOOL else op
+    dims, op = fresh(x.shape), OF_BOOLS.get(op, op) if x.dtype is DType.BOOL else op
     over, kept = (tuple(dim for axis, dim in enumerate(dims) if (axis in axes) == side) for side in (True, False))
     count = math.prod(each.size for each in over)
     if count == 1 and op != "variance":
@@ -68,12 +68,3 @@ def contract(
     dtype = DType.I32 if x.dtype is DType.BOOL else x.dtype.widened
     kept, bounds = tuple(dims[label] for label in labels), (-count * largest, count * largest)
     return operation("mul" if count == 1 else "MM", [*uses, *[Over(over)] * (count != 1)], dtype, kept, bounds)
-
-
-def cumulative(op: str, x: Array, axis: int, reverse: bool = False) -> Array:
-    """Each prefix is a reduction of its own, under a mask. So the work is quadratic in the length."""
-    shape = (*x.shape, x.shape[axis])
-    terms = placed(x, shape, [x.rank if each == axis else each for each in range(x.rank)])
-    is_included = apply("ge" if reverse else "le", iota(shape, x.rank), iota(shape, axis))
-    left_out = identity("max" if op == "logsumexp" else op, x.dtype)
-    return reduce(op, where(is_included, terms, left_out), [x.rank])

@@ -1,23 +1,24 @@
-"""Reads a jaxpr, equation by equation. Calls are inlined, and control flow becomes the language's loops."""
+"""Reads a jaxpr, equation by equation. Calls are inlined, and control flow becomes the language's own."""
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
 import numpy as np
-from jax.extend.core import Literal, subjaxprs
+from jax.extend.core import Literal
 
 from ...ir.types import DType
 from .. import places
 from ..arrays import loops
+from ..arrays.branches import switch
 from ..arrays.graph import Array, constant
-from ..arrays.scalars import apply, cast, stop_gradient, where
+from ..arrays.scalars import apply, cast
 from ..imported import CannotImport, Inputs, type_named
 from .primitives import RULES
+from .recurrences import as_scans
 
 Value: TypeAlias = Array | CannotImport  # which is raised only if a result depends on it
 
@@ -40,7 +41,6 @@ _MOVES = ("reshape", "transpose", "squeeze", "broadcast_in_dim", "slice", "dynam
 _PLAIN = ("relu", "logaddexp", "_logaddexp", "_softmax", "_logsumexp_impl")
 _REPAIRS = {
     "random": "draw the numbers outside the function, and pass them in",
-    "sort": "sort outside the function",
     "callback": "take it out of the function",
 }
 
@@ -99,7 +99,7 @@ class Reader:
         if not (name in controls or name in RULES):
             raise CannotImport(f"'{name}'", next((text for word, text in _REPAIRS.items() if word in name), None))
         operands = list(map(_required, given))
-        if wrong := next((each for each in avals if not type_named(str(each.dtype), name in _MOVES)), None):
+        if wrong := next((each for each in avals if not _may_give(name, each)), None):
             raise wrong_type(f"'{name}'", wrong)
         if name in controls:
             return controls[name](operands, avals, **params)
@@ -132,6 +132,8 @@ class Reader:
         else:  # before JAX 0.11
             first, last = params["num_consts"], params["num_consts"] + params["num_carry"]
             bound, initial, xs = operands[:first], operands[first:last], operands[last:]
+        if found := as_scans(self.results, getattr(jaxpr, "jaxpr", jaxpr), bound, initial, xs, length, reverse):
+            return found
         stacked = [constant(0, _type_of(each), each.shape) for each in avals[len(initial) :]]
         return loops.scan(self._function(jaxpr, bound), initial, xs, stacked, length, reverse)
 
@@ -146,26 +148,7 @@ class Reader:
     def _cond(
         self, operands: list[Array], avals: Sequence[Any], *, branches: Sequence[Any], **params: Any
     ) -> list[Array]:
-        """Every branch runs. One that is not taken passes no gradient, so that its NaN cannot spread."""
-        which, *given = operands
-        if which.value is not None:
-            return self.results(branches[min(max(int(which.value), 0), len(branches) - 1)], given)
-        chosen: list[Array] = []
-        for number, branch in enumerate(branches):
-            if _has_a_while(branch.jaxpr):
-                raise CannotImport("a 'while_loop' inside 'cond'", "make the branch's condition part of the loop's")
-            is_taken = apply("eq", which, number)
-            guarded = [
-                where(is_taken, each, shut) if (shut := stop_gradient(each)) is not each else each for each in given
-            ]
-            results = self.results(branch, guarded)
-            chosen = list(map(functools.partial(where, is_taken), results, chosen)) if number else results
-        return chosen
-
-
-def _has_a_while(jaxpr: Any) -> bool:
-    inner = subjaxprs(jaxpr)
-    return any(each.primitive.name == "while" for each in jaxpr.eqns) or any(map(_has_a_while, inner))
+        return switch(operands[0], [self._function(each, ()) for each in branches], operands[1:])
 
 
 def _required(value: Value) -> Array:
@@ -174,8 +157,15 @@ def _required(value: Value) -> Array:
     return value
 
 
+def _may_give(name: str, aval: Any) -> bool:
+    """The derivative of a sort has positions of uint32. Nothing else can make that type, so an i32 holds them."""
+    if aval.dtype == np.uint32:
+        return name in (*_MOVES, "iota", "sort")
+    return bool(type_named(str(aval.dtype), name in _MOVES))
+
+
 def _type_of(aval: Any) -> DType:
-    dtype = type_named(str(aval.dtype), is_input=True)
+    dtype = DType.I32 if aval.dtype == np.uint32 else type_named(str(aval.dtype), is_input=True)
     assert dtype
     return dtype
 

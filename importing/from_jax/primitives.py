@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...ir.types import DType
-from ..arrays import indexing, reductions, views
+from ..arrays import indexing, ordered, reductions, views
 from ..arrays.graph import Array, Shape, constant
 from ..arrays.scalars import affine, apply, cast, clamp, stop_gradient, truncating, where
 from ..arrays.windows import Window, convolve, pool, windows
@@ -43,7 +43,7 @@ def _reduce(name: str, dtype: DType, shape: Shape, x: Array, *, axes: Sequence[i
 
 
 def _cumulative(op: str, dtype: DType, shape: Shape, x: Array, *, axis: int, reverse: bool) -> Array:
-    return reductions.cumulative(op, x, axis, reverse)
+    return ordered.cumulative(op, x, axis, reverse)
 
 
 def _position(op: str, dtype: DType, shape: Shape, x: Array, *, axes: Sequence[int], **_: Any) -> Array:
@@ -71,7 +71,7 @@ RULES: dict[str, Rule] = {
     **{f"cum{name}": functools.partial(_cumulative, _REDUCTIONS[name]) for name in ("sum", "prod", "max", "min")},
     **{f"reduce_window_{name}": functools.partial(_pool, _REDUCTIONS[name]) for name in ("sum", "max", "min")},
     **{op: functools.partial(_position, op) for op in ("argmax", "argmin")},
-    "cumlogsumexp": functools.partial(_cumulative, "logsumexp"),
+    "cumlogsumexp": functools.partial(_cumulative, "logaddexp"),
     "gather": gather,
     "scatter": functools.partial(scatter, "replace"),
     **{
@@ -190,6 +190,21 @@ def _dynamic_slice(dtype: DType, shape: Shape, x: Array, *starts: Array, **_: An
 def _dynamic_update_slice(dtype: DType, shape: Shape, x: Array, updates: Array, *starts: Array) -> Array:
     sizes = zip(starts, x.shape, updates.shape, strict=True)
     return indexing.updated(x, updates, [clamp(start, 0, whole - part) for start, whole, part in sizes])
+
+
+@_rule
+def _top_k(dtype: DType, shape: Shape, x: Array, *, k: int, axis: int = -1, **_: Any) -> list[Array]:
+    positions = ordered.ranking(ordered.with_signed_zeros(x), axis % x.rank, k, descending=True)
+    return [ordered.picked(x, axis % x.rank, positions), positions]
+
+
+@_rule
+def _sort(dtype: DType, shape: Shape, *operands: Array, dimension: int, num_keys: int, **_: Any) -> Sequence[Array]:
+    """One stable sort for each key, from the last to the first."""
+    for key in reversed(range(num_keys)):
+        positions = ordered.ranking(operands[key], dimension, shape[dimension], descending=False)
+        operands = tuple(ordered.picked(each, dimension, positions) for each in operands)
+    return operands
 
 
 @_rule

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -88,4 +89,9 @@ def _on_fakes(
                 raise CannotImport(
                     f"'{name}', after which a shape or a branch depends on data", "use torch.compile"
                 ) from None
+        except NotImplementedError as failure:
+            if not (found := re.search(r"HigherOrderOperator (\w+)", str(failure))):
+                raise
+            with places.at(places.raised_at(failure) or span):
+                raise CannotImport(f"'{found[1]}', which takes functions", "use torch.compile") from None
         return functional(recording)

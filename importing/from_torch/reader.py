@@ -19,12 +19,12 @@ from ..arrays.graph import Array
 from ..arrays.scalars import cast, stop_gradient
 from ..arrays.views import reshape
 from ..imported import CannotImport, Inputs, type_named
-from . import movement, pointwise, reductions
+from . import movement, ordered, pointwise, reductions
 from .functional import functional
 from .recording import Call, Recording, Value, blank, needed, record, values_in
 from .rules import RULES, Wanted
 
-__all__ = ["movement", "pointwise", "reductions"]  # they fill `RULES`
+__all__ = ["movement", "ordered", "pointwise", "reductions"]  # they fill `RULES`
 
 _MOST_NESTED = 12  # decompositions: two of them may each be written in terms of the other
 

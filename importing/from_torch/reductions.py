@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from ...ir.types import DType
 from ..arrays import indexing, views
 from ..arrays.graph import Array, Constant, constant
-from ..arrays.reductions import contract, cumulative, first_extreme, normalise, position_of, reduce
+from ..arrays.reductions import contract, first_extreme, normalise, position_of, reduce
 from ..arrays.scalars import apply, cast, where
 from ..arrays.windows import Window, convolve, pool, windows
 from ..imported import CannotImport
@@ -20,7 +20,6 @@ Axes: TypeAlias = int | Sequence[int] | None
 
 _REDUCTIONS = {"sum": "add", "prod": "mul", "amax": "max", "amin": "min", "mean": "mean", "logsumexp": "logsumexp"}
 _REDUCTIONS |= {"prims.sum": "add"}
-_CUMULATIVE = {"cumsum": "add", "cumprod": "mul", "logcumsumexp": "logsumexp"}
 _SOFTMAXES = {"_softmax": "softmax", "_log_softmax": "log_softmax", "_safe_softmax": "masked_softmax"}
 
 
@@ -44,10 +43,6 @@ def _extreme(op: str, wanted: Wanted, x: Array, dim: int | None = None, keepdim:
     return first_extreme(op, x, dim % x.rank) if x.rank else (x, constant(0, DType.I32))
 
 
-def _cumulative(op: str, wanted: Wanted, x: Array, dim: int, *, dtype: Any = None) -> Array:
-    return cumulative(op, wanted.typed(x), dim % x.rank) if x.rank else x
-
-
 def _softmax(op: str, wanted: Wanted, x: Array, dim: int, widens: Any = None) -> Array:
     return normalise(op, wanted.typed(x), axes_of(x, dim))
 
@@ -56,7 +51,6 @@ RULES |= {name: functools.partial(_reduce, op) for name, op in _REDUCTIONS.items
 RULES |= {name: functools.partial(_truth, op) for name, op in (("any", "max"), ("all", "min"))}
 RULES |= {op: functools.partial(_position, op) for op in ("argmax", "argmin")}
 RULES |= {op: functools.partial(_extreme, op) for op in ("max", "min")}
-RULES |= {name: functools.partial(_cumulative, op) for name, op in _CUMULATIVE.items()}
 RULES |= {name: functools.partial(_softmax, op) for name, op in _SOFTMAXES.items()}
 
 

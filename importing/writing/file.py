@@ -86,12 +86,12 @@ def file_for(name: str, inputs: Sequence[Input], results: Sequence[Array], span:
     resolved = Resolution(arrays).values
     returned = [resolved[each] for each in outputs]
     terms = operands_first(returned)
-    borrowed = _library_for({each.op for each in terms})
+    words = {each for term in terms for each in (term.op, *term.args) if isinstance(each, str)}
+    borrowed = _library_for(words)
 
     # The user's own names stay, unless they would hide something that the text needs.
     built_in = {word for scope in prelude_scope().outwards() for word in scope.bindings}
-    needed = built_in & {each for term in terms for each in (term.op, *term.args) if isinstance(each, str)}
-    taken = (*_ALWAYS_TAKEN, *needed, *borrowed)
+    taken = (*_ALWAYS_TAKEN, *(built_in & words), *borrowed)
     own = Names(taken)
     parameters = {own.fresh(_identifier(each.name)): each for each in inputs}
     name = Names((*taken, *_called_in(borrowed.values()))).fresh(_identifier(name))

@@ -35,7 +35,9 @@ def _roles(terms: Sequence[Term], declared: Sequence[Dims], order: list[Dim]) ->
         yield sorted(weights - values, key=lambda each: (each.size, order.index(each)))[-1:], "seq"
         yield weights - values, "group"
         yield values - weights, "dim"
+    yield from ((each.over, "step") for each in terms if each.op == "Scan" and each.args[0] == "affine_step")
     yield from ((each.over, "inner") for each in products)
+    yield from ((each.axes - axes_of(each.args[0]), "rank") for each in terms if each.op == "TopK")
     yield from ((each.over, "entry") for each in terms if each.op == "Gather" and each.operands[1:])
     for axes in declared:
         yield from ((axes[-1:], "cols"), (axes[-2:-1], "rows"), (axes, "batch"))

@@ -24,6 +24,7 @@ _TIGHTEST = 9
 _VIEWS = (*RESHAPES, "index", "full", "stored_as", "stop_gradient")
 _NOUNS = {"MM": "product", "sum": "total", "Gather": "picked", "Scatter": "updated", "Reduce": "reduced"}
 _NOUNS |= {"softmax": "weights", "masked_softmax": "weights", "layernorm": "normed", "rmsnorm": "normed"}
+_NOUNS |= {"cumsum": "running", "Scan": "running"}
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Printer:
         self._axes, self._names, self._library = axes, names, library
         self._texts: dict[Argument, tuple[str, int]] = {term: (name, _TIGHTEST) for term, name in parameters.items()}
         self._stems = dict(parameters)  # the names without their numbers, which views inherit
+        self._results: dict[Term, list[str]] = {}  # the names of those of a loop, a branch or a `TopK`
 
     def body(self, terms: Sequence[Term], results: Sequence[Value], span: Span | None) -> list[Line]:
         """`terms` has operands first."""
@@ -54,14 +56,24 @@ class Printer:
             readers[result].append((span, None))
         blocks: dict[Term | None, list[Line]] = defaultdict(list)
         for term in terms:
-            if term.op == "variable":
+            if term.op == "arm" or (term.op == "variable" and (home := homes[term]) and home.op == "arm"):
+                continue
+            if term.op == "entered":
+                self._texts[term] = self._text(term.args[0], _TIGHTEST), _TIGHTEST
+            elif term.op == "variable":
                 is_counter = homes[term] is not None and term not in _carried(homes[term])[0]
                 self._texts[term] = self._texts.get(term) or (
                     self._names.fresh("i" if is_counter else "state"),
                     _TIGHTEST,
                 )
             elif term.op == "final":
-                self._texts[term] = self._texts[_carried(term.operands[0])[0][cast(int, term.args[1])]]
+                self._texts[term] = self._results[term.operands[0]][cast(int, term.args[1])], _TIGHTEST
+            elif term.op == "if":
+                blocks[homes[term]] += self._branch(term, blocks)
+            elif term.op == "TopK" or (term.op == "Scan" and not isinstance(term.args[2], Over)):
+                blocks[homes[term]].append(self._pair(term))
+            elif ranked := _ranking_read_by(term):
+                self._texts[term] = self._results[ranked][0], _TIGHTEST
             elif term.op in ("for", "while"):
                 blocks[homes[term]] += self._loop(term, blocks[term])
             else:
@@ -84,8 +96,24 @@ class Printer:
         self._texts[term] = self._names.fresh(wanted), _TIGHTEST
         return [Line(f"{self._texts[term][0]} = {text}", term.span)]
 
+    def _pair(self, term: Term) -> Line:
+        """The term is the second of two results."""
+        wanted = ("largest", "position") if term.op == "TopK" else ("so_far", _noun(term))
+        names = self._results[term] = list(map(self._names.fresh, wanted))
+        self._texts[term] = names[1], _TIGHTEST
+        return Line(f"{', '.join(names)} = {self._call(term)}", term.span)
+
+    def _branch(self, branch: Term, blocks: Mapping[Term | None, list[Line]]) -> list[Line]:
+        arms, lines = branch.operands[-2:], []
+        names = self._results[branch] = [self._names.fresh("chosen") for _ in arms[0].args[1:]]
+        for head, arm in zip((f"if {self._text(branch.args[0])}:", "else:"), arms, strict=True):
+            last = Line(f"{', '.join(names)} = {self._listed(arm.args[1:])}", branch.span)
+            lines += [Line(head, branch.span), *(each.indented() for each in (*blocks[arm], last))]
+        return lines
+
     def _loop(self, loop: Term, body: list[Line]) -> list[Line]:
         variables, initial, following = _carried(loop)
+        self._results[loop] = list(map(self._text, variables))
         head = f"while {self._text(variables[-1])}:"
         if loop.op == "for":
             head = f"for {self._text(loop.args[1])} in {self._text(loop.args[0])}:"
@@ -118,7 +146,12 @@ class Printer:
         elif op in ("Gather", "Scatter"):
             positions = slice(first := 1 + (op == "Scatter"), first + len(term.over))
             texts[positions] = [_tuple(texts[positions])]
-        if op in ("layernorm", "rmsnorm"):
+        if op == "Scan":
+            at = next(place for place, each in enumerate(term.args) if isinstance(each, Over))
+            texts[1 : at + 1] = _tuple(texts[1:at]), f"over={texts[at]}"
+        elif op == "TopK":
+            texts[1:] = f"over={texts[1]}", f"into={texts[2]}"
+        elif op in ("layernorm", "rmsnorm"):
             texts[-2:] = f"over={texts[-2]}", f"eps={texts[-1]}"
         elif op not in (*RESHAPES, "index") and isinstance(term.args[-1], Over):
             texts[-1] = f"over={texts[-1]}"
@@ -157,6 +190,14 @@ def _noun(term: Term) -> str:
     return _NOUNS.get(term.op) or {DType.BOOL: "mask", DType.I32: "position"}.get(term.dtype, "value")
 
 
+def _ranking_read_by(term: Term) -> Term | None:
+    """The `TopK` whose values the term is, if there is one."""
+    match term.op, term.args:
+        case "Gather", (x, Term(op="TopK") as ranked, over) if ranked.args[:2] == (x, over):
+            return ranked
+    return None
+
+
 def _carried(loop: Term | None) -> list[tuple[Argument, ...]]:
     """A loop's variables, their first values, and their next ones."""
     assert loop
@@ -166,11 +207,12 @@ def _carried(loop: Term | None) -> list[tuple[Argument, ...]]:
 
 
 def _homes(terms: Sequence[Term]) -> dict[Term, Term | None]:
-    """The innermost loop that each term depends on. An inner loop ends first, so it comes first among `terms`."""
-    loops = [each for each in terms if each.op in ("for", "while")]
+    """The innermost loop or arm that each term depends on. An inner one ends first, so it comes first among `terms`."""
+    loops = [each for each in terms if each.op in ("for", "while", "arm")]
     free: dict[Argument, set[Term]] = defaultdict(set)
     for loop in loops:
-        for variable in (*loop.args[1:2] * (loop.op == "for"), *_carried(loop)[0]):
+        own = loop.args[:1] if loop.op == "arm" else (*loop.args[1:2] * (loop.op == "for"), *_carried(loop)[0])
+        for variable in own:
             free[variable].add(loop)
     for term in terms:
         free[term] = free[term].union(*(free[each] for each in term.operands)) - {term}

@@ -59,7 +59,7 @@ def _axes(op: str, args: tuple[Argument, ...]) -> frozenset[Dim]:
     over = [frozenset(each.dims) for each in args if isinstance(each, Over)]
     if op in (*REDUCTIONS, "Gather"):
         return every - over[0]
-    if op in RESHAPES:
+    if op in (*RESHAPES, "TopK"):
         return every - over[0] | over[1]
     if op in ("variable", "final"):
         return over[0]

@@ -232,7 +232,7 @@ def test_a_branch_that_is_not_taken_spoils_no_gradient():
 @pytest.mark.parametrize(
     ("function", "words"),
     [
-        (lambda x: jnp.sort(x) + 1, "cannot import 'sort'"),
+        (lambda x: lax.lgamma(x) + 1, "cannot import 'lgamma'"),
         (lambda x: x + jax.random.normal(jax.random.key(0), x.shape), "draw the numbers outside"),
         (lambda x: jnp.fft.fft(x).real, "cannot import"),
         (lambda x: x.astype("uint8"), "of type uint8"),
@@ -249,7 +249,7 @@ def test_an_error_names_the_operation_and_the_users_line(function, words):
 
 
 def test_what_no_result_needs_may_be_anything():
-    assert_same(hr.jit(lambda x: jax.jit(lambda x: (jnp.sort(x), -x))(x)[1], "numpy")(X), -X)
+    assert_same(hr.jit(lambda x: jax.jit(lambda x: (lax.lgamma(x), -x))(x)[1], "numpy")(X), -X)
 
 
 def test_a_trace_has_fixed_sizes():

@@ -83,6 +83,8 @@ FUNCTIONS = {
         (x - x.detach()).max(1),
         F.relu6(x - x.detach()),
     ),
+    "scans": lambda x: (x.cumsum(0), x.cumprod(1), x.logcumsumexp(-1), x.round().add(x - x.detach()).cummax(1)),
+    "sorts": lambda x: (x.topk(2), x.topk(1, 0, largest=False), x.sort(0), x[x.topk(3)[1][:, 0].argsort(stable=True)]),
     "no gradient": without_gradient,
     "norms": lambda x: (
         F.layer_norm(x, (6,), x[0], x[1]),
@@ -150,7 +152,7 @@ class Reversed(torch.autograd.Function):
 @pytest.mark.parametrize(
     ("function", "words"),
     [
-        (lambda x: torch.sort(x).values, "'sort'"),
+        (lambda x: torch.lgamma(x), "'lgamma'"),
         (lambda x: x + torch.randn_like(x), "random"),
         (lambda x: x[x > 0], "depends on data"),
         (lambda x: x * x.sum().item(), "depends on data"),
@@ -163,6 +165,15 @@ def test_a_trace_refuses_what_pytorch_would_run(function, words):
         hr.trace(function, torch.randn(4, 6))
     assert "test_from_torch.py:" in str(caught.value)
     check(lambda x: function(x.sin()).cos(), torch.randn(4, 6))
+
+
+def test_cond_is_left_to_pytorch():
+    def function(x):
+        return torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x * 2,))
+
+    check(function, torch.randn(3))
+    with pytest.raises(hr.Error, match="cannot import 'cond'"):
+        hr.trace(function, torch.randn(3))
 
 
 def test_the_user_is_told_what_pytorch_runs(caplog):
