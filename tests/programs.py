@@ -37,6 +37,14 @@ _ALONG = [
     "softmax(where({mask}, {x}, -inf) - index({first}) / 4, over={over})",
     "where({mask}, softmax({x}, over={over}), 0)",
     "dropout(softmax({x}, over={over}), 0.3, 5, over={over})",
+    "cumsum({x}, over={first})",
+    "Scan(add, softmax({x}, over={over}), over={first}, reverse=True)",
+    "{x} - Scan(max, {x}, over={first})",
+    "Scan(mul, 1 + tanh({x}) / 4, over={first}, reverse=True) * cumsum({x} > 0, {first})",
+    "second(Scan(step, (tanh({x}), {x}), over={first}, init=(1.0, 0.0)))",
+    "second(Scan(step, (cos({x}), 1.0), over={first}, init=(1.0, 0.0), reverse=True))",
+    "first(TopK({x}, over={first}, into={first}))",
+    "where({x} < Reduce(min, first(TopK({x}, {first}, {first}_top)), {first}_top), 0, {x})",
 ]
 _ACROSS = [
     "sum({x}, over={over})",
@@ -58,6 +66,9 @@ _ACROSS = [
     "sum(Zip(lambda p, q: p * log(p / q), softmax({x}, {over}), softmax(cos({x}), {over})), {over})",
     "sum({mask} * ({x} - sum({mask} * {x}, {over}) / (1 + sum({mask} * cos({x}) ** 2, {over}))) ** 2, {over})",
     "Reduce(argmax, {x}, over={first}) * 0.5",
+    "sum(cumsum({x}, {first}) * {x}, {first})",
+    "sum(second(TopK({x}, {first}, {first}_top)) / (1 + index({first}_top)), {first}_top)",
+    "logsumexp(first(TopK({x}, {first}, {first}_top)), {first}_top)",
     "Gather(log_softmax({x}, over={first}), n % size({first}), over={first})",
 ]
 _ENDINGS = [
@@ -72,6 +83,30 @@ _TRIPS = [
     "Scatter(add, {v}, i + 1, Gather({v}, i, {over}) / 2, {over})",
     "Scatter(max, {v}, n - i, 0.5, {over}) - {v} / 4",
 ]
+_BRANCHES = [
+    "if n % 2 == {k} % 2:\n        {v} = {new}",
+    "if sum({v}, {axes}) > {k} - 1.03:\n        {v} = {new}\n    else:\n        {v} = {v} * {v} / 2",
+    "if n < {k}:\n        {v} = -{v}\n    elif (n + {k}) % 3:\n        {v} = {new}\n    else:\n        {v} = sin({v})",
+]
+# Of a value with the axes `t` and `d`. Each keeps them, and `twin` has the size of `t`.
+_STRUCTURED = [
+    "MM(where({back} >= 0, MM({x}, {then}, {d}) * exp(-0.3 * {back}), 0), cos({then}), {t}_twin)",
+    "MM(MM(sin({x}), {then}, {d}) * ({back} < 0), {then}, {t}_twin)",
+    "rename(sum({x} * cumsum(cos({x}) * {other}, {t}), {d}), {d}_twin, {d})",
+    "rename(sum({x} * second(Scan(step, (tanh({x}), {x} * {other}), {t}, (1.0, 0.0))), {d}), {d}_twin, {d})",
+    "MM(masked_softmax(MM({x}, {then}, {d}), {ids} == rename({ids}, {t}, {t}_twin), {t}_twin), {then}, {t}_twin)",
+    "MM(softmax(where((index({t}_twin) > {ids}) & ({back} >= 0), {then}, -inf), {t}_twin), {then}, {t}_twin)",
+    "rename(MM({x}, Gather(sin(index({t}_top) + mean({x} * {other}, {rest})), {ids}, {t}_top), {d}), {d}_twin, {d})",
+]
+_HELPERS = """def step(p, q):
+    (gate, so_far), (next_gate, addend) = p, q
+    return gate * next_gate, next_gate * so_far + addend
+def first(pair):
+    one, other = pair
+    return one
+def second(pair):
+    one, other = pair
+    return other"""
 _MASKS = [
     "index({0}) <= index({1})",
     "index({0}) > index({1}) - 2",
@@ -85,6 +120,7 @@ _MASKS = [
     "index({0}) < n",
     "index({0}) >= index({1}) + n - 4",
     "index({0}) % 3 != 1",
+    "(index({0}) + n) // 3 * 5 % 4 == (index({1}) + n) // 3 * 5 % 4",
     "(index({0}) < 1) | (abs(index({0}) - index({1})) < 2) | (index({1}) < 1)",
     "(index({0}) <= index({1})) & ((index({0}) > index({1}) - n % 3) | (index({0}) < 2))",
 ]
@@ -113,6 +149,12 @@ def programs(draw):
         if axes and draw(st.sampled_from([False] * 7 + [True])):
             body = draw(st.sampled_from(_TRIPS)).format(v=f"v{number}", over=draw(st.sampled_from(axes)))
             lines.append(f"    for i in {draw(st.sampled_from(AXES))}:\n        v{number} = {body}")
+        if axes and draw(st.sampled_from([False] * 7 + [True])):
+            fields = {"v": f"v{number}", "axes": f"({', '.join(axes)},)", "k": draw(st.integers(0, 9))}
+            new = draw(st.sampled_from(_ALONG[:9]))
+            lines.append(
+                "    " + draw(st.sampled_from(_BRANCHES)).format(new=new.format(x=fields["v"], over=axes[0]), **fields)
+            )
 
     # Most programs end in a sum that needs an earlier reduction of the same sweep.
     last = list(values)[-1] if values[list(values)[-1]] else "x0"
@@ -125,6 +167,7 @@ def programs(draw):
     types = [f"f32[{', '.join(draw(st.permutations(values[name])))}]" if values[name] else "f32" for name in results]
     head = f"def f({', '.join(parameters)}, n: i32) -> {types[0] if len(types) == 1 else '(' + ', '.join(types) + ')'}:"
     axis_line = "axis " + ", ".join(f"{axis} = {size}" for axis, size in sizes.items())
+    axis_line += "".join(f", {axis}_twin = {axis}, {axis}_top = ({axis} + 1) // 2" for axis in AXES)
     options = {
         "tile": draw(
             st.dictionaries(st.sampled_from(AXES), st.integers(1, 4), min_size=draw(st.sampled_from([3, 3, 2, 0])))
@@ -132,7 +175,7 @@ def programs(draw):
         "buffers": draw(st.sampled_from([None, 1, 2, 3])),
         "donate": draw(st.sampled_from([(), ("x0",)])),
     }
-    return Generated("\n".join([axis_line, head, *lines, f"    return {', '.join(results)}", ""]), options)
+    return Generated("\n".join([axis_line, _HELPERS, head, *lines, f"    return {', '.join(results)}", ""]), options)
 
 
 @st.composite
@@ -141,7 +184,20 @@ def _pattern(draw, x, x_axes, y, y_axes):
     both = tuple(dict.fromkeys(x_axes + y_axes))
     kind = draw(
         st.sampled_from(
-            ["weighted", "along", "across", "product", "binary", "unary", "gather", "scatter", "weighted", "weighted"]
+            [
+                "weighted",
+                "along",
+                "across",
+                "product",
+                "binary",
+                "unary",
+                "gather",
+                "scatter",
+                "weighted",
+                "weighted",
+                "structured",
+                "structured",
+            ]
         )
     )
     if kind == "binary" or not x_axes:
@@ -152,6 +208,12 @@ def _pattern(draw, x, x_axes, y, y_axes):
     over = tuple(draw(st.permutations(x_axes))[: draw(st.sampled_from([1, 1, 1, 2]))])
     mask = "(" + draw(st.sampled_from(_MASKS)).format(over[0], draw(st.sampled_from(x_axes))) + ")"
     fields = {"x": x, "over": f"({', '.join(over)},)", "mask": mask, "first": over[0]}
+    if kind == "structured" and x_axes[1:]:
+        t, d, *_ = draw(st.permutations(x_axes))
+        ids, back = f"((index({t}) + n) // 2 * 3 % 4 - 1)", f"(index({t}) - index({t}_twin))"
+        fields |= {"t": t, "d": d, "ids": ids, "back": back, "then": f"rename({x}, {t}, {t}_twin)"}
+        fields |= {"other": f"rename({x}, {d}, {d}_twin)", "rest": f"({', '.join(a for a in x_axes if a != d)},)"}
+        return draw(st.sampled_from(_STRUCTURED)).format(**fields), x_axes
     if kind == "gather":
         return f"Gather({x}, size({over[0]}) - index({over[0]}) - n % 3, over={over[0]})", x_axes
     if kind == "scatter":

@@ -107,11 +107,12 @@ def headrace(line, status=0):
 
 
 def on_every_back_end(text, arrays, **options):
-    """The results, in NumPy, of the meaning and of each back end."""
-    yield _unwrapped(evaluate(graph(text), arrays))
-    for backend in ("numpy", "xla", "rdu"):
-        program = hr.parse(text)
-        yield _unwrapped(as_tuple(hr.jit(program, backend=backend, **options)(*arrays)))
+    """The results, in NumPy, of the meaning, of the schedule's interpreter, and of `xla` and `rdu`."""
+    yield _unwrapped(evaluate(program := graph(text), arrays))
+    if options.keys() <= {"tile", "fuse", "buffers"}:
+        yield _unwrapped(interpret(scheduled(program, **options), arrays, CPU)[0])
+    for backend in ("xla", "rdu"):
+        yield _unwrapped(as_tuple(hr.jit(hr.parse(text), backend=backend, **options)(*arrays)))
 
 
 def _unwrapped(results):

@@ -30,6 +30,7 @@ from .recurrences import Recurrence, Scanned, recurrence_in
 
 _WEIGHING = 6  # operations for each pair of positions: its mask, its decay, and its rounding
 _STATE_BYTES = 12  # that cross the bus for each element of a state: its update, and then itself, out and back in
+_LEVEL_BYTES = 8  # likewise for one channel of a scaled query and key
 
 
 def with_chunks(steps: Sequence[Step], tape: Tape, target: Target | None, tiles: Mapping[str, int]) -> list[Decision]:
@@ -67,10 +68,12 @@ def _chunk_length(
 
     def pairs(count: int) -> float:
         """For a token that meets so many others."""
+        levels = count.bit_length() - 1 if is_by_channel else 0  # each has a product, and two operands of its own
         if not target:
-            return count * (depth if is_by_channel else 1)
-        count, vector = max(count, target.rule(Role.ROWS).multiple), 4 * depth if is_by_channel else _WEIGHING
-        return count * (2 * (depth + width) / target.matrix_flops_per_second + vector / target.vector_flops_per_second)
+            return count * (1 + levels) + 2 * depth * levels
+        count, moving = max(count, target.rule(Role.ROWS).multiple), _LEVEL_BYTES * depth * levels
+        flops = 2 * (depth * (1 + levels) + width) / target.matrix_flops_per_second
+        return count * (flops + _WEIGHING / target.vector_flops_per_second) + moving / target.dram_bytes_per_second
 
     def chunked(length: int) -> float:
         if not target:

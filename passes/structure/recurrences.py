@@ -13,14 +13,30 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...ir.errors import Refusal
-from ...ir.expr import Apply, Const, Dot, Expr, Index, Read, Reduce, Scan, apply, apply_all, free_in, reduce, scan
+from ...ir.expr import (
+    Apply,
+    Combiner,
+    Const,
+    Dot,
+    Expr,
+    Index,
+    Read,
+    Reduce,
+    Scan,
+    apply,
+    apply_all,
+    free_in,
+    reduce,
+    scan,
+    side,
+)
 from ...ir.graph import Definition
 from ...ir.text.printer import format_expr
 from ...ir.types import DType
 from ...ir.walk import postorder, reads_in, rewrite, unused_indices, with_args
 from ..tape import moved
 from .chunks import Chunks
-from .formulas import ONE, ZERO, Factors, Patterns, contracted
+from .formulas import ONE, ZERO, Factors, Patterns
 
 Keep = Callable[[str, DType, Expr], Expr]  # makes a pattern of a value, and reads it back
 
@@ -116,29 +132,63 @@ class Scanned(Recurrence):
     def decays(self, chunks: Chunks, keep: Keep) -> Decays:
         if self.gate is ONE:
             return Decays(ONE, ONE, ONE)
-        within, gate = chunks.within, chunks.of_value(self.gate, self.time, ONE)
-        last = Const(0 if self.is_backward else chunks.length - 1)
-        into = keep("into", DType.F32, scan("mul", within, gate, self.is_backward))
-        to_end = keep("to_end", DType.F32, self._between(chunks, last, within))
-        return Decays(into, to_end, reduce("mul", (within,), gate))
+        into, to_end = self._within_segments(chunks, chunks.length, keep)
+        return Decays(into, to_end, reduce("mul", (chunks.within,), chunks.of_value(self.gate, self.time, ONE)))
 
     def weights(self, chunks: Chunks, source: Index, keep: Keep) -> Expr:
-        query, key = chunks.of_value(self.query, self.time, ZERO), chunks.of_value(self.key, self.time, ZERO, source)
-        decay = ONE if self.gate is ONE else keep("decay", DType.F32, self._between(chunks, chunks.within, source))
-        if set(self.depth).isdisjoint(decay.free):
-            operands = keep("queries", self.precision, query), keep("sources", self.precision, key)
-            scores = keep("scores", DType.F32, contracted(self.precision, *operands, self.depth))
-            scores = scores if decay is ONE else apply("mul", scores, decay)
-        else:  # with a gate for each channel, the decay is no factor of a matrix product
-            scores = keep("scores", DType.F32, reduce("add", self.depth, apply_all("mul", [decay, query, key])))
-        return apply("where", apply("ge" if self.is_backward else "le", source, chunks.within), scores, ZERO)
+        query, key = (chunks.of_value(each, self.time, ZERO) for each in (self.query, self.key))
 
-    def _between(self, chunks: Chunks, later: Expr, earlier: Index) -> Expr:
-        """The product of the gates after `earlier`, up to `later`."""
-        following = apply("add", earlier, Const(-1 if self.is_backward else 1))
-        gate = chunks.of_value(self.gate, self.time, ONE, following)
-        gate = apply("where", apply("gt" if self.is_backward else "lt", earlier, later), gate, ONE)
-        return scan("mul", earlier, gate, not self.is_backward)
+        def scores(query: Expr, key: Expr) -> Expr:
+            operands = keep("queries", self.precision, query), keep("sources", self.precision, key)
+            return keep(
+                "scores",
+                DType.F32,
+                Dot(self.precision, self.depth, (operands[0], moved(operands[1], [chunks.within], [source]))),
+            )
+
+        later, earlier = (self._turn(chunks, each) for each in (chunks.within, source))
+        weights = scores(query, key)
+        if not set(self.depth).isdisjoint(self.gate.free):
+            # Each channel has its own decay, so that is no factor of a score. But any two positions part at the middle
+            # of some segment, and from there the decay of each is a factor of its own vector.
+            for length in (1 << power for power in range((chunks.length - 1).bit_length())):
+                into, to_end = self._within_segments(chunks, length, keep)
+                halves = scores(apply("mul", query, into), key if to_end is ONE else apply("mul", key, to_end))
+                weights = apply("where", apply("ge", apply("xor", later, earlier), Const(length)), halves, weights)
+        elif self.gate is not ONE:
+            gates = apply("where", apply("lt", earlier, later), self._following(chunks, source), ONE)
+            weights = apply("mul", weights, keep("decay", DType.F32, scan("mul", source, gates, not self.is_backward)))
+        return apply("where", apply("le", earlier, later), weights, ZERO)
+
+    def _within_segments(self, chunks: Chunks, length: int, keep: Keep) -> tuple[Expr, Expr]:
+        """The products of the gates from the start of a segment up to a position, and after it up to the end."""
+        within, gate = chunks.within, chunks.of_value(self.gate, self.time, ONE)
+        if length == 1:
+            return gate, ONE
+        turn = self._turn(chunks, within)
+        place = apply("and", turn, Const(length - 1)) if length < chunks.length else turn
+        is_start, is_end = apply("eq", place, Const(0)), apply("eq", place, Const(length - 1))
+        if chunks.length % length:
+            is_end = apply("or", is_end, apply("eq", turn, Const(chunks.length - 1)))
+        into = _segmented(is_start, gate, within, self.is_backward)
+        following = apply("where", is_end, ONE, self._following(chunks, within))
+        to_end = _segmented(is_end, following, within, not self.is_backward)
+        return keep("into", DType.F32, into), keep("to_end", DType.F32, to_end)
+
+    def _turn(self, chunks: Chunks, within: Index) -> Expr:
+        return apply("sub", Const(chunks.length - 1), within) if self.is_backward else within
+
+    def _following(self, chunks: Chunks, within: Index) -> Expr:
+        return chunks.of_value(self.gate, self.time, ONE, apply("add", within, Const(-1 if self.is_backward else 1)))
+
+
+def _segmented(is_start: Expr, factors: Expr, along: Index, is_backward: bool) -> Scan:
+    """A running product that starts afresh here and there."""
+    started, so_far, starts, factor = (
+        side(which, *each) for which in (0, 1) for each in enumerate((DType.BOOL, DType.F32))
+    )
+    merged = apply("or", started, starts), apply("where", starts, factor, apply("mul", so_far, factor))
+    return Scan(Combiner("segmented", (Const(False), ONE), merged), (is_start, factors, along), 1, is_backward)
 
 
 def recurrence_in(home: Definition, patterns: Patterns) -> Recurrence | Refusal | None:

@@ -9,6 +9,7 @@ may come in any order. What intervals cannot follow, such as a table of blocks, 
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -34,7 +35,8 @@ class Summary:
     """`tiles` has an index for the tiles of each range. Each other index of the mask is whole in a tile."""
 
     def __init__(self, ranges: Sequence[Range], tiles: Mapping[Index, Index], tape: Tape, keep: Keep) -> None:
-        self._ranges, self._tiles, self._tape, self._keep = {each.index: each for each in ranges}, tiles, tape, keep
+        self._ranges, self._tiles, self._keep = {each.index: each for each in ranges}, tiles, keep
+        self._within = functools.cache(lambda index, size: Index(tape.axis(f"{index.axis.name}_in_tile", size), 0))
 
     def of(self, mask: Expr, swept: Index) -> _Ends:
         sides = [each for each in mask.free if each is not swept and self._extent(each) > 1]
@@ -84,7 +86,7 @@ class Summary:
         for index in (each for each in side if each in value.free):
             position, step = self._start(index), self._step(value, index)
             if step < self._extent(index):
-                within.append(Index(self._tape.axis(f"{index.axis.name}_in_tile", self._extent(index) // step), 0))
+                within.append(self._within(index, self._extent(index) // step))
                 position = apply("add", position, within[-1] if step == 1 else apply("mul", within[-1], Const(step)))
             value = moved(value, [index], [position])
         if not within:

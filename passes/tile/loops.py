@@ -306,8 +306,12 @@ class LoopBuilder:
 
     def _position(self, arg: Expr, block: Block) -> Expr:
         """The copy engine does integer arithmetic on addresses, and nothing else."""
+        if isinstance(arg, Apply) and arg.op == "or_zero":  # it stays with its load
+            return apply("or_zero", self._position(arg.args[0], block))
         value = self._value(arg, block)
-        is_plain = all(node.dtype is not DType.F32 and not isinstance(node, Reduce) for node in postorder([value]))
+        is_plain = all(
+            node.dtype is not DType.F32 and not isinstance(node, Reduce | Scan) for node in postorder([value])
+        )
         return value if is_plain else self._buffered(value, DType.I32, block)
 
     def _buffered(self, value: Expr, dtype: DType, home: Block, name: str | None = None) -> Ref:

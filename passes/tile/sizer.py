@@ -186,9 +186,9 @@ class Sizer:
         """A matrix that is loaded or stored, or a computed operand without the rows, which all the units need."""
         roles = [self._roles.get(index.axis, {Role.BATCH}) for index in ref.indices]
         if len(sides := [each for each in roles if Role.BATCH not in each]) < 2:
-            # Two accumulators leave no registers in which a sweep's vectors could wait for their turn.
+            # Beside two products, no registers are left in which a sweep's vectors could wait for their turn.
             is_swept = sides == [{Role.COLUMNS, Role.DEPTH}] and is_loaded and ref.stored is DType.F32
-            return is_swept and self._products > 2 and self._target.timings is not None and self._is_aligned(ref)
+            return is_swept and self._products > 1 and self._target.timings is not None and self._is_aligned(ref)
         if self._partials and is_stored:  # the staging memory is kept for the sums that leave on every trip
             return not any(Role.ROWS in each for each in roles)
         if self._has_products:

@@ -21,6 +21,7 @@ from headrace.ir.options import Options
 from headrace.ir.schedule import Update
 from headrace.ir.text.parser import parse_program
 from headrace.ir.text.printer import format_program
+from headrace.ir.walk import refs_in
 from headrace.passes import run_passes
 from hypothesis import HealthCheck, assume, event, given, seed, settings
 from hypothesis import strategies as st
@@ -64,7 +65,7 @@ def test_the_programs_have_every_pattern_and_many_need_a_repaired_fold():
         repaired.append(needs_repair(scheduled(graph(generated.text), **generated.options)))
 
     collect()
-    for pattern in ("Map(", "Zip(", "Reduce(", "MM(", "Gather(", "Scatter(", "-inf", "for i"):
+    for pattern in ("Map(", "Zip(", "Reduce(", "MM(", "Gather(", "Scatter(", "-inf", "for i", "Scan(", "TopK(", "elif"):
         assert any(pattern in text for text in texts), pattern
     assert sum(repaired) >= 0.3 * len(repaired)
 
@@ -81,10 +82,12 @@ def test_every_pass_keeps_the_meaning_and_prints_what_parses_back(generated):
         outputs, counts = interpret(reread, arrays, CPU)
         assert_agrees(outputs, program, arrays)
 
-    cost = program_cost(after)
+    cost = program_cost(after, counts.while_trips)
     event(f"needs a repaired fold: {needs_repair(after)}")
-    assert counts.kernel_calls == cost.kernel_calls <= program_cost(scheduled(program, fuse=False)).kernel_calls
-    if any(stage.name.startswith("limits") for kernel in after.kernels for stage in kernel.stages):
+    assert counts.kernel_calls == cost.kernel_calls
+    if after.axes == program.axes:  # or else some pattern has become several
+        assert cost.kernel_calls <= program_cost(scheduled(program, fuse=False), counts.while_trips).kernel_calls
+    if any(kernel.skips_by_data or refs_in(kernel.bounds) for kernel in after.kernels):
         assert counts.dram_bytes <= cost.dram_bytes and counts.flops <= cost.flops
     else:
         assert (counts.dram_bytes, counts.flops) == (cost.dram_bytes, cost.flops)

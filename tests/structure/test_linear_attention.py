@@ -70,7 +70,7 @@ def test_it_says_why_another_is_not_chunked(body):
 @pytest.mark.parametrize("gate", [0, np.exp(-30)])
 def test_it_stays_finite_where_the_recurrence_does(gate):
     q, k, v, x = draw_inputs(graph(text := program(scanned("x"), "t = 16, d = 3, e = 2")))
-    x[:, 3:13], v[:, 14:], k[:, 15:] = gate, np.nan, np.inf
+    x[:, 3:13], v[:, 14:], k[:, 15:], x[:, 14:] = gate, np.nan, np.inf, np.nan
     meaning, *others = on_every_back_end(text, [q, k, v, np.minimum(x, 1)], tile={"t": 4})
     assert np.isfinite(meaning[:, :14]).all()
     for found in others:
@@ -79,7 +79,7 @@ def test_it_stays_finite_where_the_recurrence_does(gate):
 
 @pytest.mark.parametrize("body", [CHUNKED[3], CHUNKED[6], scanned("tanh(x)"), CHUNKED[-1]])
 def test_gradients_go_through_the_chunks(body):
-    loaded = hr.parse(program(body, "t = 21, d = 3, e = 12" if "Scan" in body else "t = 21, d = 3, e = 2"))
+    loaded = hr.parse(program(body, "t = 21, d = 3, e = 40" if "Scan" in body else "t = 21, d = 3, e = 2"))
     assert "t_chunk" in [each.name for each in hr.grad(loaded).elaborate().axes]
     assert judged(loaded) == 4
 

@@ -4,6 +4,7 @@ import headrace as hr
 import numpy as np
 import pytest
 from generated import run_generated, runs
+from headrace.backends.reference.interpreter import interpret
 from headrace.backends.xla.targets import HOPPER
 from judge import judged
 from support import assert_agrees, check, draw_inputs, graph, on_every_back_end, scheduled
@@ -47,6 +48,10 @@ CASES = {
     "return cumsum(exp(x) / sum(exp(x), n), n)": lambda x, y: sums(np.exp(x)) / np.exp(x).sum(1, keepdims=True),
     "return y * sum(cumsum(x, n) * y, n)": lambda x, y: y * (sums(x) * y).sum(1, keepdims=True),
     "return y * sum(Scan(add, x, n, reverse=True) * y, r)": lambda x, y: y * (backward(sums, x) * y).sum(0),
+    "return (cumsum(x > 0, n) != 1) * y": lambda x, y: (sums(x > 0) != 1) * y,
+    "p = cumsum(x > 1, n)\n    return Gather(y, p, n) + p": lambda x, y: (
+        np.take_along_axis(y, sums(x > 1), 1) + sums(x > 1)
+    ),
     "return Gather(cumsum(x, n), index(n) - 1, n)": lambda x, y: sums(x) - x,
     "return Scan(lambda p, q: where(q > 0, q, p), relu(x), n, init=0.0)": lambda x, y: recurrence(x <= 0, x * (x > 0)),
     LINEAR.format(""): lambda x, y: recurrence(np.tanh(x), y),
@@ -89,9 +94,7 @@ def test_a_long_scan_runs_in_parallel_chunks_on_a_gpu(body):
     schedule = scheduled(source, HOPPER)
     assert any("runs in chunks" in each.choice for each in schedule.remarks)
     arrays = draw_inputs(source)
-    assert_agrees(
-        hr.jit(hr.parse(program(body, "r = 1, n = 300001")), "numpy", target="hopper")(*arrays), source, arrays
-    )
+    assert_agrees(interpret(schedule, arrays)[0], source, arrays)
 
 
 @pytest.mark.parametrize(
@@ -119,3 +122,10 @@ def test_a_product_with_zeros_and_tied_maxima_have_their_gradients():
 def test_generated_kernels_scan(body, sizes, tile):
     arrays = draw_inputs(source := graph(text := program(body, sizes)))
     assert_agrees(run_generated(text, arrays, tile=tile), source, arrays)
+
+
+def test_two_lambdas_are_two_combiners_in_the_text():
+    body = "return Scan(lambda a, b: a + b + a * b, x, n, 0.0) * Reduce(lambda a, b: sqrt(a * a + b * b), y, n, 0.0)"
+    lowered, arrays = check(program(body), tile={"n": 4}), draw_inputs(source := graph(program(body)))
+    for after in ("parse", "storage"):
+        assert_agrees(hr.jit(hr.parse(lowered.ir(after)))(*arrays), source, arrays)

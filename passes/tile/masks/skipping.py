@@ -13,11 +13,24 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 from ....ir.expr import Apply, Const, Dot, Expr, Index, Read, Reduce, Ref, Scan, apply, apply_all, combiner_of, reduce
-from ....ir.schedule import Assign, Buffer, Controller, Engine, Interval, Kernel, Range, Stage, TileList, Update
+from ....ir.schedule import (
+    Assign,
+    Buffer,
+    Combine,
+    Controller,
+    Engine,
+    Interval,
+    Kernel,
+    Range,
+    Stage,
+    TileList,
+    Update,
+)
 from ....ir.target import Target
 from ....ir.types import DType, Names
 from ....ir.walk import postorder, reads_in, refs_in, replace, rewrite, with_args
@@ -64,7 +77,8 @@ class _Skipper:
                 known.update(_formulas([child], known, only_integers=True))
             else:
                 child = self.controller(child, outer, known)
-                if child.states and len(child.ranges) == 1 and child.ranges[0].trips > 1:
+                is_sweep = child.states and all(isinstance(each, Combine) for each in child.stores)
+                if is_sweep and len(child.ranges) == 1 and child.ranges[0].trips > 1:
                     child, limits = self._bounded(child, outer, known)
                     if limits:
                         worker = self._target.workers[Engine.VECTOR]
@@ -107,7 +121,10 @@ class _Skipper:
 
         analysis = Analysis(cut.index, [each.index for each in outer], at_run_time)
         exempt = set(self._sweeps.witnesses if cut.index.axis.size >= _LONG_SWEEP else ())
-        changed = {mask: _changed(updates, cut.index, mask[0], not mask[1]) for mask in _conditions(updates, cut.index)}
+        changed = {
+            mask: _changed(updates, cut.index, {mask[0]: Const(not mask[1])})
+            for mask in _conditions(updates, cut.index)
+        }
         masks = [mask for mask, states in changed.items() if states <= exempt]
         extents = {part: analysis.extent(*part) for mask in masks for part in _conjuncts(*mask)}
         certain = {part: extent.certain for part, extent in extents.items() if extent.certain}
@@ -186,13 +203,11 @@ def _needed(limits: Mapping[Expr, Ref], loop: Controller) -> tuple[Assign, ...]:
 
 def _zero_guards(stages: Sequence[Stage], updates: Mapping[Ref, Expr], index: Index) -> list[Expr]:
     """Where one of these is false, a gather reads zeros all along the loop, and no state changes."""
-    loads = (each for stage in stages for each in stage.statements if isinstance(each, Assign))
-    return [
-        each.value.guard
-        for each in loads
-        if isinstance(each.value, Read) and each.value.is_guarded and index not in each.value.guard.free
-        if not _changed(updates, index, each.target, 0.0)
-    ]
+    zeros = defaultdict[Expr, dict[Expr, Expr]](dict)
+    for each in (each for stage in stages for each in stage.statements if isinstance(each, Assign)):
+        if isinstance(each.value, Read) and each.value.is_guarded and index not in each.value.guard.free:
+            zeros[each.value.guard][each.target] = Const(0.0)
+    return [guard for guard, assumed in zeros.items() if not _changed(updates, index, assumed)]
 
 
 def _formulas(stages: list[Stage], known: Mapping[Expr, Expr], only_integers: bool) -> dict[Expr, Expr]:
@@ -237,9 +252,9 @@ def _conjuncts(condition: Expr, holds: bool) -> Iterator[tuple[Expr, bool]]:
             yield part
 
 
-def _changed(updates: Mapping[Ref, Expr], index: Index, condition: Expr, value: bool | float) -> set[Ref]:
-    """The states that a tile may change, if the condition has this value throughout it."""
-    assumed = replace(updates.values(), {condition: Const(value)})
+def _changed(updates: Mapping[Ref, Expr], index: Index, values: Mapping[Expr, Expr]) -> set[Ref]:
+    """The states that a tile may change, if these values hold throughout it."""
+    assumed = replace(updates.values(), values)
     settled = rewrite((assumed[each] for each in updates.values()), functools.partial(_settle, index))
     return {state for state, each in updates.items() if settled[assumed[each]] is not state}
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 
-from .....ir.expr import Apply, Const, Expr, apply
+from .....ir.expr import Apply, Const, Expr, Ref, apply
 from .....ir.walk import postorder
 
 _LOG2_E = math.log2(math.e)
@@ -27,6 +27,16 @@ def in_base_two(node: Expr) -> Expr:
             return apply("exp2", apply("mul", x, Const(scale * _LOG2_E)))
         case Apply("exp", (Apply("mul", (Apply("sub") as x, scale)),)) if set(scale.free) < set(x.free):
             return apply("exp2", apply("mul", x, apply("mul", scale, Const(_LOG2_E))))
+    return node
+
+
+def with_scale_contracted(node: Expr, inexact: Collection[Expr]) -> Expr:
+    """x / c + bias = fma(x, 1 / c, bias), for an `x` that is `inexact` anyway, and a bias that is loaded."""
+    match node:
+        case Apply("add", (Apply("mul" | "div" as scaling, (x, Const(float(scale)))), Ref() as bias)):
+            if x in inexact and bias not in inexact and 2.0**-100 < abs(scale) < 2.0**100:
+                factor = Const(scale if scaling == "mul" else 1 / scale)
+                return Apply("fma", (x, factor, bias))
     return node
 
 

@@ -113,6 +113,7 @@ MOSAIC_OPERATIONS: Operations = {
     "floor": _floor,
     "where": _signed(OPERATIONS["where"]),
     "to_i32": _signed(OPERATIONS["to_i32"]),
+    "ordinal": _signed(OPERATIONS["ordinal"]),
     "pow": _signed(integer_power),
     "log": _log,
     "log2": _log2,
