@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from ...ir.graph import Definition, Nest
 from ...ir.program import Loop, Step
 from ...ir.types import Tensor
+from ...ir.walk import reads_in
 
 
 def live_steps(body: Iterable[Step], wanted: set[Tensor]) -> list[Step]:
@@ -28,7 +29,7 @@ def live_steps(body: Iterable[Step], wanted: set[Tensor]) -> list[Step]:
 def _live_definitions(nest: Nest, wanted: set[Tensor]) -> Nest:
     """A value that only its own nest reads need not be stored."""
     live: list[Definition] = []
-    read: set[Tensor] = set()
+    read = {each.tensor for each in reads_in(nest.expressions[len(nest.definitions) :])}  # by its scatter
     for definition in reversed(nest.definitions):
         if definition.tensor in wanted or definition.tensor in read:
             live.append(dataclasses.replace(definition, stored=definition.stored and definition.tensor in wanted))

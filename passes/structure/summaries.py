@@ -45,7 +45,10 @@ class Summary:
         exact = {each: self._extremes([each], each.free)[0] for each in _irregular(mask, swept, sides)}
         one = self._reduced(self._ends(mask, [swept], exact), sides)
         other = self._reduced(self._ends(mask, sides, exact), [swept]) if sides else one
-        return _Ends(one.low, one.high if one.high is other.high else apply("and", one.high, other.high))
+        if one.high is other.high:
+            return one
+        # It is stored, since a tile has no room for both sides beside the numbers of the tiles.
+        return _Ends(one.low, apply("and", one.high, self._keep([self.by_tile(other.high)])[0]))
 
     def _ends(self, mask: Expr, side: Sequence[Index], exact: Mapping[Expr, _Ends]) -> _Ends:
         """Over one side of the tile, for each position along the other."""
