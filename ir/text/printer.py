@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -54,8 +55,11 @@ def format_program(program: Program) -> str:
 def format_expr(expr: Expr, names: Mapping[Expr, str], longest: int = 60) -> str:
     """One line for a remark. Values that have names go by them, and what is too long is cut short."""
     texts = {node: (name, _ATOM) for node, name in names.items() if node is not expr}
-    for node in postorder([expr], skip=texts.__contains__):
-        text, precedence = (node.tensor.name, _ATOM) if isinstance(node, Read) else _node(node, texts, {})
+    nodes = list(postorder([expr], skip=texts.__contains__))
+    reads = collections.Counter(node.tensor for node in nodes if isinstance(node, Read))
+    for node in nodes:
+        is_clear = isinstance(node, Read) and reads[node.tensor] == 1  # without its positions
+        text, precedence = (node.tensor.name, _ATOM) if isinstance(node, Read) and is_clear else _node(node, texts, {})
         texts[node] = (text, precedence) if len(text) <= longest else (text[:longest] + "...", _ATOM)
     return texts[expr][0]
 

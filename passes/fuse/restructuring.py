@@ -27,6 +27,6 @@ def restructured(program: Program, target: Target, options: Options) -> Program:
         return steps
 
     changed = program.with_body(map_regions(program.body, program.outputs, region), decisions)
-    if len(outer.axes) == len(program.axes):
+    if changed.body == program.body:
         return program.with_body(program.body, () if program.is_gradient else decisions)
     return simplify(dataclasses.replace(changed, axes=tuple(outer.axes)), target, options)

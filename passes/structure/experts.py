@@ -26,7 +26,7 @@ from ..tape import Tape, moved
 from .formulas import ZERO, Factors, Patterns
 from .routing import Routing, most_blocks
 
-_SORTING_LAUNCHES = 9
+_SORTING_LAUNCHES = 9  # the patterns that `Routing` stores, with those that sort the rows and put them back
 
 
 def with_experts(steps: Sequence[Step], tape: Tape, target: Target, tiles: Mapping[str, int]) -> list[Decision]:
@@ -142,10 +142,8 @@ class _Experts:
             return None
         length, name = min(given[0], tokens) if given else min(lengths, key=seconds), home.tensor.name
         if not given and MODEL_ERROR * seconds(length) > tokens * loading:
-            choice, reason = (
-                f"the tokens of '{name}' are not sorted by their matrices",
-                "too few share each for that to gain",
-            )
+            choice = f"the tokens of '{name}' are not sorted by their matrices"
+            reason = f"sorted, it would take {times_as_long(seconds(length), tokens * loading)}"
             self.decisions.append(Decision(choice, reason, home.span, is_remark=False))
             return None
         reason = f"with a matrix for each token, it would take {times_as_long(tokens * loading, seconds(length))}"

@@ -8,6 +8,7 @@ and each says what its gates multiply up to between two positions, without divid
 from __future__ import annotations
 
 import abc
+import collections
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -78,7 +79,7 @@ class Quadratic(Recurrence):
 
     source: Index  # j
     table: Expr
-    powers: tuple[Apply, ...]  # each exponent is a sum of a term in t and one in j
+    powers: tuple[Apply, ...]  # each exponent is f[t] - f[j], plus a constant
 
     def decays(self, chunks: Chunks, keep: Keep) -> Decays:
         step, last = chunks.length, Const(chunks.size - 1)
@@ -89,18 +90,18 @@ class Quadratic(Recurrence):
         )
         here = here if chunks.size % step else chunks.position()
 
-        def between(later: Expr, earlier: Expr, less: Expr | None = None) -> Expr:
-            """exp(e[t, j]) = exp(e[t, m] - e[m, m]) * exp(e[m, j]), and the formula holds each of these itself."""
+        def between(later: Expr, earlier: Expr, with_constant: bool = False) -> Expr:
+            """exp(e[t, j]) = exp(e[t, m]) * exp(e[m, j] - e[m, m]). A strict mask may hide an exp(e[m, m]) of inf."""
 
             def factor(power: Apply) -> Expr:
-                ours, own = (
-                    moved(power.args[-1], [self.time, self.source], [each, earlier]) for each in (later, less or later)
+                ours, constant = (
+                    moved(power.args[-1], [self.time, self.source], [later, each]) for each in (earlier, later)
                 )
-                return apply(power.op, *power.args[:-1], apply("sub", ours, own) if less else ours)
+                return apply(power.op, *power.args[:-1], ours if with_constant else apply("sub", ours, constant))
 
             return apply_all("mul", list(map(factor, self.powers)) or [ONE])
 
-        return Decays(between(here, start, start), between(end, here), between(end, start, start))
+        return Decays(between(here, start, with_constant=True), between(end, here), between(end, start))
 
     def weights(self, chunks: Chunks, source: Index, keep: Keep) -> Expr:
         table = moved(self.table, [self.time, self.source], [chunks.position(), chunks.position(source)])
@@ -226,7 +227,7 @@ def _scanned(home: Definition, depth: tuple[Index, ...], term: Expr, patterns: P
     if query is ONE or key is ONE or not (own := set(free_in(value.values)) - {*key.free, *query.free, found.along}):
         return Refusal(f"what it adds to '{state.tensor.name}' is no outer product of a key and a value")
     if own <= set(gate.free):
-        return Refusal(f"its gate varies along '{min(own, key=str)}', as only its values should")
+        return Refusal(f"its gate varies along '{min(own, key=str)}', which is an axis of the values, not the keys")
     kinds = {each.tensor.dtype.widened for each in reads_in([query, key, *value.values]) if each.dtype.is_float}
     precision = DType.BF16 if kinds == {DType.BF16} else DType.F32
     return Scanned(found.along, found.is_backward, depth, precision, query, key, value.times(), scale, gate, state)
@@ -258,15 +259,22 @@ def _quadratic(
 
     term = patterns.written_out(term, is_inlined)
     table, value = _table_and_value(term, time)
-    factors = Factors.of(table, undivided=[source])
+    is_rounded = isinstance(home.body, Dot) and isinstance(table, Apply) and table.op == f"round_{home.body.precision}"
+    factors = Factors.of(table.args[0] if is_rounded else table, undivided=[source])  # the product rounds it anyway
     tables = factors.only(is_table)
     ways = {mask: way for mask in tables.masks if (way := _direction(mask, time, source))}
     products = [each for each in tables.values if isinstance(each, Dot)]
+    if products and tables.masks and not ways:
+        return Refusal(f"{format_expr(tables.masks[0], {})} is no causal mask")
     if len(set(ways.values())) != 1 or not any(isinstance(each, Dot) and is_table(each) for each in postorder([table])):
         return None
     powers = [each for each in tables.values if isinstance(each, Apply) and _is_decay(each, time, source)]
     for obstacle in (each for each in (*tables.masks, *tables.values) if each not in (*ways, *powers, *products[:1])):
         return Refusal(f"{format_expr(obstacle, {})} varies with both '{time}' and '{source}', and is no decay")
+    for exponent in (patterns.over_all(each.args[-1], ()) for each in powers):
+        if not _is_a_difference(exponent, time, source):
+            text = format_expr(exponent, {})
+            return Refusal(f"the exponent {text} is not f[{time}] - f[{source}]; write its other terms as factors")
     (product,) = products
     depth = unused_indices(product.over, taken=(*home.indices, *term.free))
     query, key = sorted(
@@ -314,6 +322,37 @@ def _direction(mask: Expr, time: Index, source: Index) -> int | None:
 def _is_decay(power: Apply, time: Index, source: Index) -> bool:
     is_power = power.op in ("exp", "exp2") or (power.op == "pow" and {time, source}.isdisjoint(power.args[0].free))
     return is_power and _is_a_sum(power.args[-1:], time, source)
+
+
+def _is_a_difference(exponent: Expr, time: Index, source: Index) -> bool:
+    """Whether its terms cancel where the two positions meet. One that is left, such as a bias of -1e9 for some keys,
+    would at the edge of a chunk take the digits of every weight that crosses it.
+    """
+    totals = collections.defaultdict[tuple[frozenset[Expr], Expr], float](float)
+    pending = [(exponent, 1.0, frozenset[Expr]())]
+
+    def is_fixed(node: Expr) -> bool:
+        return {time, source}.isdisjoint(node.free)
+
+    while pending:
+        node, weight, factors = pending.pop()
+        match node:
+            case _ if is_fixed(node):
+                pass
+            case Apply("add" | "sub" as op, (left, right)):
+                pending += (left, weight, factors), (right, weight if op == "add" else -weight, factors)
+            case Apply("neg" | "to_f32" as op, (x,)):
+                pending.append((x, -weight if op == "neg" else weight, factors))
+            case Apply("mul", (Const(number), x)) | Apply("mul", (x, Const(number))):
+                pending.append((x, weight * number, factors))
+            case Apply("mul", (one, other)) if (is_fixed(one) or is_fixed(other)) and factors.isdisjoint(node.args):
+                fixed, x = (one, other) if is_fixed(one) else (other, one)
+                pending.append((x, weight, factors | {fixed}))
+            case Apply("div", (x, divisor)) if is_fixed(divisor) and apply("div", ONE, divisor) not in factors:
+                pending.append((x, weight, factors | {apply("div", ONE, divisor)}))
+            case _:
+                totals[factors, moved(node, [source], [time])] += weight
+    return not any(totals.values())
 
 
 def _is_a_sum(roots: Iterable[Expr], time: Index, source: Index, is_plain: bool = False) -> bool:

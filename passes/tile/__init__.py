@@ -32,7 +32,7 @@ from ..tape import Tape
 from .estimates import Estimate, Tiled, cheapest_layout
 from .grid import with_ordered_grids
 from .inlining import Formulas
-from .masks.listing import SKIPPED_SHARE, Listing, aligned_tiles, data_masks
+from .masks.listing import SKIPPED_SHARE, Listing, aligned_tiles, data_masks, on_idle_masks
 from .packing import Packing, cheapest_packing
 from .scatters import counted_if_faster, in_any_order, tile_scatter
 from .sending import can_send, relay, sending
@@ -163,9 +163,10 @@ class _Tiling:
     def _listed(self, tiled: Tiled) -> Kernel:
         """With lists of its tiles, if they pay. The kernels that make those are added to the steps."""
         kernel, limits = self._finished(tiled), self._target.limits
-        if not (any(each.states for each in kernel.controllers) and data_masks(tiled)) or (
-            limits and not limits.gathers
-        ):
+        if not any(each.states for each in kernel.controllers):
+            return kernel
+        self.decisions += on_idle_masks(tiled)
+        if not data_masks(tiled) or (limits and not limits.gathers):
             return kernel
         tape, tiles = Tape(self._names, self.axes, axis_names=self._other_names), self._options.tile
         listing = Listing(tiled, tape, self._target, is_forced=any(each.name in tiles for each in tiled.choice.tiles))

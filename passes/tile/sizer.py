@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from ...ir.analysis.transfers import WARP
 from ...ir.decisions import Decision
-from ...ir.expr import Dot, Ref
+from ...ir.expr import Dot, Expr, Index, Ref
 from ...ir.options import Options
 from ...ir.schedule import Kernel
 from ...ir.target import Role, Target
@@ -24,7 +24,7 @@ from .carries import uncut_axes
 from .compensation import Lengths
 from .inlining import Formulas
 from .loops import LoopBuilder
-from .masks.skipping import ListFor, skip_tiles
+from .masks.skipping import ListFor, idle_masks, skip_tiles
 from .roles import Roles
 from .search import Allowed, Choice, candidates, descend
 from .search.refinement import refined
@@ -119,6 +119,10 @@ class Sizer:
     def with_lists(self, tiles: Tiles, list_for: ListFor) -> Kernel:
         loops = self._all_loops(tiles, Lengths.of(self.formulas, tiles))
         return skip_tiles(self._unskipped(loops).with_tiles(tiles), self._target, loops, list_for)
+
+    def idle_masks(self, tiles: Tiles) -> list[tuple[Index, Expr, str]]:
+        loops = self._all_loops(tiles, Lengths.of(self.formulas, tiles))
+        return idle_masks(self._unskipped(loops).with_tiles(tiles), self._target, loops)
 
     def staged(self, loops: LoopBuilder) -> Kernel:
         """The kernel for some loops, with tiles of 1."""

@@ -58,7 +58,7 @@ def f(x: f32[m]) -> f32[m]:
         x = x * gain
     return x
 """)
-    assert "'gain' goes off chip: it is made once, and a loop reads it" in text
+    assert "'gain' goes off chip: it is made once, and a loop or a branch reads it" in text
     assert "a loop carries it" in text
 
 

@@ -5,6 +5,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from headrace.backends.xla.targets import CPU
+from headrace.ir.options import Options
+from headrace.passes import run_passes
+from headrace.passes.simplify.dead_code import live_steps
 from support import assert_agrees, check, draw_inputs, graph
 
 BASE_BYTES = 4 * 64 * 8
@@ -116,3 +120,13 @@ def test_a_base_that_must_be_widened_has_a_remark(dtype, op, at, is_copied):
     lowered = hr.jit(loaded, "rdu", types={"a": dtype, "out0": dtype}, donate="a").lower()
     assert any(f"and its base is {dtype}" in remark for remark in lowered.remarks) == is_copied
     assert (lowered.dram_bytes >= BASE_BYTES) == is_copied
+
+
+def test_what_only_a_scatter_reads_is_not_dead():
+    text = """axis b = 7, c = 3
+def f(x: f32[b, c]) -> f32[b, c]:
+    return Scatter(replace, x, 1, mean(tanh(x), c), c)"""
+    fused = run_passes(graph(text), CPU, Options())["fuse"]
+    assert any(nest.scatter and nest.definitions[1:] for nest in fused.nests)
+    (nest,) = live_steps(fused.body, set(fused.outputs))
+    assert set(nest.reads) == set(fused.inputs)

@@ -6,7 +6,7 @@ import pytest
 from headrace.backends.xla.targets import HOPPER
 from headrace.ir.analysis.counts import program_cost
 from judge import judged
-from support import draw_inputs, graph, on_every_back_end, scheduled
+from support import check, draw_inputs, graph, on_every_back_end, scheduled
 
 STEP = "def step(p, q):\n    (a, b), (c, d) = p, q\n    return a * c, d + b * c\n"
 PARAMETERS = "q: {0}[h, t, d], k: {0}[h, t, d], v: {0}[h, t, e], x: f32[h, t, d]"
@@ -30,6 +30,9 @@ CHUNKED = [
     "return sum(where(back > 0, 0, s * exp(back / 4) * sum(x, d)) * vj, j)",
     "return MM(where((back >= 0) & (index(j) < 9), s, 0), vj, j)",
     "w = where(back >= 0, MM(exp(q), exp(kj), d), 0); return MM(w, vj, j) / sum(w, j)",
+    "return MM(where(back > 0, s * exp(-90 * (back - 1)), 0), vj, j)",
+    "return MM(where(back >= 0, s * exp(-0.1 * back) * exp(where(index(j) % 4 == 3, -1e9, 0)), 0), vj, j)",
+    "return MM(where(back >= 0, s * exp(index(j) * 0.5 - 0.5 * index(t)), 0), vj, j)",
     "return MM(q / 2, cumsum(k * v, t), d)",
     scanned("tanh(x)"),
     scanned("tanh(x)", ", reverse=True"),
@@ -40,6 +43,9 @@ CHUNKED = [
 REFUSED = {
     "return MM(where(back >= 0, sigmoid(s), 0), vj, j)": "varies with both 't' and 'j', and is no decay",
     "return MM(where((back >= 0) & (back < 4), s, 0), vj, j)": "varies with both 't' and 'j', and is no decay",
+    "return MM(where(back >= 0, s * exp(-0.1 * back + sum(kj, d)), 0), vj, j)": "is not f[t] - f[j]",
+    "return MM(where(back >= 0, s * exp(-0.1 * back - sum(q, d)), 0), vj, j)": "is not f[t] - f[j]",
+    "return MM(where(index(t) // 2 >= index(j) // 2, s, 0), vj, j)": "is no causal mask",
     scanned("tanh(x * v)"): "its gate varies along 'e'",
     "return sum(q * Scan(max, k * v, t), d)": "'max' is not of the form",
     "return sum(q * cumsum(tanh(k * v), t), d)": "no outer product",
@@ -60,6 +66,12 @@ def test_chunks_give_what_the_formula_does(body, length):
     meaning, *others = on_every_back_end(text, draw_inputs(graph(text)), tile={"t": length})
     for found in others:
         np.testing.assert_allclose(found, meaning, rtol=1e-5, atol=1e-5 * abs(meaning).max())
+
+
+def test_weights_may_be_cast_to_the_type_of_their_product():
+    text = program("return MM(cast(where(back >= 0, s, 0), bf16), vj, j)", dtype="bf16", result="bf16[h, t, e]")
+    assert "runs in chunks of 4" in decisions(text, tile={"t": 4})
+    check(text, tile={"t": 4})
 
 
 @pytest.mark.parametrize("body", REFUSED)

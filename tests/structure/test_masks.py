@@ -84,3 +84,20 @@ def test_the_longest_tiles_start_first_on_a_gpu():
 def test_generated_kernels_follow_a_list(mask):
     arrays = inputs(source := graph(text := program(MASKS[mask], "s = 200, d = 64", "bf16")))
     assert_agrees(run_generated(text, arrays, tile={"s": 64, "t": 64}), source, arrays)
+
+
+@pytest.mark.parametrize(
+    ("scores", "reason"),
+    [
+        ("where((index(t) - index(j)) % 8 == 0, s, -inf)", "the positions where it holds form no interval"),
+        ("where(s > 0, s, -inf)", "it depends on a value that the kernel computes"),
+        ("where(same, s, -1e9)", "not skipped by doc[t] == doc[j]: what it shuts out is not sure to add nothing"),
+        ("s + where(same, 0, -inf)", "what it shuts out is not sure to add nothing"),
+    ],
+)
+def test_it_says_why_a_mask_skips_no_tile(scores, reason):
+    text = f"""axis t = 32, j = t, d = 4
+def f(q: f32[t, d], k: f32[j, d], doc: i32[t]) -> f32[t, d]:
+    s, same = MM(q, k, d), doc == rename(doc, t, j)
+    return MM(softmax({scores}, j), k, j)"""
+    assert any(reason in each.text for each in scheduled(graph(text), tile={"t": 4, "j": 4}).decisions)

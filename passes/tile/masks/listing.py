@@ -34,6 +34,16 @@ def data_masks(tiled: Tiled) -> list[Expr]:
     return [each for each in parts if reads_in([each]) and is_listable(each)]
 
 
+def on_idle_masks(tiled: Tiled) -> Iterator[Decision]:
+    formulas = tiled.sizer.formulas
+    for index, mask, reason in tiled.sizer.idle_masks(tiled.choice.tiles) if conditions_in(formulas.nodes) else ():
+        yield _not_skipped(formulas.nest, index, mask, reason)
+
+
+def _not_skipped(nest: Nest, index: Index, mask: Expr, reason: str) -> Decision:
+    return on_order(nest.name, f"tiles of '{index}' are not skipped by {format_expr(mask, {})}", reason)
+
+
 def aligned_tiles(tiled: Tiled) -> dict[str, int]:
     """A tile that straddles the blocks of a mask would run if either did. These tiles do not."""
     found = {}
@@ -66,7 +76,7 @@ class Listing:
         share = f"{cost.seconds / ours:.0%} of the kernel's time"
         if not self._is_forced and (cost.falls_back or cost.seconds > SKIPPED_SHARE * ours):
             reason = f"listing them would take {share}" if not cost.falls_back else "listing them would fall back"
-            self.decisions.append(on_order(nest.name, f"tiles of '{cut.index}' are not skipped by {text}", reason))
+            self.decisions.append(_not_skipped(nest, cut.index, mask, reason))
             return None
         choice = f"kernel '{nest.name}' takes only the tiles of '{cut.index}' in which {text} may hold"
         self.decisions.append(Decision(choice, f"listing them takes {share}", nest.span, kernel=nest.name))

@@ -58,6 +58,12 @@ def skip_tiles(kernel: Kernel, target: Target, sweeps: Sweeps, list_for: ListFor
     return dataclasses.replace(kernel, top=_Skipper(kernel, target, sweeps, list_for).controller(kernel.top, (), {}))
 
 
+def idle_masks(kernel: Kernel, target: Target, sweeps: Sweeps) -> list[tuple[Index, Expr, str]]:
+    """Of each loop that neither bounds nor a list could shorten: its index, a mask, and what is in the way."""
+    (skipper := _Skipper(kernel, target, sweeps, None)).controller(kernel.top, (), {})
+    return skipper.idle
+
+
 class _Skipper:
     def __init__(self, kernel: Kernel, target: Target, sweeps: Sweeps, list_for: ListFor | None) -> None:
         taken = [ref.name for ref in kernel.buffers] + [stage.name for stage in kernel.stages]
@@ -65,6 +71,7 @@ class _Skipper:
         self._zeros: dict[Expr, Expr] = dict.fromkeys(sweeps.residues, Const(0.0))
         self._target, self._sweeps, self._list_for = target, sweeps, list_for
         self._assigned = kernel.assignments  # and the states of the sweeps that are over
+        self.idle: list[tuple[Index, Expr, str]] = []
 
     def controller(self, controller: Controller, outer: tuple[Range, ...], known: Mapping[Expr, Expr]) -> Controller:
         """`known` holds the formulas of the integer buffers that were filled further out."""
@@ -135,6 +142,7 @@ class _Skipper:
             guards = _zero_guards(stages, updates, cut.index)
             ends = at_run_time(apply("to_i32", apply_all("and", guards))) if guards else None
             if not ends:
+                self.idle += self._obstacles(cut.index, [mask for mask, _ in masks], [mask for mask, _ in changed])
                 return loop, ()
             stop = apply("where", apply("gt", ends[1], Const(0)), analysis.everywhere.stop, Const(0))
             loop = dataclasses.replace(loop, ranges=(dataclasses.replace(cut, visited=Interval(Const(0), stop)),))
@@ -148,6 +156,17 @@ class _Skipper:
         cut = dataclasses.replace(cut, visited=visited if skips else None, gap=gap, interior=interior)
         loop = _with_range(loop, cut, flat, certain.keys())
         return loop, _needed(limits, loop)
+
+    def _obstacles(self, index: Index, masks: list[Expr], conditions: list[Expr]) -> list[tuple[Index, Expr, str]]:
+        """The `masks` are those conditions that can leave the states as they are."""
+        formulas = list(map(self._written_out, masks or conditions))
+        listable = list(filter(is_listable, formulas))
+        if not masks:
+            reason = "what it shuts out is not sure to add nothing, as with a score of -1e9 or an added -inf"
+            return [(index, each, reason) for each in listable if len(each.free) > 1][:1]
+        if not listable:
+            return [(index, formulas[0], "it depends on a value that the kernel computes")]
+        return [] if reads_in(listable) else [(index, listable[0], "the positions where it holds form no interval")]
 
     def _listed(
         self, cut: Range, outer: Sequence[Range], extents: Mapping[_Condition, Extent], everywhere: Interval, least: int

@@ -17,17 +17,37 @@ PLASTICINE = hr.load_chip("plasticine")
 STRIPS = example("strip_matmul", ".hrir")
 
 
+RELATED_SIZES = {  # of the examples in which one size depends on another
+    "doc_ids": {"head": 2, "seq": 11, "dim": 7},
+    "forgetting": {"batch": 1, "head": 2, "seq": 11, "dim": 7},
+    "moe_gather": {"token": 11, "model": 7, "hidden": 6, "expert": 3},
+    "paged_decode": {"batch": 2, "head": 2, "group": 2, "dim": 7, "pool": 11, "slot": 3, "page": 4},
+    "top_k": {"rows": 3, "cols": 13, "k": 7},
+    "topk_sample": {"vocab": 13, "k": 7},
+}
+
+
 @pytest.mark.parametrize(
-    "options", [{"fuse": False}, {"pipeline": False}, {"buffers": 1}, {"buffers": 2}, {"buffers": 3}], ids=str
+    "options",
+    [
+        {"buffers": 2},
+        *(
+            pytest.param(each, marks=pytest.mark.thorough)
+            for each in ({"fuse": False}, {"pipeline": False}, {"buffers": 1}, {"buffers": 3})
+        ),
+    ],
+    ids=str,
 )
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_examples_give_the_meaning_in_the_same_cycles_every_time(name, options):
     axes = [axis.name for axis in graph(example(name)).axes if (name, axis.name) != ("conjugate_gradient", "col")]
-    sizes = dict(zip(axes[::-1], (13, 11, 7, 2, 2), strict=False))
+    sizes = RELATED_SIZES.get(name) or dict(zip(axes[::-1], (13, 11, 7, 2, 2), strict=False))
     program = graph(example(name), sizes=sizes)
     arrays = dict(zip((each.name for each in program.inputs), draw_inputs(program), strict=True))
     reports = [
-        hr.jit(hr.parse(example(name)), "rdu", tile=dict.fromkeys(axes, 5), **options).profile(inputs=arrays)
+        hr.jit(hr.parse(example(name)), "rdu", sizes=sizes, tile=dict.fromkeys(axes, 5), **options).profile(
+            inputs=arrays
+        )
         for _ in range(2 if options == {"buffers": 2} else 1)
     ]
     assert_agrees(reports[0].outputs, program, list(arrays.values()))

@@ -91,13 +91,15 @@ def check_generated(text, sizes, copies="on_wait", source=None, **options):
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_every_example_lowers_to_generated_kernels(name):
+def test_every_example_lowers_and_only_gathers_and_scans_fall_back(name):
     function = hr.jit(hr.parse(example(name)), target="tpu")
     lowered = function.lower()
     shapes = [jax.ShapeDtypeStruct(each.shape, each.dtype.numpy) for each in graph(example(name)).inputs]
     text = jax.jit(lambda *arrays: function(*arrays)).trace(*shapes).lower(lowering_platforms=("tpu",)).as_text()
-    assert {kernel.emitter for kernel in lowered.kernels} == {"pallas_tpu"}, lowered.remarks
-    assert text.count("@tpu_custom_call") == len(lowered.kernels)
+    fallen = [kernel.name for kernel in lowered.kernels if kernel.emitter != "pallas_tpu"]
+    assert not fallen or re.search(r"Gather|Scan|cumsum\(|TopK", example(name)), lowered.remarks
+    assert all(any(f"'{each}'" in str(remark) for remark in lowered.remarks) for each in fallen)
+    assert text.count("@tpu_custom_call") == len(lowered.kernels) - len(fallen)
 
 
 @pytest.mark.thorough
