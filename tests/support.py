@@ -5,6 +5,7 @@ from importlib import resources
 
 import headrace as hr
 import numpy as np
+import pytest
 from headrace import dsl
 from headrace.backends.reference.interpreter import interpret
 from headrace.backends.reference.meaning import evaluate, sample
@@ -21,6 +22,17 @@ _FOLDER = resources.files("headrace.examples")
 EXAMPLES = sorted(
     {path.name.removesuffix(".hr") for path in _FOLDER.iterdir() if path.name.endswith(".hr")} - {"llama"}
 )
+RELATED_SIZES = {  # of the examples in which one size depends on another
+    "doc_ids": {"head": 2, "seq": 11, "dim": 7},
+    "forgetting": {"batch": 1, "head": 2, "seq": 11, "dim": 7},
+    "moe_gather": {"token": 11, "model": 7, "hidden": 6, "expert": 3},
+    "paged_decode": {"batch": 2, "head": 2, "group": 2, "dim": 7, "pool": 11, "slot": 3, "page": 4},
+    "top_k": {"rows": 3, "cols": 13, "k": 7},
+    "topk_sample": {"vocab": 13, "k": 7},
+}
+# The same, where those that are slow to schedule are left to `make thorough`.
+_SLOW = ("gla_recurrent", "moe_gather", "paged_decode", "top_k", "topk_sample", "varlen_cu", "grouped_matmul")
+QUICK_FIRST = [pytest.param(name, marks=[pytest.mark.thorough] * (name in _SLOW)) for name in EXAMPLES]
 TINY_LLAMA = {"layer": 3, "model": 64, "hidden": 96, "vocab": 50, "head": 2, "group": 2, "dim": 16, "kv": 24}
 
 _TWO_OF_EACH = """axis s = 128, t = 200, d = 64

@@ -5,7 +5,7 @@ import re
 import headrace as hr
 import pytest
 from headrace.driver.cli import app
-from support import EXAMPLES, TINY_LLAMA
+from support import QUICK_FIRST, TINY_LLAMA
 from typer.testing import CliRunner
 
 AXES = "axis m = 64, n = 4096, k = 4096, step = 3\n"
@@ -26,8 +26,10 @@ def explain(program, **options):
     return " ".join(text.split())
 
 
-@pytest.mark.parametrize("name", [*EXAMPLES, "llama"])
-@pytest.mark.parametrize("options", [{}, {"backend": "rdu"}, {"target": "hopper"}], ids=str)
+@pytest.mark.parametrize("name", [*QUICK_FIRST, "llama"])
+@pytest.mark.parametrize(
+    "options", [{}, {"backend": "rdu"}, pytest.param({"target": "hopper"}, marks=pytest.mark.thorough)], ids=str
+)
 def test_every_example_has_a_reason_for_everything(name, options):
     if name == "llama" and options:
         options = {**options, "sizes": TINY_LLAMA}

@@ -8,7 +8,17 @@ import pytest
 from headrace.backends.xla.targets import HOPPER
 from headrace.ir.analysis.counts import program_cost
 from judge import judged
-from support import EXAMPLES, TINY_LLAMA, as_tuple, assert_agrees, draw_inputs, example, llama_inputs, scheduled
+from support import (
+    EXAMPLES,
+    RELATED_SIZES,
+    TINY_LLAMA,
+    as_tuple,
+    assert_agrees,
+    draw_inputs,
+    example,
+    llama_inputs,
+    scheduled,
+)
 
 everywhere = pytest.mark.parametrize("backend", ["numpy", "xla", "rdu"])
 inf = math.inf
@@ -103,7 +113,7 @@ def test_a_gradient_runs_like_any_program(body, options, backend):
 @pytest.mark.parametrize("name", [each for each in EXAMPLES if each not in ("conjugate_gradient", "pythagoras")])
 def test_an_example(name, backend):
     loaded = hr.load(name)
-    sizes = {each.name: min(each.size, 40) for each in loaded.elaborate().axes}
+    sizes = RELATED_SIZES.get(name) or {each.name: min(each.size, 40) for each in loaded.elaborate().axes}
     if backend == "numpy":
         assert judged(loaded, sizes=sizes)
     else:

@@ -128,5 +128,5 @@ def f(x: f32[b, c]) -> f32[b, c]:
     return Scatter(replace, x, 1, mean(tanh(x), c), c)"""
     fused = run_passes(graph(text), CPU, Options())["fuse"]
     assert any(nest.scatter and nest.definitions[1:] for nest in fused.nests)
-    (nest,) = live_steps(fused.body, set(fused.outputs))
+    nest, _ = live_steps(fused.body, set(fused.outputs))
     assert set(nest.reads) == set(fused.inputs)

@@ -191,7 +191,7 @@ def test_the_interpreter_checks_a_claimed_interior():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("hrir 1", "hrir 3", "not 3"),
+        ("hrir 1", "hrir 4", "not 4"),
         ("kv by 4", "kv by 0", "at least one position"),
         ("kv by 4", "kv 4", "expected 'by'"),
         ("kv by 4", "kw by 4", "unknown axis 'kw'"),

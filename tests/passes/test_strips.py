@@ -61,7 +61,8 @@ def test_training_takes_less_memory_than_the_logits(vocab):
     assert peak_bytes(forward) + peak_bytes(backward) < 0.7 * 2 * 8192 * vocab
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.thorough] * (n != "plain")) for n in LOSSES])
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", LOSSES)
 def test_and_so_they_do_with_their_products_apart(name, monkeypatch):
     monkeypatch.setattr(strip_mining, "MODEL_ERROR", 0)
     forward, backward, kept, whole = both_passes(LOSSES[name], NO_CACHE, **SIZES)

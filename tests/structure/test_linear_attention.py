@@ -56,7 +56,9 @@ def decisions(text, **options):
     return " ".join(each.text for each in scheduled(graph(text), **options).decisions)
 
 
-@pytest.mark.parametrize("body", CHUNKED)
+@pytest.mark.parametrize(
+    "body", [pytest.param(each, marks=[pytest.mark.thorough] * (number % 2)) for number, each in enumerate(CHUNKED)]
+)
 @pytest.mark.parametrize(
     "length", [4, pytest.param(1, marks=pytest.mark.thorough), pytest.param(2, marks=pytest.mark.thorough)]
 )

@@ -74,6 +74,7 @@ def test_eight_documents_take_under_a_quarter_of_the_cycles_of_one(order):
     assert eight < 0.25 * one
 
 
+@pytest.mark.thorough
 def test_the_longest_tiles_start_first_on_a_gpu():
     schedule = scheduled(hr.load("doc_ids").elaborate({"seq": 65536, "head": 2, "dim": 128}), HOPPER)
     assert schedule.kernels[-1].top.ranges[-1].listed

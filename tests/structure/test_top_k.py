@@ -49,7 +49,7 @@ def test_it_agrees_with_a_stable_sort(n, k):
 
 
 @pytest.mark.parametrize("method", ["the maxima of blocks", "merging sorted runs"])
-@pytest.mark.parametrize(("n", "k"), [(23, 2), (41, 5)])
+@pytest.mark.parametrize(("n", "k"), [(23, 2), pytest.param(41, 5, marks=pytest.mark.thorough)])
 def test_every_method_is_right_at_any_depth(monkeypatch, method, n, k):
     ways = top_k._Planner._ways
 

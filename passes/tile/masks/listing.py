@@ -7,11 +7,13 @@ than half of its kernel.
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 from ....ir.decisions import Decision, on_order, times_as_long
-from ....ir.expr import Expr, Index
+from ....ir.expr import Apply, Expr, Index, positions_in
 from ....ir.graph import Nest
+from ....ir.ops import COMPARISONS
 from ....ir.schedule import Control, Grid, Kernel, Range, TileList
 from ....ir.target import Target
 from ....ir.text.printer import format_expr
@@ -74,7 +76,7 @@ class Listing:
         nest, text, ours = self._nest, format_expr(mask, {}), self._tiled.estimate.seconds
         cost = self._on_trial(make)
         share = f"{cost.seconds / ours:.0%} of the kernel's time"
-        if not self._is_forced and (cost.falls_back or cost.seconds > SKIPPED_SHARE * ours):
+        if not (self._is_forced and _is_compact(mask)) and (cost.falls_back or cost.seconds > SKIPPED_SHARE * ours):
             reason = f"listing them would take {share}" if not cost.falls_back else "listing them would fall back"
             self.decisions.append(_not_skipped(nest, cut.index, mask, reason))
             return None
@@ -121,6 +123,13 @@ class Listing:
         trial = Tape(Names(taken), [*self._tiled.sizer.formulas.axes, *self._tape.axes])
         make(TileLister(trial, "trial", None))
         return sum((estimate(each, self._target) for each in _expanded(trial, self._target)), start=NOTHING)
+
+
+def _is_compact(mask: Expr) -> bool:
+    """Whether some data speaks for more pairs than it has elements, as ids do. Flags for each key or pair do not."""
+    tests = (each for each in postorder([mask]) if isinstance(each, Apply) and each.op in COMPARISONS)
+    sizes = ((positions_in(each.free), [math.prod(read.tensor.shape) for read in reads_in([each])]) for each in tests)
+    return any(elements and max(elements) < pairs for pairs, elements in sizes)
 
 
 def _expanded(tape: Tape, target: Target) -> Iterator[Nest]:

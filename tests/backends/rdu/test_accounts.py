@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from programs import programs
 from simulated import three_stages, timed, tree_of
-from support import EXAMPLES, TINY_LLAMA, example, headrace
+from support import QUICK_FIRST, TINY_LLAMA, example, headrace
 
 COUNT = int(os.environ.get("HEADRACE_ACCOUNTS", "16"))
 LARGE = {"batch": 4, "head": 16, "dim": 128}
@@ -47,7 +47,7 @@ def assert_adds_up(report):
     [{}, *(pytest.param({name: False}, marks=pytest.mark.thorough) for name in ("fuse", "pipeline", "loop_kernels"))],
     ids=str,
 )
-@pytest.mark.parametrize("name", [*EXAMPLES, "llama"])
+@pytest.mark.parametrize("name", [*QUICK_FIRST, "llama"])
 def test_the_books_of_an_example_balance(name, options, chip):
     assert_adds_up(timed(example(name), chip=chip, sizes=TINY_LLAMA if name == "llama" else None, **options))
 

@@ -11,20 +11,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from programs import programs
 from simulated import three_stages, timed, tree_of
-from support import EXAMPLES, assert_agrees, draw_inputs, example, graph
+from support import EXAMPLES, RELATED_SIZES, assert_agrees, draw_inputs, example, graph
 
 PLASTICINE = hr.load_chip("plasticine")
 STRIPS = example("strip_matmul", ".hrir")
-
-
-RELATED_SIZES = {  # of the examples in which one size depends on another
-    "doc_ids": {"head": 2, "seq": 11, "dim": 7},
-    "forgetting": {"batch": 1, "head": 2, "seq": 11, "dim": 7},
-    "moe_gather": {"token": 11, "model": 7, "hidden": 6, "expert": 3},
-    "paged_decode": {"batch": 2, "head": 2, "group": 2, "dim": 7, "pool": 11, "slot": 3, "page": 4},
-    "top_k": {"rows": 3, "cols": 13, "k": 7},
-    "topk_sample": {"vocab": 13, "k": 7},
-}
 
 
 @pytest.mark.parametrize(

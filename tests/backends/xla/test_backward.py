@@ -73,7 +73,7 @@ def test_and_so_it_does_for_every_variant(name, sizes, merging):
     assert_gives_the_gradients(variant(name, **sizes), interpreted)
 
 
-@pytest.mark.parametrize("name", ["causal", "grouped heads"])
+@pytest.mark.parametrize("name", ["causal", pytest.param("grouped heads", marks=pytest.mark.thorough)])
 def test_a_merged_kernel_can_fall_back(name, merging, monkeypatch):
     monkeypatch.setattr(emitters, "_generate_for_gpu", lambda *_: Refusal("this is a test"))
 

@@ -5,7 +5,7 @@ import sys
 
 import headrace as hr
 import pytest
-from support import EXAMPLES, headrace
+from support import QUICK_FIRST, headrace
 
 LARGE = {"batch": 4, "head": 16, "seq": 4096, "dim": 128}
 
@@ -33,7 +33,7 @@ def test_it_shows_warpgroups_shared_memory_and_barriers():
         assert line in plan
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize("name", QUICK_FIRST)
 def test_the_command_prints_it(name):
     assert headrace(f"show {name} --target hopper --plan").startswith("kernel ")
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from headrace.backends.xla.tpu.memory import Channel
 from jax.experimental.pallas import tpu as pltpu
-from support import EXAMPLES, assert_agrees, attention_over, draw_inputs, example, graph
+from support import QUICK_FIRST, assert_agrees, attention_over, draw_inputs, example, graph
 
 ATTENTION, MATMUL, SOFTMAX = example("attention"), example("matmul"), example("softmax")
 FULL = ATTENTION.partition("def causal")[0]
@@ -90,7 +90,7 @@ def check_generated(text, sizes, copies="on_wait", source=None, **options):
         assert_agrees(function(*arrays), program, arrays)
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize("name", QUICK_FIRST)
 def test_every_example_lowers_and_only_gathers_and_scans_fall_back(name):
     function = hr.jit(hr.parse(example(name)), target="tpu")
     lowered = function.lower()
