@@ -102,3 +102,10 @@ def f(q: f32[t, d], k: f32[j, d], doc: i32[t]) -> f32[t, d]:
     s, same = MM(q, k, d), doc == rename(doc, t, j)
     return MM(softmax({scores}, j), k, j)"""
     assert any(reason in each.text for each in scheduled(graph(text), tile={"t": 4, "j": 4}).decisions)
+
+
+def test_the_range_test_of_a_gather_gets_no_list():
+    text = """axis bag = 65536, item = 20, row = 1000000, dim = 128
+def f(table: f32[row, dim], ids: i32[bag, item]) -> f32[bag, dim]:
+    return sum(Gather(table, ids, row), item)"""
+    assert len(scheduled(graph(text), HOPPER).kernels) == 1

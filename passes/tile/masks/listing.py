@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from ....ir.decisions import Decision, on_order, times_as_long
-from ....ir.expr import Apply, Expr, Index, positions_in
+from ....ir.expr import Apply, Expr, Index, Read, is_in_range, positions_in
 from ....ir.graph import Nest
 from ....ir.ops import COMPARISONS
 from ....ir.schedule import Control, Grid, Kernel, Range, TileList
@@ -19,7 +19,7 @@ from ....ir.target import Target
 from ....ir.text.printer import format_expr
 from ....ir.types import DType, Names
 from ....ir.walk import postorder, reads_in
-from ...cost import predicted_seconds
+from ...cost import MODEL_ERROR, predicted_seconds
 from ...structure.summaries import block_length
 from ...structure.tile_lists import TileLister
 from ...structure.top_k import with_selection
@@ -31,9 +31,15 @@ SKIPPED_SHARE = 0.5
 
 
 def data_masks(tiled: Tiled) -> list[Expr]:
-    """The nest's conditions that a list might serve."""
-    parts = postorder(conditions_in(tiled.sizer.formulas.nodes), skip=lambda node: node.dtype is not DType.BOOL)
-    return [each for each in parts if reads_in([each]) and is_listable(each)]
+    """The nest's conditions that a list might serve. A gather's test of its range is expected to hold."""
+    nodes = tiled.sizer.formulas.nodes
+    gathered = (
+        pair for each in nodes if isinstance(each, Read) for pair in zip(each.args, each.tensor.shape, strict=True)
+    )
+    guards = {each for position, size in gathered if reads_in([position]) for each in is_in_range(position, size).args}
+    parts = postorder(conditions_in(nodes), skip=lambda node: node.dtype is not DType.BOOL)
+    tests = (each for each in parts if not (isinstance(each, Apply) and each.op in ("and", "or", "not")))
+    return [each for each in tests if each not in guards and reads_in([each]) and is_listable(each)]
 
 
 def on_idle_masks(tiled: Tiled) -> Iterator[Decision]:
@@ -76,7 +82,9 @@ class Listing:
         nest, text, ours = self._nest, format_expr(mask, {}), self._tiled.estimate.seconds
         cost = self._on_trial(make)
         share = f"{cost.seconds / ours:.0%} of the kernel's time"
-        if not (self._is_forced and _is_compact(mask)) and (cost.falls_back or cost.seconds > SKIPPED_SHARE * ours):
+        if not (self._is_forced and _is_compact(mask)) and (
+            cost.falls_back or MODEL_ERROR * cost.seconds > SKIPPED_SHARE * ours
+        ):
             reason = f"listing them would take {share}" if not cost.falls_back else "listing them would fall back"
             self.decisions.append(_not_skipped(nest, cut.index, mask, reason))
             return None
