@@ -21,7 +21,7 @@ from ...ir.options import Options
 from ...ir.program import Program, Step, is_plain_nest, map_regions
 from ...ir.target import Target
 from ...ir.types import Names, Tensor
-from ...ir.walk import Substitution, postorder, with_args
+from ...ir.walk import Substitution, postorder, scans_in, with_args
 from ..simplify.dead_code import live_steps
 from .merging import Merger
 from .pieces import Pieces
@@ -92,8 +92,12 @@ def _with_reductions_apart(nest: Nest, names: Names) -> Iterator[Nest]:
 
 
 def _together(steps: list[Step], names: Names) -> Iterator[Step]:
-    """What is left of each pattern between two collectives is one nest again."""
-    for name, group in itertools.groupby(steps, lambda step: step.name if is_plain_nest(step) else None):
+    """What is left of each pattern between two collectives is one nest again. A piece of a scan is taken after it."""
+
+    def pattern(step: Step) -> tuple[str | None, bool]:
+        return (step.name, bool(scans_in(step.expressions))) if is_plain_nest(step) else (None, False)
+
+    for (name, _), group in itertools.groupby(steps, pattern):
         run = list(group)
         if name is not None:
             run = [Nest(name, tuple(each for nest in run if isinstance(nest, Nest) for each in nest.definitions))]
