@@ -95,7 +95,8 @@ _STRUCTURED = [
     "rename(sum({x} * cumsum(cos({x}) * {other}, {t}), {d}), {d}_twin, {d})",
     "rename(sum({x} * second(Scan(step, (tanh({x}), {x} * {other}), {t}, (1.0, 0.0))), {d}), {d}_twin, {d})",
     "MM(masked_softmax(MM({x}, {then}, {d}), {ids} == rename({ids}, {t}, {t}_twin), {t}_twin), {then}, {t}_twin)",
-    "MM(softmax(where((index({t}_twin) >= min({ids}, index({t}))) & ({back} >= 0), {then}, -inf), {t}_twin), {then}, {t}_twin)",
+    "MM(softmax(where((index({t}_twin) >= min({ids}, index({t}))) & ({back} >= 0), {then}, -inf), {t}_twin), "
+    "{then}, {t}_twin)",
     "rename(MM({x}, Gather(sin(index({t}_top) + mean({x} * {other}, {rest})), {ids}, {t}_top), {d}), {d}_twin, {d})",
 ]
 _HELPERS = """def step(p, q):

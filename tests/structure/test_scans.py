@@ -132,7 +132,10 @@ def test_two_lambdas_are_two_combiners_in_the_text():
 
 
 def test_a_scan_along_a_sharded_axis_may_be_a_result_and_be_read_again():
-    text = "axis c = 7\ndef f(x: f32[c]) -> (f32[c], f32):\n    y = cumsum(x, c, reverse=True)\n    return y, sum(y * y, c)"
+    text = """axis c = 7
+def f(x: f32[c]) -> (f32[c], f32):
+    y = cumsum(x, c, reverse=True)
+    return y, sum(y * y, c)"""
     x = np.arange(7, dtype=np.float32)
     expected = np.cumsum(x[::-1])[::-1]
     y, total = hr.jit(hr.parse(text), "rdu", shard={"c": 2})(x)
