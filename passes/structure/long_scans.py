@@ -25,6 +25,8 @@ from .chunks import Chunks
 
 _KERNELS = 3
 
+_LENGTHS = (32, 128, 512, 2048)  # that are tried: from a warp's width up to what a block holds in one tile
+
 
 def with_parallel_scans(steps: Sequence[Step], tape: Tape, target: Target, tiles: Mapping[str, int]) -> list[Decision]:
     """Adds the steps to the tape. A scan along an axis that has a tile keeps to that."""
@@ -62,7 +64,7 @@ def _best_length(nest: Nest, scan: Scan, target: Target) -> tuple[int, str] | No
         _in_chunks(nest, scan, length, tape)
         return sum((estimate(each, target) for each in tape.steps if isinstance(each, Nest)), start=NOTHING)
 
-    lengths = (1 << power for power in range(5, 13, 2) if 1 << power < scan.along.axis.size)
+    lengths = (each for each in _LENGTHS if each < scan.along.axis.size)
     best, length = min(((cost(each), each) for each in lengths), default=(whole, 0))
     return (length, times_as_long(whole.seconds, best.seconds)) if best.beats(whole, MODEL_ERROR) else None
 
