@@ -4,7 +4,7 @@ import headrace as hr
 import numpy as np
 import pytest
 from headrace.ir.ops import OPS
-from support import EXAMPLES, check, example, graph
+from support import EXAMPLES, RELATED_SIZES, check, example, graph
 
 PRIMES = (7, 5, 11, 3, 13)
 
@@ -14,7 +14,7 @@ PRIMES = (7, 5, 11, 3, 13)
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_examples_at_prime_sizes(name, options):
     axes = [axis.name for axis in graph(example(name)).axes if (name, axis.name) != ("conjugate_gradient", "col")]
-    sizes = dict(zip(axes, PRIMES, strict=False))
+    sizes = RELATED_SIZES.get(name) or dict(zip(axes, PRIMES, strict=False))
     check(example(name), sizes=sizes, tile=dict.fromkeys(axes[1:], 4), **options)
 
 

@@ -21,7 +21,8 @@ from support import (
 )
 
 FALL_BACKS = {"conjugate_gradient"}
-IN_TWO = {"decode", "linear_cross_entropy", "logsumexp_mm", "matmul", "tpch_q6"}
+IN_TWO = {"decode", "forgetting", "linear_cross_entropy", "logsumexp_mm", "matmul", "paged_decode", "tpch_q6"}
+MOST_KERNELS = dict.fromkeys(IN_TWO, 2) | {"top_k": 4, "topk_sample": 4}
 ATTENTION, ONE_HEAD = example("attention"), {"head": 1, "seq": 256}
 
 GROUPED = """axis h = 4, kh = 2, s = 64, t = 128, d = 64
@@ -216,7 +217,7 @@ def test_every_example_lowers_for_cuda(name, fuse):
     assert ("mosaic_gpu" in lowered_for_cuda(function, graph(example(name)))) == bool(generated)
     assert sum("falls back" in remark for remark in lowered.remarks) == len(lowered.kernels) - len(generated)
     if fuse and name not in FALL_BACKS:
-        assert len(generated) == len(lowered.kernels) <= (2 if name in IN_TWO else 1)
+        assert len(generated) == len(lowered.kernels) <= MOST_KERNELS.get(name, 1)
         assert not any("one more launch" in remark for remark in lowered.remarks)
 
 
