@@ -85,7 +85,8 @@ def test_every_pass_keeps_the_meaning_and_prints_what_parses_back(generated):
     cost = program_cost(after, counts.while_trips)
     event(f"needs a repaired fold: {needs_repair(after)}")
     assert counts.kernel_calls == cost.kernel_calls
-    if after.axes == program.axes:  # or else some pattern has become several
+    is_restructured = any("runs in chunks" in each.choice or "are sorted" in each.choice for each in after.decisions)
+    if not (is_restructured or any(kernel.lists for kernel in after.kernels)):  # those take kernels of their own
         assert cost.kernel_calls <= program_cost(scheduled(program, fuse=False), counts.while_trips).kernel_calls
     if any(kernel.skips_by_data or refs_in(kernel.bounds) for kernel in after.kernels):
         assert counts.dram_bytes <= cost.dram_bytes and counts.flops <= cost.flops

@@ -90,6 +90,10 @@ def check_generated(text, sizes, copies="on_wait", source=None, **options):
         assert_agrees(function(*arrays), program, arrays)
 
 
+GATHERS = {"block_mask", "moe_gather", "paged_decode", "top_k", "topk_sample"}
+SCANS = {"cumsum", "forgetting", "gla_recurrent"}
+
+
 @pytest.mark.parametrize("name", QUICK_FIRST)
 def test_every_example_lowers_and_only_gathers_and_scans_fall_back(name):
     function = hr.jit(hr.parse(example(name)), target="tpu")
@@ -97,7 +101,7 @@ def test_every_example_lowers_and_only_gathers_and_scans_fall_back(name):
     shapes = [jax.ShapeDtypeStruct(each.shape, each.dtype.numpy) for each in graph(example(name)).inputs]
     text = jax.jit(lambda *arrays: function(*arrays)).trace(*shapes).lower(lowering_platforms=("tpu",)).as_text()
     fallen = [kernel.name for kernel in lowered.kernels if kernel.emitter != "pallas_tpu"]
-    assert not fallen or re.search(r"Gather|Scan|cumsum\(|TopK", example(name)), lowered.remarks
+    assert bool(fallen) == (name in GATHERS | SCANS), lowered.remarks
     assert all(any(f"'{each}'" in str(remark) for remark in lowered.remarks) for each in fallen)
     assert text.count("@tpu_custom_call") == len(lowered.kernels) - len(fallen)
 
