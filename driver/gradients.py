@@ -82,7 +82,7 @@ def _places(program: Loaded, wrt: object) -> tuple[int, ...]:
         own = (
             each for each in parameters if not (isinstance(program, SavedProgram) and each.name in program.constants)
         )
-        wrt = [each.name for each in own if each.dtype.is_float and not each.dtype.is_eight_bit]
+        wrt = [each.name for each in own if each.dtype.is_float and not each.dtype.is_quantised]
         if not wrt:
             raise Error(f"'{program.name}' has no parameter of f32, bf16 or f16 to differentiate for", program.span)
     given = [wrt] if isinstance(wrt, str) else list(wrt) if isinstance(wrt, Iterable) else []

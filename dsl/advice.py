@@ -72,7 +72,7 @@ RECIPES = table(
     ("absolute fabs", Recipe("abs(x)")),
     ("sign", Recipe("(x > 0) - (x < 0)")),
     ("ceil", Recipe("-floor(-x)")),
-    ("round rint", Recipe("floor(x + 0.5)", "which rounds a half upwards")),
+    ("rint", Recipe("round(x)")),
     ("tan", Recipe("sin(x) / cos(x)")),
     ("log10", Recipe("log(x) / log(10)")),
     ("e", Recipe("exp(1)", "if you mean Euler's number")),
@@ -124,6 +124,12 @@ TYPES = table(
     ("bool bool_", DType.BOOL),
     ("float8_e4m3fn f8e4m3fn e4m3", DType.F8E4M3),
     ("float8_e5m2 e5m2", DType.F8E5M2),
+    ("float8_e8m0fnu e8m0", DType.F8E8M0),
+    ("float4_e2m1fn e2m1 fp4", DType.F4E2M1),
+    ("int8", DType.I8),
+    ("uint8", DType.U8),
+    ("int4", DType.I4),
+    ("uint4", DType.U4),
 )
 
 _MODULES = "numpy jax torch math scipy typing __future__"

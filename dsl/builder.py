@@ -51,7 +51,7 @@ class GraphBuilder:
     def pattern(self, name: str, result: Operand, span: Span) -> Number:
         """Makes `result` a pattern of its own, unless it is a constant or a step of a scalar function."""
         if isinstance(result.element, Const) and not result.axes:
-            return result if result.dtype.is_float else result.element.value
+            return result.element.value if result.dtype in (DType.I32, DType.BOOL) else result
         return result if self.in_scalar_function else self.nest([(name, result)], span)[0]
 
     def nest(self, results: Sequence[tuple[str, Operand]], span: Span) -> list[Operand]:

@@ -19,11 +19,17 @@ def _power(base: int, exponent: int) -> int:
     return int(base ** (exponent if abs(base) < 2 else min(exponent, MAX_CONSTANT_BITS + 1)))
 
 
+def _shifted_left(value: int, count: int) -> int:
+    return value << min(count, MAX_CONSTANT_BITS + 1) if count >= 0 else 0
+
+
 _ON_INTEGERS: dict[str, Callable[..., int]] = {
     **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "xor", "lt", "le", "gt", "ge", "eq", "ne")},
     "floordiv": lambda a, b: a // b if b else 0,
     "mod": lambda a, b: a % b if b else 0,
     "pow": _power,
+    "shl": _shifted_left,
+    "shr": lambda a, b: a >> (b if b >= 0 else MAX_CONSTANT_BITS),
     "abs": abs,
     "max": max,
     "min": min,

@@ -97,9 +97,9 @@ def _as_over(axes: Sequence[Axis]) -> str:
 
 
 def _refuse_float_for_integer(value: Number, tensor: Tensor, role: str, span: Span) -> None:
-    if tensor.dtype is DType.I32 and dtype_of(value).is_float:
-        message = f"the {role} is declared i32, but this is a float: {describe(value)}"
-        raise Error(message, span, "truncate it with cast(..., i32), or declare a float")
+    if tensor.dtype.computed is DType.I32 and dtype_of(value).is_float:
+        message = f"the {role} is declared {tensor.dtype}, but this is a float: {describe(value)}"
+        raise Error(message, span, f"truncate it with cast(..., {tensor.dtype}), or declare a float")
 
 
 def _sample(evaluator: Evaluator, tensor: Tensor, node: syntax.Expression, scope: Scope) -> Definition:

@@ -222,7 +222,10 @@ class _LoopBuilder:
         missing, extra = set(tensor.axes) - set(axes_of(result)), set(axes_of(result)) - set(tensor.axes)
         if extra or (missing and not broadcasts):
             repair = "a carried value keeps its axes; full(value, over=axes) adds some"
-        elif not tensor.dtype.is_float and join([tensor.dtype, dtype_of(result)]) is not tensor.dtype:
+        elif not tensor.dtype.is_float and tensor.dtype not in (
+            dtype_of(result),
+            join([tensor.dtype, dtype_of(result)]),
+        ):
             repair = "a carried value keeps its type; cast it here, or before the loop"
         else:
             return conformed(result, tensor, name.span)
@@ -254,11 +257,11 @@ def _holds(dtype: DType, start: Number) -> bool:
     """Whether a starting constant keeps its value in this type: 0.0 may become an i32, but not 0.5 or -inf."""
     value = constant_in(start)
     assert value is not None
-    if dtype.is_eight_bit:
-        return apply(f"round_{dtype}", Const(float(value))) is Const(float(value))
-    return (
-        dtype.is_float or value in (0, 1) or (dtype is DType.I32 and float(value).is_integer() and abs(value) < 2**31)
-    )
+    if dtype.is_float:
+        return not dtype.is_quantised or apply(f"round_{dtype}", Const(float(value))) is Const(float(value))
+    if dtype is DType.BOOL:
+        return value in (0, 1)
+    return float(value).is_integer() and bool(dtype.limits.min <= value <= dtype.limits.max)
 
 
 def conformed(value: Number, tensor: Tensor, span: Span) -> Operand:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from ..ir.errors import Error, Span
-from ..ir.expr import Expr, apply, constant
+from ..ir.expr import Const, Expr, apply, constant
 from ..ir.types import DType
 from .values import Number, Operand, dtype_of
 
@@ -27,7 +27,7 @@ def promote(numbers: Sequence[Number]) -> DType:
 
 
 def arithmetic_type(dtype: DType) -> DType:
-    return DType.I32 if dtype is DType.BOOL else dtype
+    return dtype if dtype.is_float else DType.I32
 
 
 def float_type(dtype: DType) -> DType:
@@ -51,10 +51,13 @@ def convert(element: Expr, dtype: DType) -> Expr:
 def element_as(number: Number, dtype: DType, span: Span) -> Expr:
     """One element of a tensor, or a constant, converted to `dtype`.
 
-    A conversion to 8 bits is a cast. That rounding is too coarse to leave to whether the value happens to be stored.
+    A conversion to a quantised type is a cast: it is too coarse to leave to whether the value happens to be stored.
     """
-    if dtype.is_eight_bit and dtype_of(number) is not dtype:
-        return apply(f"round_{dtype}", element_as(number, DType.F32, span))
+    if dtype.is_quantised and dtype_of(number) is not dtype:
+        if dtype.is_float:
+            return apply(f"round_{dtype}", element_as(number, DType.F32, span))
+        whole = convert(number.element if isinstance(number, Operand) else Const(float(number)), dtype)
+        return apply("min", apply("max", whole, Const(int(dtype.limits.min))), Const(int(dtype.limits.max)))
     if isinstance(number, Operand):
         return convert(number.element, dtype)
     if dtype is DType.I32 and int(number) not in I32_RANGE:

@@ -273,7 +273,7 @@ def indices_of(axes: Iterable[Axis]) -> tuple[Index, ...]:
 
 def constant(value: bool | int | float, dtype: DType) -> Const:
     """`value` in the type that `dtype` is computed in."""
-    return Const(float(value) if dtype.is_float else int(value) if dtype is DType.I32 else bool(value))
+    return Const(float(value) if dtype.is_float else bool(value) if dtype is DType.BOOL else int(value))
 
 
 def apply(op: str, *args: Expr) -> Expr:

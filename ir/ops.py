@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from .types import DType
+from .types import NARROW_FLOATS, DType
 
 LARGEST_FLOAT = float(np.finfo(np.float32).max)
 SMALLEST_NORMAL = float(np.finfo(np.float32).smallest_normal)
@@ -77,6 +77,10 @@ def _round_to(dtype: DType) -> Callable[[Any], Any]:
     return lambda x: x.astype(dtype.numpy).astype(x.dtype)
 
 
+def _from_bits(dtype: DType) -> Callable[[Any], Any]:
+    return lambda x: (x & (2**dtype.bits - 1)).astype(f"u{dtype.bytes_for(1)}").view(dtype.numpy).astype(np.float64)
+
+
 def _mix(x: Any) -> Any:
     """MurmurHash3's 32-bit finaliser."""
     bits = x.astype(np.uint32)
@@ -111,6 +115,8 @@ OPS: dict[str, Op] = {
     "and": Op(2, _BITS, np.bitwise_and, symbol="&"),
     "or": Op(2, _BITS, np.bitwise_or, symbol="|"),
     "xor": Op(2, _BITS, np.bitwise_xor, symbol="^"),
+    "shl": Op(2, _INTEGER, np.left_shift, symbol="<<"),  # a count outside 0 to 31 shifts every bit out
+    "shr": Op(2, _INTEGER, np.right_shift, symbol=">>"),  # it keeps the sign
     "not": Op(1, _BITS, np.invert),
     "where": Op(3, _ANY, np.where),  # the first operand is always a bool
     "exp": _function(np.exp),
@@ -126,13 +132,11 @@ OPS: dict[str, Op] = {
     "sin": _function(np.sin),
     "cos": _function(np.cos),
     "floor": _function(np.floor),
+    "round": _function(np.rint),
     "to_f32": Op(1, _BITS, lambda x: x.astype(np.float64), DType.F32),
     "to_i32": Op(1, (DType.F32, DType.BOOL), _to_i32, DType.I32),
-    "round_f32": Op(1, _FLOAT, _round_to(DType.F32)),
-    "round_bf16": Op(1, _FLOAT, _round_to(DType.BF16)),
-    "round_f16": Op(1, _FLOAT, _round_to(DType.F16)),
-    "round_f8e4m3": Op(1, _FLOAT, _round_to(DType.F8E4M3)),  # it has no infinity, and overflows to NaN
-    "round_f8e5m2": Op(1, _FLOAT, _round_to(DType.F8E5M2)),
+    **{f"round_{dtype}": Op(1, _FLOAT, _round_to(dtype)) for dtype in (DType.F32, *NARROW_FLOATS)},
+    **{f"as_{dtype}": Op(1, _INTEGER, _from_bits(dtype), DType.F32) for dtype in NARROW_FLOATS},  # of the lowest bits
     "finite": Op(1, _FLOAT, lambda x: np.clip(x, -LARGEST_FLOAT, LARGEST_FLOAT), flops=2),  # NaN stays NaN
     "binade": Op(1, _FLOAT, _binade, flops=2),
     "strict": Op(1, _FLOAT, lambda x: x),  # its operand's operation is done so that every kernel gets the same bits
@@ -146,7 +150,10 @@ OPS: dict[str, Op] = {
 }
 
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
-STEP_FUNCTIONS = (*COMPARISONS, "floor", "to_i32", "floordiv", "mod", "ordinal")  # a last bit can change them wholly
+ROUNDINGS = tuple(op for op in OPS if op.startswith("round_"))
+DECODINGS = tuple(op for op in OPS if op.startswith("as_"))
+# A last bit can change these wholly.
+STEP_FUNCTIONS = (*COMPARISONS, "floor", "round", "to_i32", "floordiv", "mod", "ordinal")
 
 
 def result_type(op: str, operands: tuple[DType, ...]) -> DType:

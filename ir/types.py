@@ -21,7 +21,13 @@ class DType(enum.Enum):
     F16 = "f16"
     F8E4M3 = "f8e4m3"
     F8E5M2 = "f8e5m2"
+    F8E8M0 = "f8e8m0"
+    F4E2M1 = "f4e2m1"
     I32 = "i32"
+    I8 = "i8"
+    U8 = "u8"
+    I4 = "i4"
+    U4 = "u4"
     BOOL = "bool"
 
     def __str__(self) -> str:
@@ -29,60 +35,82 @@ class DType(enum.Enum):
 
     @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
-        if self in (DType.BF16, DType.F8E4M3, DType.F8E5M2):
-            import ml_dtypes  # it takes as long to import as all the rest, and counting cycles has no need of it
+        if hasattr(np, name := _FORMATS[self][0]):
+            return np.dtype(name)
+        import ml_dtypes  # it takes as long to import as all the rest, and counting cycles has no need of it
 
-            kind: type[np.generic] = getattr(ml_dtypes, _FORMATS[self][0])
-            return np.dtype(kind)
-        return np.dtype(_FORMATS[self][0])
+        kind: type[np.generic] = getattr(ml_dtypes, name)
+        return np.dtype(kind)
 
     @functools.cached_property
-    def size_bytes(self) -> int:
+    def bits(self) -> int:
         return _FORMATS[self][1]
+
+    @functools.cached_property
+    def size_bytes(self) -> float:
+        return self.bits // 8 or self.bits / 8
+
+    def bytes_for(self, elements: int) -> int:
+        """Two of 4 bits share a byte."""
+        return -(-elements * self.bits // 8)
+
+    def elements_in(self, size_bytes: int) -> int:
+        return size_bytes * 8 // self.bits
 
     @property
     def limits(self) -> Any:
-        """NumPy's `finfo` or `iinfo`."""
-        if not self.is_narrow:
-            return np.finfo(self.numpy) if self.is_float else np.iinfo(self.numpy)
+        """As NumPy's `finfo` or `iinfo`."""
         import ml_dtypes
 
-        describe: Any = ml_dtypes.finfo
+        describe: Any = ml_dtypes.finfo if self.is_float else ml_dtypes.iinfo
         return describe(self.numpy)
 
-    @property
+    @functools.cached_property
     def is_float(self) -> bool:
-        return self not in (DType.I32, DType.BOOL)
+        return "float" in _FORMATS[self][0]
 
     @property
     def is_narrow(self) -> bool:
-        """Whether it is a float of 16 bits or of 8."""
+        """Whether it is a float of fewer than 32 bits."""
         return self.is_float and self is not DType.F32
 
     @property
-    def is_eight_bit(self) -> bool:
+    def is_quantised(self) -> bool:
+        """Whether it is a number of 8 bits or fewer. Only a cast makes one, and arithmetic gives a wider type."""
+        return self.bits <= 8 and self is not DType.BOOL
+
+    @property
+    def is_fp8(self) -> bool:
+        """`F8E8M0` is not: it has no sign or fraction, and serves only as a scale."""
         return self in (DType.F8E4M3, DType.F8E5M2)
 
     @property
     def widened(self) -> DType:
-        """The type that it counts as in promotion. Every 8-bit float is exactly a bf16."""
-        return DType.BF16 if self.is_eight_bit else self
+        """The type that it counts as in promotion. Every quantised float is exactly a bf16."""
+        return self if not self.is_quantised else DType.BF16 if self.is_float else DType.I32
 
-    @property
+    @functools.cached_property
     def computed(self) -> DType:
         """The type that a value of this format has once it is read."""
-        return DType.F32 if self.is_float else self
+        return DType.F32 if self.is_float else self.widened
 
 
-_FORMATS = {  # NumPy's name, and the bytes
-    DType.F32: ("float32", 4),
-    DType.BF16: ("bfloat16", 2),
-    DType.F16: ("float16", 2),
-    DType.F8E4M3: ("float8_e4m3fn", 1),
-    DType.F8E5M2: ("float8_e5m2", 1),
-    DType.I32: ("int32", 4),
-    DType.BOOL: ("bool", 1),
+_FORMATS = {  # NumPy's name, and the bits that one takes in memory
+    DType.F32: ("float32", 32),
+    DType.BF16: ("bfloat16", 16),
+    DType.F16: ("float16", 16),
+    DType.F8E4M3: ("float8_e4m3fn", 8),
+    DType.F8E5M2: ("float8_e5m2", 8),
+    DType.F8E8M0: ("float8_e8m0fnu", 8),
+    DType.F4E2M1: ("float4_e2m1fn", 4),
+    DType.I32: ("int32", 32),
+    DType.I8: ("int8", 8),
+    DType.U8: ("uint8", 8),
+    DType.I4: ("int4", 4),
+    DType.U4: ("uint4", 4),
+    DType.BOOL: ("bool", 8),
 }
+NARROW_FLOATS = tuple(dtype for dtype in DType if dtype.is_narrow)
 
 
 @dataclass(frozen=True)
@@ -114,7 +142,7 @@ class Tensor:
 
     @property
     def size_bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.size_bytes
+        return self.dtype.bytes_for(math.prod(self.shape))
 
 
 class Names:

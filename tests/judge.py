@@ -21,7 +21,7 @@ def judged(loaded, arrays=None, wrt=None, **options):
     forward, backward = (each.elaborate(**options) for each in (loaded, hr.grad(loaded, wrt)))
     arrays = [np.float64(each) if each.dtype.kind not in "ib" else each for each in arrays or draw_inputs(backward)]
     inputs, cotangents = arrays[: len(forward.inputs)], arrays[len(forward.inputs) :]
-    names = wrt or [each.name for each in forward.inputs if each.dtype.is_float and not each.dtype.is_eight_bit]
+    names = wrt or [each.name for each in forward.inputs if each.dtype.is_float and not each.dtype.is_quantised]
     places = [[each.name for each in forward.inputs].index(name) for name in names]
 
     def loss(place, change):

@@ -112,7 +112,8 @@ class NumpyEvaluator(Evaluator):
 
     def _computed(self, array: Array) -> Array:
         array = np.asarray(array)
-        return array if array.dtype.kind in "ib" else array.astype(self._float, copy=False)
+        is_integer = np.can_cast(array.dtype, np.int64)  # those of 4 bits have no kind
+        return array if array.dtype == bool else array.astype(np.int32 if is_integer else self._float, copy=False)
 
 
 def _summed_in(array: Array) -> Any:

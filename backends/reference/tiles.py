@@ -19,12 +19,13 @@ from ..memory import UNCHECKED_BYTES, require_memory
 from .arrays import NumpyEvaluator
 from .scatter import scatter_into
 
-_POISON = {DType.I32: -(2**31), DType.BOOL: True}  # for the types that have no NaN
-
 
 def poisoned(shape: tuple[int, ...], dtype: DType) -> Array:
     """Memory that nothing has written, filled so that reading it shows."""
-    return np.full(shape, _POISON.get(dtype, np.nan), dtype.numpy)
+    has_nan = dtype.is_float and dtype is not DType.F4E2M1
+    return np.full(
+        shape, np.nan if has_nan else dtype is DType.BOOL or dtype.limits.min or dtype.limits.max, dtype.numpy
+    )
 
 
 def fresh_arrays(kernel: Kernel, tensors: Mapping[Tensor, Array], wanted: Iterable[Tensor]) -> dict[Tensor, Array]:
@@ -76,11 +77,11 @@ class Point(NumpyEvaluator):
     def inside(self, indices: Sequence[Index]) -> tuple[slice, ...]:
         return tuple(slice(0, self.count(index)) for index in indices)
 
-    def effort(self, work: Mapping[Work, int]) -> Counter[Engine]:
+    def effort(self, work: Mapping[Work, float]) -> Counter[Engine]:
         """A stage's bytes and FLOPs here."""
         totals: Counter[Engine] = Counter()
         for each, amount in work.items():
-            totals[each.engine] += amount * math.prod(map(self.count, each.indices))
+            totals[each.engine] += math.ceil(amount * math.prod(map(self.count, each.indices)))
         return totals
 
     def tile_numbers(self, each: Range) -> tuple[Sequence[int], Container[int]]:

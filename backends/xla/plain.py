@@ -34,7 +34,7 @@ def whole_value(definition: Definition, tensors: Mapping[Tensor, Array]) -> Arra
         definition.tensor,
     )
     value = arrays.spread(arrays.evaluate([definition.body])[0], arrays.dims(definition.indices))
-    return value.reshape(tensor.shape).astype(tensor.dtype.numpy)
+    return arrays.narrowed(value.reshape(tensor.shape), tensor.dtype)
 
 
 class _Arrays(JaxEvaluator):

@@ -16,11 +16,12 @@ from ..promotion import I32_RANGE, arithmetic_type, convert, element_as, float_t
 from ..values import Builtin, Number, Operand, any_from_inputs, axes_of, describe, dtype_of
 
 _FLOAT_FUNCTIONS = ("exp", "exp2", "log", "log2", "log1p", "sqrt", "rsqrt", "tanh", "erf", "sin", "cos", "floor")
-_FUNCTIONS = ("add", "mul", "max", "min", "abs", *_FLOAT_FUNCTIONS)
+_FUNCTIONS = ("add", "mul", "max", "min", "abs", "round", *_FLOAT_FUNCTIONS)
 _OPERATORS = (*(name for name, op in OPS.items() if op.symbol), "pow", "neg", "not")
 
 # The low 32 bits of these results depend only on the low 32 bits of the operands, so a large constant may wrap first.
 _MODULAR = ("add", "sub", "mul", "and", "or", "xor")
+_SHIFTS = ("shl", "shr")
 
 
 def _operation(call: Call) -> Number:
@@ -40,6 +41,8 @@ def _operation(call: Call) -> Number:
         return bool(folded) if keeps_bool else folded
     if working is DType.I32 and op in _MODULAR:
         operands = [wrap(operand) if isinstance(operand, int) else operand for operand in operands]
+    if op in _SHIFTS and isinstance(operands[1], int):
+        operands[1] = min(max(operands[1], -1), DType.I32.bits)
     element = apply(op, *(element_as(operand, working, call.span) for operand in operands))
     return elementwise(call, operands, dtype, convert(element, dtype))
 
@@ -49,6 +52,8 @@ def _working_type(op: str, promoted: DType, span: Span) -> DType:
     accepted = OPS[op].accepts
     if promoted.computed in accepted:
         return promoted
+    if promoted.is_float and op in _SHIFTS:
+        raise Error(f"'{OPS[op].symbol}' takes integers, not {promoted}", span, "scale a float with x * 2 ** n")
     if promoted.is_float:
         repair = "put comparisons in brackets, as in (a < b) & (c < d)" + "; a power is written **" * (op == "xor")
         raise Error(f"'{OPS[op].symbol or '~'}' takes bools or integers, not {promoted}", span, repair)
@@ -73,6 +78,8 @@ def _cast(call: Call) -> Number:
     x, dtype = call["x"].number(), call["type"].dtype()
     if dtype is DType.I32 and isinstance(x, int):
         return min(max(int(x), I32_RANGE[0]), I32_RANGE[-1])
+    if dtype.is_quantised and not dtype.is_float:
+        return elementwise(call, [x], dtype, element_as(x, dtype, call.span))
     element = convert(element_as(x, DType.F32, call.span) if not isinstance(x, Operand) else x.element, dtype)
     return elementwise(call, [x], dtype, apply(f"round_{dtype}", element) if dtype.is_float else element)
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from ...ir.errors import Error
 from ...ir.expr import Const, Expr, Index, apply, constant
@@ -70,6 +70,34 @@ def _merge(call: Call) -> Operand:
     return _reshape(call, call["parts"], _one_axis(call["a"]))
 
 
+def _unpack(call: Call) -> Operand:
+    x, dtype, into = as_operand(call["x"].number(), call.span), call["type"].dtype(), call["into"].axis()
+    if x.dtype.widened is not DType.I32:
+        raise Error(f"'unpack' takes the bits of integers, not of {describe(x)}", call["x"].span)
+    if dtype is DType.BOOL or dtype.bits >= x.dtype.bits:
+        repair = "cast(x, type) converts a value, and (x >> index(a)) & 1 gives single bits"
+        raise Error(f"'unpack' takes a type of numbers that is narrower than {x.dtype}", call["type"].span, repair)
+    _refuse_present(into, x.axes, call["into"])
+    if into.size != (count := x.dtype.bits // dtype.bits):
+        message = f"one {x.dtype} holds {count} of {dtype}, but '{into.name}' is {into.size}"
+        raise SizeError(message, call["into"].span, f"declare 'axis {into.name} = {count}'")
+    check_rank(len(x.axes) + 1, call.span)
+    lowest = apply("mul", Index(into, 0), Const(dtype.bits))
+    if dtype.is_float:
+        element = apply(f"as_{dtype}", apply("shr", x.element, lowest))
+    elif dtype.limits.min == 0:
+        element = apply("and", apply("shr", x.element, lowest), Const(2**dtype.bits - 1))
+    else:  # by way of the top, from where the sign spreads
+        spare = Const(DType.I32.bits - dtype.bits)
+        element = apply("shr", apply("shl", x.element, apply("sub", spare, lowest)), spare)
+    return dataclasses.replace(x, dtype=dtype, axes=(*x.axes, into), element=element)
+
+
+def _refuse_present(axis: Axis, present: Collection[Axis], argument: Argument) -> None:
+    if axis in present:
+        raise Error(f"the operand already has the axis '{axis.name}'", argument.span, "declare another axis for it")
+
+
 def _one_axis(argument: Argument) -> Argument:
     return Argument(argument.axis(), argument.span)
 
@@ -79,8 +107,7 @@ def _reshape(call: Call, before: Argument, after: Argument) -> Operand:
     x = as_operand(call["x"].number(), call.span)
     old, new = before.axes_among(x.axes), after.axes()
     for axis in new:
-        if axis in x.axes and axis not in old:
-            raise Error(f"the operand already has the axis '{axis.name}'", after.span, "declare another axis for it")
+        _refuse_present(axis, {*x.axes} - {*old}, after)
     count = math.prod(axis.size for axis in old)
     if count != math.prod(axis.size for axis in new):
         message = f"'{call.name}' needs equal sizes, but {_sizes(old)} and {_sizes(new)}"
@@ -159,7 +186,7 @@ def _range_tests(position: Expr, axis: Axis, call: Call) -> list[Expr]:
 
 def _integer(argument: Argument, what: str) -> Number:
     number = argument.number()
-    if dtype_of(number) is not DType.I32:
+    if dtype_of(number).widened is not DType.I32:
         raise Error(f"{what} is an i32, not {describe(number)}", argument.span, "convert it with cast(..., i32)")
     return number
 
@@ -188,5 +215,6 @@ VIEWS = (
     Builtin("rename", ("x", "a", "b"), _rename),
     Builtin("split", ("x", "a", "parts"), _split),
     Builtin("merge", ("x", "parts", "a"), _merge),
+    Builtin("unpack", ("x", "type", "into"), _unpack),
     Builtin("Gather", ("x", "i", "over"), _gather),
 )

@@ -25,8 +25,6 @@ _SYNTAX = advice.table(
     ("break continue", "a loop runs its whole body; put the test in the condition of a 'while'"),
     ("None", "write a number; no operand needs a new axis, since they line up by axis name"),
     ("...", "write it out; a type names every axis, as in f32[rows, cols]"),
-    ("<<", "write x * 2 ** n"),
-    (">>", "write x // 2 ** n"),
     (":=", "assign on a line of its own"),
     ("{", "a block is indented after ':', and a tuple is written (a, b)"),
     ("class", "write functions with 'def'"),

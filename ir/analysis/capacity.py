@@ -28,7 +28,7 @@ def buffer_bytes(kernel: Kernel, target: Target | None = None) -> dict[Buffer, i
     def room(buffer: Buffer, extents: Mapping[Index, int]) -> int:
         ref, space = buffer.ref, target and target.spaces.get(buffer.space)
         sides = [extents.get(index, index.axis.size) for index in ref.indices]
-        return buffer.slots * ref.stored.size_bytes * (space.elements(sides) if space else math.prod(sides))
+        return buffer.slots * ref.stored.bytes_for(space.elements(sides) if space else math.prod(sides))
 
     return {
         buffer: room(buffer, extents_under((*around, node)))
@@ -86,7 +86,7 @@ def prepared_bytes(kernel: Kernel, target: Target) -> int:
         return 0
     operands = {shapes.operands(dot)[1] for dot in shapes.products}
     return sum(
-        ref.stored.size_bytes * target.staging.elements([shapes.tiles[index] for index in ref.indices])
+        ref.stored.bytes_for(target.staging.elements([shapes.tiles[index] for index in ref.indices]))
         for ref in operands
         if kernel.buffers[ref].space != target.staging.name
     )

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -50,6 +50,7 @@ class ProgramCost:
     temporary_bytes: int
 
 
+Amounts: TypeAlias = defaultdict[Work, float]  # an element may be half a byte
 Runs: TypeAlias = Iterator[tuple[Step, int]]
 
 
@@ -72,9 +73,9 @@ def _arithmetic(values: tuple[Expr, ...]) -> Counter[tuple[Engine, tuple[Index, 
     return work
 
 
-def stage_work(stage: Stage, ranges: tuple[Range, ...] = (), resident: Collection[Tensor] = ()) -> Counter[Work]:
+def stage_work(stage: Stage, ranges: tuple[Range, ...] = (), resident: Collection[Tensor] = ()) -> Amounts:
     """Only bytes that leave or enter the chip count, so not those of `resident` tensors."""
-    work = arithmetic(stage.values, ranges)
+    work: Amounts = defaultdict(int, arithmetic(stage.values, ranges))
     for statement in stage.statements:
         if isinstance(statement, Send):
             continue  # what comes back is counted for the whole kernel
@@ -86,11 +87,12 @@ def stage_work(stage: Stage, ranges: tuple[Range, ...] = (), resident: Collectio
     return work
 
 
-def kernel_work(kernel: Kernel, resident: Collection[Tensor] = ()) -> Counter[Work]:
-    work: Counter[Work] = Counter()
+def kernel_work(kernel: Kernel, resident: Collection[Tensor] = ()) -> Amounts:
+    work: Amounts = defaultdict(int)
     for node, around in kernel.walk():
-        if isinstance(node, Stage):
-            work.update(stage_work(node, tuple(each for loop in around for each in loop.ranges), resident))
+        ranges = tuple(each for loop in around for each in loop.ranges)
+        for each, amount in stage_work(node, ranges, resident).items() if isinstance(node, Stage) else ():
+            work[each] += amount
     if received := received_bytes(kernel, resident):
         work[Work(Engine.COPY, (), ())] += received
     return work
@@ -122,7 +124,7 @@ def engine_totals(kernel: Launch, resident: Collection[Tensor] = ()) -> Counter[
     resident = kernel.resident if isinstance(kernel, SpatialKernel) else resident
     for step, times in runs_of([kernel]):
         for work, amount in kernel_work(step, resident).items() if isinstance(step, Kernel) else ():
-            totals[work.engine] += times * amount * repeats(work)
+            totals[work.engine] += times * math.ceil(amount * repeats(work))
     return totals
 
 

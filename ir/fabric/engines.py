@@ -178,7 +178,7 @@ class MatrixModel(EngineModel):
         self._columns_at_once = chip.pcu.stages if chip.pcu.systolic and is_narrow else 1
         self._depth_cycles = 1 + chip.pcu.reduction_stages + _stages_for(nodes, chip)
         operands = [arg for dot in self._dots for arg in dot.args if isinstance(arg, Ref)]
-        self.packing = WORD_BYTES // max(each.stored.size_bytes for each in operands) if chip.pcu.packs else 1
+        self.packing = min(each.stored.elements_in(WORD_BYTES) for each in operands) if chip.pcu.packs else 1
         self._shapes = functools.lru_cache(maxsize=1)(self._shapes_of)  # the same tile is tried at many widths
 
     def depth_cycles(self, width: Width) -> int:
@@ -264,7 +264,7 @@ class CopyModel(EngineModel):
         for place in places_of(self.stage):
             elements = _positions(place.free, count)
             is_dense = all(isinstance(arg, Index) or not self._wide(arg.free) for arg in place.args)
-            per_step = self.chip.pcu.lanes * (WORD_BYTES // place.tensor.dtype.size_bytes if is_dense else 1)
+            per_step = self.chip.pcu.lanes * (place.tensor.dtype.elements_in(WORD_BYTES) if is_dense else 1)
             total += _ceiling(elements, per_step * width.rows)
         return total
 

@@ -11,7 +11,7 @@ from typing import assert_never
 from ..expr import Apply, Combiner, Const, Dot, Expr, Index, Ranked, Read, Reduce, Ref, Scan, TileEnd
 from ..graph import Definition, Nest
 from ..mesh import Collective, Piece
-from ..ops import OPS
+from ..ops import DECODINGS, OPS
 from ..program import Loop, Program, Release, SpatialKernel, Step, View, all_steps
 from ..schedule import (
     Assign,
@@ -41,10 +41,10 @@ RESERVED = frozenset(
     first last reduce dot hrir program after target axis input output sample combiner from mesh collective send if
     """.split()  # noqa: SIM905
 )
-_PRECEDENCE = {"|": 1, "^": 2, "&": 3, "+": 5, "-": 5, "*": 6, "/": 6, "//": 6, "%": 6}
+_PRECEDENCE = {"|": 1, "^": 2, "&": 3, "<<": 5, ">>": 5, "+": 6, "-": 6, "*": 7, "/": 7, "//": 7, "%": 7}
 _Combiners = Mapping[Combiner, str]
-_OF_VERSION_3 = ("ordinal", "or_zero")
-_COMPARISON, _ATOM = 4, 7
+_OF_VERSION_3 = ("ordinal", "or_zero", "shl", "shr", "round", "round_f8e8m0", "round_f4e2m1", *DECODINGS)
+_COMPARISON, _ATOM = 4, 8
 _LONGEST_EXPRESSION = 72  # a longer one gets a line of its own
 
 
@@ -127,9 +127,12 @@ def _nodes(program: Program) -> list[Expr]:
 
 def _version(program: Program, nodes: Sequence[Expr]) -> int:
     ranges = (each for kernel in program.kernels for loop in kernel.controllers for each in loop.ranges)
+    tensors = [*program.inputs, *(each for step in all_steps(program.body) for each in step.writes)]
+    tensors += (each.tensor for nest in program.nests for each in nest.definitions)
     if (
         any(isinstance(node, Scan | Ranked) or (isinstance(node, Apply) and node.op in _OF_VERSION_3) for node in nodes)
         or any(isinstance(step, Loop) and step.is_branch for step in all_steps(program.body))
+        or any(each.dtype.is_quantised and not each.dtype.is_fp8 for each in tensors)
         or any(each.listed or each.is_backward for each in ranges)
     ):
         return 3

@@ -48,7 +48,7 @@ def check_collective(collective: Collective, span: Span | None) -> None:
     is_alike = tensor.dtype is source.dtype and shapes[0] == shapes[1]
     require(is_alike, "a collective changes only which axis is cut along its side", span)
     require(collective.gathered is None or tensor.axes != source.axes, "this collective would move nothing", span)
-    is_number = tensor.dtype is not DType.BOOL and not tensor.dtype.is_eight_bit
+    is_number = tensor.dtype is not DType.BOOL and not tensor.dtype.is_quantised
     require(collective.gathered is not None or is_number, f"devices cannot add up {tensor.dtype}", span)
 
 

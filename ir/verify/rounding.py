@@ -28,7 +28,7 @@ LONGEST_REPEATED_SUM = 256  # every target can take a product of this depth in o
 REPEATED_TILE = 64  # of a deeper one that is `strict`, whose tiles are then added in turn
 
 _SELECTIONS = ("where", "max", "min", "neg", "abs", "strict")
-_ALWAYS_ALIKE = (*_SELECTIONS, *COMPARISONS, "add", "sub", "floor", "finite", "binade", "to_i32", "rough_tanh")
+_ALWAYS_ALIKE = (*_SELECTIONS, *COMPARISONS, "add", "sub", "floor", "round", "finite", "binade", "to_i32", "rough_tanh")
 _ALIKE_IF_STRICT = ("mul", "div")  # or else they might be fused with an addition, or approximated
 
 

@@ -160,7 +160,7 @@ def _is_moderate(leaf: Leaf) -> bool:
     """By its type: an integer, a mask, or a float with the range of f16."""
     match leaf:
         case Read(tensor):
-            return tensor.dtype is DType.F16 or tensor.dtype.is_eight_bit
+            return tensor.dtype is DType.F16 or tensor.dtype.is_fp8 or tensor.dtype is DType.F4E2M1
         case Apply(op):
             return op in ("to_f32", "round_f16")
     return isinstance(leaf, Const) and is_moderate_constant(leaf)

@@ -83,7 +83,7 @@ class Access:
     def joins_earlier(self) -> bool:
         """Whether the compiler makes one aligned load of it and its neighbour, as of `x[n, 1]` and `x[n, 0]`."""
         tensor, (*others, last) = self.place.tensor, self.place.args or [Const(0)]
-        width = math.gcd(*tensor.shape[-1:], self.target.staging.row_alignment_bytes // tensor.dtype.size_bytes)
+        width = math.gcd(*tensor.shape[-1:], tensor.dtype.elements_in(self.target.staging.row_alignment_bytes))
         is_inner = isinstance(last, Const) and last.value % width > 0
         return is_inner and Read(tensor, (*others, apply("sub", last, Const(1)))) in self.earlier
 
@@ -104,7 +104,7 @@ class Access:
             positions = [replace([each], shorter)[each] for each in map(self.runs.written_out, self.place.args)]
             pairs = zip(map(range_of, positions), self.place.tensor.shape, strict=True)
             sides = (min(ends[1] - ends[0] + 1, size) if ends else size for ends, size in pairs)
-            self._windows[key] = math.prod(sides) * self.place.tensor.dtype.size_bytes
+            self._windows[key] = self.place.tensor.dtype.bytes_for(math.prod(sides))
         return self._windows[key]
 
     def is_slice(self, tiles: Tiles) -> bool:

@@ -93,7 +93,7 @@ class Census:
 
     def _add_addressing(self, place: Read, loops: Loops) -> None:
         """The compiler computes a position once, outside the loops that it does not vary with, and once for a run."""
-        longest = self.target.staging.row_alignment_bytes // place.tensor.dtype.size_bytes
+        longest = place.tensor.dtype.elements_in(self.target.staging.row_alignment_bytes)
         run = math.gcd(self._runs.contiguous(place, place.free[-1]), longest) if place.free else 1
         for node in postorder(place.args, skip=lambda node: node in self._counted or not node.args):
             self._counted.add(node)

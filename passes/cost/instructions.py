@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 from ...ir.analysis.precision import is_logistic
 from ...ir.analysis.streaming import passes_over_tile
 from ...ir.expr import Apply, Combiner, Const, Dot, Expr
-from ...ir.ops import COMPARISONS
+from ...ir.ops import COMPARISONS, DECODINGS
 from ...ir.schedule import Statement
 from ...ir.types import DType
 from ...ir.walk import postorder, replace
@@ -19,12 +19,12 @@ _INSTRUCTIONS: dict[str, float] = {
     "mul": 0.5,  # it often joins an addition
     **dict.fromkeys((*COMPARISONS, "max", "min", "where", "round_bf16", "round_f16"), 2),  # on half as many lanes
     **dict.fromkeys(("finite", "exp", "exp2", "rsqrt", "sqrt", "floor", "to_i32", "to_f32", "unit", "binade"), 4),
-    "rough_tanh": 4,
-    "ordinal": 4,
+    **dict.fromkeys(("rough_tanh", "ordinal", "round", *DECODINGS), 4),
+    "round_f8e8m0": 8,
     "mix": 10,
     "div": 12,
     **dict.fromkeys(("tanh", "floordiv", "mod"), 16),
-    **dict.fromkeys(("log", "log2", "round_f8e4m3", "round_f8e5m2"), 20),
+    **dict.fromkeys(("log", "log2", "round_f8e4m3", "round_f8e5m2", "round_f4e2m1"), 20),
     **dict.fromkeys(("sin", "cos"), 24),
     **dict.fromkeys(("erf", "log1p"), 30),
     "pow": 60,
@@ -105,7 +105,7 @@ def opaque_among(nodes: Iterable[Expr]) -> set[Expr]:
 
 def narrowing(dtype: DType) -> float:
     """For an element that goes into a buffer of this type."""
-    return _INSTRUCTIONS[f"round_{dtype}"] if dtype.is_eight_bit else 0.5 * dtype.is_narrow
+    return _INSTRUCTIONS.get(f"round_{dtype}", 0) if dtype.is_quantised else 0.5 * dtype.is_narrow
 
 
 def held_values(statements: Sequence[Statement]) -> list[list[Expr]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -59,10 +59,10 @@ class Model:
         finest = round(_MOST_COUNTED ** (1 / max(len(self._coupled), 1)))
         self._least = {index: index.axis.size // finest for index in self._coupled}
         self._shares: dict[tuple[Range | int, ...], float] = {}  # by some ranges and their tiles
-        self._groups: list[tuple[Space, Counter[tuple[Axis, ...]]]] = []
+        self._groups: list[tuple[Space, dict[tuple[Axis, ...], float]]] = []
         for space in target.spaces.values():
             for group in held_together(kernel, space):
-                element_bytes: Counter[tuple[Axis, ...]] = Counter()
+                element_bytes = defaultdict[tuple[Axis, ...], float](int)
                 for buffer in group:
                     element_bytes[axes_of(buffer.ref.indices)] += buffer.slots * buffer.ref.stored.size_bytes
                 if (space, element_bytes) not in self._groups[-4:]:
@@ -74,7 +74,7 @@ class Model:
     def shortages(self, tiles: Tiles) -> Iterator[Shortage]:
         for space, element_bytes in self._groups:
             elements = {axes: space.elements([tiles[axis] for axis in axes]) for axes in element_bytes}
-            held = sum(size * elements[axes] for axes, size in element_bytes.items())
+            held = math.ceil(sum(size * elements[axes] for axes, size in element_bytes.items()))
             if held > (room := int(space.capacity_bytes * space.planned_share)):
                 yield Shortage(space, held, room, is_of_one_tile=False)
             if space.largest_planned_tile and (largest := max(elements.values())) > space.largest_planned_tile:

@@ -54,6 +54,6 @@ def _held(tiles: Tiles, threads: int, accesses: Collection[Access], target: Targ
     strided = [each for each, run in runs.items() if run == 1 and each not in slices]
     if sum(each.place.tensor.size_bytes for each in strided) > sum(each.place.tensor.size_bytes for each in slices):
         return 1
-    widest = max((each.place.tensor.dtype.size_bytes for each, run in runs.items() if run > 1), default=4)
+    widest = max((each.place.tensor.dtype.bytes_for(1) for each, run in runs.items() if run > 1), default=4)
     shares = (-(-tiles[each.sides(tiles)[0].axis] // threads) for each in runs)
     return math.gcd(target.staging.row_alignment_bytes // widest, *shares, *map(runs.__getitem__, slices))

@@ -81,6 +81,6 @@ def blocks_on_a_unit(census: Census, block: Block, thread_registers: float) -> i
 def _staged_bytes(accesses: Iterable[Access], tiles: Tiles, slots: int | None = None) -> int:
     staged = (each.buffer for each in accesses if each.is_staged)
     return sum(
-        (slots or each.slots) * each.ref.stored.size_bytes * math.prod(tiles[index.axis] for index in each.ref.indices)
+        (slots or each.slots) * each.ref.stored.bytes_for(math.prod(tiles[index.axis] for index in each.ref.indices))
         for each in staged
     )

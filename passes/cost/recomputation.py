@@ -105,5 +105,5 @@ def bytes_read(definition: Definition) -> dict[Tensor, int]:
     """Of each operand. A slice counts for what it covers."""
     counts: Counter[Tensor] = Counter()
     for read in reads_in([definition.body]):
-        counts[read.tensor] += positions_in(read.free) * read.tensor.dtype.size_bytes
+        counts[read.tensor] += read.tensor.dtype.bytes_for(positions_in(read.free))
     return {tensor: min(count, tensor.size_bytes) for tensor, count in counts.items()}

@@ -34,7 +34,7 @@ def floor_of(launch: Launch, target: Target) -> Floor:
             if isinstance(stage, Stage) and not any(each.is_sparse or refs_in(each.skipping_bounds) for each in ranges):
                 work = Counter[Engine]()
                 for each, amount in stage_work(stage, ranges, resident).items():
-                    work[each.engine] += times * amount * repeats(each)
+                    work[each.engine] += times * math.ceil(amount * repeats(each))
                 amounts += work
                 stores = (each.place for each in stage.statements if isinstance(each, Store))
                 for place in (*reads_in(stage.values), *stores):
@@ -58,4 +58,4 @@ def floor_of(launch: Launch, target: Target) -> Floor:
 def _least_bytes(place: Read) -> int:
     """A position that is computed may be the same everywhere."""
     plain = {each for each in place.args if isinstance(each, Index)}
-    return min(math.prod(each.axis.size for each in plain) * place.tensor.dtype.size_bytes, place.tensor.size_bytes)
+    return min(place.tensor.dtype.bytes_for(math.prod(each.axis.size for each in plain)), place.tensor.size_bytes)

@@ -6,10 +6,12 @@ import math
 from collections.abc import Iterator
 
 from ...ir.expr import Apply, Const, Expr, apply, apply_all
+from ...ir.ops import DECODINGS, ROUNDINGS
 from .cotangents import ZERO, Cotangent
 
-FLAT = ("floor", "floordiv", "binade", "to_f32", "unit", "stop_gradient")  # their results are floats with no gradient
-PASSING = ("strict", "round_f32", "round_bf16", "round_f16", "round_f8e4m3", "round_f8e5m2")
+# Their results are floats with no gradient.
+FLAT = ("floor", "round", "floordiv", "binade", "to_f32", "unit", "stop_gradient", *DECODINGS)
+PASSING = ("strict", *ROUNDINGS)
 
 _ONE, _HALF, _LN_2 = Const(1.0), Const(0.5), Const(math.log(2))
 

@@ -96,7 +96,7 @@ def _tallest_band(shapes: TileShapes, outer: Range) -> int:
     assert shapes.target.ordering
     gridded = {each.index for each in shapes.kernel.top.ranges}
     swept = (each for each in shapes.bulk_loads.values() if gridded.isdisjoint(each.dims))
-    size = sum(math.prod(index.axis.size for index in each.dims) * each.tensor.dtype.size_bytes for each in swept)
+    size = sum(each.tensor.dtype.bytes_for(math.prod(index.axis.size for index in each.dims)) for each in swept)
     return min(shapes.target.ordering.cache_bytes // 2 // max(size, 1), outer.trips, shapes.target.parallel_units)
 
 

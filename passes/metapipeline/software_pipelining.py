@@ -91,6 +91,6 @@ def _row_bytes(loop: Controller, shapes: TileShapes) -> int:
     products = [ref for each in loop.stages if each.engine is Engine.MATRIX for ref in each.produces if ref in beside]
     held = {*early, *products, *(ref for ref in loop.handed if ref not in shapes.bulk_loads), *loop.produces}
     return sum(
-        ref.stored.size_bytes * math.prod(shapes.tiles[index] for index in ref.indices if index is not shapes.rows)
+        ref.stored.bytes_for(math.prod(shapes.tiles[index] for index in ref.indices if index is not shapes.rows))
         for ref in held
     )

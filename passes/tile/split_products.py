@@ -62,9 +62,9 @@ def _rounded(x: Expr) -> Expr:
 def is_bf16(x: Expr) -> bool:
     match x:
         case Read(tensor):
-            return tensor.dtype is DType.BF16 or tensor.dtype.is_eight_bit
+            return tensor.dtype.widened is DType.BF16
         case Apply("to_f32", (whole,)):
-            return whole.dtype is DType.BOOL
+            return whole.dtype is DType.BOOL or (isinstance(whole, Read) and whole.tensor.dtype.is_quantised)
         case Apply("round_f32", (inner,)):
             return is_bf16(inner)
     return isinstance(x, Apply) and x.op == "round_bf16"

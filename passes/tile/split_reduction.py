@@ -109,7 +109,7 @@ def split_sweep(sizer: Sizer, whole: Choice, target: Target, tensor_names: Names
 def _room(kernel: Kernel, sweep: Controller) -> int:
     """How many parts may store their states."""
     cut = [each.index for each in kernel.top.ranges if each.trips > 1]
-    part_bytes = sum(each.ref.stored.size_bytes * positions_in({*each.ref.indices, *cut}) for each in sweep.states)
+    part_bytes = sum(each.ref.stored.bytes_for(positions_in({*each.ref.indices, *cut})) for each in sweep.states)
     return room_for_parts(kernel) // max(part_bytes, 1)
 
 

@@ -44,7 +44,6 @@ def check(marked, message):
         ("0 < x §< 1", "(a < b) & (b < c)"),
         ("x > 0 & x §< 1", "brackets"),
         ("x §^ 2", "a power is written **"),
-        ("i §<< 1", "2 ** n"),
         ("§[1, 2]", "no lists"),
         ("sum(a §for a in x)", "Map"),
         ("max(§*x)", "unpacking"),

@@ -55,7 +55,7 @@ class Firings:
                 return ragged.get(index, model.extent(index))
 
             for work, amount in stage_work(stage, resident=self._machine.setting.resident).items():
-                totals[work.engine] += amount * math.prod(map(count, work.indices))
+                totals[work.engine] += math.ceil(amount * math.prod(map(count, work.indices)))
             cycles = model.steps(allocation.widths[stage], count), allocation.work_cycles(stage, count)
             self._efforts[counts] = Effort(*cycles, totals[Engine.MATRIX] + totals[Engine.VECTOR], totals[Engine.COPY])
         return self._efforts[counts]

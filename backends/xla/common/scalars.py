@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,12 +10,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from ....ir.ops import LARGEST_FLOAT, SMALLEST_NORMAL
-from ....ir.types import DType
+from ....ir.types import NARROW_FLOATS
 from ...evaluator import Array
+from .quantised import decoded, rounded_to
 
 Operations = Mapping[str, Callable[..., Array]]
 
 _EXPONENT_BITS = 0x7F800000
+_LAST_BIT = 31
 
 
 def rounded(value: Array) -> Array:
@@ -76,16 +77,9 @@ def _round_to_f16(x: Array) -> Array:
     return jnp.where(jnp.abs(x) < 2.0**-14, jnp.round(x * 2.0**24) * 2.0**-24, lax.reduce_precision(x, 5, 10))
 
 
-def _round_to_eight_bits(x: Array, dtype: DType, overflow: float) -> Array:
-    """To the nearest, ties to even, in arithmetic: XLA may drop a pair of conversions, and a GPU's own saturates."""
-    limits = dtype.limits
-    bits, dropped = lax.bitcast_convert_type(x, jnp.int32), 23 - limits.nmant
-    is_odd = _shift_right(bits, dropped) & 1
-    normal = lax.bitcast_convert_type((bits + (2 ** (dropped - 1) - 1) + is_odd) & -(2**dropped), jnp.float32)
-    step = float(limits.smallest_subnormal)
-    subnormal = lax.round(x * (1 / step), lax.RoundingMethod.TO_NEAREST_EVEN) * step  # and NaN stays NaN
-    nearest = jnp.where(jnp.abs(x) >= float(limits.smallest_normal), normal, subnormal)
-    return jnp.where(jnp.abs(nearest) > float(limits.max), nearest * overflow, nearest)
+def _shifted_left(x: Array, count: Array) -> Array:
+    """Mosaic leaves a count that is out of range undefined."""
+    return (x << (count & _LAST_BIT)) & jnp.where(count & ~_LAST_BIT == 0, count | -1, 0)
 
 
 def _shift_right(x: Array, bits: int) -> Array:
@@ -135,6 +129,8 @@ OPERATIONS: Operations = {
     "and": jnp.bitwise_and,
     "or": jnp.bitwise_or,
     "xor": jnp.bitwise_xor,
+    "shl": _shifted_left,
+    "shr": lambda x, count: x >> jnp.where(count & ~_LAST_BIT == 0, count, _LAST_BIT),
     "not": jnp.invert,
     "where": jnp.where,
     "exp": jnp.exp,
@@ -150,13 +146,14 @@ OPERATIONS: Operations = {
     "sin": jnp.sin,
     "cos": jnp.cos,
     "floor": jnp.floor,
+    "round": lambda x: lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN),
     "to_f32": _to_f32,
     "to_i32": _to_i32,
     "round_f32": _unchanged,
     "round_bf16": lambda x: lax.reduce_precision(x, 8, 7),
     "round_f16": _round_to_f16,
-    "round_f8e4m3": functools.partial(_round_to_eight_bits, dtype=DType.F8E4M3, overflow=math.nan),
-    "round_f8e5m2": functools.partial(_round_to_eight_bits, dtype=DType.F8E5M2, overflow=math.inf),
+    **{f"round_{each}": functools.partial(rounded_to, dtype=each) for each in NARROW_FLOATS if each.is_quantised},
+    **{f"as_{each}": functools.partial(decoded, dtype=each) for each in NARROW_FLOATS},
     "finite": lambda x: jnp.minimum(jnp.maximum(x, -LARGEST_FLOAT), LARGEST_FLOAT),
     "binade": binade,
     "strict": rounded,

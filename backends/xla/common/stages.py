@@ -12,7 +12,10 @@ from ....ir.expr import Apply, Const, Expr, Index, Ref, Scan
 from ....ir.types import DType
 from ....ir.walk import postorder, replace
 from ...evaluator import Array, Evaluator, Tile, Window
+from .quantised import from_format, quantised_float, to_format
 from .scalars import OPERATIONS, Operations, rounded
+
+_SHIFTED = (DType.F8E8M0, DType.F4E2M1)  # no device of ours converts these itself
 
 
 class JaxEvaluator(Evaluator):
@@ -43,7 +46,7 @@ class JaxEvaluator(Evaluator):
         return Tile(dims, self.narrowed(self.spread(tile, dims), ref.stored))
 
     def narrowed(self, array: Array, dtype: DType) -> Array:
-        return array.astype(dtype.numpy)
+        return to_format(array, dtype) if dtype in _SHIFTED else array.astype(dtype.numpy)
 
     def node(self, node: Expr, args: list[Tile]) -> Tile:
         return self.settled(node, super().node(node, args))
@@ -59,8 +62,12 @@ class JaxEvaluator(Evaluator):
         return jnp.asarray(value, jnp.int32)
 
     def widen(self, tile: Tile) -> Tile:
-        is_float = jnp.issubdtype(tile.array.dtype, jnp.floating)
-        return Tile(tile.dims, tile.array.astype(jnp.float32)) if is_float else tile
+        if quantised_float(array := tile.array) in _SHIFTED:
+            return Tile(tile.dims, from_format(array))
+        is_float = jnp.issubdtype(array.dtype, jnp.floating)
+        return (
+            tile if array.dtype == jnp.bool_ else Tile(tile.dims, array.astype(jnp.float32 if is_float else jnp.int32))
+        )
 
     def elementwise(self, op: str, arrays: Sequence[Array]) -> Array:
         return self.operations[op](*arrays)

@@ -17,7 +17,7 @@ from ....ir.schedule import Assign, Combine, Control, Controller, Kernel, Stage,
 from ....ir.types import DType, Tensor
 from ....ir.walk import postorder
 from ...evaluator import Array, Tile, Window, aligned, split_dot
-from ..common.eight_bit import from_eight_bits, is_eight_bit, to_eight_bits
+from ..common.quantised import from_format, quantised_float, to_format
 from ..common.scalars import OPERATIONS, REDUCERS, rounded
 from ..common.stages import JaxEvaluator
 from ..common.trips import Number, Stretch, Trips, repeat
@@ -55,16 +55,16 @@ class _Emitter:
     def packed(self, array: Array) -> Array:
         """Before JAX 0.11, the CPU compiler converts a whole bf16 array on every trip to slice it, but not integers.
 
-        It still does so with 8-bit floats.
+        It still does so with quantised floats.
         """
-        if self.on_cpu and is_eight_bit(array):
-            return lax.bitcast_convert_type(array, jnp.uint8)
+        if self.on_cpu and (dtype := quantised_float(array)):
+            return lax.bitcast_convert_type(array, jnp.dtype(f"uint{dtype.bits}"))
         return (
             lax.bitcast_convert_type(array, jnp.uint16) if self._is_old_cpu and array.dtype == jnp.bfloat16 else array
         )
 
     def unpacked(self, array: Array, tensor: Tensor) -> Array:
-        return lax.bitcast_convert_type(array, tensor.dtype.numpy) if array.dtype.kind == "u" else array
+        return lax.bitcast_convert_type(array, tensor.dtype.numpy) if tensor.dtype.is_float else array
 
     def _controller(
         self, controller: Controller, windows: Mapping[Index, Window], refs: dict[Ref, Tile], results: dict[str, Array]
@@ -192,15 +192,15 @@ class _Tiles(JaxEvaluator):
         }
 
     def widen(self, tile: Tile) -> Tile:
-        is_slow = self._emitter.on_cpu and is_eight_bit(tile.array)
-        return Tile(tile.dims, from_eight_bits(tile.array)) if is_slow else super().widen(tile)
+        is_slow = self._emitter.on_cpu and quantised_float(tile.array)
+        return Tile(tile.dims, from_format(tile.array)) if is_slow else super().widen(tile)
 
     def narrowed(self, array: Array, dtype: DType) -> Array:
         if array.dtype == dtype.numpy:
             return array
         array = self.widen(Tile((), array)).array
-        if self._emitter.on_cpu and dtype.is_eight_bit:
-            return to_eight_bits(array, dtype)
+        if dtype.is_quantised and dtype.is_float:
+            return to_format(array, dtype)
         # XLA may drop a conversion along with the one that undoes it.
         return (self.elementwise(f"round_{dtype}", [array]) if dtype.is_narrow else array).astype(dtype.numpy)
 

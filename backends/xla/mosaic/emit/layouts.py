@@ -15,7 +15,7 @@ from .....ir.expr import Index, Read, Ref
 from .....ir.schedule import Range
 from .....ir.types import Axis, DType
 from ....evaluator import Array, Tile, Window
-from ...common.eight_bit import from_eight_bits, is_eight_bit, to_eight_bits
+from ...common.quantised import from_format, quantised_float, to_format
 from ...common.stages import JaxEvaluator
 from ...common.trips import Number, window
 from ..plan import Plan
@@ -94,12 +94,12 @@ class Layouts(JaxEvaluator):
             tile = Tile(dims, jnp.concatenate(loaded, axis=across_slabs) if len(loaded) > 1 else loaded[0])
         if tile.array.dtype == jnp.int8:
             return Tile(tile.dims, tile.array.astype(jnp.int32) != 0)
-        if not tile.dims and is_eight_bit(tile.array):
-            return Tile((), from_eight_bits(tile.array))
+        if not tile.dims and quantised_float(tile.array):
+            return Tile((), from_format(tile.array))
         return super().widen(tile)
 
     def narrowed(self, array: Array, dtype: DType) -> Array:
-        return to_eight_bits(array, dtype) if dtype.is_eight_bit else super().narrowed(array, dtype)
+        return to_format(array, dtype) if dtype.is_fp8 else super().narrowed(array, dtype)
 
     def write(self, shared: InShared, tile: Tile, offset: Number) -> None:
         """Puts our rows into a shared tile, from its row `offset` on."""

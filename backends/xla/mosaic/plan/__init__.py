@@ -147,7 +147,7 @@ class Plan:
         if not all(each.is_contiguous for each in slices) or _array_bytes(strided) > _array_bytes(slices):
             return 1
         in_runs = [*slices, *(each for each in along if each.run > 1)]
-        widest = _WIDEST_ACCESS_BYTES // max((each.tensor.dtype.size_bytes for each in in_runs), default=4)
+        widest = _WIDEST_ACCESS_BYTES // max((each.tensor.dtype.bytes_for(1) for each in in_runs), default=4)
         share = shapes.extents[index] // (THREADS * (shapes.blocks if index in shapes.spread else 1))
         return math.gcd(widest, share, shapes.tiles[index], index.axis.size, *(each.pitch for each in slices))
 

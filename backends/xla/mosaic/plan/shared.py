@@ -37,11 +37,11 @@ class SharedForm:
 
     @property
     def size_bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.size_bytes
+        return self.dtype.bytes_for(math.prod(self.shape))
 
     @property
     def block_columns(self) -> int:
-        return self.swizzle_bytes // self.dtype.size_bytes
+        return self.dtype.elements_in(self.swizzle_bytes)
 
     @property
     def slab_columns(self) -> int:
@@ -69,7 +69,7 @@ def relay_for(store: Transfer, shapes: PaddedShapes, workers: int) -> Relay | No
     (columns,) = (index for index in store.dims if index is not shapes.rows)
     width, is_transposed = math.gcd(shapes.extents[columns], 2 * WARP), store.dims[1] is shapes.rows
     # Mosaic writes whole blocks of a tile at once, and does not check that their rows are aligned.
-    pitch = width + max(BLOCK_ROWS, store.alignment_bytes // store.tensor.dtype.size_bytes)
+    pitch = width + max(BLOCK_ROWS, store.tensor.dtype.elements_in(store.alignment_bytes))
     relay = Relay(shapes.extents[shapes.rows] // workers, width, pitch, is_transposed)
     return relay if is_transposed or width >= WARP else None
 
@@ -82,7 +82,7 @@ def operand_form(
     fitting = (
         swizzle
         for swizzle in _SWIZZLES_BYTES
-        if math.gcd(widest_bytes, math.gcd(*shape) * dtype.size_bytes) % swizzle == 0
+        if math.gcd(widest_bytes, dtype.bytes_for(math.gcd(*shape))) % swizzle == 0
     )
     return next((SharedForm(dims, shape, dtype, swizzle) for swizzle in fitting), None)
 
