@@ -25,12 +25,19 @@ EXAMPLES = sorted(
 RELATED_SIZES = {  # of the examples in which one size depends on another
     "doc_ids": {"head": 2, "seq": 11, "dim": 7},
     "forgetting": {"batch": 1, "head": 2, "seq": 11, "dim": 7},
+    "fp8_matmul": {"token": 7, "model": 15, "out": 11, "inner": 5},
+    "int4_matmul": {"token": 3, "model": 24, "out": 7, "inner": 12},
     "moe_gather": {"token": 11, "model": 7, "hidden": 6, "expert": 3},
+    "mxfp4_matmul": {"token": 3, "model": 18, "out": 7, "inner": 6},
     "paged_decode": {"batch": 2, "head": 2, "group": 2, "dim": 7, "pool": 11, "slot": 3, "page": 4},
     "top_k": {"rows": 3, "cols": 13, "k": 7},
     "topk_sample": {"vocab": 13, "k": 7},
 }
-# The same, where those that are slow to schedule are left to `make thorough`.
+LEAST_SIZES = {  # of the axes that cannot be 1
+    "int4_matmul": {"model": 8, "nibble": 8, "inner": 8},
+    "mxfp4_matmul": {"model": 2, "nibble": 2, "inner": 2},
+}
+# The examples, where those that are slow to schedule are left to `make thorough`.
 _SLOW = ("gla_recurrent", "moe_gather", "paged_decode", "top_k", "topk_sample", "varlen_cu", "grouped_matmul")
 QUICK_FIRST = [pytest.param(name, marks=[pytest.mark.thorough] * (name in _SLOW)) for name in EXAMPLES]
 TINY_LLAMA = {"layer": 3, "model": 64, "hidden": 96, "vocab": 50, "head": 2, "group": 2, "dim": 16, "kv": 24}

@@ -4,7 +4,7 @@ import headrace as hr
 import numpy as np
 import pytest
 from headrace.ir.ops import OPS
-from support import EXAMPLES, RELATED_SIZES, check, example, graph
+from support import EXAMPLES, LEAST_SIZES, RELATED_SIZES, check, example, graph
 
 PRIMES = (7, 5, 11, 3, 13)
 
@@ -20,7 +20,7 @@ def test_examples_at_prime_sizes(name, options):
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_examples_with_every_size_1(name):
-    check(example(name), sizes={axis.name: 1 for axis in graph(example(name)).axes})
+    check(example(name), sizes={axis.name: 1 for axis in graph(example(name)).axes} | LEAST_SIZES.get(name, {}))
 
 
 @pytest.mark.parametrize(
