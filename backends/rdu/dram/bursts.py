@@ -13,12 +13,12 @@ Integers = NDArray[np.int64]
 
 
 class Block(NamedTuple):
-    """A strided tile of an off-chip array. `start` and `strides` are in bytes."""
+    """A strided tile of an off-chip array. `start` and `strides` are in bytes, of which an element may be half."""
 
-    start: int
+    start: float
     shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    element_bytes: int
+    strides: tuple[float, ...]
+    element_bytes: float
 
 
 class Spans(NamedTuple):
@@ -71,17 +71,17 @@ def _walk(block: Block, burst_bytes: int) -> Spans:
     """An address generator goes upwards through memory, smallest stride innermost, whatever the order of the axes."""
     if 0 in block.shape:
         return Spans(np.empty(0, np.int64), np.empty(0, np.int64))
-    axes = list(zip(block.strides, block.shape, strict=True))
-    lowest = block.start + sum(stride * (size - 1) for stride, size in axes if stride < 0)
-    segment_bytes = block.element_bytes
+    axes = [(int(8 * stride), size) for stride, size in zip(block.strides, block.shape, strict=True)]  # in bits
+    lowest = int(8 * block.start) + sum(stride * (size - 1) for stride, size in axes if stride < 0)
+    segment_bits, burst_bits = int(8 * block.element_bytes), 8 * burst_bytes
     offsets = np.zeros(1, np.int64)
     for stride, size in sorted((abs(stride), size) for stride, size in axes if size > 1):
-        if stride - segment_bytes < burst_bytes:  # no burst fits in the gaps, so the axis only lengthens the segment
-            segment_bytes += stride * (size - 1)
+        if stride - segment_bits < burst_bits:  # no burst fits in the gaps, so the axis only lengthens the segment
+            segment_bits += stride * (size - 1)
         else:
             offsets = np.add.outer(np.arange(size) * stride, offsets).ravel()
-    firsts = (offsets + lowest) // burst_bytes
-    return Spans(firsts, (offsets + (lowest + segment_bytes - 1)) // burst_bytes + 1 - firsts)
+    firsts = (offsets + lowest) // burst_bits
+    return Spans(firsts, (offsets + (lowest + segment_bits - 1)) // burst_bits + 1 - firsts)
 
 
 def _coalesce(bursts: Integers, window: int) -> Integers:

@@ -74,13 +74,14 @@ def touched(place: Read, base: int, here: Point, burst_bytes: int) -> Block | Ar
     if 0 in tensor.shape:
         return np.zeros(0, np.int64)
     if all(isinstance(arg, Index) or not here.dims(arg.free) for arg in place.args):
-        steps = dict.fromkeys(dims, 0)
+        start: float = base
+        steps = dict.fromkeys(dims, 0.0)
         for arg, stride, size in zip(place.args, strides, tensor.shape, strict=True):
             first = here.window(arg).start if isinstance(arg, Index) else int(here.evaluate([arg])[0].array)
-            base += stride * min(max(first, 0), size - 1)
+            start += stride * min(max(first, 0), size - 1)
             if isinstance(arg, Index) and arg in steps:
                 steps[arg] += stride
-        return Block(base, tuple(map(here.count, dims)), tuple(steps.values()), element_bytes)
+        return Block(start, tuple(map(here.count, dims)), tuple(steps.values()), element_bytes)
     # A whole row that is gathered needs only an address for each of its bursts.
     *others, last = place.args
     is_row = dims[-1] is last and last not in free_in(others) and dims[-1].axis.size <= tensor.shape[-1]
@@ -92,9 +93,9 @@ def touched(place: Read, base: int, here: Point, burst_bytes: int) -> Block | Ar
     if row:
         first, length = here.window(row).start * element_bytes, (here.count(row) - 1) * element_bytes
         addresses = np.add.outer(addresses, first + np.append(np.arange(0, length, burst_bytes), length))
-    return np.ravel(addresses)
+    return np.ravel(addresses).astype(np.int64, copy=False)
 
 
 @functools.lru_cache
-def _strides(shape: tuple[int, ...], element_bytes: int) -> list[int]:
+def _strides(shape: tuple[int, ...], element_bytes: float) -> list[float]:
     return [element_bytes * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]

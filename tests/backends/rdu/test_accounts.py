@@ -121,6 +121,25 @@ def test_whole_bursts_are_counted_beside_useful_bytes():
     assert report.kernels[0].transferred_bytes == report.transferred_bytes
 
 
+@pytest.mark.parametrize("tile", [{}, {"r": 25, "c": 2051}], ids=["whole rows", "odd tiles"])
+def test_four_bits_move_half_the_bytes_of_eight(tile):
+    text = "axis r = 251, c = 4099\ndef f(x: T[r, c]) -> T[r, c]:\n    return x ^ 1\n"
+    four, eight = (timed(text.replace("T", each), tile=tile) for each in ("i4", "i8"))
+    assert_adds_up(four)
+    assert eight.dram_bytes == 2 * 251 * 4099
+    assert four.dram_bytes == pytest.approx(251 * 4099, abs=30)  # a tile of an odd size moves its last byte whole
+    assert four.transferred_bytes == pytest.approx(eight.transferred_bytes / 2, rel=0.07)
+    assert four.energy_breakdown["dram"] == pytest.approx(eight.energy_breakdown["dram"] / 2, rel=0.07)
+
+
+def test_gathered_rows_and_links_count_half_bytes():
+    head = "axis v = 1000, t = 64, c = 1024\ndef f(x: u4[v, c]) -> "
+    rows = timed(head + "u4[t, c]:\n    return Gather(x, index(t) * 7 % 1000, over=v)\n")
+    assert rows.dram_bytes == rows.transferred_bytes == 2 * 64 * 512
+    turned = timed(head + "u4[v, c]:\n    return Gather(x, 999 - index(v), over=v)\n", shard={"v": 2})
+    assert [each.link_bytes for each in turned.collectives] == [500 * 512]
+
+
 def test_opening_rows_costs_energy():
     strided, streamed = (timed(text).energy_breakdown for text in (COLUMN, example("pythagoras")))
     assert strided["dram_rows"] / strided["dram"] > 5 * streamed["dram_rows"] / streamed["dram"] > 0

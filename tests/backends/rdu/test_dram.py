@@ -120,7 +120,7 @@ def test_one_channel_has_the_textbook_address_bits():
 @st.composite
 def blocks(draw):
     """A slice of a dense array, with its axes in any order, some reversed or broadcast."""
-    element_bytes = stride = draw(st.sampled_from([1, 2, 4]))
+    element_bytes = stride = draw(st.sampled_from([0.5, 1, 2, 4]))
     axes = []
     for size in draw(st.lists(st.integers(1, 20), max_size=3)):
         stride *= draw(st.sampled_from([1, 1, 3, 40]))
