@@ -16,10 +16,13 @@ from ....ir.decisions import on_kernel
 from ....ir.errors import Refusal, Unsupported
 from ....ir.expr import Ref
 from ....ir.schedule import Controller, Kernel, extents_under
+from ....ir.target import Target
 from ....ir.types import Tensor
 from ...evaluator import Array
+from ..devices import device_at_hand
 from ..refusals import compiler_refusal
 from ..targets import TPU
+from ..tpu_generations import tpu_target
 from ..tracing import Emitted
 from .loops import Core
 from .memory import Channel, Scalars, State
@@ -27,16 +30,21 @@ from .plan import Plan
 from .transfers import Transfer, sides_of
 
 _SPARE_VMEM_BYTES = 24 * 2**20  # for the values inside a stage, beyond as much again as the buffers take
+_MOST_VMEM = 5 / 4  # of the target's, which is three quarters of the core's
 
 
 def generate(kernel: Kernel) -> Emitted | Refusal:
-    if refusal := beyond_limits(kernel, TPU):
+    target = tpu_target(device) if (device := device_at_hand()).platform == "tpu" else TPU
+    if refusal := beyond_limits(kernel, target):
         return refusal
+    held_bytes, capacity_bytes = sum(buffer_bytes(kernel).values()), target.local.capacity_bytes
+    if held_bytes > capacity_bytes:  # it was scheduled for another generation
+        return Refusal(f"its buffers take {held_bytes:,} bytes, and this TPU has room for {capacity_bytes:,}")
     try:
         plan = Plan(kernel)
     except Unsupported as reason:
         return Refusal(str(reason))
-    call = jax.jit(lambda *arrays: _kernel_call(plan)(*arrays), inline=True)
+    call = jax.jit(lambda *arrays: _kernel_call(plan, target)(*arrays), inline=True)
     # It is the real lowering even where the caller will use the interpreter, which accepts more.
     with pltpu.force_tpu_interpret_mode(None):
         if refusal := compiler_refusal(call.trace(*(plan.forms[each].type for each in plan.loads)), "tpu"):
@@ -58,7 +66,7 @@ def generate(kernel: Kernel) -> Emitted | Refusal:
     return Emitted("pallas_tpu", launch, tuple(remarks))
 
 
-def _kernel_call(plan: Plan) -> Any:
+def _kernel_call(plan: Plan, target: Target) -> Any:
     kernel, states = plan.kernel, _state_allocations(plan)
 
     def body(*refs: Any) -> None:
@@ -83,7 +91,7 @@ def _kernel_call(plan: Plan) -> Any:
         ],
         compiler_params=pltpu.CompilerParams(
             dimension_semantics=("parallel" if plan.has_independent_cells else "arbitrary",),
-            vmem_limit_bytes=min(2 * held_bytes, TPU.local.capacity_bytes) + _SPARE_VMEM_BYTES,
+            vmem_limit_bytes=min(2 * held_bytes + _SPARE_VMEM_BYTES, int(_MOST_VMEM * target.local.capacity_bytes)),
         ),
         name="headrace_" + re.sub(r"[^A-Za-z0-9_]", "_", kernel.name),
     )
