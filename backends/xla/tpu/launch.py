@@ -37,9 +37,6 @@ def generate(kernel: Kernel) -> Emitted | Refusal:
     target = tpu_target(device) if (device := device_at_hand()).platform == "tpu" else TPU
     if refusal := beyond_limits(kernel, target):
         return refusal
-    held_bytes, capacity_bytes = sum(buffer_bytes(kernel).values()), target.local.capacity_bytes
-    if held_bytes > capacity_bytes:  # it was scheduled for another generation
-        return Refusal(f"its buffers take {held_bytes:,} bytes, and this TPU has room for {capacity_bytes:,}")
     try:
         plan = Plan(kernel)
     except Unsupported as reason:

@@ -89,12 +89,15 @@ def test_tiles_that_suit_one_generation_are_an_error_on_a_smaller(at_hand):
         hr.jit(hr.load("matmul"), sizes=PRODUCT, tile=LARGE_TILES).lower()
 
 
-def test_a_schedule_from_a_larger_generation_falls_back(at_hand):
+def test_a_schedule_from_a_larger_generation_is_an_error(at_hand):
     saved = hr.jit(hr.load("matmul"), sizes=PRODUCT, tile=LARGE_TILES, target="tpu").lower().ir()
     at_hand("TPU v4")
-    lowered = hr.jit(hr.parse(saved)).lower()
-    assert lowered.kernels[0].emitter == "lax"
-    assert any("this TPU has room for 12,582,912" in each for each in lowered.remarks), lowered.remarks
+    with pytest.raises(hr.Error, match="vmem"):
+        hr.jit(hr.parse(saved)).lower()
+
+
+def test_naming_the_target_gives_the_generation_at_hand(at_hand):
+    assert at_hand("TPU v4") == Xla().target(Options(target="tpu"))
 
 
 def test_importing_it_does_not_load_pallas():
