@@ -14,10 +14,10 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from ..backends.xla.torch_arrays import from_jax, to_jax
+from ..backends.xla.torch_arrays import TORCH_HOLDS, from_jax, to_jax
 from ..ir.errors import Error
 from ..ir.types import DType
-from .arguments.arrays import Array
+from .arguments.arrays import VIEW_AS_BYTES, Array, opaque_torch_types
 from .arguments.binding import bind
 from .function import Function
 from .loading import SavedProgram
@@ -26,6 +26,7 @@ from .pullbacks import Pullbacks
 _FUNCTIONS = weakref.WeakValueDictionary[str, Function]()
 _Type = tuple[torch.Size, torch.dtype, torch.device]
 _PLAIN = {torch.Tensor, torch.nn.Parameter}
+_OPAQUE = opaque_torch_types()
 
 
 def layer(given: Function) -> Callable[..., Any]:
@@ -73,9 +74,10 @@ def _forward(tensors: list[torch.Tensor], key: str, names: str, wrt: list[int]) 
 def _forward_types(tensors: list[torch.Tensor], key: str, names: str, wrt: list[int]) -> list[torch.Tensor]:
     pullback = _pullback(tensors, key, names)
     program = pullback.checkpoints(_places(key, names, wrt)).forward if wrt else pullback.program
+    kinds = (TORCH_HOLDS.get(each.dtype.numpy, each.dtype.numpy) for each in program.outputs)
     return [
-        torch.empty(each.shape, dtype=getattr(torch, each.dtype.numpy.name), device=_device(tensors))
-        for each in program.outputs
+        torch.empty(each.shape, dtype=getattr(torch, kind.name), device=_device(tensors))
+        for each, kind in zip(program.outputs, kinds, strict=True)
     ]
 
 
@@ -92,7 +94,10 @@ def _backward(
     """From what the forward operator has `saved`, and the cotangents of the results `of`."""
     (known, arrays, others), places = _prepared(tensors, key, names, [*saved, *cotangents]), _places(key, names, wrt)
     given = dict(zip(of, others[len(saved) :], strict=True))
-    found = known.pullback.backward(arrays, others[: len(saved)], places, given)
+    chosen = known.pullback.checkpoints(places)
+    kinds = (chosen.forward.outputs[each].dtype.numpy for each in chosen.kept)
+    kept = [each.astype(kind) if kind in TORCH_HOLDS else each for each, kind in zip(others, kinds, strict=False)]
+    found = known.pullback.backward(arrays, kept, places, given)
     return _like(found, places, [_type_of(tensors[each]) for each in wrt])
 
 
@@ -254,6 +259,8 @@ def _tensor(value: Any, name: str, is_real: bool) -> torch.Tensor:
         return torch.as_tensor(value)
     if not isinstance(value, torch.Tensor) or value.is_sparse:
         raise Error(f"'{name}' takes a dense tensor or a number, not {type(value).__name__}")
+    if value.dtype in _OPAQUE:
+        raise Error(f"'{name}' was given a {value.dtype}, which PyTorch cannot read", repair=VIEW_AS_BYTES)
     if is_real and torch.autograd.forward_ad.unpack_dual(value).tangent is not None:
         raise Error(f"'{name}' has a tangent, and there is no forward mode", repair="use reverse mode")
     return value

@@ -10,6 +10,7 @@ from headrace import dsl
 from headrace.backends.reference.interpreter import interpret
 from headrace.backends.reference.meaning import evaluate, sample
 from headrace.backends.xla.targets import CPU
+from headrace.driver.arguments.inputs import draw as draw_values
 from headrace.driver.cli import app
 from headrace.driver.measure.agreement import tolerance, worst_error
 from headrace.ir.options import Options
@@ -20,7 +21,7 @@ from typer.testing import CliRunner
 _FOLDER = resources.files("headrace.examples")
 # Llama's sizes depend on one another, and its own are vast, so it has tests of its own.
 EXAMPLES = sorted(
-    {path.name.removesuffix(".hr") for path in _FOLDER.iterdir() if path.name.endswith(".hr")} - {"llama"}
+    {path.name.removesuffix(".hr") for path in _FOLDER.iterdir() if path.name.endswith(".hr")} - {"llama", "llama_4bit"}
 )
 RELATED_SIZES = {  # of the examples in which one size depends on another
     "doc_ids": {"head": 2, "seq": 11, "dim": 7},
@@ -83,6 +84,8 @@ def draw_inputs(program, seed=0):
     def draw(tensor):
         if tensor in samples:
             return sample(samples[tensor])
+        if tensor.dtype.is_quantised and not tensor.dtype.is_fp8:
+            return draw_values(tensor, generator).astype(tensor.dtype.numpy)
         if tensor.dtype.is_float:
             return generator.standard_normal(tensor.shape).astype(tensor.dtype.numpy)
         return generator.integers(0, 2 if tensor.dtype is DType.BOOL else 10, tensor.shape).astype(tensor.dtype.numpy)

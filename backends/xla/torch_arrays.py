@@ -17,6 +17,9 @@ from ...ir.types import DType
 from ..evaluator import Array
 from .devices import device_at_hand
 
+# PyTorch has no arrays of single 4-bit elements, and gets their values in these types.
+TORCH_HOLDS = {DType.I4.numpy: DType.I8.numpy, DType.U4.numpy: DType.U8.numpy, DType.F4E2M1.numpy: DType.BF16.numpy}
+
 _ALIGNMENT_BYTES = 16
 _I32 = torch.iinfo(torch.int32)
 _READERS: set[tuple[int, int]] = set()  # the streams that have been handed results, by address and GPU
@@ -94,6 +97,8 @@ def from_jax(results: Iterable[Array]) -> list[torch.Tensor]:
     tensors, streams = [], dict[Any, int | None]()
     for result in results:
         array: Any = result if isinstance(result, jax.Array) else jnp.asarray(result)
+        if array.dtype in TORCH_HOLDS:
+            array = array.astype(TORCH_HOLDS[array.dtype])
         device, *others = array.sharding.device_set
         if others:
             array = jax.device_put(array, device := device_at_hand())

@@ -18,6 +18,9 @@ from ...ir.types import DType
 
 Array: TypeAlias = Any  # a NumPy array, a JAX array or a JAX tracer
 
+VIEW_AS_BYTES = "pass its .view(torch.uint8) for a parameter of u8, and call unpack"
+_PACKED = "pass one value for each element; for packed ones, declare u8 or i32 and call unpack"
+
 
 def shape_of(value: object, parameter: Parameter) -> tuple[int, ...]:
     """Anything with a `shape` will do, so that a program can be lowered for arrays that do not exist."""
@@ -57,6 +60,8 @@ def convert(array: Array, dtype: DType, parameter: Parameter, keep_jax: bool) ->
     if array.dtype == dtype.numpy:
         return array
     _check_convertible(array, dtype, parameter)
+    if is_tracer(array) and dtype.is_quantised and not dtype.is_float:  # its range is unknown, so it clamps as a cast
+        array = array.astype(np.int32).clip(*_range_of(dtype))
     if not isinstance(array, np.ndarray):
         return array.astype(dtype.numpy)
     with np.errstate(over="ignore", invalid="ignore"):  # a float that is too large rounds to infinity, as IEEE has it
@@ -66,13 +71,17 @@ def convert(array: Array, dtype: DType, parameter: Parameter, keep_jax: bool) ->
 def _check_convertible(array: Array, dtype: DType, parameter: Parameter) -> None:
     if array.size == 0:  # NumPy takes [] for floats
         return
+    if array.dtype == np.uint8 and dtype in (DType.F8E8M0, DType.F4E2M1):
+        message = f"'{parameter.name}' is {dtype}, but was given bytes, which could be its bits or its values"
+        repair = _PACKED if dtype.bits < 8 else f"pass floats, or view the bits as {dtype.numpy}"
+        raise Error(message, parameter.span, repair)
     if _holds(array, numbers.Integral, np.int64):
         if dtype is not DType.BOOL and not is_tracer(array):
             _check_range(np.asarray(array), dtype, parameter)
     elif not _holds(array, numbers.Real, np.float64):
         raise Error(f"'{parameter.name}' takes real numbers, not an array of {array.dtype}", parameter.span)
-    elif dtype is DType.I32:
-        raise Error(f"'{parameter.name}' is i32, but was given floats", parameter.span, "convert them to integers")
+    elif dtype.computed is DType.I32:
+        raise Error(f"'{parameter.name}' is {dtype}, but was given floats", parameter.span, "convert them to integers")
 
 
 def _holds(array: Array, kind: type, widest: type) -> bool:
@@ -87,7 +96,8 @@ def _check_range(integers: np.ndarray[Any, Any], dtype: DType, parameter: Parame
     for extreme in (int(integers.min()), int(integers.max())):
         if not lowest <= extreme <= highest:
             shown = extreme if extreme.bit_length() <= 256 else "an integer"
-            raise Error(f"'{parameter.name}' was given {shown}, which does not fit in {dtype}", parameter.span)
+            message = f"'{parameter.name}' was given {shown}, which does not fit in {dtype}"
+            raise Error(message, parameter.span, _PACKED if dtype.bits < 8 else None)
 
 
 @functools.cache
@@ -101,11 +111,20 @@ def default_device() -> object:
     return sys.modules["jax"].config.jax_default_device if "jax" in sys.modules else None
 
 
+@functools.cache
+def opaque_torch_types() -> frozenset[Any]:
+    """PyTorch has names for these, but cannot convert them."""
+    torch = sys.modules["torch"]
+    return frozenset((torch.float4_e2m1fn_x2, torch.int4, torch.uint4))
+
+
 def wants_gradient(value: Any) -> bool:
     return _is_torch(value) and value.requires_grad and sys.modules["torch"].is_grad_enabled()
 
 
 def _from_torch(tensor: Any) -> Array:
+    if tensor.dtype in opaque_torch_types():
+        raise TypeError(f"PyTorch cannot read a {tensor.dtype}; {VIEW_AS_BYTES}")
     if tensor.is_floating_point() and tensor.element_size() < 4:
         tensor = tensor.detach().float()  # PyTorch cannot hand bf16 or 8-bit floats to NumPy; widening is exact
     return tensor.numpy(force=True)

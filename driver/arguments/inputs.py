@@ -65,7 +65,7 @@ def make_inputs(
             values = meaning.sample(samples[tensor])
         else:
             # A stream for each input, so that giving one input does not change what is drawn for the others.
-            values = _draw(tensor, np.random.default_rng([seed or 0, program.arguments.index(tensor)]))
+            values = draw(tensor, np.random.default_rng([seed or 0, program.arguments.index(tensor)]))
         made[parameter] = np.asarray(values).astype(tensor.dtype.numpy, copy=False)
     return made
 
@@ -75,11 +75,17 @@ def _require_room(missing: Mapping[Parameter, Tensor]) -> None:
         largest = max(missing, key=lambda parameter: missing[parameter].size_bytes)
         # One array at a time also exists in a wider type, before it is rounded.
         scratch_bytes = math.prod(missing[largest].shape) * _WIDEST_ELEMENT_BYTES
-        needed_bytes = sum(tensor.size_bytes for tensor in missing.values()) + scratch_bytes
-        require_memory(needed_bytes, "making the sample inputs", largest.span)
+        needed_bytes = sum(math.prod(each.shape) * each.dtype.numpy.itemsize for each in missing.values())
+        require_memory(needed_bytes + scratch_bytes, "making the sample inputs", largest.span)
 
 
-def _draw(tensor: Tensor, generator: np.random.Generator) -> Array:
-    if tensor.dtype.is_float:
+def draw(tensor: Tensor, generator: np.random.Generator) -> Array:
+    """An i32 is small, as it is often a position. A narrow integer is often packed bits, so it fills its range."""
+    dtype = tensor.dtype
+    if dtype is DType.F8E8M0:  # it has no sign
+        return np.exp2(generator.integers(-3, 1, tensor.shape, dtype=np.int8, endpoint=True), dtype=np.float32)
+    if dtype.is_float:
         return generator.standard_normal(tensor.shape, dtype=np.float32)
-    return generator.integers(0, 2 if tensor.dtype is DType.BOOL else 10, tensor.shape, dtype=np.int32)
+    if dtype.is_quantised:
+        return generator.integers(dtype.limits.min, dtype.limits.max, tensor.shape, dtype=np.int32, endpoint=True)
+    return generator.integers(0, 2 if dtype is DType.BOOL else 10, tensor.shape, dtype=np.int32)

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import io
 import json
+import math
 import os
 import re
 import zipfile
@@ -33,7 +34,8 @@ _FOREIGN_CODE = re.compile(rb"""['"]descr['"]: *['"]([<>|=](?:V\d+|f1|c4))['"]""
 _UNAMBIGUOUS_CODES = {"<V2": DType.BF16, ">V2": DType.BF16, "<f1": DType.F8E5M2, ">f1": DType.F8E5M2}
 
 _SAFETENSORS_FOR_NUMPY = ("F64", "F32", "F16", "BF16", "I64", "I32", "I16", "I8", "U64", "U32", "U16", "U8", "BOOL")
-_SAFETENSORS_AS_BYTES = {"F8_E4M3": DType.F8E4M3, "F8_E5M2": DType.F8E5M2}  # which that library cannot hand to NumPy
+# That library cannot hand these to NumPy.
+_SAFETENSORS_AS_BYTES = {"F8_E4M3": DType.F8E4M3, "F8_E5M2": DType.F8E5M2, "F8_E8M0": DType.F8E8M0, "F4": DType.F4E2M1}
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,9 @@ class StoredArray:
         """The array, in the file's own type. The parameter's counts only where the file does not record one."""
         require_memory(self.size_bytes, f"reading '{self.path}'", None)
         with _reading(self.path):
-            return self.decode(parameter)
+            array = self.decode(parameter)
+        are_bits = array.dtype == np.uint8 and parameter.dtype is DType.F8E8M0  # as checkpoints of MXFP4 hold scales
+        return array.view(parameter.dtype.numpy) if are_bits else array
 
 
 def list_arrays(path: str) -> StoredArray | dict[str, StoredArray]:
@@ -133,7 +137,11 @@ def _decode_npy(file: IO[bytes], path: str, parameter: Parameter) -> Array:
     dtype = _UNAMBIGUOUS_CODES.get(code) or _declared_type(code, path, parameter)
     if "V" not in code:
         file = io.BytesIO(file.read().replace(foreign[1], b"|V1", 1))
-    bits = np.lib.format.read_array(file, allow_pickle=False).view(f"u{dtype.size_bytes}")
+    bits = np.lib.format.read_array(file, allow_pickle=False).view(f"u{dtype.numpy.itemsize}")
+    # NumPy gives each element of 4 bits a byte, with zeros in its other half.
+    if dtype.bits < 8 and (largest := int(bits.max(initial=0))) >> dtype.bits:
+        message = f"'{path}' holds the raw byte {largest:#x}, which is no {dtype}, the type of '{parameter.name}'"
+        raise Error(message, parameter.span, "declare the type that it was saved from")
     return (bits.byteswap() if code.startswith(">") else bits).view(dtype.numpy)
 
 
@@ -162,6 +170,8 @@ def _list_safetensors(path: str) -> dict[str, StoredArray]:
         def decode(parameter: Parameter) -> Array:
             if dtype := _SAFETENSORS_AS_BYTES.get(code):
                 raw = np.fromfile(path, np.uint8, stop - start, offset=data_start + start)
+                if dtype.bits < 8:  # two to a byte, the lower half first
+                    raw = np.stack([raw & 0xF, raw >> 4], axis=-1)
                 return raw.view(dtype.numpy).reshape(header[name]["shape"])
             if code not in _SAFETENSORS_FOR_NUMPY:
                 message = f"'{name}' in '{path}' has the type {code}, which is not supported"
@@ -169,6 +179,6 @@ def _list_safetensors(path: str) -> dict[str, StoredArray]:
             with safetensors.safe_open(path, framework="numpy") as tensors:
                 return tensors.get_tensor(name)
 
-        return StoredArray(path, stop - start, decode)
+        return StoredArray(path, max(stop - start, math.prod(header[name]["shape"])), decode)
 
     return {name: stored(name) for name in names}

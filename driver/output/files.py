@@ -73,5 +73,7 @@ def _writing(path: str) -> Iterator[Path]:
 
 
 def _portable(array: Array) -> Array:
-    """Widens the floats that plain NumPy would read back as raw bytes."""
-    return array.astype(np.float32) if array.dtype.type.__module__ == "ml_dtypes" else array
+    """Widens the types that plain NumPy would read back as raw bytes."""
+    if array.dtype.type.__module__ != "ml_dtypes":
+        return array
+    return array.astype(np.int8 if np.can_cast(array.dtype, np.int8) else np.float32)

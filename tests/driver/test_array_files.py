@@ -79,14 +79,14 @@ def test_the_type_flag_declares_raw_bytes(command):
     headrace(f"{line} --type x=f8e4m3")
 
 
-@pytest.mark.parametrize("dtype", ["bf16", "f8e4m3", "f8e5m2"])
+@pytest.mark.parametrize("dtype", ["bf16", "f8e4m3", "f8e5m2", "f8e8m0", "f4e2m1"])
 def test_an_output_can_be_the_next_input(dtype):
     np.save("x.npy", VALUES)
     headrace(f"run f.hr --backend numpy --type out0={dtype} --input x=x.npy --output o.npz")
     assert read("x=o.npz").tolist() == read("x=o.npz", dtype).tolist() == VALUES
 
 
-@pytest.mark.parametrize(("code", "bits"), [("F8_E8M0", 8), ("F4", 4), ("F6_E2M3", 6), ("F6_E3M2", 6)])
+@pytest.mark.parametrize(("code", "bits"), [("F6_E2M3", 6), ("F6_E3M2", 6)])
 def test_an_unsupported_tensor_matters_only_if_it_is_wanted(code, bits):
     plain, exotic = ("F32", [4], np.float32(VALUES).tobytes()), (code, [4], bytes(4 * bits // 8))
     save_safetensors(s=exotic, x=plain)
@@ -96,6 +96,36 @@ def test_an_unsupported_tensor_matters_only_if_it_is_wanted(code, bits):
     save_safetensors(s=plain, x=exotic)
     with pytest.raises(hr.Error, match=f"'x' in 'w.safetensors' has the type {code}, which is not supported"):
         read("x=w.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("code", "declared", "contents", "expected"),
+    [
+        ("F4", "f32", b"\x8f\x21", [-6, -0.0, 0.5, 1]),
+        ("F8_E8M0", "f32", b"\x7f\x80\x7e\x00", [1, 2, 0.5, 2**-127]),
+        ("U8", "f8e8m0", b"\x7f\x80\x7e\x00", [1, 2, 0.5, 2**-127]),
+        ("U8", "u8", b"\x7f\x80\xff\x00", [127, 128, 255, 0]),
+        ("I8", "i8", b"\x7f\x80\xff\x00", [127, -128, -1, 0]),
+    ],
+)
+def test_quantised_tensors_are_read_as_checkpoints_hold_them(code, declared, contents, expected):
+    save_safetensors(x=(code, [4], contents))
+    assert read("w.safetensors", declared).astype(np.float32).tobytes() == np.float32(expected).tobytes()
+
+
+@pytest.mark.parametrize("dtype", [DType.I4, DType.U4, DType.F4E2M1, DType.F8E8M0], ids=str)
+def test_a_quantised_array_goes_through_a_run(dtype):
+    x = np.array([1, 3, 7, 15], np.uint8).view(dtype.numpy)
+    Path("f.hr").write_text(f"axis n = 4\ndef f(x: {dtype}[n]) -> {dtype}[n]:\n    return x\n")
+    for flag in (*save_both(x), "x=o.npz"):
+        headrace(f"run f.hr --backend numpy --input {flag} --output o.npz")
+        assert np.load("o.npz")["out0"].tolist() == x.tolist()
+
+
+def test_raw_bytes_of_eight_bits_are_not_taken_for_four():
+    np.save("x.npy", np.array(VALUES, ml_dtypes.float8_e4m3fn))
+    with pytest.raises(hr.Error, match="holds the raw byte 0x48, which is no i4"):
+        read("x=x.npy", "i4")
 
 
 def test_raw_bytes_beside_the_wanted_array_do_not_matter():

@@ -130,3 +130,30 @@ def test_saved_ir_is_a_layer_too():
     x = torch.zeros(1, 2, requires_grad=True)
     hr.to_torch(hr.jit(saved))(x)[0, 0].backward()
     assert x.grad.tolist() == [[0.25, -0.25]]
+
+
+def test_quantised_tensors_go_in_and_come_out():
+    text = """axis n = 2, half = 2
+def f(x: u8[n], y: i4[n], scale: f8e8m0[n]) -> (f4e2m1[n, half], u4[n, half], i4[n], f8e8m0[n]):
+    return unpack(x, f4e2m1, half), unpack(x, u4, half), y, scale * 2
+"""
+    function = hr.jit(hr.parse(text))
+    layer, x = hr.to_torch(function), torch.tensor([0x8F, 0x21], dtype=torch.uint8)
+    others = torch.tensor([-8, 7], dtype=torch.int8), torch.tensor([0.5, 4]).to(torch.float8_e8m0fnu)
+    for each in (function, layer, torch.compile(layer, backend="aot_eager", fullgraph=True)):
+        results = each(x, *others)
+        assert [one.tolist() for one in results] == [[[-6, 0], [0.5, 1]], [[15, 8], [1, 2]], [-8, 7], [1, 8]]
+    assert [each.dtype for each in results] == [torch.bfloat16, torch.uint8, torch.int8, torch.float8_e8m0fnu]
+    for each in (function, layer):
+        with pytest.raises(hr.Error, match=r"pass its .view\(torch.uint8\)"):
+            each(x.view(torch.float4_e2m1fn_x2), *others)
+
+
+def test_values_of_four_bits_are_saved_for_the_backward_pass():
+    text = """axis r = 64, c = 64, k = 64
+def f(x: f32[r, c], w: f32[c, k], v: f32[r, k]) -> f32[r, k]:
+    return v * cast(MM(x, w, c), f4e2m1) * cast(MM(x * x, w, c), i4)
+"""
+    layer, given = hr.to_torch(hr.jit(hr.parse(text))), [torch.randn(64, 64, requires_grad=True) for _ in range(3)]
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(*(torch.autograd.grad(each(*given).sum(), given) for each in (compiled, layer)))
