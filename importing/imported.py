@@ -18,7 +18,7 @@ from .arrays.views import loosened, parameter
 from .writing import Written, write
 from .writing.file import Input
 
-_WIDENED = dict.fromkeys(("int8", "uint8", "int16", "uint16"), DType.I32)  # for a parameter: an i32 holds each value
+_WIDENED = dict.fromkeys(("int16", "uint16"), DType.I32)  # for a parameter: an i32 holds each value
 
 
 class CannotImport(Error):

@@ -7,6 +7,8 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+from ...ir.types import DType
+
 Bounds: TypeAlias = tuple[int, int]
 
 ANY_I32: Bounds = -(2**31), 2**31 - 1
@@ -17,9 +19,16 @@ _MONOTONIC: dict[str, Callable[..., Any]] = {
     "neg": operator.neg,
     "min": min,
     "max": max,
+    "not": operator.invert,
 }
+_SHIFTS: dict[str, Callable[..., Any]] = {"shl": operator.lshift, "shr": operator.rshift}
 _ORDERINGS = {name: getattr(operator, name) for name in ("lt", "le", "gt", "ge")}
 UNBOUNDED: Bounds = -(2**63), 2**63
+
+
+def range_of(dtype: DType) -> Bounds:
+    """Of an integer type."""
+    return (int(dtype.limits.min), int(dtype.limits.max)) if dtype.is_quantised else ANY_I32
 
 
 def hull(*bounds: Bounds) -> Bounds:
@@ -28,7 +37,8 @@ def hull(*bounds: Bounds) -> Bounds:
 
 def bounds_of(op: str, operands: Sequence[Bounds]) -> Bounds:
     """Of the exact result, which may be beyond i32."""
-    if function := _MONOTONIC.get(op) or _ORDERINGS.get(op):
+    shift = _SHIFTS.get(op) if operands[-1][0] >= 0 and operands[-1][1] < DType.I32.bits else None
+    if function := _MONOTONIC.get(op) or _ORDERINGS.get(op) or shift:
         corners = [int(function(*each)) for each in itertools.product(*operands)]
         return min(corners), max(corners)
     match op, operands:
@@ -43,6 +53,12 @@ def bounds_of(op: str, operands: Sequence[Bounds]) -> Bounds:
         case "abs" | "floordiv" | "mod" | "quotient" | "remainder" | "sign" | "from_end", _:
             largest = max(map(abs, hull(*operands))) + 1
             return -largest, largest
-        case "and" | "or" | "xor" | "not", _:
-            return ANY_I32
+        case "shr", (shifted, _):
+            return hull(shifted, (min(shifted[0], 0), 0))
+        case "and", _ if masks := [high for low, high in operands if low >= 0]:
+            return 0, min(masks)
+        case "and" | "or" | "xor", _:
+            low, high = hull(*operands)
+            reach = 1 << max(~low, high).bit_length()
+            return -reach * (low < 0), reach - 1
     return UNBOUNDED

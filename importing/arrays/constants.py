@@ -21,7 +21,7 @@ _MOST_LISTED = 4  # elements: more would not fit on a line
 def formula_for(values: Values, dtype: DType) -> Array | None:
     if not values.size:
         return constant(0, dtype, values.shape)
-    core = values.astype(np.float32) if dtype.is_narrow else values
+    core = values.astype(dtype.computed.numpy) if dtype.is_narrow or dtype.is_quantised else values
     for axis in range(core.ndim):
         first = core.take([0], axis)
         core = first if ((core == first) & (np.signbit(core) == np.signbit(first))).all() else core

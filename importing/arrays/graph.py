@@ -11,7 +11,7 @@ from typing import TypeAlias
 from ...ir.errors import Span
 from ...ir.types import DType
 from .. import places
-from .bounds import ANY_I32, Bounds
+from .bounds import ANY_I32, Bounds, range_of
 from .dims import Dim, keep_apart
 
 Constant: TypeAlias = bool | int | float
@@ -96,8 +96,8 @@ def operation(
     array.has_data = op == "variable" or any(each.array.has_data for each in array.uses)
     if not dtype.is_float:
         low, high = (0, 1) if dtype is DType.BOOL and not 0 <= bounds[0] <= bounds[1] <= 1 else bounds
-        array.may_wrap = low < ANY_I32[0] or high > ANY_I32[1]
-        array.bounds = ANY_I32 if array.may_wrap else (low, high)
+        array.may_wrap, (least, most) = low < ANY_I32[0] or high > ANY_I32[1], range_of(dtype)
+        array.bounds = (least, most) if array.may_wrap else (max(low, least), min(high, most))
     is_known = not dtype.is_float and array.bounds[0] == array.bounds[1]
     if op != "variable" and (is_known or not math.prod(array.shape)):
         return constant(array.bounds[0] if is_known else 0, dtype, array.shape)

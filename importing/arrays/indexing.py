@@ -10,7 +10,7 @@ from typing import TypeAlias
 from ...ir.types import DType
 from .bounds import UNBOUNDED, hull
 from .graph import Array, Over, Shape, Use, constant, fresh, operation, use
-from .scalars import Operand, affine, all_of, apply, cast, where, within
+from .scalars import Operand, affine, all_of, apply, cast, unpacked, where, within
 from .views import alias, broadcast_to, iota, loosened, placed, reshape, respaced, squeeze
 
 Position: TypeAlias = Array | int  # an array of positions; or the number of an axis, for the position along that
@@ -55,7 +55,7 @@ def put(op: str, x: Array, positions: Sequence[Position], updates: Array) -> Arr
         use(updates, theirs, looped),
     )
     sums = op in ("add", "mul")
-    dtype = x.dtype if not sums else DType.I32 if x.dtype is DType.BOOL else x.dtype.widened
+    dtype = x.dtype if op == "replace" else DType.I32 if sums and x.dtype is DType.BOOL else x.dtype.widened
     over, bounds = Over(tuple(own[axis] for axis in picked)), UNBOUNDED if sums else hull(x.bounds, updates.bounds)
     return cast(loosened(operation("Scatter", (*args, over), dtype, dims, bounds)), x.dtype)
 
@@ -88,6 +88,13 @@ def select(x: Array, axis: int, position: Operand) -> Array:
         return x.slices[1][int(at.value or 0)]
     positions = [at if each == axis else each - (each > axis) for each in range(x.rank)]
     return take(x, positions, (*x.shape[:axis], *x.shape[axis + 1 :]))
+
+
+def reinterpreted(x: Array, dtype: DType) -> Array:
+    """The bits of integers as a type that is no wider. A narrower one adds a last axis."""
+    if dtype.bits < x.dtype.bits:
+        return unpacked(x, dtype)
+    return select(unpacked(cast(x, DType.I32), dtype), x.rank, 0) if dtype.is_float else cast(x, dtype)
 
 
 def sliced(x: Array, axis: int, start: Operand, size: int, step: int = 1) -> Array:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Hashable, Sequence
 
 from ...ir.types import DType
-from .bounds import ANY_I32, UNBOUNDED, hull
+from .bounds import UNBOUNDED, hull, range_of
 from .graph import Array, Constant, Over, Use, constant, fresh, operation, use
 from .indexing import take
 from .scalars import cast
@@ -16,7 +16,7 @@ OF_BOOLS = {"add": "max", "mul": "min"}
 
 
 def identity(op: str, dtype: DType) -> Constant:
-    low, high = (-math.inf, math.inf) if dtype.is_float else (0, 1) if dtype is DType.BOOL else ANY_I32
+    low, high = (-math.inf, math.inf) if dtype.is_float else (0, 1) if dtype is DType.BOOL else range_of(dtype)
     return {"add": 0, "mul": 1, "max": low, "min": high}[op]
 
 

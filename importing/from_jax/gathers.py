@@ -10,7 +10,7 @@ from jax.lax import GatherScatterMode
 from ...ir.types import DType
 from ..arrays.graph import Array, Shape, constant
 from ..arrays.indexing import Position, put, select, take
-from ..arrays.scalars import all_of, apply, clamp, stop_gradient, where, within
+from ..arrays.scalars import all_of, apply, cast, clamp, stop_gradient, where, within
 from ..arrays.views import iota, placed
 
 
@@ -66,7 +66,7 @@ def _positions(
     inner = dict(zip((axis for axis in range(x.rank) if axis not in (*collapsed, *x_batch)), within_block, strict=True))
     batch = {ours: blocks[theirs] for ours, theirs in zip(x_batch, starts_batch, strict=True)}
     positions: list[Position] = []
-    tests = []
+    tests, starts = [], cast(starts, DType.I32)
     for axis, length in enumerate(x.shape):
         size = shape[inner[axis]] if axis in inner else 1
         if axis in batch or (size == length and axis in inner and axis not in started):

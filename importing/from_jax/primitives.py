@@ -11,7 +11,7 @@ from typing import Any
 from ...ir.types import DType
 from ..arrays import indexing, ordered, reductions, views
 from ..arrays.graph import Array, Shape, constant
-from ..arrays.scalars import affine, apply, cast, clamp, stop_gradient, truncating, where
+from ..arrays.scalars import affine, apply, cast, clamp, lowest_bits, stop_gradient, truncating, where
 from ..arrays.windows import Window, convolve, pool, windows
 from ..imported import CannotImport
 from .gathers import gather, scatter
@@ -25,15 +25,14 @@ _SCALARS = {name: name for name in f"{_SAME} {_FUNCTIONS} {_BORROWED}".split()} 
     "add_any": "add",
     "logistic": "sigmoid",
 }
-_SCALARS |= {name: name for name in ("shift_left", "shift_right_arithmetic", "shift_right_logical")}
-_SCALARS |= {"lt_to": "lt", "le_to": "le", "eq_to": "eq"}
+_SCALARS |= {"shift_left": "shl", "lt_to": "lt", "le_to": "le", "eq_to": "eq"}
 _UNCHANGED = ("copy", "name", "device_put", "sharding_constraint", "reshard", "optimization_barrier", "pvary")
 _REDUCTIONS = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "and": "min", "or": "max"}
 
 
 def _scalar(op: str, dtype: DType, shape: Shape, *operands: Array, **_: Any) -> Array:
     """`pow` may have an integer exponent, and `mul` a wider result."""
-    return apply(op, *(cast(each, dtype) if dtype.is_float else each for each in operands))
+    return apply(op, *(cast(each, dtype) if dtype.is_float or op == "mul" else each for each in operands))
 
 
 def _reduce(name: str, dtype: DType, shape: Shape, x: Array, *, axes: Sequence[int], **_: Any) -> Array:
@@ -145,8 +144,30 @@ def _integer_pow(dtype: DType, shape: Shape, x: Array, *, y: int) -> Array:
 
 
 @_rule
+def _shift_right_arithmetic(dtype: DType, shape: Shape, x: Array, count: Array) -> Array:
+    """It spreads the top bit even of an unsigned type."""
+    return cast(apply("shr", lowest_bits(x, dtype.bits, is_signed=True), count), dtype)
+
+
+@_rule
+def _shift_right_logical(dtype: DType, shape: Shape, x: Array, count: Array) -> Array:
+    if dtype.is_quantised or x.bounds[0] >= 0:
+        return cast(apply("shr", lowest_bits(x, dtype.bits, is_signed=False), count), dtype)
+    if count.value in range(1, dtype.bits):
+        return lowest_bits(apply("shr", x, count), dtype.bits - count.bounds[0], is_signed=False)
+    return apply("shift_right_logical", x, count)
+
+
+@_rule
+def _bitcast_convert_type(dtype: DType, shape: Shape, x: Array, **_: Any) -> Array:
+    if x.dtype.is_float or dtype is DType.F32 or dtype.bits > x.dtype.bits:
+        raise CannotImport(f"'bitcast_convert_type' from {x.dtype} to {dtype}")
+    return indexing.reinterpreted(x, dtype)
+
+
+@_rule
 def _round(dtype: DType, shape: Shape, x: Array, *, rounding_method: Any) -> Array:
-    return apply("round_half_even" if rounding_method.name == "TO_NEAREST_EVEN" else "round_half_away", x)
+    return apply("round" if rounding_method.name == "TO_NEAREST_EVEN" else "round_half_away", x)
 
 
 @_rule
@@ -182,13 +203,13 @@ def _split(dtype: DType, shape: Shape, x: Array, *, sizes: Sequence[int], axis: 
 @_rule
 def _dynamic_slice(dtype: DType, shape: Shape, x: Array, *starts: Array, **_: Any) -> Array:
     for axis, start in enumerate(starts):
-        x = indexing.sliced(x, axis, clamp(start, 0, x.shape[axis] - shape[axis]), shape[axis])
+        x = indexing.sliced(x, axis, clamp(cast(start, DType.I32), 0, x.shape[axis] - shape[axis]), shape[axis])
     return x
 
 
 @_rule
 def _dynamic_update_slice(dtype: DType, shape: Shape, x: Array, updates: Array, *starts: Array) -> Array:
-    sizes = zip(starts, x.shape, updates.shape, strict=True)
+    sizes = zip((cast(each, DType.I32) for each in starts), x.shape, updates.shape, strict=True)
     return indexing.updated(x, updates, [clamp(start, 0, whole - part) for start, whole, part in sizes])
 
 

@@ -20,7 +20,8 @@ _SCALARS = {name: name for name in f"{_SAME} {_BORROWED}".split()}
 _SCALARS |= {"maximum": "max", "minimum": "min", "remainder": "mod", "floor_divide": "floordiv", "sgn": "sign"}
 _SCALARS |= {f"bitwise_{op}": op for op in ("and", "or", "xor", "not")}
 _SCALARS |= {f"logical_{op}": op for op in ("and", "or", "xor", "not")}
-_ROUNDINGS = {"floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "round_half_even"}
+_SCALARS |= {"__lshift__": "shl", "bitwise_left_shift": "shl", "__rshift__": "shr", "bitwise_right_shift": "shr"}
+_ROUNDINGS = ("floor", "ceil", "trunc", "round")
 
 
 def _scalar(op: str, wanted: Wanted, *operands: Operand) -> Array:
@@ -37,7 +38,7 @@ def _comparison(op: str, wanted: Wanted, *operands: Operand) -> Array:
 
 
 RULES |= {name: functools.partial(_scalar, op) for name, op in _SCALARS.items()}
-RULES |= {name: functools.partial(_rounding, op) for name, op in _ROUNDINGS.items()}
+RULES |= {op: functools.partial(_rounding, op) for op in _ROUNDINGS}
 RULES |= {op: functools.partial(_comparison, op) for op in COMPARISONS}
 
 

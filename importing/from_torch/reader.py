@@ -16,13 +16,13 @@ from ...ir.ops import COMPARISONS
 from ...ir.types import DType
 from .. import places
 from ..arrays.graph import Array
-from ..arrays.scalars import cast, stop_gradient
+from ..arrays.scalars import stop_gradient
 from ..arrays.views import reshape
 from ..imported import CannotImport, Inputs, type_named
 from . import movement, ordered, pointwise, reductions
 from .functional import functional
 from .recording import Call, Recording, Value, blank, needed, record, values_in
-from .rules import RULES, Wanted
+from .rules import RULES, Wanted, typed
 
 __all__ = ["movement", "ordered", "pointwise", "reductions"]  # they fill `RULES`
 
@@ -30,7 +30,9 @@ _MOST_NESTED = 12  # decompositions: two of them may each be written in terms of
 
 
 def type_of(dtype: torch.dtype, is_input: bool = False) -> DType | None:
-    """An int64 is an i32 here."""
+    """An int64 is an i32 here. PyTorch's int4 and uint4 are only names, which no operator takes."""
+    if dtype in (torch.int4, torch.uint4):
+        return None
     return DType.I32 if dtype is torch.int64 else type_named(str(dtype).removeprefix("torch."), is_input)
 
 
@@ -52,7 +54,7 @@ class Reader:
         with places.at(call.span):
             for value, array in zip(call.results, self._results(call, depth), strict=False):
                 if array and (dtype := type_of(value.like.dtype)):
-                    array = reshape(cast(array, dtype), value.like.shape)
+                    array = reshape(typed(array, dtype), value.like.shape)
                     self.arrays[value] = stop_gradient(array) if is_cut_off else array
 
     def _results(self, call: Call, depth: int) -> Sequence[Array | None]:
@@ -65,8 +67,6 @@ class Reader:
             raise CannotImport(
                 f"'{call.name}' of type {first.dtype}" if not dtype else f"'{call.name}' of a sparse tensor"
             )
-        if call.name.startswith("index") and any(each.like.dtype is torch.uint8 for each in call.operands):
-            raise CannotImport("indexing by a mask", "use torch.where")
         meaning = (lambda value: None) if call.reads_only_shapes else self.array
         positional, named = pytree.tree_map_only(Value, meaning, call.arguments)
         rule = RULES.get(call.name)
@@ -104,7 +104,7 @@ def _promoted(call: Call) -> DType | None:
         return None
     common = call.applied(torch.result_type, lambda value: value.like)
     if dtype := type_of(common, is_input=True):
-        numbers = [each for each in call.arguments[0] if isinstance(each, int) and dtype is DType.I32]
+        numbers = [each for each in call.arguments[0] if isinstance(each, int) and dtype.computed is DType.I32]
         if all(torch.iinfo(common).min <= each <= torch.iinfo(common).max for each in numbers):
             return dtype
     raise CannotImport(f"'{call.name}' of type {common}")

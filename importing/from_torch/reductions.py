@@ -137,7 +137,7 @@ def _rms_norm(wanted: Wanted, x: Array, shape: Sequence[int], weight: Array | No
     return [_scaled(normalise("rmsnorm", x, axes, eps), weight), scale]
 
 
-@rule("mm bmm mv dot")
+@rule("mm bmm mv dot _int_mm")
 def _product(wanted: Wanted, x: Array, y: Array) -> Array:
     x_labels, y_labels = "bik"[-x.rank :], "k" if y.rank == 1 else "bkj"[-y.rank :]
     return contract(x, x_labels, y, y_labels, [each for each in "bij" if each in x_labels + y_labels])

@@ -18,9 +18,9 @@ from ..places import assigned_name
 from .terms import RESHAPES, Argument, Term, Value
 
 _LONGEST_INLINED = 72  # characters
-_BINDING = {"or": 2, "xor": 3, "and": 4, "add": 5, "sub": 5, "mul": 6, "div": 6, "floordiv": 6, "mod": 6, "neg": 7}
-_BINDING |= {"not": 7, "pow": 8, **dict.fromkeys(COMPARISONS, 1)}
-_TIGHTEST = 9
+_BINDING = {"or": 2, "xor": 3, "and": 4, "shl": 5, "shr": 5, "add": 6, "sub": 6, "mul": 7, "div": 7, "floordiv": 7}
+_BINDING |= {"mod": 7, "neg": 8, "not": 8, "pow": 9, **dict.fromkeys(COMPARISONS, 1)}
+_TIGHTEST = 10
 _VIEWS = (*RESHAPES, "index", "full", "stored_as", "stop_gradient")
 _NOUNS = {"MM": "product", "sum": "total", "Gather": "picked", "Scatter": "updated", "Reduce": "reduced"}
 _NOUNS |= {"softmax": "weights", "masked_softmax": "weights", "layernorm": "normed", "rmsnorm": "normed"}
@@ -153,7 +153,7 @@ class Printer:
             texts[1:] = f"over={texts[1]}", f"into={texts[2]}"
         elif op in ("layernorm", "rmsnorm"):
             texts[-2:] = f"over={texts[-2]}", f"eps={texts[-1]}"
-        elif op not in (*RESHAPES, "index") and isinstance(term.args[-1], Over):
+        elif op not in (*RESHAPES, "index", "unpack") and isinstance(term.args[-1], Over):
             texts[-1] = f"over={texts[-1]}"
         return f"{op}({', '.join(texts)})"
 

@@ -35,9 +35,16 @@ class Resolution:
                 return self._position(axes)
             case "variable" | "final", _:
                 args = [*(args or [array.number]), Over(factors_of(array.dims))]
-            case _ if (
-                array.dtype.is_narrow and array.op != "cast" and not any(_has_type(array.dtype, each) for each in args)
-            ):
+            case "for" | "while" | "arm", _:  # a number alone would not keep a quantised type
+                args = [
+                    self._typed(each, given.array.dtype)
+                    if isinstance(given, Use) and given.array.dtype.is_quantised
+                    else each
+                    for each, given in zip(args, array.args, strict=True)
+                ]
+            case "cast" | "unpack", _:
+                pass
+            case _ if array.dtype.is_narrow and not any(_has_type(array.dtype, each) for each in args):
                 # Numbers alone would give an f32.
                 return self._make("stored_as", array.dtype, self._make(array.op, DType.F32, *args), array.dtype)
         return recognised(self._make(array.op, array.dtype, *args), self._terms)
@@ -77,9 +84,11 @@ class Resolution:
 
     def _repeated(self, x: Value, dtype: DType, axes: Dims) -> Value:
         missing = tuple(each for each in axes if each not in axes_of(x))
-        if not isinstance(x, Term) and dtype.is_narrow and axes:
-            x = self._make("cast", dtype, x, dtype)
+        x = self._typed(x, dtype) if axes and (dtype.is_narrow or dtype.is_quantised) else x
         return self._make("full", dtype, x, Over(missing)) if missing else x
+
+    def _typed(self, x: Argument, dtype: DType) -> Term:
+        return x if isinstance(x, Term) else self._make("cast", dtype, x, dtype)
 
     def _position(self, axes: Dims) -> Term:
         position = self._make("index", DType.I32, Over(axes[:1]))

@@ -235,7 +235,7 @@ def test_a_branch_that_is_not_taken_spoils_no_gradient():
         (lambda x: lax.lgamma(x) + 1, "cannot import 'lgamma'"),
         (lambda x: x + jax.random.normal(jax.random.key(0), x.shape), "draw the numbers outside"),
         (lambda x: jnp.fft.fft(x).real, "cannot import"),
-        (lambda x: x.astype("uint8"), "of type uint8"),
+        (lambda x: x.astype("uint16"), "of type uint16"),
         (lambda x: x if x[0, 0] > 0 else -x, "JAX cannot trace this"),
         (lambda x: x[x > 0], "JAX cannot trace this"),
         (lambda x: x.reshape((x > 0).sum(), -1), "JAX cannot trace this"),
