@@ -5,20 +5,43 @@ A tile with no sides is a scalar. Any other is an array of two dimensions, in th
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Mapping, Sequence
 
 import jax.numpy as jnp
 from jax import lax
 
 from ....ir.expr import Combiner, Dot, Expr, Index, Read, Ref, builtin_combiner
+from ....ir.ops import DECODINGS
 from ....ir.types import DType
 from ...evaluator import Array, Tile, Window, split_dot
 from ..common.scalars import OPERATIONS, REDUCERS
 from ..common.stages import JaxEvaluator
 from .plan import Plan
-from .transfers import LANES
+from .transfers import LANES, STAND_INS
 
-_OPERATIONS = {**OPERATIONS, "round_bf16": lambda x: x.astype(jnp.bfloat16).astype(jnp.float32)}
+
+def _decoded(code: Array, dtype: DType) -> Array:
+    """The float that has the lowest bits of `code`. The usual way is through an f16, which a TPU lacks."""
+    limits, sign, single = dtype.limits, 2 ** (dtype.bits - 1), DType.F32.limits
+    magnitude = code & (sign - 1)
+    moved = (magnitude << (single.nmant - limits.nmant)) + ((limits.minexp - single.minexp) << single.nmant)
+    subnormal = magnitude.astype(jnp.float32) * float(limits.smallest_subnormal)
+    value = jnp.where(magnitude < 2**limits.nmant, subnormal, lax.bitcast_convert_type(moved, jnp.float32))
+    beyond = math.nan if dtype is DType.F8E4M3 else jnp.where(value == 2.0**limits.maxexp, math.inf, math.nan)
+    bits = lax.bitcast_convert_type(jnp.where(value > float(limits.max), beyond, value), jnp.int32)
+    return lax.bitcast_convert_type(bits | ((code & sign) << (DType.F32.bits - dtype.bits)), jnp.float32)
+
+
+_OPERATIONS = {
+    **OPERATIONS,
+    "round_bf16": lambda x: x.astype(jnp.bfloat16).astype(jnp.float32),
+    **{
+        f"as_{each}": functools.partial(_decoded, dtype=each)
+        for each in (DType.F16, DType.F8E4M3, DType.F8E5M2, DType.F4E2M1)
+    },
+}
 
 # Any other operation on a float scalar takes a detour through the vector unit.
 _SCALAR_UNIT_FLOATS = {"add", "sub", "mul", "max", "min", "lt", "le", "gt", "ge", "eq", "ne", "where", "round_f32"}
@@ -52,9 +75,18 @@ class Tiles(JaxEvaluator):
     def held(self, ref: Ref, tile: Tile) -> Tile:
         """Only a tile with two sides is kept narrow, since it is rows that share a word."""
         dims = self.dims(ref.indices)
-        if len(dims) == 2 or not ref.stored.is_narrow:
+        if len(dims) == 2 or not (ref.stored.is_narrow or ref.stored.is_quantised):
             return super().held(ref, tile)
-        return Tile(dims, self.elementwise(f"round_{ref.stored}", [self.spread(tile, dims)]))
+        return Tile(dims, self._rounded(self.spread(tile, dims), ref.stored))
+
+    def narrowed(self, array: Array, dtype: DType) -> Array:
+        if dtype in STAND_INS:
+            return self._rounded(self.widen(Tile((), array)).array, dtype).astype(STAND_INS[dtype].numpy)
+        return super().narrowed(array, dtype)
+
+    def _rounded(self, array: Array, dtype: DType) -> Array:
+        """An integer is in its type's range already."""
+        return self.elementwise(f"round_{dtype}", [array]) if dtype.is_float else array
 
     def positions(self, index: Index) -> Array:
         start, shape = self.integer(self.window(index).start), self.register_shape(self.dims([index]))
@@ -65,7 +97,7 @@ class Tiles(JaxEvaluator):
 
     def elementwise(self, op: str, arrays: Sequence[Array]) -> Array:
         is_scalar = not any(array.shape for array in arrays)
-        if is_scalar and arrays[0].dtype == jnp.float32 and op not in _SCALAR_UNIT_FLOATS:
+        if is_scalar and (arrays[0].dtype == jnp.float32 or op in DECODINGS) and op not in _SCALAR_UNIT_FLOATS:
             return super().elementwise(op, [jnp.full((1, LANES), array) for array in arrays])[0, 0]
         return super().elementwise(op, arrays)
 

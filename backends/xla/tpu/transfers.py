@@ -1,6 +1,6 @@
 """The loads and stores of a kernel, and the form that each needs its array in.
 
-A TPU keeps the last two axes of an array in blocks of 8 rows (16 of bf16, 32 of an 8-bit float) by 128 lanes, and a DMA
+A TPU keeps the last two axes of an array in blocks of 8 rows (16 of bf16, 32 of an 8-bit type) by 128 lanes, and a DMA
 moves whole blocks. So the sides of a tile must be its array's last axes, and those must be cut, and end, where a block
 does. An array that is not like that is rearranged or padded by XLA, outside the kernel.
 """
@@ -19,9 +19,12 @@ from ....ir.expr import Index, Read, Ref, positions_in
 from ....ir.schedule import Assign, Control, Controller, Kernel, Range, Stage, Store, extents_under
 from ....ir.types import DType, Tensor
 from ...evaluator import Array
+from ..common.quantised import from_format, to_format
 
 LANES = 128
 SUBLANES = 8  # rows of 32-bit words in a block
+# A kernel cannot convert these types. Each is held in one that has all its values.
+STAND_INS = {DType.I4: DType.I8, DType.U4: DType.U8, DType.F4E2M1: DType.F8E4M3, DType.F8E8M0: DType.BF16}
 
 
 def round_up(number: Array, multiple: int) -> Array:
@@ -51,8 +54,8 @@ class Transfer:
 
     @property
     def dtype(self) -> Any:
-        dtype = self.tensor.dtype
-        return dtype.numpy if self.sides and dtype.is_narrow else word_dtype(dtype)
+        dtype = STAND_INS.get(self.tensor.dtype, self.tensor.dtype)
+        return dtype.numpy if self.sides and (dtype.is_narrow or dtype.is_quantised) else word_dtype(dtype)
 
     @property
     def packing(self) -> int:
@@ -103,6 +106,7 @@ class Form:
     def __init__(self, transfer: Transfer, lengths: Mapping[Range, int]) -> None:
         tensor, sides = transfer.tensor, transfer.sides
         self._tensor = tensor
+        self._is_recoded = tensor.dtype.is_float and tensor.dtype in STAND_INS
         self._order = [*transfer.leading, *(each for each in range(len(tensor.shape)) if each not in transfer.leading)]
         self._reordered = [tensor.shape[number] for number in self._order]
         if sides:
@@ -123,12 +127,15 @@ class Form:
         return is_in_place and self.type.dtype == self._tensor.dtype.numpy
 
     def packed(self, array: Array) -> Array:
+        array = from_format(array) if self._is_recoded else array
         array = array.transpose(self._order).reshape(self._bare).astype(self.type.dtype)
         padding = [(0, new - old) for old, new in zip(self._bare, self.type.shape, strict=True)]
         return array if self._bare == self.type.shape else jnp.pad(array, padding)
 
     def unpacked(self, array: Array) -> Array:
-        array = array[tuple(map(slice, self._bare))].reshape(self._reordered).astype(self._tensor.dtype.numpy)
+        array = array[tuple(map(slice, self._bare))].reshape(self._reordered)
+        dtype = self._tensor.dtype
+        array = to_format(array.astype(jnp.float32), dtype) if self._is_recoded else array.astype(dtype.numpy)
         return array.transpose([self._order.index(number) for number in range(array.ndim)])
 
 
