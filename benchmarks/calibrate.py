@@ -18,7 +18,8 @@ from typing import Any
 import headrace as hr
 import numpy as np
 from gpu_jobs import Job, run_jobs
-from headrace.backends.xla.targets import HOPPER, hopper_card
+from headrace.backends.xla.cards import hopper_card
+from headrace.backends.xla.targets import HOPPER
 from headrace.ir.schedule import Kernel
 from headrace.ir.timings import Timings
 from headrace.passes.cost import tiles_in

@@ -22,7 +22,7 @@ def jit(program: Any, backend: str | None = None, **options: Any) -> Function | 
     Args:
         backend: "xla", "rdu" for the emulated dataflow chip, or "numpy" for the program's meaning in float64.
             By default "xla", unless the program is IR that was scheduled for "rdu".
-        target: on "xla", the device to schedule for: "cpu", "hopper" or "tpu". By default, the one at hand.
+        target: on "xla", the device to schedule for: "cpu", "hopper", "ampere" or "tpu"; by default, this one.
         chip: on "rdu", a preset's name, the path of a TOML file, or a chip from `load_chip`. By default "plasticine".
         sizes, constants, types: override the file's, as in `{"seq": 4096}`, `{"window": 256}` and `{"x": "bf16"}`.
         fuse: False keeps one kernel for each pattern.

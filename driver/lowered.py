@@ -76,7 +76,7 @@ class Lowered:
         """For a GPU: the warpgroups, layouts, shared memory and barriers of each kernel."""
         backend, program = get_backend(self._compilation.backend), self._compilation.last
         if (text := backend.plan(program) if hasattr(backend, "plan") else None) is None:
-            raise Error("only kernels for a GPU have a plan", program.span, "use the target 'hopper'")
+            raise Error("only kernels for a GPU have a plan", program.span, "use the target 'hopper' or 'ampere'")
         return Text(text)
 
     def code(self) -> str:

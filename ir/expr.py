@@ -199,6 +199,22 @@ class Dot(_Node):
         ours, theirs = (set(arg.free) for arg in self.args)
         return bool(ours - theirs and theirs - ours)
 
+    @property
+    def formats(self) -> list[DType]:
+        """In which the operands are kept."""
+        kept = (
+            each.stored if isinstance(each, Ref) else each.tensor.dtype
+            for each in self.args
+            if isinstance(each, Ref | Read)
+        )
+        return formats if len(formats := [*kept]) == 2 else [self.precision] * 2
+
+    @property
+    def is_eight_bit(self) -> bool:
+        """Whether both are fp8, or both i8. Their products are exact in its precision."""
+        is_fp8 = self.precision.is_narrow and all(each.is_fp8 for each in self.formats)
+        return is_fp8 or (self.precision is DType.I32 and self.formats == [DType.I8] * 2)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Scan(_Node):

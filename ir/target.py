@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from .chip import Chip
+from .expr import Dot
 from .schedule import Engine
 from .timings import Timings
 from .types import LARGEST_SIZE, DType
@@ -78,16 +79,21 @@ class Limits:
     lacking_types: tuple[DType, ...] = ()
     has_float_remainders: bool = True
     has_library: bool = False  # whether a lone product can be handed to a library instead
+    unstaged_types: tuple[DType, ...] = ()  # that only threads load and store, decoding them as they go
+
+    def multiplies(self, dot: Dot) -> bool:
+        return set(dot.formats) <= set(self.product_types)
 
 
 @dataclass(frozen=True)
 class Ordering:
-    """For a machine that deals a grid out to its units, and whose matrix engine runs beside its worker."""
+    """For a machine that deals a grid out to its units."""
 
     cache_bytes: int  # that the units share
     swizzle: int  # the height of a band of tiles whose operands stay in that cache
     most_coarsening: int
     pipelined_row_bytes: int  # the room for each row of all the tiles that a pipelined loop holds at once
+    has_free_engines: bool = True  # whether a tile is copied or multiplied while its worker does something else
 
 
 @dataclass(frozen=True)
@@ -143,6 +149,10 @@ class Target:
     @property
     def joins_nests(self) -> bool:
         return self.chains_nests or self.horizontal_fusion_bytes > 0
+
+    @property
+    def has_free_engines(self) -> bool:
+        return self.ordering is None or self.ordering.has_free_engines
 
     def rule(self, role: Role) -> TileRule:
         return self.tile_rules.get(role, TileRule())

@@ -1,5 +1,6 @@
 """Runs generated GPU kernels: on a GPU, or else in Mosaic's interpreter."""
 
+import os
 from unittest import mock
 
 import headrace as hr
@@ -15,6 +16,9 @@ runs = pytest.mark.skipif(
 )
 
 
+TARGET = os.environ.get("HEADRACE_TARGET", "hopper")
+
+
 def run_generated(text, arrays, entry=None, may_race=False, **options):
     """On a GPU, or else in the interpreter, where a race is an error. Nothing may fall back."""
     from jax.experimental import pallas as pl
@@ -24,7 +28,7 @@ def run_generated(text, arrays, entry=None, may_race=False, **options):
     # The interpreter ignores a promise that an offset is aligned. Mosaic relies on it, so here it is made to come true.
     promise = pl.multiple_of if HAS_GPU else lambda offset, multiple: offset - offset % multiple
     with plgpu.force_gpu_interpret_mode(interpreter), mock.patch.object(pl, "multiple_of", promise):
-        function = hr.jit(hr.parse(text, entry=entry), target="hopper", **options)
+        function = hr.jit(hr.parse(text, entry=entry), **{"target": TARGET, **options})
         lowered = function.lower(*arrays)
         assert {kernel.emitter for kernel in lowered.kernels} == {"mosaic_gpu"}, lowered.remarks
         return function(*arrays)

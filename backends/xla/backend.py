@@ -9,7 +9,7 @@ from ...ir.options import Options
 from ...ir.program import Program
 from ...ir.target import Target
 from ..protocol import Executable, Store
-from .targets import CPU, HOPPER, TARGETS, TPU
+from .targets import AMPERE, CPU, GPUS, HOPPER, TARGETS, TPU
 
 
 class Xla:
@@ -17,19 +17,19 @@ class Xla:
     simulates = False
 
     def target(self, options: Options) -> Target:
-        if options.target is None:
-            from .devices import target_at_hand
-
-            return target_at_hand()
-        if options.target not in TARGETS:
-            repair = f"use '{CPU.name}', '{HOPPER.name}' for a GPU, or '{TPU.name}'"
+        if options.target not in (None, *TARGETS):
+            repair = f"use '{CPU.name}', '{HOPPER.name}' or '{AMPERE.name}' for a GPU, or '{TPU.name}'"
             raise Error(f"the back end 'xla' has no target '{options.target}'", repair=repair)
-        return TARGETS[options.target]
+        if options.target in (CPU.name, HOPPER.name):
+            return TARGETS[options.target]
+        from .devices import target_at_hand, target_named
+
+        return target_named(options.target) if options.target else target_at_hand()
 
     def plan(self, program: Program) -> str | None:
         from .mosaic.plan.listing import format_plans
 
-        return format_plans(program) if program.target == HOPPER.name else None
+        return format_plans(program, self.target(Options(target=program.target))) if program.target in GPUS else None
 
     def compile(self, program: Program, options: Options) -> Executable:
         from .emitters import emit_program

@@ -7,7 +7,9 @@ from typing import Any
 import jax
 
 from ...ir.target import Target
-from .targets import CPU, HOPPER, TPU
+from .cards import ampere_card, older_card, runs
+from .targets import AMPERE, CPU, HOPPER, TARGETS
+from .tpu_generations import tpu_target
 
 
 def device_at_hand() -> Any:
@@ -18,10 +20,16 @@ def device_at_hand() -> Any:
     return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
 
 
-def is_hopper(device: Any) -> bool:
-    return str(getattr(device, "compute_capability", "")).startswith("9.")
-
-
 def target_at_hand() -> Target:
     device = device_at_hand()
-    return TPU if device.platform == "tpu" else HOPPER if is_hopper(device) else CPU
+    if device.platform == "tpu":
+        return tpu_target(device)
+    if runs(device, HOPPER.name):
+        return HOPPER
+    return ampere_card(device) if runs(device, AMPERE.name) else older_card(device) if device.platform == "gpu" else CPU
+
+
+def target_named(name: str) -> Target:
+    """With the memory and rates of the device at hand, if that is of the kind."""
+    at_hand = ampere_card(device_at_hand()) if name == AMPERE.name else target_at_hand()
+    return at_hand if at_hand.name == name else TARGETS[name]

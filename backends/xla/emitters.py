@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 
 import jax
@@ -13,11 +14,12 @@ from ...ir.options import Options
 from ...ir.program import Launch, Program, SpatialKernel, prepared
 from ...ir.schedule import Kernel
 from . import library, portable
-from .devices import device_at_hand, target_at_hand
+from .cards import runs
+from .devices import device_at_hand, target_named
 from .executable import Compiled
 from .mosaic.plan import plans_for
 from .portable.widen import widened
-from .targets import HOPPER, TPU
+from .targets import GPUS, OLDER_GPU, TPU
 from .tracing import Emitted
 
 _FIRST_JAX_WITH_MOSAIC = (0, 11, 2)
@@ -26,7 +28,7 @@ _FIRST_JAX_WITH_MOSAIC = (0, 11, 2)
 def emit_program(program: Program, options: Options) -> Compiled:
     # Compiling is slow, and the first call can reuse that of the whole program. So on the device itself, kernels are
     # tried one by one only to find which of them must fall back.
-    if program.target == HOPPER.name and target_at_hand() is HOPPER and not program.mesh:
+    if runs(device_at_hand(), program.target) and not program.mesh:
         hopeful = _emitted(program, options, try_each=False)
         if hopeful.compiles_for_cuda():
             return hopeful
@@ -46,8 +48,10 @@ def _emitted(program: Program, options: Options, try_each: bool) -> Compiled:
             remarks.extend([remark] * all(each.choice != remark.choice for each in program.decisions))
             return step.with_tiles({axis: axis.size for axis in program.axes})
         generated: Emitted | Refusal = Refusal(f"it was scheduled for '{program.target}'")
-        if program.target == HOPPER.name:
-            generated = _generate_for_gpu(step, try_each)
+        if program.target in GPUS:
+            generated = _generate_for_gpu(step, program.target, try_each)
+        elif program.target == OLDER_GPU.name:
+            generated = Refusal("kernels are generated only for NVIDIA's GPUs of compute capability 8.0 and later")
         elif program.target == TPU.name and isinstance(step, Kernel):
             generated = _generate_for_tpu(step)
         if isinstance(generated, Emitted):
@@ -57,7 +61,7 @@ def _emitted(program: Program, options: Options, try_each: bool) -> Compiled:
         if isinstance(step, SpatialKernel):
             remarks.append(on_kernel(step.name, "falls back to a launch for each nest", generated.reason, step.span))
             return None
-        if program.target in (HOPPER.name, TPU.name) or not on_cpu:
+        if program.target in (*GPUS, OLDER_GPU.name, TPU.name) or not on_cpu:
             remarks.append(on_kernel(step.name, "falls back to lax loops", generated.reason, step.span))
             step = widened(step, fixed=options.tile)
         launches[step.name] = Emitted("lax", functools.partial(portable.emit, step, on_cpu=on_cpu, in_order=in_order))
@@ -67,11 +71,12 @@ def _emitted(program: Program, options: Options, try_each: bool) -> Compiled:
     return Compiled(program.with_body(body, remarks), launches)
 
 
-def _generate_for_gpu(launch: Launch, try_out: bool) -> Emitted | Refusal:
-    multiprocessors = getattr(device_at_hand(), "core_count", HOPPER.parallel_units)  # cards differ
+def _generate_for_gpu(launch: Launch, name: str, try_out: bool) -> Emitted | Refusal:
+    target = target_named(name)
+    target = dataclasses.replace(target, parallel_units=getattr(device_at_hand(), "core_count", target.parallel_units))
     if jax.__version_info__ < _FIRST_JAX_WITH_MOSAIC:
         return Refusal(f"generating GPU kernels takes JAX 0.11.2 and Python 3.12, and this is JAX {jax.__version__}")
-    if isinstance(plans := plans_for(launch, multiprocessors), Refusal):
+    if isinstance(plans := plans_for(launch, target), Refusal):
         return plans
     from .mosaic.emit import generate  # older versions of JAX lack what it imports
 

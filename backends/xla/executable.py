@@ -19,13 +19,14 @@ from ...ir.program import Program
 from ..evaluator import Array
 from ..memory import require_memory
 from ..protocol import Measurement, Pullback, Request
+from .cards import hopper_card, runs
 from .common.varying import varied, varying_like
-from .devices import device_at_hand, is_hopper
+from .devices import device_at_hand
 from .differentiable import differentiable
 from .meshes import under_callers_mesh
 from .refusals import compiler_refusal, summary_of
 from .spreading import Spread
-from .targets import HOPPER, hopper_card
+from .targets import HOPPER
 from .tracing import Emitted, Tracing
 
 _MOST_RUNS = 25
@@ -70,7 +71,7 @@ class Compiled:
         return [jax.ShapeDtypeStruct(each.shape, each.dtype.numpy) for each in self.program.arguments]
 
     def compiles_for_cuda(self) -> bool:
-        return compiler_refusal(self.jitted.trace(*self._shapes), "cuda") is None
+        return compiler_refusal(self.jitted.trace(*self._shapes), "cuda", self.program.target) is None
 
     def code(self) -> str:
         """The jaxpr, with the stage that each line came from beside it."""
@@ -137,7 +138,8 @@ class Compiled:
         try:
             yield
         except Exception as failure:
-            needs = ("mosaic_gpu", "a Hopper GPU", is_hopper(device)), ("pallas_tpu", "a TPU", device.platform == "tpu")
+            gpu = "a Hopper GPU" if program.target == HOPPER.name else "a GPU of compute capability 8.0 or later"
+            needs = ("mosaic_gpu", gpu, runs(device, program.target)), ("pallas_tpu", "a TPU", device.platform == "tpu")
             for emitter, wanted, is_at_hand in needs:
                 if emitter in self.emitters.values() and not is_at_hand:
                     message = f"this program was compiled for {wanted}, but the device here is '{device.device_kind}'"

@@ -19,5 +19,5 @@ def emit(lone: Product, tensors: Mapping[Tensor, Array]) -> dict[Tensor, Array]:
     arrays = lax.optimization_barrier([tensors[each.tensor] for each in reads])
     left, right = (Tile(each.free, array) for each, array in zip(reads, arrays, strict=True))
     tensor = lone.result.tensor
-    result = product(lone.dot.precision, left, right, lone.dot.over, tensor.dtype)
+    result = product(lone.dot.precision, left, right, lone.dot.over, tensor.dtype, lone.dot.is_eight_bit)
     return {tensor: aligned(result, lone.result.free).astype(tensor.dtype.numpy)}

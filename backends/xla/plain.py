@@ -106,12 +106,14 @@ class _Arrays(JaxEvaluator):
         return product(precision, left, right, over, self._stored)
 
 
-def product(precision: DType, left: Tile, right: Tile, over: tuple[Index, ...], stored: DType | None) -> Tile:
-    """By default a GPU would round f32 operands to 11 bits, and the result would not agree with the meaning."""
+def product(
+    precision: DType, left: Tile, right: Tile, over: tuple[Index, ...], stored: DType | None, is_eight_bit: bool = False
+) -> Tile:
+    """By default a GPU would round f32 operands to 11 bits, and a whole sum in fp8 to 14."""
     batch, rows, columns = split_dot(left, right, over)
     places = [tuple([tile.dims.index(index) for index in group] for tile in (left, right)) for group in (over, batch)]
-    operands = (tile.array.astype(precision.numpy) for tile in (left, right))
-    exactness = lax.Precision.DEFAULT if precision.is_narrow else lax.Precision.HIGHEST
+    operands = (tile.array if is_eight_bit else tile.array.astype(precision.numpy) for tile in (left, right))
+    exactness = lax.Precision.DEFAULT if precision.is_narrow and not is_eight_bit else lax.Precision.HIGHEST
     array = lax.dot_general(
         *operands, tuple(places), exactness, (precision if stored is precision else precision.computed).numpy
     )  # type: ignore[call-arg]

@@ -7,14 +7,15 @@ import traceback
 from typing import Any
 
 from ...ir.errors import Refusal
-from .devices import device_at_hand, is_hopper
+from .cards import runs
+from .devices import device_at_hand
 
 
-def compiler_refusal(traced: Any, platform: str) -> Refusal | None:
+def compiler_refusal(traced: Any, platform: str, target: str | None = None) -> Refusal | None:
     """Lowers what has been traced, which takes no device, and compiles it if the device is at hand."""
     device = device_at_hand()
     try:
-        if device.platform == platform or (platform == "cuda" and is_hopper(device)):
+        if device.platform == platform or runs(device, target):
             traced.lower().compile()
         else:
             traced.lower(lowering_platforms=(platform,))

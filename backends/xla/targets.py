@@ -27,6 +27,7 @@ CPU = Target(
     peaks=Peaks(2e12, 200e12, 50e12, cache_bytes=2**30),  # of the largest servers
 )
 
+CODED = (DType.F8E8M0, DType.F4E2M1, DType.I4, DType.U4)  # a generated kernel sees their arrays as bytes
 _LONGEST_LANES = 128 * 128  # a warpgroup has 128 threads
 _CLUSTER = 8  # the most blocks that can reach each other's shared memory on every card
 
@@ -69,12 +70,13 @@ HOPPER = Target(
     loads_ahead=True,
     spare_slots=2,
     limits=Limits(
-        product_types=(DType.BF16, DType.F16),
+        product_types=(DType.BF16, DType.F16, DType.F8E4M3, DType.F8E5M2, DType.I8),
         combiners=("add", "mul", "max", "min", "argmax", "argmin"),
         shares_rows=True,
         merges_lanes=True,
         atomic_types=(DType.F32, DType.I32, DType.BF16, DType.F16),
         has_library=True,
+        unstaged_types=CODED,
     ),
     ordering=Ordering(
         cache_bytes=50 * 10**6,
@@ -138,10 +140,22 @@ HOPPER = Target(
 )
 
 
-def hopper_card(kind: str) -> Target:
-    """Predictions are for the card at hand. Schedules are for an H200's memory: they keep up with a slower one too."""
-    return dataclasses.replace(HOPPER, dram_bytes_per_second=3e12) if "H100" in kind else HOPPER
-
+# The same kernels with `mma` and `cp.async`, which keep threads busy. `cards.py` has each GPU's memory and rates.
+assert HOPPER.ordering and HOPPER.limits
+AMPERE = dataclasses.replace(
+    HOPPER,
+    name="ampere",
+    local=dataclasses.replace(HOPPER.local, most_units=1),
+    tile_rules={
+        **HOPPER.tile_rules,
+        Role.ROWS: TileRule(multiple=64, most=128, whole_multiple=64),
+        Role.LANES: dataclasses.replace(HOPPER.rule(Role.LANES), reduced_whole=_LONGEST_LANES),
+    },
+    loads_ahead=False,
+    spare_slots=1,
+    limits=dataclasses.replace(HOPPER.limits, product_types=(DType.BF16, DType.F16, DType.I8)),
+    ordering=dataclasses.replace(HOPPER.ordering, has_free_engines=False),
+)
 
 # A TPU v5e, whose one core has 128 MiB. Mosaic keeps a stage's intermediate values there too, so most is left to it.
 _VMEM = Space("vmem", 96 * 2**20, planned_share=1 / 8)
@@ -179,4 +193,6 @@ TPU = Target(
     ),
 )
 
-TARGETS = {target.name: target for target in (CPU, HOPPER, TPU)}
+OLDER_GPU = dataclasses.replace(CPU, name="gpu")
+GPUS = (HOPPER.name, AMPERE.name)  # that kernels are generated for
+TARGETS = {target.name: target for target in (CPU, HOPPER, AMPERE, OLDER_GPU, TPU)}

@@ -78,7 +78,7 @@ class Common:
     backend: Annotated[str | None, _flag("--backend", "NAME", "xla, rdu (the emulator) or numpy (the reference).")] = (
         None
     )
-    target: Annotated[str | None, _flag("--target", "NAME", "On xla, the device: cpu, hopper or tpu.")] = None
+    target: Annotated[str | None, _flag("--target", "NAME", "On xla, the device: cpu, hopper, ampere or tpu.")] = None
     chip: Annotated[str | None, _flag("--chip", "NAME", "On rdu: plasticine, sn40l, or a TOML file.")] = None
     chip_settings: Annotated[
         list[str] | None, _flag("--set", "KEY=VALUE", "A figure of the chip, as dram.channels=1. Repeatable.")

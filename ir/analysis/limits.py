@@ -93,7 +93,7 @@ def _check_stage(stage: Stage, around: tuple[Controller, ...], limits: Limits) -
         if isinstance(node, Scan) and sides([node.along]) and not limits.merges_lanes:
             raise Unsupported("it scans along a side of its tiles")
         is_matrix_product = isinstance(node, Dot) and len(sides((*node.free, *node.over))) > 2
-        if isinstance(node, Dot) and is_matrix_product and node.precision not in limits.product_types:
+        if isinstance(node, Dot) and is_matrix_product and not limits.multiplies(node):
             raise Unsupported(f"the matrix engine does not multiply {node.precision} at full precision")
     places = [*reads_in(stage.values), *(each.place for each in stage.statements if isinstance(each, Store))]
     for place in () if limits.gathers else places:

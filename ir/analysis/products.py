@@ -33,12 +33,12 @@ def lone_product(kernel: Kernel) -> Product | None:
         return None
     is_swept = {each.index for loop in kernel.controllers if loop.states for each in loop.ranges} <= set(product.over)
     is_dealt = any(each.part for loop in kernel.controllers for each in loop.ranges)
-    are_whole = all(map(_is_whole, (*product.args, result))) and set(result.free) == set(product.free)
+    are_whole = all(map(is_whole, (*product.args, result))) and set(result.free) == set(product.free)
     is_shared = all(index in arg.free for arg in product.args for index in product.over)
     return Product(product, result) if is_swept and are_whole and is_shared and not is_dealt else None
 
 
-def _is_whole(node: Expr) -> bool:
+def is_whole(node: Expr) -> bool:
     if not isinstance(node, Read) or len(node.free) != len(node.args):
         return False
     return all(

@@ -263,7 +263,7 @@ class CopyModel(EngineModel):
         total = 0
         for place in places_of(self.stage):
             elements = _positions(place.free, count)
-            is_dense = all(isinstance(arg, Index) or not self._wide(arg.free) for arg in place.args)
+            is_dense = all(_is_slice(arg) or not self._wide(arg.free) for arg in place.args)
             per_step = self.chip.pcu.lanes * (place.tensor.dtype.elements_in(WORD_BYTES) if is_dense else 1)
             total += _ceiling(elements, per_step * width.rows)
         return total
@@ -314,6 +314,12 @@ def _stages_for(nodes: Iterable[Expr], chip: Chip) -> int:
         elif isinstance(node, Reduce | Scan):
             total += _stages_for(postorder(node.combiner.merged), chip)
     return total
+
+
+def _is_slice(position: Expr) -> bool:
+    """An index, or one at a fixed offset."""
+    terms = position.args if isinstance(position, Apply) and position.op == "add" else (position,)
+    return [isinstance(term, Index) for term in terms if term.free] == [True]
 
 
 def _positions(indices: Iterable[Index], count: Count) -> int:

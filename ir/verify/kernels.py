@@ -187,7 +187,9 @@ class KernelVerifier:
             require(not isinstance(node, Ranked), "only a graph has `ranked`", span)
             require(not isinstance(node, TileEnd), "`first` and `last` belong in a loop's bounds", span)
             if isinstance(node, Dot):
-                are_ready = all(isinstance(arg, Ref) and arg.stored is node.precision for arg in node.args)
+                are_ready = all(
+                    isinstance(arg, Ref) and (arg.stored is node.precision or node.is_eight_bit) for arg in node.args
+                )
                 require(are_ready, f"the operands of this product must be {node.precision} buffers", span)
         users = [*stage.values, *(arg for node in postorder(stage.values) if node not in loads for arg in node.args)]
         is_astray = any(isinstance(each, Apply) and each.op == "or_zero" for each in users)

@@ -102,7 +102,12 @@ class Block:
         slowdown = max(1 + reloads, (1 + _FULL_WIDTH / max(columns, 8)) / 2)
         extents = [layout.extents[axis] for axis in self.wide(axes)]
         has_slabs = any(each > _FULL_WIDTH and each % _FULL_WIDTH for each in extents)
-        return 2 * math.prod(extents) * slowdown * (self._timings.slab_slowdown if has_slabs else 1)
+        return (
+            (1 if dot.is_eight_bit else 2)
+            * math.prod(extents)
+            * slowdown
+            * (self._timings.slab_slowdown if has_slabs else 1)
+        )
 
     def _add_meeting(self, meeting: Meeting) -> None:
         timings, layout, times = self._timings, self.layout, self._trips(meeting.loops)
@@ -132,7 +137,8 @@ class Block:
                     run = access.moved_together(layout.tiles, layout.rows, layout.held)
                     self.words[access.buffer.ref] = max(access.buffer.ref.stored.size_bytes / 4, 1 / run)
                 self.prepares |= access.buffer.ref in operands and layout.rows not in axes
-            self.has_loader |= (is_fed := is_bulk and access.is_ahead)
+            is_fed = is_bulk and access.is_ahead
+            self.has_loader |= is_fed and self._census.target.has_free_engines
             if not access.is_store:
                 if is_fed and (access.loops or not self.fed_trips):
                     self.slots, self.fed_trips = access.buffer.slots, times * bool(access.loops)

@@ -66,7 +66,7 @@ class Census:
     def __init__(self, kernel: Kernel, target: Target, nestings: Sequence[Loops]) -> None:
         """`nestings` has the ranges of each of its loops, after those of the loops around it."""
         self.target, self.grid, self.coarsening = target, kernel.top.ranges, kernel.grid.coarsening
-        self.readers = 1 + any(map(_has_products_in_turn, kernel.controllers[1:]))
+        self.readers = 1 + (target.has_free_engines and any(map(_has_products_in_turn, kernel.controllers[1:])))
         mixed = (loop for loop in kernel.controllers[1:] if any(each.engine is Engine.VECTOR for each in loop.stages))
         self.mixed_loops = [loops for loop in mixed for loops in nestings if loops[-len(loop.ranges) :] == loop.ranges]
         self._runs, self._counted, self.rows = Runs(kernel), set[Expr](), Rows(kernel, target)

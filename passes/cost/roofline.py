@@ -11,12 +11,12 @@ from collections import Counter
 from dataclasses import dataclass
 
 from ...ir.analysis.counts import repeats, runs_of, stage_work
-from ...ir.expr import Index, Read
+from ...ir.expr import Dot, Index, Read
 from ...ir.program import Launch, SpatialKernel
 from ...ir.schedule import Engine, Kernel, Stage, Store
 from ...ir.target import Peaks, Target
 from ...ir.types import Tensor
-from ...ir.walk import reads_in, refs_in
+from ...ir.walk import postorder, reads_in, refs_in
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Floor:
 
 
 def floor_of(launch: Launch, target: Target) -> Floor:
-    amounts, touched = Counter[Engine](), Counter[Tensor]()
+    amounts, touched, spared_flops = Counter[Engine](), Counter[Tensor](), 0
     resident = launch.resident if isinstance(launch, SpatialKernel) else ()
     for kernel, times in runs_of([launch], while_trips={}):
         for stage, around in kernel.walk() if isinstance(kernel, Kernel) else ():
@@ -36,6 +36,8 @@ def floor_of(launch: Launch, target: Target) -> Floor:
                 for each, amount in stage_work(stage, ranges, resident).items():
                     work[each.engine] += times * math.ceil(amount * repeats(each))
                 amounts += work
+                if any(isinstance(each, Dot) and each.is_eight_bit for each in postorder(stage.values)):
+                    spared_flops += work[Engine.MATRIX] // 2  # it runs at twice the rate
                 stores = (each.place for each in stage.statements if isinstance(each, Store))
                 for place in (*reads_in(stage.values), *stores):
                     touched[place.tensor] = max(touched[place.tensor], min(_least_bytes(place), work[Engine.COPY]))
@@ -49,7 +51,7 @@ def floor_of(launch: Launch, target: Target) -> Floor:
         max(
             (amounts[Engine.COPY] - peaks.cache_bytes) / peaks.dram_bytes_per_second,
             amounts[Engine.COPY] / peaks.vector_flops_per_second / 4,  # however it is cached, each word takes a lane
-            amounts[Engine.MATRIX] / peaks.matrix_flops_per_second,
+            (amounts[Engine.MATRIX] - spared_flops) / peaks.matrix_flops_per_second,
             amounts[Engine.VECTOR] / peaks.vector_flops_per_second,
         ),
     )

@@ -5,8 +5,8 @@ after:   metapipe kv by 128:     the loads have a worker of their own, which fil
 Where the target has a worker for each stage, every stage gets one, in the grid as well as in the loops.
 Legal but for a scatter, which reads what its kernel has stored. A state stays with the one stage that updates it.
 
-Where the target has an `Ordering`, the overlap then reaches further: `persistence.py` takes it across the iterations of
-the grid, and `software_pipelining.py` between the matrix and vector stages of one worker.
+Where a GPU's engines run by themselves, the overlap then reaches further: `persistence.py` takes it across the grid's
+iterations, and `software_pipelining.py` between the matrix and vector stages of one worker.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ def metapipeline(program: Program, target: Target, options: Options) -> Program:
 
 
 def with_persistence_and_pipelining(program: Program, target: Target) -> Program:
-    if target.ordering is None:
+    if target.ordering is None or not target.has_free_engines:
         return program
     program = map_kernels(program, lambda each: persistent(each, target))
     overruled = {on_order(each.name, *REVERSAL) for each in program.kernels if not each.grid.is_reversed}

@@ -71,7 +71,9 @@ class LoopBuilder:
         taken: tuple[str, ...],
         lengths: Lengths,
         is_split: Callable[[Dot], bool],
+        is_eight_bit: Callable[[Dot], bool],
     ) -> None:
+        self._is_eight_bit = is_eight_bit
         self._is_split = is_split  # whether a product is made of several in bf16
         self.taken = taken  # names that the rest of the kernel has
         self._formulas = formulas
@@ -292,7 +294,8 @@ class LoopBuilder:
             pairs = (tuple(self._operand(arg, DType.BF16, home) for arg in pair) for pair in operand_pairs(node))
             total = apply_all("add", [Dot(DType.BF16, node.over, pair) for pair in pairs])
             return self._buffered(total, node.dtype, home, self._formulas.label(node) or "product")
-        return Dot(node.precision, node.over, tuple(self._operand(arg, node.precision, home) for arg in node.args))
+        formats = node.formats if self._is_eight_bit(node) else [node.precision] * 2
+        return Dot(node.precision, node.over, tuple(map(self._operand, node.args, formats, [home] * 2)))
 
     def _operand(self, arg: Expr, precision: DType, block: Block) -> Ref:
         """A buffer in the matrix engine's format, filled as far out as it can be."""

@@ -22,6 +22,7 @@ from ..cost.kernel_time import Model, Tiles
 from ..metapipeline.workers import buffered, overlapped
 from .carries import uncut_axes
 from .compensation import Lengths
+from .eight_bit import stays_eight_bit
 from .inlining import Formulas
 from .loops import LoopBuilder
 from .masks.skipping import ListFor, idle_masks, skip_tiles
@@ -80,7 +81,8 @@ class Sizer:
         for attempt in attempts:
             if (choice := self._search(*attempt, is_split)).fits:
                 break
-        if target.timings and slots is None and choice.fits and self._products > 1 and not is_split:
+        has_turns = target.timings and target.has_free_engines and self._products > 1
+        if has_turns and slots is None and choice.fits and not is_split:
             # The operands of two products overlap with one slot each, which leaves room for larger tiles.
             larger = self._search(target, 1, True, is_split)
             choice = larger if larger.fits and MODEL_ERROR * larger.seconds < choice.seconds else choice
@@ -114,7 +116,8 @@ class Sizer:
 
     def builder(self, tiles: Tiles, also_whole: Iterable[Axis] = ()) -> LoopBuilder:
         whole = self._whole(tiles).union(also_whole)
-        return LoopBuilder(self.formulas, whole, self._taken, Lengths.of(self.formulas, tiles), self._is_split)
+        lengths = Lengths.of(self.formulas, tiles)
+        return LoopBuilder(self.formulas, whole, self._taken, lengths, self._is_split, self._is_eight_bit)
 
     def with_lists(self, tiles: Tiles, list_for: ListFor) -> Kernel:
         loops = self._all_loops(tiles, Lengths.of(self.formulas, tiles))
@@ -137,7 +140,7 @@ class Sizer:
 
     def _all_loops(self, tiles: Tiles, lengths: Lengths) -> LoopBuilder:
         builder = PartialLoopBuilder if self._partials else LoopBuilder
-        loops = builder(self.formulas, self._whole(tiles), self._taken, lengths, self._is_split)
+        loops = builder(self.formulas, self._whole(tiles), self._taken, lengths, self._is_split, self._is_eight_bit)
         loops.all_results()
         return loops
 
@@ -188,6 +191,8 @@ class Sizer:
 
     def _is_staged(self, ref: Ref, is_loaded: bool, is_stored: bool) -> bool:
         """A matrix that is loaded or stored, or a computed operand without the rows, which all the units need."""
+        if self._target.limits and ref.stored in self._target.limits.unstaged_types:
+            return False
         roles = [self._roles.get(index.axis, {Role.BATCH}) for index in ref.indices]
         if len(sides := [each for each in roles if Role.BATCH not in each]) < 2:
             # Beside two products, no registers are left in which a sweep's vectors could wait for their turn.
@@ -196,6 +201,8 @@ class Sizer:
         if self._partials and is_stored:  # the staging memory is kept for the sums that leave on every trip
             return not any(Role.ROWS in each for each in roles)
         if self._has_products:
+            if is_stored and self._products > 1 and not self._target.has_free_engines:
+                return False  # threads make the stores anyway, and the operands need the room
             return is_loaded or is_stored or (ref.stored.is_narrow and not any(Role.ROWS in each for each in roles))
         if self._target.timings is None or (is_stored and self.formulas.nest.scatter):
             return False
@@ -210,3 +217,7 @@ class Sizer:
         limits, axes = self._target.limits, (index.axis for index in (*dot.free, *dot.over))
         is_matrix = sum(Role.BATCH not in self._roles.get(axis, {Role.BATCH}) for axis in axes) > 2
         return is_matrix and dot.precision is DType.F32 and limits is not None and DType.F32 not in limits.product_types
+
+    def _is_eight_bit(self, dot: Dot) -> bool:
+        is_strict = any(index.axis in self.formulas.strict_axes for index in dot.over)  # fp8 has a shorter accumulator
+        return not is_strict and stays_eight_bit(dot, self._target, self._options.tile)

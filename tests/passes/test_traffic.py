@@ -47,7 +47,7 @@ def test_a_load_finds_the_sectors_of_its_neighbour():
 def test_the_model_expects_the_layout_that_the_plan_takes(name):
     for kernel in planned(name).kernels:
         block = Block(BlockModel(kernel, HOPPER)._census, tiles_in(kernel), lambda _: 1, HOPPER.timings, cache_bytes=0)
-        layout, plan = block.layout, Plan(kernel, 132)
+        layout, plan = block.layout, Plan(kernel, HOPPER)
         assert (layout.rows, layout.warpgroups) == (plan.shapes.rows and plan.shapes.rows.axis, plan.workers)
 
 

@@ -42,7 +42,7 @@ def test_a_block_that_is_out_of_range_reads_zeros(case):
 
 def test_the_loader_brings_several_pages_to_a_tile():
     sizes = {"batch": 32, "head": 8, "group": 4, "dim": 128, "pool": 999, "slot": 16, "page": 200}
-    (plan,) = plans_for(scheduled(graph(example("paged_decode"), sizes=sizes), HOPPER).kernels[0])
+    (plan,) = plans_for(scheduled(graph(example("paged_decode"), sizes=sizes), HOPPER).kernels[0], HOPPER)
     assert not [*plan.departures()] and sum(each.pieces > 1 for each in plan.forms.values()) == 2
 
 

@@ -1,4 +1,4 @@
-"""Converts the narrow floats to and from their *codes*, which are their bits in an i32, and gives ml_dtypes' results.
+"""Converts narrow numbers to and from their *codes*, which are their bits in an i32, and gives ml_dtypes' results.
 
 The usual conversions will not do. XLA may drop a pair of them, and on a CPU they are many times slower. A GPU's own
 saturate, even an infinity, and most GPUs lack them for most types.
@@ -7,7 +7,9 @@ saturate, even an infinity, and most GPUs lack them for most types.
 from __future__ import annotations
 
 import math
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -41,6 +43,8 @@ def rounded_to(x: Array, dtype: DType) -> Array:
 
 
 def encoded(x: Array, dtype: DType) -> Array:
+    if not dtype.is_float:
+        return x & (2**dtype.bits - 1)
     if dtype is DType.F8E8M0:  # an exponent alone, rounded up from 1.5 on
         bits = _bits(x)
         code = ((bits + _HALF) >> _FRACTION_BITS) & _ALL_ONES
@@ -53,6 +57,8 @@ def encoded(x: Array, dtype: DType) -> Array:
 
 def decoded(code: Array, dtype: DType) -> Array:
     """Only the lowest bits count."""
+    if not dtype.is_float:
+        return code & (2**dtype.bits - 1) if dtype.limits.min == 0 else (code << 32 - dtype.bits) >> 32 - dtype.bits
     if dtype is DType.BF16:
         return _float(code << 16)
     if dtype is DType.F8E8M0:
@@ -65,13 +71,25 @@ def decoded(code: Array, dtype: DType) -> Array:
 
 
 def to_format(x: Array, dtype: DType) -> Array:
-    """An array of that type."""
-    return lax.bitcast_convert_type(encoded(x, dtype).astype(f"int{dtype.bits}"), dtype.numpy)
+    return with_codes(encoded(x, dtype), dtype.numpy)
 
 
 def from_format(x: Array) -> Array:
-    dtype = _TYPES[x.dtype]
-    return decoded(lax.bitcast_convert_type(x, jnp.dtype(f"int{dtype.bits}")).astype(jnp.int32), dtype)
+    return decoded(codes_in(x).astype(jnp.int32), _TYPES[x.dtype])
+
+
+def with_codes(codes: Array, dtype: Any) -> Array:
+    """An array of a type of NumPy's."""
+    return lax.bitcast_convert_type(codes.astype(_integer_like(dtype)), dtype)
+
+
+def codes_in(x: Array) -> Array:
+    """A byte for each element."""
+    return lax.bitcast_convert_type(x, _integer_like(x.dtype)).astype(jnp.int8)
+
+
+def _integer_like(dtype: Any) -> Any:
+    return jnp.dtype(f"int{jax.dtypes.itemsize_bits(dtype)}")
 
 
 def _place_in_f16(dtype: DType) -> tuple[int, float]:

@@ -16,7 +16,7 @@ from ....ir.expr import Combiner, Dot, Expr, Index, Read, Ref, builtin_combiner
 from ....ir.ops import DECODINGS
 from ....ir.types import DType
 from ...evaluator import Array, Tile, Window, split_dot
-from ..common.scalars import OPERATIONS, REDUCERS
+from ..common.scalars import OPERATIONS, REDUCERS, Operations
 from ..common.stages import JaxEvaluator
 from .plan import Plan
 from .transfers import LANES, STAND_INS
@@ -34,7 +34,7 @@ def _decoded(code: Array, dtype: DType) -> Array:
     return lax.bitcast_convert_type(bits | ((code & sign) << (DType.F32.bits - dtype.bits)), jnp.float32)
 
 
-_OPERATIONS = {
+_OPERATIONS: Operations = {
     **OPERATIONS,
     "round_bf16": lambda x: x.astype(jnp.bfloat16).astype(jnp.float32),
     **{

@@ -20,6 +20,7 @@ from ....ir.program import View
 from ....ir.target import Target
 from ....ir.types import Axis, DType, Names, Tensor
 from ....ir.walk import postorder, rewrite, with_args
+from ..eight_bit import can_be_eight_bit
 from ..split_products import TERM_MARK, is_bf16, terms_of
 from ..views import MergedAxis
 
@@ -37,7 +38,8 @@ def possible_packs(nest: Nest, target: Target, names: Names, merged_axis: Merged
     made = {each.tensor: each for each in nest.definitions}
     room = sum(each.size_bytes for each in (*nest.reads, *nest.writes))
     uses: dict[Tensor, list[tuple[Dot, Read, Expr]]] = {}
-    for dot in (node for node in postorder(nest.expressions) if isinstance(node, Dot) and node.precision.is_float):
+    dots = (node for node in postorder(nest.expressions) if isinstance(node, Dot))
+    for dot in (each for each in dots if each.precision.is_float or can_be_eight_bit(each, target)):
         for operand, partner in (dot.args, dot.args[::-1]):
             if isinstance(operand, Read) and dot.is_matrix and len(operand.free) == len(operand.args):
                 uses.setdefault(operand.tensor, []).append((dot, operand, partner))
@@ -61,7 +63,8 @@ def _pack(
     names: Names,
     merged_axis: MergedAxis,
 ) -> Pack:
-    tensor, dtype = read.tensor, dot.precision if dot.precision.is_narrow else DType.BF16
+    tensor, is_eight_bit = read.tensor, can_be_eight_bit(dot, target)
+    dtype = tensor.dtype if is_eight_bit else dot.precision if dot.precision.is_narrow else DType.BF16
     order = list(range(len(tensor.axes)))
     if read.args[-1] in (batch := batch_of(dot)):
         order.sort(key=lambda place: read.args[place] not in batch)
@@ -73,7 +76,8 @@ def _pack(
         )
 
     is_one_run = not summed or summed[-1] - summed[0] < len(summed)
-    if not (is_one_run and is_aligned(summed if order[-1] in summed else order[-1:])) and is_aligned(summed):
+    may_stay = not is_eight_bit and is_one_run and is_aligned(summed if order[-1] in summed else order[-1:])
+    if not may_stay and is_aligned(summed):
         order = [*(each for each in order if each not in summed), *summed]
     axes = stored_axes = tuple(tensor.axes[each] for each in order)
     positions: list[Expr] = list(indices := indices_of(axes))
@@ -82,7 +86,7 @@ def _pack(
         positions = [*indices[:-1], *unmerged(indices[-1], axes[-len(summed) :])]
 
     value = Read(tensor, tuple(positions[order.index(place)] for place in range(len(order))))
-    bodies = [value] if dot.precision.is_narrow else terms_of(value, partner)
+    bodies = terms_of(value, partner) if dot.precision is DType.F32 else [value]
     labels = [
         f"{tensor.name}{TERM_MARK}{number}" if bodies[1:] else f"{tensor.name}_packed" for number in range(len(bodies))
     ]

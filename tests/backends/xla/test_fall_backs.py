@@ -57,7 +57,7 @@ def test_a_refusal_to_compile_is_met_on_the_device(monkeypatch):
     def refuse():
         raise jax.errors.JaxRuntimeError("INTERNAL: ptxas ran out of registers")
 
-    monkeypatch.setattr(refusals, "is_hopper", lambda _: True)
+    monkeypatch.setattr(refusals, "runs", lambda *_: True)
     traced = SimpleNamespace(lower=lambda: SimpleNamespace(compile=refuse))
     assert "ptxas ran out of registers" in refusals.compiler_refusal(traced, "cuda").reason
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -18,9 +19,12 @@ from .....ir.errors import Refusal
 from .....ir.program import Launch, nests_of
 from .....ir.types import Tensor
 from ....evaluator import Array
+from ...common.quantised import codes_in, with_codes
 from ...refusals import compiler_refusal
+from ...targets import CODED
 from ...tracing import Emitted
 from ..plan import Plan
+from .ampere.capability import with_oldest_instructions
 from .batching import mappable
 from .blocks import laid_out, shared_memory, start_workers
 from .cluster import AXIS
@@ -38,16 +42,21 @@ def generate(launch: Launch, plans: list[Plan], try_out: bool) -> Emitted | Refu
     types = _array_types(loads, plans), _array_types(updated, plans)
     # It is the real lowering even where the caller will use Mosaic's interpreter, which accepts more.
     with plgpu.force_gpu_interpret_mode(None):
-        if try_out and (refusal := compiler_refusal(call.trace(*types), "cuda")):
+        if try_out and (refusal := compiler_refusal(call.trace(*types), "cuda", plans[0].shapes.target.name)):
             return refusal
 
     def trace(tensors: Mapping[Tensor, Array]) -> Mapping[Tensor, Array]:
         def passed(source: Tensor, like: Any) -> Array:
-            return tensors[source].reshape(like.shape).astype(like.dtype)
+            array = tensors[source].reshape(like.shape)
+            return codes_in(array) if source.dtype in CODED and array.dtype != like.dtype else array.astype(like.dtype)
+
+        def taken(tensor: Tensor, result: Array) -> Array:
+            is_coded = tensor.dtype in CODED and result.dtype != tensor.dtype.numpy
+            return (with_codes if is_coded else jnp.astype)(result.reshape(tensor.shape), tensor.dtype.numpy)
 
         results = call(list(map(passed, loads, types[0])), list(map(passed, updated.values(), types[1])))
         pairs = zip([*written, *updated], results, strict=True)
-        return {each: result.reshape(each.shape).astype(each.dtype.numpy) for each, result in pairs}
+        return {each: taken(each, result) for each, result in pairs}
 
     departures = dict.fromkeys(each for plan in plans for each in plan.departures())
     remarks = tuple(on_kernel(launch.name, *each, launch.span) for each in departures)
@@ -95,7 +104,7 @@ def _kernel(name: str, plans: list[Plan], given: list[Tensor], written: list[Ten
             block = laid_out(plan, number - start if start else number, arrays, room)
             pl.when(is_ours)(functools.partial(start_workers, block))
 
-    return plgpu.kernel(
+    kernel = plgpu.kernel(
         body,
         out_type=tuple(_array_types(written, plans)),
         scratch_types={"rooms": list(map(shared_memory, plans))},
@@ -111,3 +120,4 @@ def _kernel(name: str, plans: list[Plan], given: list[Tensor], written: list[Ten
         **({"num_threads": warpgroups, "thread_name": "warpgroup"} if warpgroups > 1 else {}),
         **({"cluster": (first.shapes.blocks,), "cluster_names": (AXIS,)} if first.shapes.spread else {}),
     )
+    return kernel if first.has_free_engines else with_oldest_instructions(kernel)

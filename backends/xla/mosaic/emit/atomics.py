@@ -16,13 +16,17 @@ from ...common.scalars import OPERATIONS
 
 # For what the memory cannot do, a thread tries until nobody has changed the element in between.
 _INSTRUCTIONS = {"add": "add.rn", "mul": "mul.rn", "max": "max.NaN", "min": "min.NaN"}
+_BY_FMA = {  # before Hopper, bf16 has only that
+    "add.rn.bf16": "mov.b16 wanted, 0x3F80; fma.rn.bf16 wanted, known, wanted, {0};",
+    "mul.rn.bf16": "mov.b16 wanted, 0x8000; fma.rn.bf16 wanted, known, {0}, wanted;",
+}
 _SWAP = """{{
 .reg .b{bits} seen, known, wanted;
 .reg .pred is_pending;
 ld.relaxed.gpu.global.b{bits} seen, {at};
 again:
 mov.b{bits} known, seen;
-{instruction} wanted, known, {value};
+{step}
 setp.ne.b{bits} is_pending, wanted, known;
 @is_pending atom.global.cas.b{bits} seen, {at}, known, wanted;
 setp.ne.b{bits} is_pending, seen, known;
@@ -59,11 +63,9 @@ shr.u32 bits, dice, 15;
 xor.b32 dice, dice, bits;
 mul.lo.u32 dice, dice, 0x85EBCA6B;"""
 
-_SEND = """setp.ge.s32 is_inside, {offset}, 0;
+_SORT = """setp.ge.s32 is_inside, {offset}, 0;
 setp.ge.and.s32 is_seen|is_unseen, {terms}, {few}, is_inside;
-or.pred is_any, is_any, is_seen;
-@is_seen atom.global.add{vector}.f32 {olds}, [{at}], {values};
-@is_unseen red.global.add{vector}.f32 [{at}], {values};"""
+or.pred is_any, is_any, is_seen;"""
 
 # By the time that a last place arrives, the sum may have outgrown it. So it is dithered in its turn, by what is left of
 # the dice.
@@ -97,12 +99,13 @@ settled:
 
 
 class Run(NamedTuple):
-    """Neighbours that one instruction can combine, unless their `offset` is negative."""
+    """Neighbours to combine, unless their `offset` is negative."""
 
     offset: Any
     pointer: Any
     values: list[Any]
     terms: Any  # about how many go to their places
+    at_once: int  # how many of them the memory can add in one go
 
 
 def combine(op: str, neighbours: Run) -> None:
@@ -111,7 +114,8 @@ def combine(op: str, neighbours: Run) -> None:
     values = {f"[$0+{bits // 8 * place}]": f"${place + 1}" for place in range(len(run))}
     vector, olds = f".v{len(run)}" * (len(run) > 1), [f"old{place}" for place in range(len(run))]
     if (op, kind) == ("add", "f32"):
-        lines = [f"red.global.add{vector}.f32 [$0], {_listed([*values.values()])};"]
+        parts = _in_parts([*values.values()], "$0", neighbours.at_once)
+        lines = [f"red.global.add{kind}.f32 {at}, {listed};" for kind, at, listed in parts]
     elif kind == "f32" and op in _EXTREMES:
         lines = [f".reg .b32 {', '.join(olds)};", f"ld.relaxed.gpu.global{vector}.b32 {_listed(olds)}, [$0];"]
         lines += (
@@ -122,7 +126,8 @@ def combine(op: str, neighbours: Run) -> None:
         lines = [f"red.global.{op}.s32 {at}, {value};" for at, value in values.items()]
     else:
         instruction = "mul.lo.s32" if kind == "s32" else f"{_INSTRUCTIONS[op]}.{kind}"
-        lines = [_SWAP.format(at=at, value=value, instruction=instruction, bits=bits) for at, value in values.items()]
+        step = _BY_FMA.get(instruction, instruction + " wanted, known, {0};")
+        lines = [_SWAP.format(at=at, step=step.format(value), bits=bits) for at, value in values.items()]
     operands = [arith.bitcast(ir.IntegerType.get_signless(16), each) for each in run] if bits == 16 else run
     registers = "l" + {"f32": ",f", "s32": ",r"}.get(kind, ",h") * len(run)
     text = "\n".join(["{", *lines, "}"])
@@ -136,13 +141,18 @@ def add_dithered(runs: Sequence[Run], salt: int) -> None:
     """
     names, width = (f"${number}" for number in itertools.count()), len(runs[0].values)
     sending, dithering = [".reg .pred is_inside, is_seen, is_unseen, is_any;", "mov.pred is_any, 0;"], list[str]()
-    vector, ratio = f".v{width}" * (width > 1), float(most_plain_terms(is_narrow=False))
+    ratio = float(most_plain_terms(is_narrow=False))
     for number in range(len(runs)):
         offset, pointer, terms, *values = itertools.islice(names, 3 + width)
         olds = [f"old{number}_{place}" for place in range(width)]
         sending += [f".reg .f32 {', '.join(olds)};", *(f"mov.f32 {old}, 0.0;" for old in olds)]  # beside 0, none is due
-        operands = {"at": pointer, "olds": _listed(olds), "values": _listed(values), "vector": vector}
-        sending.append(_SEND.format(offset=offset, terms=terms, few=FEW_TERMS, **operands))
+        sending.append(_SORT.format(offset=offset, terms=terms, few=FEW_TERMS))
+        parts = (_in_parts(each, pointer, runs[0].at_once) for each in (values, olds))
+        for (kind, at, sent), (*_, seen) in zip(*parts, strict=True):
+            sending += (
+                f"@is_seen atom.global.add{kind}.f32 {seen}, {at}, {sent};",
+                f"@is_unseen red.global.add{kind}.f32 {at}, {sent};",
+            )
         for place, (old, value) in enumerate(zip(olds, values, strict=True)):
             dithering.append(_DITHER.format(at=f"[{pointer}+{4 * place}]", value=value, old=old, ratio=ratio))
     dice = _DICE.format(salt=salt * 0xC2B2AE35 % 2**32)
@@ -155,6 +165,12 @@ def add_dithered(runs: Sequence[Run], salt: int) -> None:
 def combined(op: str, old: Array, value: Array) -> Array:
     """The plain form, for Mosaic's interpreter."""
     return value if op == "replace" else OPERATIONS["add" if op == "dithered" else op](old, value)
+
+
+def _in_parts(registers: list[str], pointer: str, length: int) -> list[tuple[str, str, str]]:
+    """Of each instruction on these f32: what its name says of their number, their address, and themselves."""
+    firsts, kind = range(0, len(registers), length), f".v{length}" * (length > 1)
+    return [(kind, f"[{pointer}+{4 * first}]", _listed(registers[first : first + length])) for first in firsts]
 
 
 def _listed(registers: list[str]) -> str:

@@ -19,8 +19,10 @@ from .....ir.schedule import Control, Controller, Range, Timing
 from .....ir.types import Tensor
 from ....evaluator import Array, Tile
 from ...common.trips import Number, Trips
+from ...targets import CODED
 from ..plan import Plan
 from . import memory
+from .ampere.workers import LoadingWorker, MultistageLoop, OwnInbound, OwnOutbound
 from .channels import Inbound, Outbound
 from .cluster import Cluster
 from .elements import array_dtype
@@ -38,7 +40,8 @@ def shared_memory(plan: Plan) -> dict[str, Any]:
     forms = plan.forms
     return {
         "inbound": {
-            ref.name: Inbound.allocations(forms[ref], plan.loads[ref].slots, plan.workers) for ref in plan.inbound
+            ref.name: _channels(plan)[0].allocations(forms[ref], plan.loads[ref].slots, plan.workers)
+            for ref in plan.inbound
         },
         "outbound": {
             lender.name: overlaid([view for _, _, views in users for view in views])
@@ -56,8 +59,9 @@ def shared_memory(plan: Plan) -> dict[str, Any]:
 
 
 def laid_out(plan: Plan, number: Array, arrays: Mapping[Tensor, Any], room: Mapping[str, Any]) -> Block:
+    inbound, outbound = _channels(plan)
     ins = {
-        ref: Inbound(plan.loads[ref], plan.forms[ref], arrays[plan.loads[ref].tensor], *room["inbound"][ref.name])
+        ref: inbound(plan.loads[ref], plan.forms[ref], arrays[plan.loads[ref].tensor], *room["inbound"][ref.name])
         for ref in plan.inbound
     }
     outs = {}
@@ -65,12 +69,16 @@ def laid_out(plan: Plan, number: Array, arrays: Mapping[Tensor, Any], room: Mapp
         made = iter(room["outbound"][lender.name])
         for tensor, stride, views in users:
             own = [*itertools.islice(made, len(views))]
-            outs[tensor] = Outbound(plan.stores[tensor], plan.outbound[tensor], arrays[tensor], own, stride)
+            outs[tensor] = outbound(plan.stores[tensor], plan.outbound[tensor], arrays[tensor], own, stride)
     rooms = {ref: room["prepared"][ref.name][0] for ref in plan.prepared}
     rooms |= {ref: room["exchanged"][ref.name][0] for ref in plan.exchanged}
     peers = Cluster(plan.shapes.blocks, room["cluster"]) if plan.shapes.spread else None
     relays = {tensor: room["relays"][tensor.name] for tensor in plan.relays}
     return Block(plan, number, arrays, ins, outs, relays, rooms, room["meeting"], peers)
+
+
+def _channels(plan: Plan) -> tuple[type[Inbound], type[Outbound]]:
+    return (Inbound, Outbound) if plan.has_free_engines else (OwnInbound, OwnOutbound)
 
 
 def _outbound_rooms(plan: Plan) -> dict[Tensor, list[tuple[Tensor, int, list[Any]]]]:
@@ -86,7 +94,11 @@ def _outbound_rooms(plan: Plan) -> dict[Tensor, list[tuple[Tensor, int, list[Any
 def _room_to_prepare(ref: Ref, plan: Plan) -> Any:
     if ref in plan.forms:
         return allocation(plan.forms[ref], 1)
-    return (plgpu.SMEM((plan.shapes.extents[plan.prepared[ref].dims[0]],), ref.stored.numpy),)
+    return (
+        plgpu.SMEM(
+            (plan.shapes.extents[plan.prepared[ref].dims[0]],), (ref.dtype if ref.stored in CODED else ref.stored).numpy
+        ),
+    )
 
 
 def start_workers(block: Block) -> None:
@@ -107,7 +119,8 @@ def start_workers(block: Block) -> None:
 
 
 def _run_worker(block: Block, number: Number | None) -> None:
-    plan, top, worker = block.plan, block.plan.kernel.top, Worker(block, number, _run_loop)
+    plan, top = block.plan, block.plan.kernel.top
+    worker = (Worker if plan.has_free_engines else LoadingWorker)(block, number, _run_loop)
     outside = Trip(top, {}, {}, {ref.name: jnp.int32(0) for ref in worker.counted})
     worker.steps(plan.first_loads, outside)
     ahead = functools.partial(_prefetch, block, outside.refs)
@@ -130,7 +143,7 @@ def _run_worker(block: Block, number: Number | None) -> None:
 
 def _run_loop(worker: Worker, controller: Controller, outside: Trip) -> None:
     kind = PipelinedLoop if controller.timed(Timing.LATE) else AsyncLoop if controller.timed(Timing.ASYNC) else Loop
-    kind(worker, controller, outside).run()
+    (MultistageLoop if worker.plan.started_ahead(controller) else kind)(worker, controller, outside).run()
 
 
 def _prefetch(block: Block, known: Mapping[Ref, Tile], share: Array) -> None:

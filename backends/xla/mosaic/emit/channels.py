@@ -23,7 +23,7 @@ from .elements import is_interpreted
 from .gathers import gathered_blocks
 from .memory import add_plainly, slab_of
 from .registers import Registers
-from .shared import InShared, allocation
+from .shared import InShared, Region, allocation
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,15 +44,12 @@ class Inbound:
 
     def fill(self, count: Array, here: Registers, look_up: LookUp) -> None:
         """The positions of a gather are loaded while the slot may still be in use."""
-        slot, form = self._slot(count), self.form
-        pages = list(gathered_blocks(self.array, self.transfer, here, form, look_up)) if self.transfer.address else []
+        slot, form, copies = self._slot(count), self.form, self._copies(here, look_up)
         pl.when(count >= self.transfer.slots)(functools.partial(plgpu.barrier_wait, self.empty.at[slot]))
-        for slab, rows, source in pages:
-            plgpu.copy_gmem_to_smem(source, self.views[-1].at[slot, slab, rows], self.full.at[slot])
-        for slab in () if pages else range(self.form.slabs):
-            source = slab_of(self.array, self.transfer, here, self.form, slab)
-            room = self.views[-1].at[slot] if self.form.is_vector else self.views[-1].at[slot, slab]
-            plgpu.copy_gmem_to_smem(source, room, self.full.at[slot])
+        for slab, top, region in copies:
+            rows = (pl.ds(top, form.shape[0] // form.pieces),) if form.pieces > 1 else ()
+            room = self.views[-1].at[slot] if form.is_vector else self.views[-1].at[slot, slab, *rows]
+            plgpu.copy_gmem_to_smem(self.array.at[region], room, self.full.at[slot])
 
     def tile(self, count: Array) -> Tile:
         return Tile(self.form.dims, InShared(self.form, self.views[0], self._slot(count)))
@@ -67,6 +64,12 @@ class Inbound:
         """Takes the last credits back: Mosaic wants every signal to have been waited for."""
         for slot in range(self.transfer.slots):
             pl.when(count > slot)(functools.partial(plgpu.barrier_wait, self.empty.at[slot]))
+
+    def _copies(self, here: Registers, look_up: LookUp) -> list[tuple[int, int, Region]]:
+        """Of each: its slab, its first row in that, and its part of the array."""
+        if self.transfer.address:
+            return list(gathered_blocks(self.transfer, here, self.form, look_up))
+        return [(slab, 0, slab_of(self.transfer, here, self.form, slab)) for slab in range(self.form.slabs)]
 
     def _slot(self, count: Array) -> Array:
         return lax.rem(count, jnp.int32(self.transfer.slots))
@@ -87,9 +90,12 @@ class Outbound:
         if self.transfer.atomic and is_interpreted():
             add_plainly(self.array, self.transfer, here, tile)
             return
+        self._pass_on(tile, here, InShared(self.form, self.views[0], worker))
+
+    def _pass_on(self, tile: Tile, here: Registers, room: InShared) -> None:
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        here.write(InShared(self.form, self.views[0], worker), tile, offset=0)
+        here.write(room, tile, offset=0)
         plgpu.commit_smem()
         for slab in range(self.form.slabs):
-            target = slab_of(self.array, self.transfer, here, self.form, slab)
-            plgpu.copy_smem_to_gmem(self.views[-1].at[worker, slab], target, reduction_op=self.transfer.atomic)
+            target = self.array.at[slab_of(self.transfer, here, self.form, slab)]
+            plgpu.copy_smem_to_gmem(self.views[-1].at[room.slot, slab], target, reduction_op=self.transfer.atomic)

@@ -15,6 +15,7 @@ from ....evaluator import Array, Tile, Window
 from ...common.trips import Number
 from ..plan import Plan
 from ..plan.crossing import Crossing
+from .ampere.products import Operand, added_product
 from .registers import Registers
 
 
@@ -27,7 +28,7 @@ class Part(Registers):
         self.is_own = crossing.parts == plan.workers or worker < crossing.parts  # or else it repeats another's
         length = plan.shapes.extents[crossing.divided] // crossing.parts
         number = worker if crossing.parts == plan.workers else 0  # there are at most three, so then there is one part
-        self._start = number * length
+        self._starts = [number * length if each is crossing.divided else 0 for each in crossing.dims]
         self.take(crossing.divided, number, length)
 
     def new_accumulator(self) -> Any:
@@ -39,7 +40,7 @@ class Part(Registers):
         assert depth
         a, b = (self.refs[each].array for each in self._crossing.operands)
         height, width, length = self.shape((top, side, depth))
-        down, across = (self._start if each is self._crossing.divided else 0 for each in (top, side))
+        down, across = self._starts
         wide, deep = min(width, b.longest_piece(side)), min(each.longest_piece(depth) for each in (a, b))
         pieces = list(itertools.product(range(0, length, deep), range(0, width, wide)))
         for first, left in pieces:
@@ -49,6 +50,13 @@ class Part(Registers):
         return len(pieces)
 
     def product(self) -> Tile:
+        if not self.plan.has_free_engines:
+            dims, depth = self._crossing.dims, self.plan.shapes.rows
+            assert depth
+            pairs = zip(self._crossing.operands, self._starts, strict=True)
+            left, right = (Operand(self.refs[ref].array, depth, start) for ref, start in pairs)
+            return Tile(dims, added_product(jnp.zeros(self.shape(dims), jnp.float32), left, right))
+
         def finished(accumulator: Any) -> Array:
             self.start(accumulator)
             return accumulator[...]

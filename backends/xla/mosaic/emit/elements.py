@@ -5,6 +5,7 @@ Pallas has none of these, so they drop down to Mosaic itself. Its interpreter ca
 
 from __future__ import annotations
 
+import contextlib
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -17,16 +18,28 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mosaic
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import arith, memref, vector
+from jax.extend.mlir.dialects import arith, vector
 from jaxlib.mlir.dialects import llvm
 
 from .....ir.types import LARGEST_SIZE, DType
 from ....evaluator import Array
+from ...common.quantised import codes_in, with_codes
+from ...targets import CODED
+from ..plan.padding import THREADS
 from .atomics import Run, add_dithered, combine, combined
+from .lines import line_of
 from .ptx import lanes
 
-_READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()  # since JAX 0.12
+READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()  # since JAX 0.12
 _IN_FLIGHT = 8  # of a thread's atomic additions whose answers it needs
+_CODED = [each.numpy for each in CODED]
+_LINE_BYTES = 128
+_PREFETCH = """{{
+.reg .b32 thread; .reg .b64 at; .reg .pred is_inside;
+mov.u32 thread, %tid.x; mad.wide.u32 at, thread, {line}, {first};
+setp.lt.u64 is_inside, at, {stop}; add.u64 at, at, $0;
+@is_inside prefetch.global.L2 [at];
+}}"""
 _EMPTY_CALL = pl.pallas_call(lambda: None, out_shape=())
 
 
@@ -36,8 +49,8 @@ def array_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def array_dtype(dtype: DType) -> Any:
-    """Of the elements that are moved. Mosaic has no bools in memory, so it is given bytes."""
-    return jnp.int8 if dtype is DType.BOOL else dtype.numpy
+    """Of the elements that are moved. An array of bools or of 4 bits that is converted has bytes."""
+    return jnp.int8 if dtype is DType.BOOL or dtype.bits < 8 else dtype.numpy
 
 
 def is_interpreted() -> bool:
@@ -67,30 +80,32 @@ class Places:
 
 
 def gather(array: Any, places: Places) -> Array:
-    """The elements at these places, which must all lie inside the array."""
+    """The elements at these places, which must all lie inside the array. Bools and `CODED` ones come as bytes."""
     if is_interpreted():
-        return array[...].reshape(-1, places.row_length)[places.row, places.as_followed]
+        whole = codes_in(array[...]) if array.dtype in _CODED else array[...]
+        return whole.reshape(-1, places.row_length)[places.row, places.as_followed]
 
-    dtype = jnp.int8 if array.dtype == jnp.bool_ else array.dtype
+    dtype = jnp.int8 if array.dtype in (jnp.bool_, *_CODED) else array.dtype
 
     @plgpu.inline_mgpu(  # type: ignore[untyped-decorator]
-        arg_types=(_READ_ONLY, plgpu.Layout.WG_SPLAT(()), places.layout),
+        arg_types=(READ_ONLY, plgpu.Layout.WG_SPLAT(()), places.layout),
         return_type=plgpu.ShapeDtypeStruct(places.offsets.shape, dtype, layout=places.layout),
     )
     def load(_: Any, source: Any, row: Any, offsets: Any) -> Any:
-        line = _line(source, row, places.row_length)
-        is_signed = True if jnp.issubdtype(dtype, jnp.integer) else None
+        line = line_of(source, row, places.row_length)
 
         def run(register: Any) -> Any:
-            kind = ir.VectorType.get(register.type.shape, line.type.element_type)
-            if places.step == 1:
-                return vector.load(kind, line, [_index(lanes(register)[0])], alignment=_bytes(kind))
-            if places.step == 0:
-                return vector.broadcast(kind, memref.load(line, [_index(lanes(register)[0])]))
-            return vector.from_elements(kind, [memref.load(line, [_index(each)]) for each in lanes(register)])
+            if not isinstance(register.type, ir.VectorType):
+                return line.element(register)
+            kind, first = ir.VectorType.get(register.type.shape, line.element_type), lanes(register)[0]
+            if places.step is None:
+                return vector.from_elements(kind, [*map(line.element, lanes(register))])
+            return line.run(first, kind) if places.step else vector.broadcast(kind, line.element(first))
 
         registers = np.vectorize(run, otypes=[object])(offsets.registers)
-        return mosaic.FragmentedArray(_registers=registers, _layout=offsets.layout, _is_signed=is_signed)
+        return mosaic.FragmentedArray(
+            _registers=registers, _layout=offsets.layout, _is_signed=mosaic.utils.is_signed(dtype)
+        )
 
     return load(array, places.row, plgpu.layout_cast(places.offsets, places.layout))
 
@@ -101,10 +116,14 @@ def keep_loads_ahead() -> None:
         plgpu.inline_mgpu(arg_types=())(lambda _: mosaic.utils.warp_barrier())()
 
 
-def scatter(array: Any, places: Places, values: Array, atomic: str | None) -> None:
-    """Stores the values whose offsets are not negative, or has the memory combine them with its own."""
+def scatter(array: Any, places: Places, values: Array, atomic: str | None, is_hopper: bool = False) -> None:
+    """Stores the values whose offsets are not negative, or has the memory combine them with its own.
+
+    Only a Hopper combines several neighbours at once.
+    """
     if is_interpreted():
-        offsets, values = places.as_followed.reshape(-1), values.reshape(-1).astype(array.dtype)
+        values = with_codes(values, array.dtype) if array.dtype in _CODED else values.astype(array.dtype)
+        offsets, values = places.as_followed.reshape(-1), values.reshape(-1)
         order = jnp.argsort(offsets < 0)
 
         def store_one(number: Array, _: None) -> None:
@@ -123,14 +142,15 @@ def scatter(array: Any, places: Places, values: Array, atomic: str | None) -> No
         arg_types=(plgpu.RefType(), plgpu.Layout.WG_SPLAT(()), *[places.layout] * len(tiles))
     )
     def store(_: Any, target: Any, row: Any, offsets: Any, elements: Any, *terms: Any) -> None:
-        line, writes = _line(target, row, places.row_length), list[tuple[Any, ...]]()
+        line, writes = line_of(target, row, places.row_length), list[tuple[Any, ...]]()
         for where, what, *among in zip(*(each.registers.flat for each in (offsets, elements, *terms)), strict=True):
             writes += zip(lanes(where), [what] if places.step == 1 else lanes(what), *map(lanes, among), strict=False)
 
         def run(offset: Any, value: Any, among: Any = None) -> Run:
-            pointer = mosaic.utils.memref_ptr(mosaic.memref_slice(line, mosaic.ds(_index(offset), 1)))
+            pointer = line.pointer(offset)
             values = lanes(value) if places.step == 1 else [value]
-            return Run(offset, pointer, values, mosaic.c(LARGEST_SIZE, offset.type) if among is None else among)
+            among = mosaic.c(LARGEST_SIZE, offset.type) if among is None else among
+            return Run(offset, pointer, values, among, len(values) if is_hopper else 1)
 
         if atomic == "dithered":
             for first in range(0, len(writes), _IN_FLIGHT):
@@ -140,23 +160,25 @@ def scatter(array: Any, places: Places, values: Array, atomic: str | None) -> No
             with mosaic.when(arith.cmpi(arith.CmpIPredicate.sge, offset, mosaic.c(0, offset.type))):
                 if atomic and atomic != "replace":
                     combine(atomic, run(offset, value))
-                elif places.step == 1:
-                    vector.store(value, line, [_index(offset)], alignment=_bytes(value.type))
                 else:
-                    memref.store(value, line, [_index(offset)])
+                    line.store(value, offset)
 
     store(array, places.row, *tiles)
 
 
-def into_cache(row: Any) -> None:
-    """Has the copy engine bring a contiguous row into the L2."""
+def into_cache(row: Any, has_copy_engine: bool) -> None:
+    """Brings a contiguous row into the L2. Without a copy engine, each thread asks for some of its lines."""
     if is_interpreted():
         return
-    instruction = f"cp.async.bulk.prefetch.L2.global [$0], {math.prod(row.shape) * row.dtype.itemsize};"
+    size_bytes = math.prod(row.shape) * row.dtype.itemsize
+    instruction = f"cp.async.bulk.prefetch.L2.global [$0], {size_bytes};"
+    if not has_copy_engine:
+        firsts = range(0, size_bytes, THREADS * _LINE_BYTES)
+        instruction = "".join(_PREFETCH.format(line=_LINE_BYTES, first=each, stop=size_bytes) for each in firsts)
 
-    @plgpu.inline_mgpu(arg_types=(_READ_ONLY,))  # type: ignore[untyped-decorator]
+    @plgpu.inline_mgpu(arg_types=(READ_ONLY,))  # type: ignore[untyped-decorator]
     def ask(_: Any, source: Any) -> None:
-        with mosaic.single_thread():
+        with mosaic.single_thread() if has_copy_engine else contextlib.nullcontext():
             pointer = mosaic.utils.memref_ptr(source)
             llvm.inline_asm(ir.Type.parse("!llvm.void"), [pointer], instruction, "l", has_side_effects=True)
 
@@ -187,20 +209,3 @@ def packed(tile: Array, layout: Any) -> Array:
         return mosaic.FragmentedArray(_registers=registers, _layout=elements.layout, _is_signed=None)
 
     return pack(tile)
-
-
-def _line(array: Any, row: Any, length: int) -> Any:
-    if array.type.element_type == ir.IntegerType.get_signless(1):  # XLA keeps a bool in a byte
-        as_bytes = ir.MemRefType.get(array.type.shape, ir.IntegerType.get_signless(8))
-        array = mosaic.utils.ptr_as_memref(mosaic.utils.memref_ptr(array), as_bytes)
-    rows = mosaic.memref_reshape(array, (math.prod(array.type.shape) // length, length))
-    return mosaic.memref_slice(rows, _index(row.registers.item()))
-
-
-def _bytes(kind: Any) -> int:
-    """Of a run, which is aligned to them. Unless the compiler is told so, it moves the elements one by one."""
-    return int(mosaic.utils.bitwidth(kind)) // 8
-
-
-def _index(offset: Any) -> Any:
-    return arith.index_cast(ir.IndexType.get(), offset)

@@ -16,6 +16,7 @@ from ...common.trips import LookUp
 from ..plan import Plan
 from ..plan.shared import BLOCK_ROWS, SharedForm
 from .registers import Registers
+from .shared import Region
 
 
 class _Scalars(Registers):
@@ -30,9 +31,9 @@ class _Scalars(Registers):
 
 
 def gathered_blocks(
-    array: Any, transfer: Transfer, here: Registers, form: SharedForm, look_up: LookUp
-) -> Iterator[tuple[int, Any, Any]]:
-    """For each copy: its slab, its rows of that, and its part of the array.
+    transfer: Transfer, here: Registers, form: SharedForm, look_up: LookUp
+) -> Iterator[tuple[int, int, Region]]:
+    """For each copy: its slab, its first row in that, and its part of the array.
 
     A block that is out of range is asked for below the array's last row, where the copy engine reads zeros.
     """
@@ -53,7 +54,7 @@ def gathered_blocks(
             left = lax.add(jnp.int32(starts[across]), jnp.int32(slab * form.slab_columns))
             places[address.args.index(across)] = pl.ds(pl.multiple_of(left, form.block_columns), form.slab_columns)
             kept = tuple(each for each, size in zip(places, address.tensor.shape, strict=True) if size > 1)
-            yield slab, slice(None) if form.pieces == 1 else pl.ds(top, height), array.at[kept]
+            yield slab, top, kept
 
 
 def _clamped(position: Tile, size: int) -> Array:

@@ -18,6 +18,7 @@ from ....evaluator import Array, Tile, Window
 from ...common.quantised import from_format, quantised_float, to_format
 from ...common.stages import JaxEvaluator
 from ...common.trips import Number, window
+from ...targets import CODED
 from ..plan import Plan
 from ..plan.padding import MATRIX_ROWS, PaddedShapes
 from .cluster import Cluster
@@ -92,13 +93,18 @@ class Layouts(JaxEvaluator):
             loaded = [plgpu.load(piece, layout=self.layout(dims), optimized=False) for piece in pieces]
             across_slabs = dims.index(shared.form.dims[1])
             tile = Tile(dims, jnp.concatenate(loaded, axis=across_slabs) if len(loaded) > 1 else loaded[0])
-        if tile.array.dtype == jnp.int8:
-            return Tile(tile.dims, tile.array.astype(jnp.int32) != 0)
-        if not tile.dims and quantised_float(tile.array):
-            return Tile((), from_format(tile.array))
+        if quantised_float(tile.array) and not (tile.dims and self.plan.has_free_engines):
+            return Tile(tile.dims, from_format(tile.array))
         return super().widen(tile)
 
+    def value_of(self, tile: Tile, dtype: DType) -> Tile:
+        """A bool may have come as a byte."""
+        tile = self.widen(tile)
+        return Tile(tile.dims, tile.array != 0) if dtype is DType.BOOL and tile.array.dtype != jnp.bool_ else tile
+
     def narrowed(self, array: Array, dtype: DType) -> Array:
+        if dtype in CODED:  # in registers these stay decoded
+            return array
         return to_format(array, dtype) if dtype.is_fp8 else super().narrowed(array, dtype)
 
     def write(self, shared: InShared, tile: Tile, offset: Number) -> None:

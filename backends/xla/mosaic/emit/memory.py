@@ -14,39 +14,47 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from .....ir.analysis.transfers import WARP, Transfer
 from .....ir.expr import Const, Expr, Index, Read, apply, apply_all
 from ....evaluator import Array, Tile
+from ...common.quantised import decoded, encoded
+from ...targets import CODED
 from ..plan.shared import BLOCK_ROWS, SharedForm
 from .elements import Places, gather, into_cache, keep_loads_ahead, scatter
 from .layouts import columns_of
 from .registers import Registers
+from .shared import Region
 
 
 def load(array: Any, transfer: Transfer, here: Registers) -> Tile:
     tile = _loaded(array, transfer, here)
     if not transfer.address:
         return tile
-    return here.held(transfer.ref, here.guarded(Read(transfer.tensor, transfer.positions), here.widen(tile)))
+    return here.held(
+        transfer.ref,
+        here.guarded(Read(transfer.tensor, transfer.positions), here.value_of(tile, transfer.tensor.dtype)),
+    )
 
 
 def _loaded(array: Any, transfer: Transfer, here: Registers) -> Tile:
-    dims = here.dims(transfer.dims)
+    dims, dtype = here.dims(transfer.dims), transfer.tensor.dtype
     if array.dtype == jnp.bool_ or not _is_plain(transfer, here):
         tile = gather(array, _places(transfer, here))
         if transfer.ref in here.plan.gathered_at_once:
             keep_loads_ahead()
-        return Tile(dims, tile)
+        return Tile(dims, decoded(tile.astype(jnp.int32), dtype) if dtype in CODED else tile)
     source = _slice(array, transfer, here)
     return Tile(dims, plgpu.load(source, layout=here.layout(dims), optimized=False) if dims else source[...])
 
 
 def prefetch(array: Any, transfer: Transfer, here: Registers) -> None:
-    into_cache(_slice(array, transfer, here))
+    into_cache(_slice(array, transfer, here), here.plan.has_free_engines)
 
 
 def store(array: Any, transfer: Transfer, here: Registers, tile: Tile) -> None:
     dims = here.dims(transfer.dims)
     value = _stored_form(tile, dims, here)
+    if (dtype := transfer.tensor.dtype) in CODED:
+        value = encoded(value, dtype).astype(jnp.int8)
     if transfer.atomic or array.dtype == jnp.bool_ or _slid_sides(transfer, here) or not _is_plain(transfer, here):
-        scatter(array, _places(transfer, here), value, transfer.atomic)
+        scatter(array, _places(transfer, here), value, transfer.atomic, here.plan.has_free_engines)
     elif dims and here.rows:
         write(_slice(array, transfer, here), value)
     else:
@@ -107,16 +115,16 @@ def _all_inside(positions: Iterable[tuple[Expr, int]]) -> Expr:
     return apply_all("and", tests)
 
 
-def slab_of(array: Any, transfer: Transfer, here: Registers, form: SharedForm, number: int) -> Any:
+def slab_of(transfer: Transfer, here: Registers, form: SharedForm, number: int) -> Region:
     """The part of an array that one slab of a tile covers. It may hang over the array's edges."""
     if form.is_vector:
         (index,) = transfer.dims
-        return _sliced(array, transfer, here, {index: _unchecked(here.window(index).start, *form.shape, *form.shape)})
+        return _region(transfer, here, {index: _unchecked(here.window(index).start, *form.shape, *form.shape)})
     top, left = (here.window(index).start for index in transfer.dims)
     top += here.evaluate([transfer.shift])[0].array if transfer.shift else 0
     rows = _unchecked(top, form.shape[0], 1 if form.has_slabs else BLOCK_ROWS)
     columns = _unchecked(left + number * form.slab_columns, form.slab_columns, form.block_columns)
-    return _sliced(array, transfer, here, dict(zip(transfer.dims, (rows, columns), strict=True)))
+    return _region(transfer, here, dict(zip(transfer.dims, (rows, columns), strict=True)))
 
 
 def _unchecked(start: Array, length: int, multiple: int) -> Any:
@@ -127,7 +135,12 @@ def _unchecked(start: Array, length: int, multiple: int) -> Any:
 def _is_plain(transfer: Transfer, here: Registers) -> bool:
     """Whether the tile is a slice, all of it inside the array, that threads can move in their own layout."""
     is_inside = all(here.window(index).valid_stop is None for index in transfer.dims)
-    return is_inside and transfer.is_sliced and here.plan.run_length(transfer, here.rows) is not None
+    return (
+        is_inside
+        and transfer.tensor.dtype not in CODED
+        and transfer.is_sliced
+        and here.plan.run_length(transfer, here.rows) is not None
+    )
 
 
 def _slid_sides(transfer: Transfer, here: Registers) -> list[Index]:
@@ -140,10 +153,10 @@ def _slid_sides(transfer: Transfer, here: Registers) -> list[Index]:
 
 def _slice(array: Any, transfer: Transfer, here: Registers) -> Any:
     slices = {index: pl.ds(here.window(index).start, here.window(index).extent) for index in transfer.dims}
-    return _sliced(array, transfer, here, slices)
+    return array.at[_region(transfer, here, slices)]
 
 
-def _sliced(array: Any, transfer: Transfer, here: Registers, slices: dict[Index, Any]) -> Any:
+def _region(transfer: Transfer, here: Registers, slices: dict[Index, Any]) -> Region:
     places: list[Any] = []
     for position, size in zip(transfer.positions, transfer.tensor.shape, strict=True):
         if size == 1:
@@ -154,7 +167,7 @@ def _sliced(array: Any, transfer: Transfer, here: Registers, slices: dict[Index,
             places.append(here.window(position).start)
         else:  # out of range the value is undefined, but the access must not fault
             places.append(lax.clamp(jnp.int32(0), here.evaluate([position])[0].array, jnp.int32(size - 1)))
-    return array.at[tuple(places) or (0,)]
+    return tuple(places) or (0,)
 
 
 def _row_major(
@@ -170,6 +183,12 @@ def _row_major(
 
 def _places(transfer: Transfer, here: Registers) -> Places:
     """For any index map. No access may fault, so padding is loaded from offset 0, and not stored."""
+    if not transfer.dims:
+        shape = transfer.tensor.shape
+        row, offset = (
+            _row_major(transfer.positions[part], shape[part], here).array for part in (slice(-1), slice(-1, None))
+        )
+        return Places(row, math.prod(shape[-1:]), offset, plgpu.Layout.WG_SPLAT(()), held=1, step=None)
     dims, shape, run = here.dims(transfer.dims), transfer.tensor.shape, here.plan.run_length(transfer, here.rows) or 1
     leading, inside = transfer.leading, dims if transfer.is_sliced else ()  # or else in the padding
     slid = _slid_sides(transfer, here)

@@ -59,7 +59,15 @@ def called(name: str, layout: Any, *arrays: Array) -> Array:
     return _in_groups(emit, layout, arrays, results=1)[0]
 
 
+def executed(text: str, operands: Sequence[Any], constraints: str) -> None:
+    """Lines that have no result, and that no access to memory may be moved across."""
+    constraints = ",".join(filter(None, [constraints, "~{memory}"]))
+    llvm.inline_asm(ir.Type.parse("!llvm.void"), list(operands), f"{{\n{text}\n}}", constraints, has_side_effects=True)
+
+
 def lanes(register: Any) -> list[Any]:
+    if not isinstance(register.type, ir.VectorType):
+        return [register]
     (count,) = register.type.shape
     return [vector.extract(register, dynamic_position=[], static_position=[lane]) for lane in range(count)]
 
@@ -87,7 +95,7 @@ def _in_groups(emit: _Emit, layout: Any, arrays: Sequence[Array], results: int) 
 
 def _elements(tile: Any) -> Iterator[Any]:
     for register in tile.registers.flat:
-        yield from lanes(register) if isinstance(register.type, ir.VectorType) else [register]
+        yield from lanes(register)
 
 
 def _like(tile: Any, elements: Iterator[Any]) -> Any:

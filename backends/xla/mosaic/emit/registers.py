@@ -21,7 +21,8 @@ from .....ir.walk import postorder, replace, with_args
 from ....evaluator import Array, Tile, Window
 from ...common.scalars import REDUCERS
 from ...common.stages import edges_in, without_edges
-from ..plan import Plan
+from ..plan import Plan, is_truncating
+from .ampere.products import Operand, added_product
 from .instructions import WRITTEN_OUT, product, quotient
 from .layouts import Layouts, columns_of
 from .rewrites import as_exponential, as_multiply_add, in_base_two, with_scale_contracted
@@ -31,6 +32,8 @@ from .trigonometry import sine_and_cosine
 from .warps.pieces import ONE_EACH
 from .warps.scans import Scanner
 from .warps.trees import combining_step, reduced, reduced_along_rows
+
+_WIDEST_SPARE = 128
 
 
 class Registers(Layouts):
@@ -103,7 +106,7 @@ class Registers(Layouts):
         results: dict[Expr, Expr] = {}
         for node in outermost:
             tile = self._multiply(*found[node])
-            ref = results[node] = Ref(f"#{len(self._products)}", DType.F32, node.free)
+            ref = results[node] = Ref(f"#{len(self._products)}", node.dtype, node.free)
             self._products[ref] = tile
         new = replace(exprs, results)
         tiles = super().evaluate([new[expr] for expr in exprs])
@@ -122,6 +125,8 @@ class Registers(Layouts):
         if isinstance(node, Apply) and node.op == "div":
             return self.settled(node, self._divided(node, *args))
         match node:
+            case Ref(stored=dtype):
+                return self.value_of(self.refs[node], dtype)
             case Apply("sin" | "cos" as op, (angle,)):
                 if angle not in self._angles:
                     self._angles[angle] = sine_and_cosine(*self._side_by_side(args, args[0].dims))
@@ -184,7 +189,7 @@ class Registers(Layouts):
 
     def elementwise(self, op: str, arrays: Sequence[Array]) -> Array:
         """Mosaic cannot select among tiles by a scalar, and these operations might."""
-        selects = op in ("where", "floordiv", "mod", "pow")
+        selects = op in ("where", "floordiv", "mod", "pow", "shl", "shr")
         return super().elementwise(op, jnp.broadcast_arrays(*arrays) if selects else arrays)
 
     def reduce(self, combiner: Combiner, arrays: Sequence[Array], axes: tuple[int, ...]) -> list[Array]:
@@ -231,14 +236,16 @@ class Registers(Layouts):
             tile = self.covering(self.widen(tile), (depth,), Const(0.0))
         return Tile(tile.dims, tile.array.astype(ref.stored.numpy))
 
-    def start_product(self, dot: Dot, accumulator: Any) -> int:
-        """Has the tensor cores add a product to an accumulator, and returns how many requests that took."""
+    def start_product(self, dot: Dot, accumulator: Any, first: int = 0) -> int:
+        """Has the tensor cores add a product, from its column `first` on, and returns how many requests that took."""
         left, right = self.plan.shapes.operands(dot)
         (rows, columns), (depth,) = self.dims(dot.free), self.dims(dot.over)
         a, b = self.refs[left].array, self.refs[right].array
         shared = [each for each in (a, b) if isinstance(each, InShared)]  # the copy engine pads these with zeros
         a = a if isinstance(a, InShared) else self.as_operand(left, depth).array
         pieces = self.pieces((rows, depth, columns), shared, self.offset)
+        if accumulator.shape[1] < self.window(columns).extent:
+            pieces = [{**each, columns: (first, accumulator.shape[1])} for each in pieces]
         for cuts in pieces:
             start, width = cuts[columns]
             plgpu.wgmma(
@@ -249,7 +256,7 @@ class Registers(Layouts):
         return len(pieces)
 
     def accumulator(self, dot: Dot) -> Any:
-        return plgpu.ACC(self.shape(self.dims(dot.free)), jnp.float32)
+        return plgpu.ACC(self.shape(self.dims(dot.free)), dot.dtype.numpy)
 
     def _multiply(self, dot: Dot, addend: Expr | None) -> Tile:
         """A sum of products goes into one accumulator, with no wait between them."""
@@ -259,6 +266,13 @@ class Registers(Layouts):
                 break
             dots, addend = [earlier[0], *dots], earlier[1]
 
+        start = None if addend is None else self.spread(self.evaluate([addend])[0], dims)
+        if not self.plan.has_free_engines:
+            total = jnp.zeros(self.shape(dims), dot.dtype.numpy) if start is None else start
+            return Tile(dims, functools.reduce(self._added_by_warps, dots, total))
+        if start is not None and any(map(is_truncating, dots)):
+            return Tile(dims, functools.reduce(self._added_outside, dots, start))
+
         def into(accumulator: Any) -> None:
             for each in dots:
                 self.start_product(each, accumulator)
@@ -267,6 +281,26 @@ class Registers(Layouts):
             into(accumulator)
             return accumulator[...]
 
-        if addend is None:
+        if start is None:
             return Tile(dims, pl.run_scoped(afresh, self.accumulator(dot)))
-        return Tile(dims, pl.run_state(into)(plgpu.ACC.init(self.spread(self.evaluate([addend])[0], dims))))
+        return Tile(dims, pl.run_state(into)(plgpu.ACC.init(start)))
+
+    def _added_outside(self, total: Array, dot: Dot) -> Array:
+        """The registers have no room for a second wide accumulator, so that takes two turns."""
+        (height, width), parts = total.shape, []
+        step = width // 2 if width > _WIDEST_SPARE and dot.is_eight_bit else width
+
+        def part(first: int, accumulator: Any) -> Array:
+            self.start_product(dot, accumulator, first)
+            return accumulator[...]
+
+        for first in range(0, width, step):
+            added = pl.run_scoped(functools.partial(part, first), plgpu.ACC((height, step), jnp.float32))
+            parts.append(lax.optimization_barrier(columns_of(total, first, step) + added))
+        return jnp.concatenate(parts, axis=1) if parts[1:] else parts[0]
+
+    def _added_by_warps(self, total: Array, dot: Dot) -> Array:
+        (left, right), (depth,) = self.plan.shapes.operands(dot), self.dims(dot.over)
+        a, b = self.refs[left].array, self.refs[right].array
+        a = Operand(a, depth, self.offset) if isinstance(a, InShared) else self.as_operand(left, depth).array
+        return added_product(total, a, Operand(b, depth, 0))

@@ -15,6 +15,7 @@ from ..plan.shared import BLOCK_ROWS, SharedForm
 from .elements import array_dtype, is_interpreted
 
 Cuts = Mapping[Index, tuple[Number, int]]  # where a piece starts within its tile, and its length
+Region = tuple[Any, ...]  # of an array: a position or a `pl.ds` for each of its axes
 
 _RefUnion = pl.RefUnion if hasattr(pl, "RefUnion") else plgpu.RefUnion  # it moved in JAX 0.12
 
@@ -29,11 +30,16 @@ def views_of(form: SharedForm, count: int) -> list[Any]:
     if form.is_vector:
         return [plgpu.SMEM((count, *form.shape), array_dtype(form.dtype))]
     shape, dtype = (count, form.slabs, form.shape[0], form.slab_columns), array_dtype(form.dtype)
-    swizzle = plgpu.SwizzleTransform(form.swizzle_bytes)
-    blocks = plgpu.SMEM(shape, dtype, transforms=(plgpu.TilingTransform((BLOCK_ROWS, form.block_columns)), swizzle))
+    blocks = plgpu.SMEM(shape, dtype, transforms=transforms_of(form))
     if not form.has_slabs or is_interpreted():
         return [blocks]
-    return [blocks, plgpu.SMEM(shape, dtype, transforms=(swizzle,))]
+    return [blocks, plgpu.SMEM(shape, dtype, transforms=transforms_of(form)[1:])]
+
+
+def transforms_of(form: SharedForm) -> tuple[Any, ...]:
+    if form.is_vector:
+        return ()
+    return plgpu.TilingTransform((BLOCK_ROWS, form.block_columns)), plgpu.SwizzleTransform(form.swizzle_bytes)
 
 
 def overlaid(views: list[Any]) -> Any:

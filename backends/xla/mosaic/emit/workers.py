@@ -19,7 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from .....ir.expr import Index, Ref
 from .....ir.schedule import Assign, Controller, Engine, Stage, Store
-from .....ir.types import Tensor
+from .....ir.types import DType, Tensor
 from ....evaluator import Array, Tile, Window
 from ...common.trips import Number
 from ..plan import Plan
@@ -136,7 +136,7 @@ class Worker:
     def finish_stores(self, is_overlapping: Array | bool) -> None:
         """Before a tile that slides back over an earlier one is stored, the earlier one's stores must be done."""
         if self.computes and self.plan.workers > 1:
-            pl.when(is_overlapping)(self._meet)
+            pl.when(is_overlapping)(self.meet)
 
     def _fill(self, stage: Stage, trip: Trip) -> None:
         for ref in (ref for ref in stage.produces if ref in self.inbound):
@@ -183,10 +183,9 @@ class Worker:
         slot = lax.rem(trip.counts[ref.name], jnp.int32(slots))
         shared = InShared(self.plan.forms[ref], self._block.prepared[ref], slot)
         if slots == 1:
-            self._meet()
+            self.meet()
         here.write(shared, here.as_operand(ref, shared.form.dims[0]), here.offset)
-        plgpu.commit_smem()
-        self._meet()
+        self._publish()
         trip.refs[ref] = Tile(shared.form.dims, shared)
 
     def _survey(self, ref: Ref, trip: Trip) -> None:
@@ -218,10 +217,9 @@ class Worker:
             else:
                 memory.write(room.at[pl.ds(here.offset, MATRIX_ROWS)], here.laid_out(refs[ref].array, dims))
 
-        self._meet()
+        self.meet()
         lax.fori_loop(0, lax.div(jnp.int32(shares + workers - 1 - self._number), jnp.int32(workers)), share, None)
-        plgpu.commit_smem()
-        self._meet()
+        self._publish()
         if preparation.depth:
             trip.refs[ref] = Tile(dims, InShared(self.plan.forms[ref], room))
         else:
@@ -234,8 +232,8 @@ class Worker:
     def _store(self, statement: Store, here: Registers) -> None:
         transfer = self.plan.stores[statement.tensor]
         tile = here.refs[transfer.ref]
-        if isinstance(tile.array, InShared) or tile.array.dtype == jnp.int8:
-            tile = here.held(transfer.ref, here.widen(tile))
+        if isinstance(tile.array, InShared) or (transfer.ref.stored is DType.BOOL and tile.array.dtype == jnp.int8):
+            tile = here.held(transfer.ref, here.value_of(tile, transfer.ref.stored))
         if statement.tensor in self._block.outbound:
             self._block.outbound[statement.tensor].send(tile, here, self._number)
         elif statement.tensor in self._block.relays:
@@ -247,7 +245,12 @@ class Worker:
             is_divided = any(index is here.rows or index in self.plan.shapes.spread for index in transfer.dims)
             pl.when(is_divided or (self._block.cluster.rank if self._block.cluster else self._number) == 0)(write)
 
-    def _meet(self) -> None:
+    def _publish(self) -> None:
+        """What the warpgroups have written to shared memory is then there for them all, and for the tensor cores."""
+        plgpu.commit_smem()
+        self.meet()
+
+    def meet(self) -> None:
         if self.plan.workers > 1:
             plgpu.barrier_arrive(self._block.meeting)
             plgpu.barrier_wait(self._block.meeting)

@@ -1,6 +1,7 @@
 """Maps a kernel onto a thread block, or says why it has no place there. It needs no JAX, and `listing.py` prints it.
 
 Up to three compute warpgroups divide the rows between them, and each runs the same stages. One more only loads.
+Before Hopper that would take as many registers as they do, so each loop starts its own loads some trips ahead.
 """
 
 from __future__ import annotations
@@ -17,10 +18,11 @@ from .....ir.analysis.vectors import with_vectors_apart
 from .....ir.errors import Refusal, Unsupported
 from .....ir.expr import Dot, Expr, Index, Ref
 from .....ir.program import Launch, SpatialKernel, nests_of
-from .....ir.schedule import Assign, Controller, Engine, Kernel, Stage, Statement, Timing
+from .....ir.schedule import Assign, Control, Controller, Engine, Kernel, Stage, Statement, Timing, Update
+from .....ir.target import Target
 from .....ir.types import LARGEST_SIZE, DType, Tensor
 from .....ir.walk import refs_in
-from ...targets import HOPPER
+from ...targets import CODED
 from .addressing import Recipes, recipes, without_unknown_bounds
 from .barriers import Barriers
 from .crossing import crossing
@@ -37,13 +39,13 @@ _WIDEST_PRODUCT = {1: 256, 2: 256, 3: 192}  # likewise
 _WIDEST_ACCESS_BYTES = 16
 
 
-def plans_for(launch: Launch, multiprocessors: int = HOPPER.parallel_units) -> list[Plan] | Refusal:
+def plans_for(launch: Launch, target: Target) -> list[Plan] | Refusal:
     """One for each nest."""
-    refusals = [horizontal_refusal(launch, HOPPER)] if isinstance(launch, SpatialKernel) else []
-    if refusal := next(filter(None, [*refusals, *(beyond_limits(nest, HOPPER) for nest in nests_of(launch))]), None):
+    refusals = [horizontal_refusal(launch, target)] if isinstance(launch, SpatialKernel) else []
+    if refusal := next(filter(None, [*refusals, *(beyond_limits(nest, target) for nest in nests_of(launch))]), None):
         return refusal
     try:
-        return [Plan(nest, multiprocessors) for nest in nests_of(launch)]
+        return [Plan(nest, target) for nest in nests_of(launch)]
     except Unsupported as reason:
         return Refusal(str(reason))
 
@@ -52,11 +54,25 @@ def _array_bytes(transfers: Iterable[Transfer]) -> int:
     return sum(each.tensor.size_bytes for each in transfers)
 
 
+def _can_be_sent_by_threads(store: Transfer) -> bool:
+    return not store.atomic or (store.atomic, store.tensor.dtype) == ("add", DType.F32)
+
+
+def is_truncating(dot: Dot) -> bool:
+    """For fp8 the tensor cores keep about 14 bits of a sum, so they are given one tile's terms at a time."""
+    return dot.is_eight_bit and dot.dtype.is_float
+
+
+def _is_timed(loop: Controller) -> bool:
+    return bool(loop.timed(Timing.LATE) or loop.timed(Timing.ASYNC))
+
+
 class Plan:
-    def __init__(self, kernel: Kernel, multiprocessors: int) -> None:
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        self.has_free_engines = target.has_free_engines
         if len({stage.worker for stage in kernel.stages if stage.engine is not Engine.COPY}) > 1:
             raise Unsupported("its vector and matrix stages have different workers")
-        self.shapes = shapes = PaddedShapes(kernel)
+        self.shapes = shapes = PaddedShapes(kernel, target)
         self.kernel, vectors = with_vectors_apart(without_unknown_bounds(kernel, shapes), shapes)
         self.loads = {each.ref: each for each in shapes.transfers if not each.is_store}
         self.stores = {each.tensor: each for each in shapes.transfers if each.is_store}
@@ -65,7 +81,7 @@ class Plan:
         delivered = self.loads.keys() - self._unloaded.keys()
         self.inbound = [ref for ref in self.forms if ref in delivered]
         self.exchanged = [ref for ref in self.forms if ref not in delivered and ref not in self.prepared]
-        self.has_loader = any(self.loads[ref].is_ahead for ref in self.inbound)
+        self.has_loader = self.has_free_engines and any(self.loads[ref].is_ahead for ref in self.inbound)
         self.addressing = self._addressing()
         self.in_registers = self._in_registers()
         self.prepared = {ref: each for ref, each in self.prepared.items() if each.depth or ref in self.in_registers}
@@ -85,7 +101,7 @@ class Plan:
 
         self.kernel = self.kernel.rebuilt(self._pipelined_if_ready)
         self.barriers = Barriers(self.kernel.controllers, self.inbound, self.reads)
-        self.shares = Shares(shapes, multiprocessors)
+        self.shares = Shares(shapes)
         self.hoisted = shapes.invariant_stages if self.shares.are_several_to_a_block else []
         self.first_loads = [stage for stage in self.hoisted if stage.engine is Engine.COPY and not stage.consumes]
         self.prefetched = list(filter(self._can_prefetch, shapes.varying_loads if self.hoisted else ()))
@@ -96,17 +112,31 @@ class Plan:
 
     @property
     def converted(self) -> list[Tensor]:
-        """Mosaic takes bools for bits. Threads that work out their own addresses can move them all the same."""
+        """The arrays that are passed with a byte for each element.
+
+        Mosaic takes bools for bits, though threads that work out their own addresses can move them all the same. Those
+        can also load any half of a byte, but store only whole ones.
+        """
         kernel, transfers = self.shapes.kernel, self.shapes.transfers
-        others = {each.tensor for each in transfers if each.is_staged or not each.dims or kernel.overwrites}
-        bools = (each for each in (*kernel.reads, *kernel.writes) if each.dtype is DType.BOOL)
-        return [each for each in bools if each in others or each.size_bytes > LARGEST_SIZE]
+
+        def is_in_bytes(each: Transfer) -> bool:
+            dtype, count = each.tensor.dtype, math.prod(each.tensor.shape)
+            if dtype is DType.BOOL:
+                return each.is_staged or not each.dims or bool(kernel.overwrites) or count > LARGEST_SIZE
+            is_in_pairs = bool(each.dims) and (self.run_length(each, self.shapes.rows) or 1) % 2 == 0
+            is_plain = not each.is_store or (is_in_pairs and not each.atomic and not kernel.overwrites)
+            return dtype.bits < 8 and not (is_plain and count % 2 == 0)
+
+        found = {each.tensor for each in transfers if is_in_bytes(each)}
+        found |= {base for each, base in kernel.in_place.items() if each in found}
+        return [each for each in (*kernel.reads, *kernel.writes) if each in found]
 
     def departures(self) -> Iterator[tuple[str, str]]:
         """Where the generated kernel does other than its schedule shows, and why."""
         scheduled = self.shapes.kernel
         for tensor in self.converted:
-            yield "takes one more launch", f"'{tensor.name}' is converted between bools and bytes"
+            kind = "bools" if tensor.dtype is DType.BOOL else tensor.dtype
+            yield "takes one more launch", f"'{tensor.name}' is converted between {kind} and bytes"
         for load in (
             self.loads[ref] for ref in self._unloaded if self.loads[ref].is_ahead and self.loads[ref].is_staged
         ):
@@ -114,7 +144,7 @@ class Plan:
         for loop, run in zip(scheduled.controllers, self.kernel.controllers, strict=True):
             if loop.bounds and not run.bounds:
                 yield f"runs every tile of '{run.ranges[0].index}'", "the loader cannot work out its bounds"
-            if loop.timed(Timing.LATE) and not run.timed(Timing.LATE):
+            if _is_timed(loop) and not _is_timed(run):
                 yield f"runs the stages over '{run.ranges[0].index}' in turn", str(self._why_not_pipelined(loop))
         for each, way in self.shares.ways.items():
             if each.index is scheduled.grid.paired and way is not Way.PAIRED:
@@ -127,6 +157,11 @@ class Plan:
         stages = [child] if isinstance(child, Stage) else child.stages
         prepared = (self.prepared[ref] for stage in stages for ref in stage.produces if ref in self.prepared)
         return [*child.consumes, *(ref for each in prepared for ref in each.consumes)]
+
+    def started_ahead(self, loop: Controller) -> list[Ref]:
+        """The loads that a loop starts for its later trips, where there is no loader."""
+        own = (self.loads[each.ref] for each in loop.buffers if each.ref in self.inbound and each.slots > 1)
+        return [] if self.has_free_engines or loop.control is Control.PARALLEL else [e.ref for e in own if e.is_ahead]
 
     def is_read_by_threads(self, ref: Ref) -> bool:
         return ref in self.in_registers or any(ref in each.consumes for each in self.prepared.values())
@@ -178,7 +213,7 @@ class Plan:
         """Only a row that starts and ends on the copy engine's alignment, and whose address plain loads give."""
         run_bytes = (self.run_length(load, None) or 1) * load.tensor.dtype.size_bytes
         is_aligned = load.is_sliced and load.is_contiguous and run_bytes % load.alignment_bytes == 0
-        is_aligned &= load.tensor.dtype is not DType.BOOL
+        is_aligned &= load.tensor.dtype not in (DType.BOOL, *CODED)
         is_known = {ref for stage in self.first_loads for ref in stage.produces}.issuperset(refs_in(load.positions))
         return (
             self.kernel.grid.prefetches
@@ -198,7 +233,9 @@ class Plan:
         if self.workers != 2:
             return _REGISTERS.get(self.workers)
         sizes, (loading, computing) = buffer_bytes(self.shapes.kernel), _REGISTERS[2]
-        held = (sum(sizes[each] for each in group) for group in held_together(self.shapes.kernel, HOPPER.local))
+        held = (
+            sum(sizes[each] for each in group) for group in held_together(self.shapes.kernel, self.shapes.target.local)
+        )
         return _MOST_REGISTERS if max(held) / (4 * 2 * THREADS) + loading >= computing else _REGISTERS[2]
 
     def _comes_through_shared(self, node: Expr) -> bool:
@@ -216,7 +253,7 @@ class Plan:
     def _outbound(self, stores: Iterable[Transfer]) -> dict[Tensor, SharedForm]:
         """Each warpgroup sends its own rows. What the copy engine cannot move, its threads store."""
         forms = {}
-        for store in stores:
+        for store in (each for each in stores if self.has_free_engines or _can_be_sent_by_threads(each)):
             if isinstance(form := bulk_form(store, self.shapes), SharedForm):
                 across = self.crossings.get(store.ref)
                 divided, parts = (across.divided, across.parts) if across else (self.shapes.rows, self.workers)
@@ -260,6 +297,9 @@ class Plan:
 
     def _check_tiles(self) -> None:
         shapes, widest = self.shapes, _WIDEST_PRODUCT[self.workers]
+        for dot in (each for each in shapes.products if each.is_eight_bit):
+            if not all(each in self.inbound and self.forms[each].dims[-1] in dot.over for each in shapes.operands(dot)):
+                raise Unsupported("the operands of an 8-bit product are not loaded with its depth last")
         for node in self.in_registers.difference(shapes.crossing, shapes.crossing.values()):
             shapes.require_rows(shapes.span(node), shapes.rows)
         if any(
@@ -288,11 +328,12 @@ class Plan:
             parts = tensor.shape[: transfer.leading], tensor.shape[transfer.leading :]
             is_plain = transfer.is_sliced and None not in runs and not any(map(shapes.may_overhang, transfer.dims))
             is_relayed = transfer.is_store and tensor in self.relays
+            is_plain &= tensor.dtype not in CODED
             if (transfer.atomic or is_relayed or not is_plain) and max(map(math.prod, parts)) > LARGEST_SIZE:
                 raise Unsupported(f"'{tensor.name}' is too large to be addressed element by element")
 
     def _pipelined_if_ready(self, loop: Controller) -> Controller:
-        if not loop.timed(Timing.LATE) or not self._why_not_pipelined(loop):
+        if not _is_timed(loop) or not self._why_not_pipelined(loop):
             return loop
         return dataclasses.replace(
             loop, body=tuple(dataclasses.replace(each, timing=Timing.IN_TURN) for each in loop.stages)
@@ -300,7 +341,13 @@ class Plan:
 
     def _why_not_pipelined(self, loop: Controller) -> str | None:
         """Two trips' tiles are held at once, so the loader must be able to run ahead with each."""
-        early = loop.timed(Timing.EARLY)
+        if not self.has_free_engines:
+            return "a warp waits for each of its products"
+        summed = (each.value for stage in loop.stages for each in stage.statements if isinstance(each, Update))
+        if any(found and is_truncating(found[0]) for found in map(self.shapes.product_in, summed)):
+            return "a sum of products in fp8 is added up outside the tensor cores"
+        if not (early := loop.timed(Timing.EARLY)):
+            return None
         for stage in (
             each for each in (*early, *loop.timed(Timing.LATE)) if not self.shapes.product_in(each.values[0])
         ):

@@ -21,7 +21,7 @@ class Way(enum.Enum):
 
 
 class Shares:
-    def __init__(self, shapes: PaddedShapes, multiprocessors: int) -> None:
+    def __init__(self, shapes: PaddedShapes) -> None:
         self.grid, top = shapes.kernel.grid, shapes.kernel.top
 
         def unslid(each: Range) -> Way:
@@ -34,7 +34,7 @@ class Shares:
         self.count = math.prod(map(self.along, self.ways))
         self.blocks = -(-self.count // self.grid.coarsening)
         if self.grid.is_persistent:
-            self.blocks = min(self.blocks, multiprocessors)
+            self.blocks = min(self.blocks, shapes.target.parallel_units)
         if self.count > LARGEST_SIZE:
             raise Unsupported(f"its grid has {self.count:,} tiles")
 

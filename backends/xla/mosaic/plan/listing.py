@@ -9,18 +9,19 @@ from .....ir.errors import Refusal
 from .....ir.expr import Ref
 from .....ir.program import Program
 from .....ir.schedule import Kernel, Stage, Timing
+from .....ir.target import Target
 from . import Plan, plans_for
 from .grid import Way
 from .shared import SharedForm
 
 
-def format_plans(program: Program) -> str:
+def format_plans(program: Program, target: Target) -> str:
     sections = []
     for launch in program.launches:
         if isinstance(launch, Kernel) and launch.grid.is_library:
             sections.append(f"kernel {launch.name} goes to XLA's library\n")
             continue
-        if isinstance(plans := plans_for(launch), Refusal):
+        if isinstance(plans := plans_for(launch, target), Refusal):
             sections.append(f"kernel {launch.name} falls back: {plans.reason}\n")
             continue
         for plan in plans:
@@ -72,12 +73,14 @@ def _stages(plan: Plan) -> Iterator[str]:
     for node, around in plan.kernel.walk():
         notes = [naming("waits for", plan.barriers.waits[node]), naming("frees", plan.barriers.frees[node])]
         if isinstance(node, Stage):
-            notes += [naming("the copy engine fills", (ref for ref in node.produces if ref in plan.inbound))]
+            filler = "the copy engine" if plan.has_free_engines else "cp.async"
+            notes += [naming(f"{filler} fills", (ref for ref in node.produces if ref in plan.inbound))]
             notes += [
                 "once for each block" * (node in plan.hoisted),
                 node.timing.value * (node.timing is not Timing.IN_TURN),
             ]
             head = node.name
         else:
+            notes += [naming("starts the loads of later trips for", plan.started_ahead(node))]
             head = " ".join([node.control.value, ", ".join(str(each.index) for each in node.ranges)]).strip()
         yield "  " * len(around) + ": ".join(filter(None, [head, "; ".join(filter(None, notes))]))

@@ -11,7 +11,7 @@ import math
 from .....ir.analysis.tile_shapes import TileShapes, padded_side
 from .....ir.expr import Index
 from .....ir.schedule import Kernel, Range
-from ...targets import HOPPER
+from .....ir.target import Target
 
 THREADS = 128  # in a warpgroup
 MATRIX_ROWS = 64  # of one tensor-core instruction
@@ -19,11 +19,11 @@ _LONGEST_RUN = 8  # of neighbours that a thread moves in one access
 
 
 class PaddedShapes(TileShapes):
-    def __init__(self, kernel: Kernel) -> None:
-        super().__init__(kernel, HOPPER)
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        super().__init__(kernel, target)
         # The copy engine reads zeros past the end of an array. Threads cannot, so without it a ragged tile slides back.
         self._overhangs = bool(self.products) or any(each.is_staged for each in self.transfers)
-        self.blocks = max((HOPPER.local.units_for(self.tiles[index]) for index in self.spread), default=1)
+        self.blocks = max((target.local.units_for(self.tiles[index]) for index in self.spread), default=1)
         self.extents = {index: self._padded(index, tile) for index, tile in self.tiles.items()}
 
     def pad(self, index: Index, multiple: int) -> None:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from .....ir.analysis.transfers import WARP, Transfer
 from .....ir.expr import Index
 from .....ir.types import DType
+from ...targets import CODED
 from .padding import MATRIX_ROWS, PaddedShapes
 
 BLOCK_ROWS = 8
@@ -44,6 +45,14 @@ class SharedForm:
         return self.dtype.elements_in(self.swizzle_bytes)
 
     @property
+    def block_strides(self) -> tuple[int, int]:
+        """The bytes from a block to the one below it, and to the one beside it."""
+        block_bytes = BLOCK_ROWS * self.swizzle_bytes
+        if self.has_slabs:
+            return block_bytes, self.shape[0] * self.swizzle_bytes
+        return block_bytes * self.shape[1] // self.block_columns, block_bytes
+
+    @property
     def slab_columns(self) -> int:
         return self.block_columns if self.has_slabs else self.shape[-1]
 
@@ -64,7 +73,7 @@ class Relay:
 
 def relay_for(store: Transfer, shapes: PaddedShapes, workers: int) -> Relay | None:
     """In the tensor cores' layout a warp has bits of 8 rows, and would make a request of the cache for each."""
-    if not (store.is_staged and store.is_sliced and store.is_contiguous and shapes.rows):
+    if not (store.is_staged and store.is_sliced and store.is_contiguous and shapes.rows) or store.tensor.dtype in CODED:
         return None
     (columns,) = (index for index in store.dims if index is not shapes.rows)
     width, is_transposed = math.gcd(shapes.extents[columns], 2 * WARP), store.dims[1] is shapes.rows
@@ -77,19 +86,21 @@ def relay_for(store: Transfer, shapes: PaddedShapes, workers: int) -> Relay | No
 def operand_form(
     dims: tuple[Index, ...], dtype: DType, shapes: PaddedShapes, widest_bytes: int = WIDEST_SWIZZLE_BYTES
 ) -> SharedForm | None:
-    """The tensor cores step through a product's depth by the swizzle's width, whichever side of the tile that is."""
+    """The tensor cores step through a product's depth by the swizzle's width, whichever side of the tile that is.
+
+    In 8 bits it is always the last.
+    """
     shape = tuple(shapes.extents[index] for index in dims)
-    fitting = (
-        swizzle
-        for swizzle in _SWIZZLES_BYTES
-        if math.gcd(widest_bytes, dtype.bytes_for(math.gcd(*shape))) % swizzle == 0
-    )
+    step = shape[-1] if dtype.is_quantised else math.gcd(*shape)
+    fitting = (swizzle for swizzle in _SWIZZLES_BYTES if math.gcd(widest_bytes, dtype.bytes_for(step)) % swizzle == 0)
     return next((SharedForm(dims, shape, dtype, swizzle) for swizzle in fitting), None)
 
 
 def bulk_form(transfer: Transfer, shapes: PaddedShapes, widest_bytes: int = WIDEST_SWIZZLE_BYTES) -> SharedForm | str:
     """The form in which the copy engine can move a tile, or else why it cannot."""
     dtype = transfer.tensor.dtype
+    if dtype in CODED:
+        return f"does not move {dtype}"
     if not transfer.is_bulk or (transfer.is_store and dtype is DType.BOOL):
         return f"moves only slices whose rows are multiples of {transfer.alignment_bytes} bytes"
     if len(transfer.dims) == 1:
