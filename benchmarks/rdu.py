@@ -1,7 +1,8 @@
 """The emulator beside published figures, and its own speed: `python benchmarks/rdu.py [PART ...]`.
 
-The parts are cycles, masks, lstm, tiles, speed, llama, sockets and sampling. A folder that holds another version, as
-`git archive` gives it, is timed beside this one. Cycles are the same on every machine. Timing a command needs a Unix.
+The parts are cycles, masks, lstm, tiles, speed, llama, refinement, sockets and sampling. A folder that holds another
+version, as `git archive` gives it, is timed beside this one. Cycles are the same on every machine. Timing a command
+needs a Unix.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from unittest import mock
 
 import headrace as hr
 import numpy as np
+from headrace.backends.reference.meaning import sample
 
 LARGE = {"batch": 4, "head": 16, "seq": 4096, "dim": 128}
 CHIPS = ("plasticine", "sn40l")
@@ -82,7 +84,7 @@ def tiles() -> None:
     """The default beside the best of a sweep over powers of two, up to ten for each axis. This part takes minutes."""
     files = resources.files("headrace.examples").iterdir()
     for name, chip in itertools.product(sorted(each.name[:-3] for each in files if each.name.endswith(".hr")), CHIPS):
-        if name != "llama":
+        if not name.startswith("llama"):
             best = min(swept_cycles(name, chip))
             print(f"{name} on {chip}: {timed(name, chip=chip).cycles / best:.2f} of the best, {best:,} cycles")
 
@@ -178,14 +180,33 @@ def llama() -> None:
     print(f"headrace compare llama: {command(*COMPARE_LLAMA)}")
     peak = hr.load_chip("sn40l").dram.peak_bytes_per_second
     rows = hr.compare(hr.load("llama"), "rdu", chip="sn40l", donate=caches, timing_only=True)
-    narrow = timed("llama", chip="sn40l", donate=caches, types=dict.fromkeys(matrices, "f8e4m3"))
-    for name, row in zip(("unfused", "fused", "metapipelined", "looped", "8-bit"), (*rows, narrow), strict=True):
+    options = {"chip": "sn40l", "donate": caches}
+    narrow = {
+        "8-bit": timed("llama", **options, types=dict.fromkeys(matrices, "f8e4m3")),
+        "NVFP4": timed("llama_4bit", **options),
+        "MXFP4": timed("llama_4bit", **options, sizes={"inner": 32}, types={f"{m}_scale": "f8e8m0" for m in matrices}),
+    }
+    for name, row in (*zip(("unfused", "fused", "metapipelined", "looped"), rows, strict=True), *narrow.items()):
         share = row.dram_bytes / row.seconds / peak
         print(
             f"{name}: {row.kernel_calls} calls, {row.dram_bytes / 1e9:.2f} GB, {row.cycles:,} cycles, HBM {share:.1%}"
         )
-    print(f"8-bit weights take {rows[-1].cycles / narrow.cycles:.2f} times fewer cycles")
+    for name, row in narrow.items():
+        print(f"{name} weights take {rows[-1].cycles / row.cycles:.2f} times fewer cycles")
     print(f"on hopper: {hr.jit(hr.load('llama'), target='hopper', donate=caches).lower().kernel_calls} calls")
+
+
+def refinement(size: int = 4096) -> None:
+    """One system by each entry, on a chip that holds not even the 8-bit matrix. This part takes minutes."""
+    a, b = map(sample, hr.load("refinement").elaborate({"row": size}).samples)
+    exact = np.linalg.solve(a.astype(np.float64), b)
+    print("| Entry | Error | Off chip, GB | ms | mJ |\n" + "|---" * 5 + "|")
+    for entry in ("in_f32", "in_bf16", "in_fp8"):
+        report = hr.jit(hr.load("refinement", entry), "rdu", chip="plasticine").profile(inputs={"a": a, "b": b})
+        x, is_solved = report.outputs
+        error = f"{np.linalg.norm(x - exact) / np.linalg.norm(exact):.1e}{'' if is_solved else ', not solved'}"
+        costs = f"{report.dram_bytes / 1e9:.2f} | {report.seconds * 1e3:.1f} | {report.energy_joules * 1e3:.0f}"
+        print(f"| `{entry}` | {error} | {costs} |", flush=True)
 
 
 def sockets() -> None:
@@ -220,6 +241,6 @@ def sockets() -> None:
 
 
 if __name__ == "__main__":
-    parts = {each.__name__: each for each in (cycles, masks, lstm, tiles, speed, llama, sockets, sampling)}
+    parts = {each.__name__: each for each in (cycles, masks, lstm, tiles, speed, llama, refinement, sockets, sampling)}
     for part in sys.argv[1:] or parts:
         parts[part]() if part in parts else beside(Path(part))

@@ -31,6 +31,8 @@ RELATED_SIZES = {  # of the examples in which one size depends on another
     "moe_gather": {"token": 11, "model": 7, "hidden": 6, "expert": 3},
     "mxfp4_matmul": {"token": 3, "model": 18, "out": 7, "inner": 6},
     "paged_decode": {"batch": 2, "head": 2, "group": 2, "dim": 7, "pool": 11, "slot": 3, "page": 4},
+    "quantise": {"row": 3, "col": 18, "mx": 6, "nv": 3},
+    "refinement": {"row": 13},
     "top_k": {"rows": 3, "cols": 13, "k": 7},
     "topk_sample": {"vocab": 13, "k": 7},
 }
@@ -40,6 +42,7 @@ LEAST_SIZES = {  # of the axes that cannot be 1
 }
 # The examples, where those that are slow to schedule are left to `make thorough`.
 _SLOW = ("gla_recurrent", "moe_gather", "paged_decode", "top_k", "topk_sample", "varlen_cu", "grouped_matmul")
+_SLOW += ("fp8_attention", "fp8_matmul", "mxfp4_matmul", "quantise", "refinement")
 QUICK_FIRST = [pytest.param(name, marks=[pytest.mark.thorough] * (name in _SLOW)) for name in EXAMPLES]
 TINY_LLAMA = {"layer": 3, "model": 64, "hidden": 96, "vocab": 50, "head": 2, "group": 2, "dim": 16, "kv": 24}
 

@@ -77,6 +77,10 @@ FORMS = {
 }
 
 
+# The examples that have a `while`, are constant, or take only 8-bit floats.
+NO_SLOPE = ("conjugate_gradient", "refinement", "pythagoras", "fp8_attention")
+
+
 def form(body):
     return hr.parse(
         _HEAD.format(result=FORMS[body], body=body if "return" in body else f"return {body}").replace("f32[]", "f32")
@@ -110,7 +114,7 @@ def test_a_gradient_runs_like_any_program(body, options, backend):
 @pytest.mark.parametrize(
     "backend", ["numpy", *(pytest.param(each, marks=pytest.mark.thorough) for each in ("xla", "rdu"))]
 )
-@pytest.mark.parametrize("name", [each for each in EXAMPLES if each not in ("conjugate_gradient", "pythagoras")])
+@pytest.mark.parametrize("name", [each for each in EXAMPLES if each not in NO_SLOPE])
 def test_an_example(name, backend):
     loaded = hr.load(name)
     sizes = RELATED_SIZES.get(name) or {each.name: min(each.size, 40) for each in loaded.elaborate().axes}

@@ -20,7 +20,7 @@ from support import (
     llama_inputs,
 )
 
-FALL_BACKS = {"conjugate_gradient"}
+FALL_BACKS = {"conjugate_gradient", "refinement"}
 IN_TWO = {"decode", "forgetting", "linear_cross_entropy", "logsumexp_mm", "matmul", "paged_decode", "tpch_q6"}
 MOST_KERNELS = dict.fromkeys(IN_TWO, 2) | {"top_k": 4, "topk_sample": 4}
 ATTENTION, ONE_HEAD = example("attention"), {"head": 1, "seq": 256}

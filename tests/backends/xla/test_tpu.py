@@ -91,6 +91,7 @@ def check_generated(text, sizes, copies="on_wait", source=None, **options):
 
 
 GATHERS = {"block_mask", "moe_gather", "paged_decode", "top_k", "topk_sample"}
+GATHERS |= {"fp8_matmul", "int4_matmul", "mxfp4_matmul", "refinement"}  # scales, packed words, and a diagonal
 SCANS = {"cumsum", "forgetting", "gla_recurrent"}
 
 
