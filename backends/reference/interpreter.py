@@ -7,18 +7,19 @@ it is claimed to hold, and calls, bytes and FLOPs are counted as they happen.
 from __future__ import annotations
 
 import itertools
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from ...ir.analysis.capacity import require_fit
-from ...ir.analysis.counts import received_bytes, stage_work
+from ...ir.analysis.counts import Amounts, received_bytes, stage_work
 from ...ir.expr import Ref
 from ...ir.graph import Nest
 from ...ir.program import Launch, Program, SpatialKernel
-from ...ir.schedule import Controller, Engine, Kernel
+from ...ir.schedule import Controller, Engine, Kernel, Range
 from ...ir.target import Target
 from ...ir.types import Tensor
 from ..evaluator import Array, Tile
@@ -52,11 +53,14 @@ def interpret(
         efforts = []
         for tensors in devices:
             tensors.update(fresh_arrays(kernel, tensors, kernel.writes))
-            efforts.append(Counts(dram_bytes=received_bytes(kernel, resident)))
-            _run(kernel.top, Point(tensors, {}, {}), resident, efforts[-1])
+            done: Amounts = defaultdict(int)
+            _run(kernel.top, (), Point(tensors, {}, {}), resident, done)
+            efforts.append(totals := Counter({Engine.COPY: received_bytes(kernel, resident)}))
+            for work, amount in done.items():
+                totals[work.engine] += math.ceil(amount)
         deliver(devices, kernel, list(devices))
-        counts.dram_bytes += max(each.dram_bytes for each in efforts)
-        counts.flops += max(each.flops for each in efforts)
+        counts.dram_bytes += max(each[Engine.COPY] for each in efforts)
+        counts.flops += max(each[Engine.MATRIX] + each[Engine.VECTOR] for each in efforts)
 
     def launch(kernel: Nest | Launch) -> None:
         counts.kernel_calls += 1
@@ -67,9 +71,11 @@ def interpret(
     return devices.results(), counts
 
 
-def _run(controller: Controller, outside: Point, resident: set[Tensor], counts: Counts) -> dict[Ref, Tile]:
+def _run(
+    controller: Controller, around: tuple[Range, ...], outside: Point, resident: set[Tensor], done: Amounts
+) -> dict[Ref, Tile]:
     """Runs every iteration, and returns the final states."""
-    states = outside.initial(controller.states)
+    states, ranges = outside.initial(controller.states), (*around, *controller.ranges)
     numbers = [outside.tile_numbers(each) for each in controller.ranges]
     for tiles in itertools.product(*(visited for visited, _ in numbers)):
         windows = {each.index: window_at(each, tile) for each, tile in zip(controller.ranges, tiles, strict=True)}
@@ -81,10 +87,9 @@ def _run(controller: Controller, outside: Point, resident: set[Tensor], counts: 
             refs[buffer.ref] = Tile(dims, poisoned(here.shape(dims), buffer.ref.stored))
         for child in controller.body:
             if isinstance(child, Controller):
-                refs.update(_run(child, here, resident, counts))
+                refs.update(_run(child, ranges, here, resident, done))
                 continue
-            effort = here.effort(stage_work(child, resident=resident))
-            counts.dram_bytes += effort[Engine.COPY]
-            counts.flops += effort[Engine.MATRIX] + effort[Engine.VECTOR]
+            for work, amount in stage_work(child, ranges, resident).items():
+                done[work] += amount * math.prod(map(here.count, work.indices))
             states.update(here.execute(child.statements))
     return states

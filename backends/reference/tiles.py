@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Container, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from ...ir.analysis.counts import Work
 from ...ir.analysis.summation import is_long_sum
 from ...ir.errors import Error
 from ...ir.expr import Apply, Expr, Index, Ref
-from ...ir.schedule import Assign, Buffer, Combine, Engine, Interval, Kernel, Range, Send, Statement, Store
+from ...ir.schedule import Assign, Buffer, Combine, Interval, Kernel, Range, Send, Statement, Store
 from ...ir.types import DType, Tensor
 from ..evaluator import Array, Tile, Window
 from ..memory import UNCHECKED_BYTES, require_memory
@@ -76,13 +74,6 @@ class Point(NumpyEvaluator):
 
     def inside(self, indices: Sequence[Index]) -> tuple[slice, ...]:
         return tuple(slice(0, self.count(index)) for index in indices)
-
-    def effort(self, work: Mapping[Work, float]) -> Counter[Engine]:
-        """A stage's bytes and FLOPs here."""
-        totals: Counter[Engine] = Counter()
-        for each, amount in work.items():
-            totals[each.engine] += math.ceil(amount * math.prod(map(self.count, each.indices)))
-        return totals
 
     def tile_numbers(self, each: Range) -> tuple[Sequence[int], Container[int]]:
         """The tiles of an inner loop that run from here, and those that lie in its interior."""

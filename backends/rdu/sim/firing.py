@@ -27,7 +27,7 @@ class Effort(NamedTuple):
     steps: int
     work_cycles: int  # those steps, at the pace of the slowest port
     flops: int
-    dram_bytes: int
+    dram_bits: int
 
 
 class Firings:
@@ -55,7 +55,8 @@ class Firings:
                 return ragged.get(index, model.extent(index))
 
             for work, amount in stage_work(stage, resident=self._machine.setting.resident).items():
-                totals[work.engine] += math.ceil(amount * math.prod(map(count, work.indices)))
+                each = int(8 * amount if work.engine is Engine.COPY else amount)  # in bits, or in FLOPs
+                totals[work.engine] += each * math.prod(map(count, work.indices))
             cycles = model.steps(allocation.widths[stage], count), allocation.work_cycles(stage, count)
             self._efforts[counts] = Effort(*cycles, totals[Engine.MATRIX] + totals[Engine.VECTOR], totals[Engine.COPY])
         return self._efforts[counts]
@@ -73,7 +74,7 @@ class Firings:
             requests += [(batch, each, is_sparse) for batch in machine.memory.batches(where) for each in directions]
         # Many addresses of a gather can fall in one burst, which then moves once.
         moved_bytes = sum(batch.bursts for batch, _, _ in requests) * burst_bytes
-        tally["dram_bytes",] += min(effort.dram_bytes, moved_bytes)
+        tally["dram_bits",] += min(effort.dram_bits, 8 * moved_bytes)
         return machine.serve(requests, effort.work_cycles, tally)
 
     def _send(self, here: Point, effort: Effort, tally: Tally) -> Spent:

@@ -74,7 +74,7 @@ class Run:
             energy_breakdown=energy,
             area_mm2=chip.area_mm2,
             transferred_bytes=total["bursts",] * chip.dram.burst_bytes,
-            dram_bytes=total["dram_bytes",],
+            dram_bytes=-(-total["dram_bits",] // 8),
             flops=total["flops",],
             while_trips=while_trips,
             kernels={name: summarise(configurations[name], tally, chip) for name, tally in tallies.items()},

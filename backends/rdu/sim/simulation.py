@@ -93,7 +93,7 @@ class NestOnChip:
         if self._sends:
             waits = (on_links(each, machine.links.arrive(each.collective.hops), self.tally) for each in self._sends)
             yield clock.all_of([*map(clock.process, waits)])
-            self.tally["dram_bytes",] += received_bytes(mapped.kernel, machine.setting.resident)
+            self.tally["dram_bits",] += 8 * received_bytes(mapped.kernel, machine.setting.resident)
         return self.tally, extended(path, Cause.LINKS, int(clock.now) - sum(path))
 
 

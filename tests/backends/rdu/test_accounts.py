@@ -126,8 +126,7 @@ def test_four_bits_move_half_the_bytes_of_eight(tile):
     text = "axis r = 251, c = 4099\ndef f(x: T[r, c]) -> T[r, c]:\n    return x ^ 1\n"
     four, eight = (timed(text.replace("T", each), tile=tile) for each in ("i4", "i8"))
     assert_adds_up(four)
-    assert eight.dram_bytes == 2 * 251 * 4099
-    assert four.dram_bytes == pytest.approx(251 * 4099, abs=30)  # a tile of an odd size moves its last byte whole
+    assert (four.dram_bytes, eight.dram_bytes) == (251 * 4099, 2 * 251 * 4099)
     assert four.transferred_bytes == pytest.approx(eight.transferred_bytes / 2, rel=0.07)
     assert four.energy_breakdown["dram"] == pytest.approx(eight.energy_breakdown["dram"] / 2, rel=0.07)
 
