@@ -1,25 +1,41 @@
 """An independent judge of gradients: differences of the forward program's meaning, with every float in float64."""
 
+import contextlib
+import dataclasses
 from unittest import mock
 
 import headrace as hr
 import numpy as np
 from headrace.backends.reference.meaning import evaluate
 from headrace.ir import types
+from headrace.ir.ops import DECODINGS, OPS
 from support import draw_inputs
 
 STEP = 1e-6
 
 
+@np.errstate(invalid="ignore")
+def _tabulated(op):
+    values = op.meaning(np.arange(2**16))
+    return dataclasses.replace(op, meaning=lambda bits: values[bits & 0xFFFF])
+
+
+_DECODINGS = {name: _tabulated(OPS[name]) for name in DECODINGS}  # `unpack` needs the real formats
+
+
+@contextlib.contextmanager
 def unrounded():
     formats = {each: np.dtype(np.float64) if each.is_float else each.numpy for each in types.DType}
-    return mock.patch.object(types.DType, "numpy", property(formats.__getitem__))
+    with mock.patch.object(types.DType, "numpy", property(formats.__getitem__)), mock.patch.dict(OPS, _DECODINGS):
+        yield
 
 
 def judged(loaded, arrays=None, wrt=None, **options):
     """Checks the gradients' meaning along a random direction in each parameter. Returns how many were smooth."""
     forward, backward = (each.elaborate(**options) for each in (loaded, hr.grad(loaded, wrt)))
-    arrays = [np.float64(each) if each.dtype.kind not in "ib" else each for each in arrays or draw_inputs(backward)]
+    arrays = [
+        each if np.can_cast(each.dtype, np.int64) else np.float64(each) for each in arrays or draw_inputs(backward)
+    ]
     inputs, cotangents = arrays[: len(forward.inputs)], arrays[len(forward.inputs) :]
     names = wrt or [each.name for each in forward.inputs if each.dtype.is_float and not each.dtype.is_quantised]
     places = [[each.name for each in forward.inputs].index(name) for name in names]

@@ -99,6 +99,21 @@ _STRUCTURED = [
     "{then}, {t}_twin)",
     "rename(MM({x}, Gather(sin(index({t}_top) + mean({x} * {other}, {rest})), {ids}, {t}_top), {d}), {d}_twin, {d})",
 ]
+# Each keeps the axes of `x`. The odd offsets keep a last bit from deciding a rounding.
+_QUANTISED = [
+    "{x} + round(3 * {x} + 0.137) / 4",
+    "{x} * cast(5 * {x} + 0.137, i4) / 4",
+    "{x} - mean(cast(90 * {x} + 0.137, u8), {over}) / 99",
+    "{x} * (nibbles_{first} + 0.5) / 4",
+    "{x} * sum(unpack(bytes_{first}, f4e2m1, half) * (1 + index(half)), half) / 6",
+    "MM(sin({x} + index(half)), unpack(bytes_{first}, i4, half) / 8, half)",
+    "{x} + Reduce(max, unpack((index({first}) + n) * 0x1E3779B9, i8, quarter), quarter) / 99",
+    "{x} + ((bytes_{first} >> index({first}) - 1) - (n << nibbles_{first} & 7)) / 200",
+    "{x} - Gather({x}, cast(bytes_{first} >> 5, u4), {first}) / 2",
+    "where(bytes_{first} >> 6 != index({first}) >> 1, {x}, cos({x}))",
+    "{x} * cast((index({first}) + n) % 7 * 0.9 - 0.1, f4e2m1) / cast(1.1 + n * 1.1, f8e8m0)",
+]
+_PACKED = {"bytes": "u8", "nibbles": "i4"}  # parameters along one axis, for the programs that use them
 _HELPERS = """def step(p, q):
     (gate, so_far), (next_gate, addend) = p, q
     return gate * next_gate, next_gate * so_far + addend
@@ -164,11 +179,14 @@ def programs(draw):
         values["end"] = tuple(axis for axis in values[last] if axis != over)
         lines.append(f"    end = {ending.format(x=last, over=over)}")
 
+    packed = {f"{name}_{axis}": f"{dtype}[{axis}]" for name, dtype in _PACKED.items() for axis in AXES}
+    parameters += [f"{name}: {form}" for name, form in packed.items() if any(name in line for line in lines)]
     results = dict.fromkeys([list(values)[-1], *draw(st.lists(st.sampled_from(list(values)), max_size=2))])
     types = [f"f32[{', '.join(draw(st.permutations(values[name])))}]" if values[name] else "f32" for name in results]
     head = f"def f({', '.join(parameters)}, n: i32) -> {types[0] if len(types) == 1 else '(' + ', '.join(types) + ')'}:"
     axis_line = "axis " + ", ".join(f"{axis} = {size}" for axis, size in sizes.items())
     axis_line += "".join(f", {axis}_twin = {axis}, {axis}_top = ({axis} + 1) // 2" for axis in AXES)
+    axis_line += ", half = 2, quarter = 4"
     options = {
         "tile": draw(
             st.dictionaries(st.sampled_from(AXES), st.integers(1, 4), min_size=draw(st.sampled_from([3, 3, 2, 0])))
@@ -198,6 +216,8 @@ def _pattern(draw, x, x_axes, y, y_axes):
                 "weighted",
                 "structured",
                 "structured",
+                "quantised",
+                "quantised",
             ]
         )
     )
@@ -215,6 +235,8 @@ def _pattern(draw, x, x_axes, y, y_axes):
         fields |= {"t": t, "d": d, "ids": ids, "back": back, "then": f"rename({x}, {t}, {t}_twin)"}
         fields |= {"other": f"rename({x}, {d}, {d}_twin)", "rest": f"({', '.join(a for a in x_axes if a != d)},)"}
         return draw(st.sampled_from(_STRUCTURED)).format(**fields), x_axes
+    if kind == "quantised":
+        return draw(st.sampled_from(_QUANTISED)).format(**fields), x_axes
     if kind == "gather":
         return f"Gather({x}, size({over[0]}) - index({over[0]}) - n % 3, over={over[0]})", x_axes
     if kind == "scatter":

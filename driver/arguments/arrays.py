@@ -123,7 +123,7 @@ def wants_gradient(value: Any) -> bool:
 
 
 def _from_torch(tensor: Any) -> Array:
-    if tensor.dtype in opaque_torch_types():
+    if tensor.element_size() == 1 and tensor.dtype in opaque_torch_types():
         raise TypeError(f"PyTorch cannot read a {tensor.dtype}; {VIEW_AS_BYTES}")
     if tensor.is_floating_point() and tensor.element_size() < 4:
         tensor = tensor.detach().float()  # PyTorch cannot hand bf16 or 8-bit floats to NumPy; widening is exact

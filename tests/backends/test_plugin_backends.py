@@ -115,3 +115,12 @@ def test_the_manual():
     (command,) = re.findall(r"^headrace (.*)", MANUAL, re.M)
     assert CliRunner().invoke(headrace, shlex.split(command)).exit_code == 0
     assert re.search(r"```toml\n(.*?)```", MANUAL, re.S)[1] in (EXAMPLE / "pyproject.toml").read_text()
+
+
+def test_a_back_end_needs_no_more_for_quantised_types():
+    text = """axis n = 3, half = 2
+def f(x: u8[n], y: i4[n], scale: f8e8m0) -> (f4e2m1[n, half], i8[n]):
+    return unpack(x, f4e2m1, half) / scale, x + x * y
+"""
+    halved, mixed = hr.jit(hr.parse(text), "scratchpad")([0x8F, 0x42, 200], [-8, 0, 7], 2.0)
+    assert (halved.tolist(), mixed.tolist()) == ([[-3, 0], [0.5, 1], [0, -1]], [-128, 66, 127])

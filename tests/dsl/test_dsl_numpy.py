@@ -200,7 +200,7 @@ GIVEN = """axis, axes, twin = cols, (rows, cols), cols2
 mask = a = x > 0
 b, low, high, value, shift, seed, i, updates = y > 0, -0.5, 0.5, 2, 2, 1, 3, 7
 """
-SAME_ON_ONE = "abs exp exp2 log log2 log1p sqrt tanh sin cos floor square absolute sign ceil round tan log10 tril triu"
+SAME_ON_ONE = "abs exp exp2 log log2 log1p sqrt tanh sin cos floor square absolute sign ceil rint tan log10 tril triu"
 SAME_ON_TWO = "maximum minimum add subtract multiply divide mod power"
 SAME_ALONG = "sum mean max min argmax argmin prod var std count_nonzero"
 MEANINGS = {

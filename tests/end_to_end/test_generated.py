@@ -65,7 +65,8 @@ def test_the_programs_have_every_pattern_and_many_need_a_repaired_fold():
         repaired.append(needs_repair(scheduled(graph(generated.text), **generated.options)))
 
     collect()
-    for pattern in ("Map(", "Zip(", "Reduce(", "MM(", "Gather(", "Scatter(", "-inf", "for i", "Scan(", "TopK(", "elif"):
+    patterns = "Map(", "Zip(", "Reduce(", "MM(", "Gather(", "Scatter(", "Scan(", "TopK(", "unpack("
+    for pattern in (*patterns, "-inf", "for i", "elif", ">>"):
         assert any(pattern in text for text in texts), pattern
     assert sum(repaired) >= 0.3 * len(repaired)
 
