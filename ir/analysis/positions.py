@@ -7,9 +7,9 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from ..expr import Apply, Const, Expr, Index, Read, Ref, apply
+from ..expr import Apply, Const, Expr, Index, Read, Ref, apply, free_in
 from ..schedule import Kernel
-from ..types import LARGEST_SIZE
+from ..types import LARGEST_SIZE, DType
 from ..walk import postorder, refs_in, replace
 
 _MONOTONIC: dict[str, Callable[[int, int], int]] = {  # in each operand, so that the extremes are at the corners
@@ -20,6 +20,7 @@ _MONOTONIC: dict[str, Callable[[int, int], int]] = {  # in each operand, so that
     "min": min,
     "max": max,
 }
+NIBBLES_IN_A_LOAD = 32  # the widest that a thread makes
 _ROWS_IN_A_BLOCK = 8  # of the staging memory
 
 
@@ -76,6 +77,16 @@ def page_length(place: Read, sides: tuple[Index, ...], runs: Runs) -> int | None
         if is_slot and length % _ROWS_IN_A_BLOCK == 0 == runs.equal(others, sides[0]) % length:
             return length
     return None
+
+
+def is_in_nibbles(place: Read, along: Index) -> bool:
+    """Whether each position along the index has the next 4 bits of a row, as in `w[i, j // 8]` of i32."""
+    dtype, count = place.tensor.dtype, place.tensor.dtype.bits // 4
+    if not place.args or (dtype.computed is not DType.I32 and count > 1) or along.axis.size % NIBBLES_IN_A_LOAD:
+        return False
+    *others, last = place.args
+    is_dense = last is (along if count == 1 else apply("floordiv", along, Const(count)))
+    return is_dense and place.tensor.shape[-1] * count == along.axis.size and along not in free_in(others)
 
 
 class _Lengths(NamedTuple):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...ir.analysis.positions import Runs, page_length, range_of, row_shift
+from ...ir.analysis.positions import NIBBLES_IN_A_LOAD, Runs, is_in_nibbles, page_length, range_of, row_shift
 from ...ir.analysis.rows import can_be_turned
 from ...ir.analysis.summation import estimated_terms
 from ...ir.analysis.transfers import WARP, atomic_operation, ends_of
@@ -126,6 +126,15 @@ class Access:
         """By one instruction, of the neighbours that a thread has `held` together."""
         is_across = any(index.axis == rows for index in self.sides(tiles)[-1:])
         return 1 if is_across or self.run(tiles) % held else held
+
+    def patches_together(self, tiles: Tiles, rows: Axis | None) -> int:
+        """Of a two-sided tile's patches, how many side by side one load of a thread's serves."""
+        sides = self.sides(tiles)
+        if self.is_store or len(sides) != 2 or sides[0].axis != rows:
+            return 1
+        along = sides[1]
+        run = NIBBLES_IN_A_LOAD if is_in_nibbles(self.place, along) else self.runs.equal(self.place.args, along)
+        return max(math.gcd(run, along.axis.size, tiles[along.axis]) // PATCH, 1)
 
     def is_bulk(self, tiles: Tiles, rows: Axis | None) -> bool:
         """Whether the copy engine can move it."""

@@ -96,7 +96,12 @@ class Traffic:
         )
         sides = axes_of(access.sides(layout.tiles))
         is_copied = not sides or (layout.rows and len(sides) == 1 and layout.rows not in sides)
-        self.lookups += footprint.lookups * times * (layout.threads // WARP if is_copied else 1)
+        self.lookups += (
+            footprint.lookups
+            * times
+            / access.patches_together(layout.tiles, layout.rows)
+            * (layout.threads // WARP if is_copied else 1)
+        )
 
     def _add_store(self, access: Access, trips: Trips) -> None:
         layout, timings, times = self.layout, self.timings, trips(access.loops)
@@ -129,6 +134,8 @@ def moving_instructions(access: Access, layout: Layout, timings: Timings) -> flo
     tiles, rows, sides = layout.tiles, layout.rows, access.sides(layout.tiles)
     run, is_masked = access.moved_together(tiles, rows, layout.held), any(layout.is_masked(i.axis) for i in sides)
     each = timings.plain_instructions
+    if (patches := access.patches_together(tiles, rows)) > 1:
+        return timings.scattered_instructions / (patches * layout.held)
     if is_masked or not access.is_slice(tiles) or (rows and run == 1 and axes_of(sides) != (rows,)):
         clamped = sum(not set(sides).isdisjoint(position.free) for position in access.place.args)
         each = timings.scattered_instructions + is_masked + access.is_store + clamped * (not access.is_slice(tiles))

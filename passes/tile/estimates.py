@@ -102,6 +102,8 @@ def cheapest_layout(
             found += [tiled(merged, roles) for roles in layouts_of(merged, target)[: 1 if merged.reductions else None]]
         if may_merge and (paged := formulas.with_merged_pages()):
             found.append(tiled(paged, layouts_of(paged, target)[0]))
+        if may_merge and (deep := formulas.with_merged_depth()):
+            found += [tiled(deep, roles) for roles in layouts_of(deep, target)]
         return found
 
     if any(axis.name in options.tile for axis in formulas.axes):

@@ -133,14 +133,30 @@ class Formulas:
         gathers = [node for node in self.nodes if isinstance(node, Read) and node.is_guarded]
         for parts in (each.over for each in self.reductions if isinstance(each, Dot) and len(each.over) == 2):
             page = next((each for each in parts if any(each in one.guard.free for one in gathers)), None)
-            is_apart = all(set(each.indices).isdisjoint(parts) for each in self.results)
-            is_apart &= all(
-                set(each.over) == set(parts) or set(each.over).isdisjoint(parts) for each in self.reductions
-            )
             in_order = tuple(sorted(parts, key=lambda each: each is not page))
-            if page and is_apart and (index := self._merged_index(in_order)):
+            if page and self._is_only_summed(parts) and (index := self._merged_index(in_order)):
                 return self._under(Flattening(in_order, index, self._views, reread={each.tensor for each in gathers}))
         return None
+
+    def with_merged_depth(self) -> Formulas | None:
+        """With one index for the groups and the words that a product decodes, so that a tile has many of them."""
+        for dot in (each for each in self.reductions if isinstance(each, Dot) and each.over[1:]):
+            nodes, over = list(postorder(dot.args)), set(dot.over)
+            reads = [each for each in nodes if isinstance(each, Read)]
+            is_decoded = any(isinstance(each, Apply) and each.op == "shr" for each in nodes)
+            is_decoded |= any(each.tensor.dtype.is_quantised for each in reads)
+            orders = (tuple(index for index in each.free if index in over) for each in reads if over <= {*each.free})
+            parts = next(orders, None)
+            if is_decoded and parts and self._is_only_summed(parts) and (index := self._merged_index(parts)):
+                return self._under(Flattening(parts, index, self._views, reread=()))
+        return None
+
+    def _is_only_summed(self, parts: tuple[Index, ...]) -> bool:
+        """And always together."""
+        is_apart = all(set(each.indices).isdisjoint(parts) for each in self.results)
+        return is_apart and all(
+            set(each.over) == set(parts) or set(each.over).isdisjoint(parts) for each in self.reductions
+        )
 
     def _merged_index(self, parts: tuple[Index, ...]) -> Index | None:
         """None if a reduction over the same axes has merged them already, and so would bind it."""

@@ -59,8 +59,8 @@ def decoded(code: Array, dtype: DType) -> Array:
     """Only the lowest bits count."""
     if not dtype.is_float:
         return code & (2**dtype.bits - 1) if dtype.limits.min == 0 else (code << 32 - dtype.bits) >> 32 - dtype.bits
-    if dtype is DType.BF16:
-        return _float(code << 16)
+    if dtype in (DType.F32, DType.BF16):
+        return _float(code << 32 - dtype.bits)
     if dtype is DType.F8E8M0:
         code &= _ALL_ONES
         return _float((code << _FRACTION_BITS) | jnp.where((code + 1) & _ALL_ONES > 1, code & 0, _HALF))

@@ -32,6 +32,7 @@ from .ptx import lanes
 
 READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()  # since JAX 0.12
 _IN_FLIGHT = 8  # of a thread's atomic additions whose answers it needs
+PATCH_COLUMNS = 8  # of a two-sided tile, of which a thread holds two
 _CODED = [each.numpy for each in CODED]
 _LINE_BYTES = 128
 _PREFETCH = """{{
@@ -69,6 +70,8 @@ class Places:
     held: int  # the neighbours along the last side that a thread holds together
     step: int | None  # between their offsets, if it is always 0 or always 1; then only the first is looked at
     terms: Array = None  # about how many a scatter adds at each place, if it knows
+    patches: int = 1  # of a two-sided tile, side by side, that one load serves. They have the same element,
+    is_in_nibbles: bool = False  # or else each has the next word
 
     @property
     def as_followed(self) -> Array:
@@ -102,7 +105,15 @@ def gather(array: Any, places: Places) -> Array:
                 return vector.from_elements(kind, [*map(line.element, lanes(register))])
             return line.run(first, kind) if places.step else vector.broadcast(kind, line.element(first))
 
-        registers = np.vectorize(run, otypes=[object])(offsets.registers)
+        def runs(register: Any) -> list[Any]:
+            return line.nibbles(lanes(register)[0]) if places.is_in_nibbles else [run(register)] * places.patches
+
+        if places.patches == 1:
+            registers = np.vectorize(run, otypes=[object])(offsets.registers)
+        else:  # their second dimension counts the patches
+            by_rows = np.moveaxis(offsets.registers, 1, -1)
+            loaded = (each for register in by_rows[..., :: places.patches].flat for each in runs(register))
+            registers = np.moveaxis(np.fromiter(loaded, object).reshape(by_rows.shape), -1, 1)
         return mosaic.FragmentedArray(
             _registers=registers, _layout=offsets.layout, _is_signed=mosaic.utils.is_signed(dtype)
         )

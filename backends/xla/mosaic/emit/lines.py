@@ -25,6 +25,8 @@ def line_of(array: Any, row: Any, length: int) -> Line:
 
 
 class Line:
+    per_element = 1  # of the memory's, how many offsets it has
+
     def __init__(self, memory: Any) -> None:
         self._memory = memory
         self.element_type = memory.type.element_type
@@ -34,6 +36,21 @@ class Line:
 
     def run(self, offset: Any, kind: Any) -> Any:
         return vector.load(kind, self._memory, [self._place(offset)], alignment=_bytes(kind))
+
+    def nibbles(self, offset: Any) -> list[Any]:
+        """For 4 bits to a column: a thread's pair from each word of the 16 bytes that its first pair lies in."""
+        bits, word = self.element_type.width, offset.type
+        count = 32 // bits * self.per_element  # in a word
+        start, place = (arith.andi(offset, mosaic.c(mask, word)) for mask in (-4 * count, count - 1))
+        block = Line.run(self, start, ir.VectorType.get((128 // bits,), self.element_type))
+        words, lowest = (
+            lanes(vector.bitcast(ir.VectorType.get((4,), word), block)),
+            arith.muli(place, mosaic.c(32 // count, word)),
+        )
+        elements = (
+            words if bits == 32 else [arith.trunci(self.element_type, arith.shrui(each, lowest)) for each in words]
+        )
+        return [vector.from_elements(ir.VectorType.get((2,), self.element_type), self._pair(each)) for each in elements]
 
     def store(self, value: Any, offset: Any) -> None:
         """Of an element or a run."""
@@ -48,9 +65,14 @@ class Line:
     def _place(self, offset: Any) -> Any:
         return _index(offset)
 
+    def _pair(self, element: Any) -> list[Any]:
+        return [element, element]
+
 
 class _Halves(Line):
     """In a register each has the lower half of a byte. A run has an even length and starts at an even place."""
+
+    per_element = 2
 
     def __init__(self, memory: Any, start: Any) -> None:
         super().__init__(memory)
@@ -63,7 +85,7 @@ class _Halves(Line):
 
     def run(self, offset: Any, kind: Any) -> Any:
         pairs = lanes(super().run(offset, ir.VectorType.get((kind.shape[0] // 2,), self.element_type)))
-        return vector.from_elements(kind, [arith.shrui(each, self._constant(by)) for each in pairs for by in (0, 4)])
+        return vector.from_elements(kind, [half for each in pairs for half in self._pair(each)])
 
     def store(self, value: Any, offset: Any) -> None:
         halves = lanes(value)
@@ -73,6 +95,9 @@ class _Halves(Line):
 
     def _place(self, offset: Any) -> Any:
         return arith.shrui(arith.addi(self._start, _index(offset)), mosaic.c(1, self._start.type))
+
+    def _pair(self, element: Any) -> list[Any]:
+        return [element, arith.shrui(element, self._constant(4))]
 
     def _constant(self, value: int) -> Any:
         return mosaic.c(value, self.element_type)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
@@ -11,13 +12,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from .....ir.analysis.positions import NIBBLES_IN_A_LOAD, is_in_nibbles, range_of
 from .....ir.analysis.transfers import WARP, Transfer
 from .....ir.expr import Const, Expr, Index, Read, apply, apply_all
 from ....evaluator import Array, Tile
 from ...common.quantised import decoded, encoded
 from ...targets import CODED
 from ..plan.shared import BLOCK_ROWS, SharedForm
-from .elements import Places, gather, into_cache, keep_loads_ahead, scatter
+from .elements import PATCH_COLUMNS, Places, gather, into_cache, keep_loads_ahead, scatter
 from .layouts import columns_of
 from .registers import Registers
 from .shared import Region
@@ -173,10 +175,15 @@ def _region(transfer: Transfer, here: Registers, slices: dict[Index, Any]) -> Re
 def _row_major(
     positions: Sequence[Expr], sizes: Sequence[int], here: Registers, inside: Collection[Index] = ()
 ) -> Tile:
-    """Positions are clamped, but for those that are known to be `inside`."""
+    """Positions are clamped, but for those that are known to be `inside`. The caller sees to a tile's padding."""
     offset: Expr = Const(0)
     for position, size in zip(positions, sizes, strict=True):
-        safe = position if position in inside else apply("min", apply("max", position, Const(0)), Const(size - 1))
+        ends = range_of(position)
+        safe = (
+            position
+            if position in inside or (ends and 0 <= ends[0] <= ends[1] < size)
+            else apply("min", apply("max", position, Const(0)), Const(size - 1))
+        )
         offset = apply("add", apply("mul", offset, Const(size)), safe)
     return here.evaluate([offset])[0]
 
@@ -202,4 +209,11 @@ def _places(transfer: Transfer, here: Registers) -> Places:
     are_same = (here.plan.held_among(transfer.repeats, transfer.dims[-1], here.rows) or 1) > 1
     step, held = 1 if run > 1 else 0 if are_same else None, here.plan.held_together(dims[-1], here.rows)
     terms = None if transfer.terms is None else here.spread(here.evaluate([transfer.terms])[0], dims)
-    return Places(row, math.prod(shape[leading:]), offsets.array, here.layout(dims), held, step, terms)
+    places = Places(row, math.prod(shape[leading:]), offsets.array, here.layout(dims), held, step, terms)
+    if transfer.is_store or len(dims) < 2 or dims != transfer.dims:
+        return places
+    along = dims[1]
+    aligned = math.gcd(along.axis.size, here.plan.shapes.tiles[along], here.window(along).extent)
+    if is_in_nibbles(Read(transfer.tensor, transfer.positions), along) and aligned % NIBBLES_IN_A_LOAD == 0:
+        return dataclasses.replace(places, patches=NIBBLES_IN_A_LOAD // PATCH_COLUMNS, is_in_nibbles=True)
+    return dataclasses.replace(places, patches=max(math.gcd(transfer.repeats, aligned) // PATCH_COLUMNS, 1))

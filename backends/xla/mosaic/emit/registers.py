@@ -25,7 +25,7 @@ from ..plan import Plan, is_truncating
 from .ampere.products import Operand, added_product
 from .instructions import WRITTEN_OUT, product, quotient
 from .layouts import Layouts, columns_of
-from .rewrites import as_exponential, as_multiply_add, in_base_two, with_scale_contracted
+from .rewrites import as_exponential, as_multiply_add, in_base_two, in_the_fraction, with_scale_contracted
 from .scalars import MOSAIC_OPERATIONS, ROUGH_OPERATIONS, natural_divmod
 from .shared import InShared
 from .trigonometry import sine_and_cosine
@@ -87,7 +87,7 @@ class Registers(Layouts):
     def _cheaper(self, node: Expr) -> Expr:
         if isinstance(node, Apply) and node.op == "pow" and node in self._rough:
             node = as_exponential(node)
-        node = with_scale_contracted(in_base_two(node), self.plan.shortcuts.rough_scores)
+        node = with_scale_contracted(in_base_two(in_the_fraction(node)), self.plan.shortcuts.rough_scores)
         if exponential := as_multiply_add(node, self.plan.shortcuts.rough_scores):
             self._contracted.add(exponential.args[0].args[0])
             return exponential
