@@ -1,6 +1,7 @@
 """The prelude's 4-bit formats against their rules in NumPy, and the examples that compute in narrow types."""
 
 import functools
+from pathlib import Path
 
 import headrace as hr
 import ml_dtypes
@@ -209,3 +210,10 @@ def test_refinement_says_whether_it_solved_the_system(backend):
     assert solve(1e12 * a, b)[1] and solve(a, 1e-9 * b)[1]
     assert not solve(np.ones_like(a), b)[1]
     assert not solve(a, np.nan * b)[1]
+
+
+def test_the_program_on_the_page_is_one_kernel_that_loads_only_the_narrow_bytes():
+    page = (Path(__file__).parents[2] / "docs/quantisation.md").read_text(encoding="utf-8")
+    program = hr.parse(page.partition("```python\n")[2].partition("```")[0])
+    report = hr.jit(program, "rdu", sizes={"token": 1}).profile(timing_only=True)
+    assert report.kernel_calls == 1 and report.dram_bytes < 5 / 8 * 512 * 1024
