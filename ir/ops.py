@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from .types import FLOATS, DType
+from .types import NARROW_FLOATS, DType
 
 LARGEST_FLOAT = float(np.finfo(np.float32).max)
 SMALLEST_NORMAL = float(np.finfo(np.float32).smallest_normal)
@@ -78,11 +78,7 @@ def _round_to(dtype: DType) -> Callable[[Any], Any]:
 
 
 def _from_bits(dtype: DType) -> Callable[[Any], Any]:
-    def meaning(x: Any) -> Any:
-        code = x.astype(np.uint32) & (2**dtype.bits - 1)
-        return code.astype(f"u{dtype.bytes_for(1)}").view(dtype.numpy).astype(np.float64)
-
-    return meaning
+    return lambda x: (x & (2**dtype.bits - 1)).astype(f"u{dtype.bytes_for(1)}").view(dtype.numpy).astype(np.float64)
 
 
 def _mix(x: Any) -> Any:
@@ -139,8 +135,8 @@ OPS: dict[str, Op] = {
     "round": _function(np.rint),
     "to_f32": Op(1, _BITS, lambda x: x.astype(np.float64), DType.F32),
     "to_i32": Op(1, (DType.F32, DType.BOOL), _to_i32, DType.I32),
-    **{f"round_{dtype}": Op(1, _FLOAT, _round_to(dtype)) for dtype in FLOATS},
-    **{f"as_{dtype}": Op(1, _INTEGER, _from_bits(dtype), DType.F32) for dtype in FLOATS},  # of the lowest bits
+    **{f"round_{dtype}": Op(1, _FLOAT, _round_to(dtype)) for dtype in (DType.F32, *NARROW_FLOATS)},
+    **{f"as_{dtype}": Op(1, _INTEGER, _from_bits(dtype), DType.F32) for dtype in NARROW_FLOATS},  # of the lowest bits
     "finite": Op(1, _FLOAT, lambda x: np.clip(x, -LARGEST_FLOAT, LARGEST_FLOAT), flops=2),  # NaN stays NaN
     "binade": Op(1, _FLOAT, _binade, flops=2),
     "strict": Op(1, _FLOAT, lambda x: x),  # its operand's operation is done so that every kernel gets the same bits

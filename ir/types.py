@@ -110,7 +110,7 @@ _FORMATS = {  # NumPy's name, and the bits that one takes in memory
     DType.U4: ("uint4", 4),
     DType.BOOL: ("bool", 8),
 }
-FLOATS = tuple(dtype for dtype in DType if dtype.is_float)
+NARROW_FLOATS = tuple(dtype for dtype in DType if dtype.is_narrow)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ The choice depends on the tiles' sizes. The cost model asks it of sizes that it 
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -33,6 +34,7 @@ def can_be_turned(dtype: DType) -> bool:
 
 class Rows:
     def __init__(self, kernel: Kernel, target: Target) -> None:
+        self._target, self._states = target, [ref for loop in kernel.controllers for ref in loop.produces]
         self._rule, buffers = target.rule(Role.ROWS), kernel.buffers
         values = [*postorder(value for stage in kernel.stages for value in stage.values), *buffers]
         terms: dict[Expr, tuple[Index, ...]] = {}
@@ -60,6 +62,18 @@ class Rows:
         """If those have no side in common, it is one that most of them have."""
         votes = Counter(index for sides in self.matrices(tile_of) for index in sides)
         return max(votes, key=lambda index: (votes[index], self._merit(index, tile_of)), default=None)
+
+    def workers(self, rows: Index, tile_of: TileOf) -> int:
+        """That share the rows, if none needs another. Threads that fetch operands use each for as many as they can."""
+        rule, ordering = self._rule, self._target.ordering
+        groups, products = -(-tile_of(rows) // rule.multiple), self.products(tile_of)
+        if products and ordering and not ordering.has_free_engines:
+            summed = {frozenset(each.free) for each in self._states}
+            held = [*self._states, *(each for each in products if frozenset(each.free) not in summed)]
+            words = sum(math.prod(tile_of(index) for index in each.free if index is not rows) for each in held)
+            if 4 * words * groups <= ordering.pipelined_row_bytes:
+                return 1
+        return next(count for count in range(rule.most // rule.multiple, 0, -1) if groups % count == 0)
 
     def products(self, tile_of: TileOf) -> list[Dot]:
         """Those with more than two sides, which are work for the matrix engine."""

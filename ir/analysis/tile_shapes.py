@@ -150,10 +150,9 @@ class TileShapes:
     def row_workers(self, nodes: Iterable[Expr]) -> int:
         """How many workers share the groups, each computing these nodes for its own rows. One, if rows must meet."""
         reductions = (node for node in nodes if isinstance(node, Reduce | Dot) and self.wide(node.over))
-        if any(self.rows in node.over or not self.wide(node.free) for node in reductions):
+        if not self.rows or any(self.rows in node.over or not self.wide(node.free) for node in reductions):
             return 1
-        rule = self.target.rule(Role.ROWS)
-        return next(count for count in range(rule.most // rule.multiple, 0, -1) if self.row_groups % count == 0)
+        return Rows(self.kernel, self.target).workers(self.rows, self.tiles.__getitem__)
 
     def _can_be_rows(self, index: Index, nodes: Sequence[Expr]) -> bool:
         """Whether each row can be computed alone."""

@@ -87,6 +87,10 @@ class Access:
         is_inner = isinstance(last, Const) and last.value % width > 0
         return is_inner and Read(tensor, (*others, apply("sub", last, Const(1)))) in self.earlier
 
+    @functools.cached_property
+    def is_in_nibbles(self) -> bool:
+        return not self.is_store and any(is_in_nibbles(self.place, each) for each in self.place.free[-1:])
+
     def sides(self, tiles: Tiles) -> tuple[Index, ...]:
         return tuple(index for index in self.place.free if tiles[index.axis] > 1)
 
@@ -133,7 +137,7 @@ class Access:
         if self.is_store or len(sides) != 2 or sides[0].axis != rows:
             return 1
         along = sides[1]
-        run = NIBBLES_IN_A_LOAD if is_in_nibbles(self.place, along) else self.runs.equal(self.place.args, along)
+        run = NIBBLES_IN_A_LOAD if self.is_in_nibbles else self.runs.equal(self.place.args, along)
         return max(math.gcd(run, along.axis.size, tiles[along.axis]) // PATCH, 1)
 
     def is_bulk(self, tiles: Tiles, rows: Axis | None) -> bool:

@@ -19,6 +19,7 @@ _FULL_WIDTH = 64  # of a product; a narrower one waits for its operands to come 
 _RELOAD_COLUMNS = 8  # to read a left operand from there costs as much as so many more columns would
 _COPIES_OF_A_ROW = 8  # beside two-sided tiles, several threads each compute the same element of a vector
 _LANES_IN_A_ROW = 4
+_DECODING_WORDS = 1.5  # for each element of an operand: as an f32, and then packed
 _TREE_STEPS, _ROW_STEPS = 8, 3  # of a user's combiner: within a warp and among four, or among the lanes of a row
 
 
@@ -43,6 +44,8 @@ class Block:
         self.prepares = False  # an operand, for which all its warpgroups stop
 
         self._count_instructions(vectors)
+        if any(each.is_in_nibbles for each in census.accesses):  # an element is multiplied as soon as it is decoded
+            self.words |= {arg: 0 for dot, _ in vectors for arg in dot.args}
         for dot, loops in (each for each in census.products if each[0] in matrices):
             self.flops += self._flops(dot) * trips(loops)
         for each in meetings:
@@ -101,6 +104,8 @@ class Block:
         reloads = _RELOAD_COLUMNS * (1 / max(columns, _FULL_WIDTH) - 1 / widest) * (self._census.readers == 1)
         slowdown = max(1 + reloads, (1 + _FULL_WIDTH / max(columns, 8)) / 2)
         extents = [layout.extents[axis] for axis in self.wide(axes)]
+        if not self._census.target.has_free_engines and layout.rows:  # each warp fetches all of the right operand
+            slowdown = (1 + _FULL_WIDTH * layout.warpgroups / layout.extents[layout.rows]) / 2
         has_slabs = any(each > _FULL_WIDTH and each % _FULL_WIDTH for each in extents)
         return (
             (1 if dot.is_eight_bit else 2)
@@ -136,6 +141,8 @@ class Block:
                 if not (access.is_store or self.flops):
                     run = access.moved_together(layout.tiles, layout.rows, layout.held)
                     self.words[access.buffer.ref] = max(access.buffer.ref.stored.size_bytes / 4, 1 / run)
+                elif access.is_in_nibbles:
+                    self.words[access.buffer.ref] = _DECODING_WORDS
                 self.prepares |= access.buffer.ref in operands and layout.rows not in axes
             is_fed = is_bulk and access.is_ahead
             self.has_loader |= is_fed and self._census.target.has_free_engines
@@ -160,4 +167,5 @@ def _layout(census: Census, tiles: Tiles, meetings: list[Meeting], has_products:
         return of_lanes(tiles, max(map(size, census.shapes), default=1), census.accesses, census.target)
     is_divided = all(rows.axis not in over and size(kept) > 1 for over, kept, _ in meetings if size(over) > 1)
     overhangs = has_products or any(each.is_staged and len(each.sides(tiles)) > 1 for each in census.accesses)
-    return of_two_sides(tiles, rows.axis, is_divided, overhangs, census.target)
+    warpgroups = census.rows.workers(rows, lambda index: tiles[index.axis]) if is_divided else 1
+    return of_two_sides(tiles, rows.axis, warpgroups, overhangs, census.target)

@@ -127,9 +127,8 @@ class BlockModel(Model):
     def _busy_seconds(self, times: _Times) -> float:
         """For which a block keeps its unit's engines from the other blocks."""
         timings = self._timings
-        computing = norm(timings.overlap, times.matrix, times.vector) * (
-            timings.crowded_slowdown if times.matrix else 1
-        )
+        is_crowded = times.matrix and self._target.has_free_engines
+        computing = norm(timings.overlap, times.matrix, times.vector) * (timings.crowded_slowdown if is_crowded else 1)
         busy = norm(timings.sharing, computing, times.moving + times.copying, times.issuing, times.crossing)
         return max(busy, timings.dispatch_seconds)
 
@@ -140,9 +139,11 @@ class BlockModel(Model):
         own = max(map(block.elements, self._census.shapes), default=1) / block.layout.threads
         slowdown = (timings.lone_slowdown if warpgroups == 1 else 1) + timings.chain_slowdown / max(own, 1)
         is_overlapped = not block.prepares and (warpgroups > 1 or self._census.readers > 1)
+        is_overlapped &= self._target.has_free_engines  # or else the warpgroups meet on every trip, and keep in step
         overlap = timings.pipelined_overlap if self._census.readers > 1 else timings.overlap
         overlap *= timings.third_overlap if warpgroups > 2 and self._census.mixed_loops else 1
-        computing = norm(overlap if is_overlapped else 1, times.matrix, times.vector * slowdown)
+        matrix = times.matrix * (1 if self._target.has_free_engines else slowdown)  # as instructions like any other
+        computing = norm(overlap if is_overlapped else 1, matrix, times.vector * slowdown)
         path = norm(timings.loading_overlap, computing, max(times.issuing, times.moving))
         path += times.crossing + block.waits + timings.block_seconds
         if not block.fed_trips:

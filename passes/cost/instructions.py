@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterable, Sequence
 
+from ...ir.analysis.bit_fields import bit_field
+from ...ir.analysis.positions import range_of
 from ...ir.analysis.precision import is_logistic
 from ...ir.analysis.streaming import passes_over_tile
 from ...ir.expr import Apply, Combiner, Const, Dot, Expr
@@ -53,6 +55,10 @@ def instructions(nodes: Collection[Expr], is_narrow: bool, is_rough: bool) -> di
                 pass  # it joins an addition, or the scaling of an exponent
             case Apply("floordiv" | "mod", (_, Const(int()))):
                 counts[node] = addressing(node)
+            case Apply("to_f32", (whole,)) if bit_field(whole):
+                pass
+            case Apply("shr" | "shl", (_, count)) if range_of(count):  # a thread's elements have only a few counts
+                counts |= dict.fromkeys(counts.keys() & postorder([count]), 0) | {node: 1}
             case Apply("cos", angle) if Apply("sin", angle) in nodes:
                 counts[node] = _BESIDE_ITS_SINE
             case Apply(op) if is_rough and op in _IF_ROUGH:

@@ -33,11 +33,10 @@ class Layout:
         return self.extents[axis] > self.tiles[axis] or (self.overhangs and axis.size % self.tiles[axis] > 0)
 
 
-def of_two_sides(tiles: Tiles, rows: Axis, is_divided: bool, overhangs: bool, target: Target) -> Layout:
-    """In the tensor cores' layout. If it `is_divided`, no row needs another, and each warpgroup takes its own."""
+def of_two_sides(tiles: Tiles, rows: Axis, warpgroups: int, overhangs: bool, target: Target) -> Layout:
+    """In the tensor cores' layout."""
     height = target.rule(Role.ROWS).multiple
     groups = -(-tiles[rows] // height)
-    warpgroups = next(count for count in (3, 2, 1) if groups % count == 0) if is_divided else 1
     extents = {axis: padded_side(tile) if overhangs else -(-tile // PATCH) * PATCH for axis, tile in tiles.items()}
     return Layout(tiles, rows, warpgroups, 1, extents | {rows: groups * height}, 2, overhangs)
 

@@ -37,6 +37,7 @@ from ..cost.kernel_time import axes_of
 from ..simplify.identities import simplified
 from ..structure.block_gathers import with_block_gathers
 from .flattening import Flattening
+from .quantised import is_decoded
 from .views import MergedAxis, Views
 
 
@@ -141,13 +142,14 @@ class Formulas:
     def with_merged_depth(self) -> Formulas | None:
         """With one index for the groups and the words that a product decodes, so that a tile has many of them."""
         for dot in (each for each in self.reductions if isinstance(each, Dot) and each.over[1:]):
-            nodes, over = list(postorder(dot.args)), set(dot.over)
-            reads = [each for each in nodes if isinstance(each, Read)]
-            is_decoded = any(isinstance(each, Apply) and each.op == "shr" for each in nodes)
-            is_decoded |= any(each.tensor.dtype.is_quantised for each in reads)
-            orders = (tuple(index for index in each.free if index in over) for each in reads if over <= {*each.free})
-            parts = next(orders, None)
-            if is_decoded and parts and self._is_only_summed(parts) and (index := self._merged_index(parts)):
+            orders = (tuple(index for index in each.free if index in dot.over) for each in reads_in(dot.args))
+            parts = next((each for each in orders if len(each) == len(dot.over)), None)
+            if (
+                parts
+                and any(map(is_decoded, dot.args))
+                and self._is_only_summed(parts)
+                and (index := self._merged_index(parts))
+            ):
                 return self._under(Flattening(parts, index, self._views, reread=()))
         return None
 

@@ -71,9 +71,9 @@ class LoopBuilder:
         taken: tuple[str, ...],
         lengths: Lengths,
         is_split: Callable[[Dot], bool],
-        is_eight_bit: Callable[[Dot], bool],
+        formats: Callable[[Dot], list[DType]],
     ) -> None:
-        self._is_eight_bit = is_eight_bit
+        self._formats = formats  # of the buffers of its operands
         self._is_split = is_split  # whether a product is made of several in bf16
         self.taken = taken  # names that the rest of the kernel has
         self._formulas = formulas
@@ -294,8 +294,9 @@ class LoopBuilder:
             pairs = (tuple(self._operand(arg, DType.BF16, home) for arg in pair) for pair in operand_pairs(node))
             total = apply_all("add", [Dot(DType.BF16, node.over, pair) for pair in pairs])
             return self._buffered(total, node.dtype, home, self._formulas.label(node) or "product")
-        formats = node.formats if self._is_eight_bit(node) else [node.precision] * 2
-        return Dot(node.precision, node.over, tuple(map(self._operand, node.args, formats, [home] * 2)))
+        formats = self._formats(node)
+        precision = node.precision if formats[0].is_quantised else formats[0]
+        return Dot(precision, node.over, tuple(map(self._operand, node.args, formats, [home] * 2)))
 
     def _operand(self, arg: Expr, precision: DType, block: Block) -> Ref:
         """A buffer in the matrix engine's format, filled as far out as it can be."""

@@ -9,6 +9,7 @@ from ...ir.expr import Dot, Index, Read, combiner_of, positions_in
 from ...ir.target import Role, Target
 from ...ir.types import Axis
 from .inlining import Formulas
+from .quantised import is_decoded
 from .siblings.partials import partials_in
 
 _VECTORS_IN_A_LONG_ROW = 4
@@ -30,7 +31,7 @@ def layouts_of(formulas: Formulas, target: Target) -> list[Roles]:
     elif all(_is_along_long_rows(dot, target) for dot in dots):
         layouts = [_vector_roles(formulas, target)]
     else:
-        layouts = [_matrix_roles(dots, rows) for rows in _rows(formulas, dots)[: 2 if target.timings else 1]]
+        layouts = [_matrix_roles(dots, rows) for rows in _rows(formulas, dots, target)[: 2 if target.timings else 1]]
     if may_vary:
         layouts += _vector_layouts(formulas)
     found = [_by_axis(_with_other_lanes(list(each), formulas), formulas) for each in layouts]
@@ -116,7 +117,7 @@ def _is_along_long_rows(dot: Dot, target: Target) -> bool:
     return is_long and set(vector) <= set(matrix) and _wide(dot.over) == matrix[-1:]
 
 
-def _rows(formulas: Formulas, dots: list[Dot]) -> list[Index | None]:
+def _rows(formulas: Formulas, dots: list[Dot], target: Target) -> list[Index | None]:
     """All products share their rows: an index that runs through the whole nest, as the queries do in attention.
 
     The result's last index comes second, since the result must then be turned: if the same operands have it, or if the
@@ -126,12 +127,15 @@ def _rows(formulas: Formulas, dots: list[Dot]) -> list[Index | None]:
         return [partials[0].grid[-1]]
     result = max(formulas.results, key=lambda each: len(each.indices))
 
+    decoded = [arg for dot in dots for arg in dot.args if target.timings and is_decoded(arg)]
+
     def is_one_sided(index: Index, dot: Dot) -> bool:
         return index in dot.free and sum(index in arg.free for arg in dot.args) == 1
 
-    def merit(index: Index) -> tuple[int, bool, int]:
+    def merit(index: Index) -> tuple[int, bool, bool, int]:
+        """An operand that has the rows can be decoded in the registers that it is multiplied from."""
         reach = sum(index in each.free for each in formulas.reductions)
-        return reach, index not in result.indices[-1:], index.axis.size
+        return reach, any(index in each.free for each in decoded), index not in result.indices[-1:], index.axis.size
 
     candidates = [index for index in _wide(result.indices) if any(is_one_sided(index, dot) for dot in dots)]
     if positions_in(result.indices) == 1:  # then the outermost sweep takes their place

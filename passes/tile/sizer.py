@@ -22,10 +22,10 @@ from ..cost.kernel_time import Model, Tiles
 from ..metapipeline.workers import buffered, overlapped
 from .carries import uncut_axes
 from .compensation import Lengths
-from .eight_bit import stays_eight_bit
 from .inlining import Formulas
 from .loops import LoopBuilder
 from .masks.skipping import ListFor, idle_masks, skip_tiles
+from .quantised import is_decoded, stays_eight_bit
 from .roles import Roles
 from .search import Allowed, Choice, candidates, descend
 from .search.refinement import refined
@@ -117,7 +117,7 @@ class Sizer:
     def builder(self, tiles: Tiles, also_whole: Iterable[Axis] = ()) -> LoopBuilder:
         whole = self._whole(tiles).union(also_whole)
         lengths = Lengths.of(self.formulas, tiles)
-        return LoopBuilder(self.formulas, whole, self._taken, lengths, self._is_split, self._is_eight_bit)
+        return LoopBuilder(self.formulas, whole, self._taken, lengths, self._is_split, self._formats)
 
     def with_lists(self, tiles: Tiles, list_for: ListFor) -> Kernel:
         loops = self._all_loops(tiles, Lengths.of(self.formulas, tiles))
@@ -140,7 +140,7 @@ class Sizer:
 
     def _all_loops(self, tiles: Tiles, lengths: Lengths) -> LoopBuilder:
         builder = PartialLoopBuilder if self._partials else LoopBuilder
-        loops = builder(self.formulas, self._whole(tiles), self._taken, lengths, self._is_split, self._is_eight_bit)
+        loops = builder(self.formulas, self._whole(tiles), self._taken, lengths, self._is_split, self._formats)
         loops.all_results()
         return loops
 
@@ -213,11 +213,19 @@ class Sizer:
     def _is_aligned(self, ref: Ref) -> bool:
         return ref.indices[-1].axis.size * ref.stored.size_bytes % self._target.staging.row_alignment_bytes == 0
 
+    def _is_for_the_matrix_engine(self, dot: Dot) -> bool:
+        axes = (index.axis for index in (*dot.free, *dot.over))
+        return sum(Role.BATCH not in self._roles.get(axis, {Role.BATCH}) for axis in axes) > 2
+
     def _is_split(self, dot: Dot) -> bool:
-        limits, axes = self._target.limits, (index.axis for index in (*dot.free, *dot.over))
-        is_matrix = sum(Role.BATCH not in self._roles.get(axis, {Role.BATCH}) for axis in axes) > 2
+        limits, is_matrix = self._target.limits, self._is_for_the_matrix_engine(dot)
         return is_matrix and dot.precision is DType.F32 and limits is not None and DType.F32 not in limits.product_types
 
-    def _is_eight_bit(self, dot: Dot) -> bool:
-        is_strict = any(index.axis in self.formulas.strict_axes for index in dot.over)  # fp8 has a shorter accumulator
-        return not is_strict and stays_eight_bit(dot, self._target, self._options.tile)
+    def _formats(self, dot: Dot) -> list[DType]:
+        """A sum that must be the same everywhere keeps to its precision."""
+        if self.formulas.strict_axes.isdisjoint(index.axis for index in dot.over):
+            if stays_eight_bit(dot, self._target, self._options.tile):
+                return dot.formats
+            if self._target.timings and any(map(is_decoded, dot.args)) and not self._is_for_the_matrix_engine(dot):
+                return [dot.dtype] * 2  # rounding would only take more instructions
+        return [dot.precision] * 2

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable
 
 from ...ir.analysis.streaming import passes_over_tile
-from ...ir.expr import Expr, Read, Ref
+from ...ir.expr import Apply, Expr, Read, Ref
 from ...ir.schedule import (
     Assign,
     Buffer,
@@ -43,6 +43,8 @@ class StageCutter:
         """Its ranges have tiles of 1 for now: the stages are the same at any size."""
         items = block.body if self._has_matrices else _own_loads_first(block)
         runs = _runs(with_operands_together(items) if self._has_matrices and self._target.ordering else items)
+        if self._target.ordering and not (self._has_matrices or block.outer):
+            runs = _with_common_work_apart(runs, block)
         if self._target.streams_tiles:
             runs = [part for run in runs for part in (self._passes(run) if isinstance(run, list) else [run])]
         labels = self._hand_over([run for run in runs if isinstance(run, list) and engine_for(run[0]) is Engine.VECTOR])
@@ -50,6 +52,8 @@ class StageCutter:
         statements = [statement for run in runs if isinstance(run, list) for statement in run]
         stored = {each.value for each in statements if isinstance(each, Store)}
         loaded = {each.target for each in statements if _is_copy(each) and not isinstance(each, Store)}
+        if self._has_matrices and self._target.ordering:
+            loaded -= {each.target for each in statements if isinstance(each, Assign) and _is_stretched(each.value)}
 
         def space(ref: Ref) -> str:
             is_staged = ref in self._loops.exchanged or self._is_staged(ref, ref in loaded, ref in stored)
@@ -170,6 +174,29 @@ def _runs(body: list[Statement | Block]) -> list[list[Statement] | Block]:
             runs.append([item])
     close()
     return runs
+
+
+def _with_common_work_apart(runs: list[list[Statement] | Block], grid: Block) -> list[list[Statement] | Block]:
+    """A block that takes several of the grid's tiles can do a stage just once, if none of that varies with them."""
+    varying, found = {index for index in grid.indices if index.axis.size > 1}, list[list[Statement] | Block]()
+    for run in runs:
+        if isinstance(run, Block):
+            found.append(run)
+            continue
+        is_common = [
+            isinstance(each, Assign) and bool(each.value.free) and varying.isdisjoint(each.value.free) for each in run
+        ]
+        found += filter(
+            None, ([each for each, its in zip(run, is_common, strict=True) if its is kind] for kind in (True, False))
+        )
+    return found
+
+
+def _is_stretched(value: Expr) -> bool:
+    """Whether neighbours share an element, as in `w[i, j // 8]`. Only threads can load that."""
+    return isinstance(value, Read) and any(
+        isinstance(each, Apply) and each.op == "floordiv" for each in value.args[-1:]
+    )
 
 
 def _is_copy(statement: Statement) -> bool:

@@ -73,7 +73,7 @@ def blocks_with_peaks(peaks, inner):
 
 
 @everywhere
-def test_mxfp4_at_every_power_of_two_and_on_both_sides_of_it(options, request):
+def test_mxfp4_at_every_power_of_two_and_on_both_sides_of_it(options):
     powers = np.float32(2) ** np.arange(-126, 128, dtype=np.float32)
     peaks = np.r_[0, F32.max, powers, np.nextafter(powers, np.float32(0)), 1.5 * powers, 1.3 * powers]
     x = np.r_[blocks_with_peaks(peaks, 32), [np.arange(-16, 16, dtype=np.float32) / 4]]  # the last block has ties
@@ -81,8 +81,6 @@ def test_mxfp4_at_every_power_of_two_and_on_both_sides_of_it(options, request):
     expected_values, expected_scale = by_the_ocp(x)
     np.testing.assert_array_equal(scale, expected_scale)
     np.testing.assert_array_equal(values, expected_values)
-    if "fuse" in options:
-        request.applymarker(pytest.mark.xfail(reason="XLA moves a factor of 2 ** 14 from the decoding to the scale"))
     is_normal = (scale >= 2.0**-125) | (options["backend"] != "xla")
     np.testing.assert_array_equal(back[is_normal], (values * scale[:, None])[is_normal])
     assert np.isfinite(back).all() and not back[0].any()

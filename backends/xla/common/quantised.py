@@ -59,13 +59,13 @@ def decoded(code: Array, dtype: DType) -> Array:
     """Only the lowest bits count."""
     if not dtype.is_float:
         return code & (2**dtype.bits - 1) if dtype.limits.min == 0 else (code << 32 - dtype.bits) >> 32 - dtype.bits
-    if dtype in (DType.F32, DType.BF16):
-        return _float(code << 32 - dtype.bits)
+    if dtype is DType.BF16:
+        return _float(code << 16)
     if dtype is DType.F8E8M0:
         code &= _ALL_ONES
         return _float((code << _FRACTION_BITS) | jnp.where((code + 1) & _ALL_ONES > 1, code & 0, _HALF))
     (shift, scale), sign = _place_in_f16(dtype), 2 ** (dtype.bits - 1)
-    bits = ((code & sign) << (16 - dtype.bits)) | ((code & (sign - 1)) << shift)
+    bits = (code << 32 - dtype.bits) >> (32 - dtype.bits - shift) & (2**15 | (sign - 1) << shift)  # the sign spreads
     value = lax.bitcast_convert_type(bits.astype(jnp.int16), jnp.float16).astype(jnp.float32) * scale
     return jnp.where(code & (sign - 1) == sign - 1, math.nan, value) if dtype is DType.F8E4M3 else value
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ....ir.ops import LARGEST_FLOAT, SMALLEST_NORMAL
-from ....ir.types import FLOATS
+from ....ir.types import NARROW_FLOATS
 from ...evaluator import Array
 from .quantised import decoded, rounded_to
 
@@ -152,8 +152,8 @@ OPERATIONS: Operations = {
     "round_f32": _unchanged,
     "round_bf16": lambda x: lax.reduce_precision(x, 8, 7),
     "round_f16": _round_to_f16,
-    **{f"round_{each}": functools.partial(rounded_to, dtype=each) for each in FLOATS if each.is_quantised},
-    **{f"as_{each}": functools.partial(decoded, dtype=each) for each in FLOATS},
+    **{f"round_{each}": functools.partial(rounded_to, dtype=each) for each in NARROW_FLOATS if each.is_quantised},
+    **{f"as_{each}": functools.partial(decoded, dtype=each) for each in NARROW_FLOATS},
     "finite": lambda x: jnp.minimum(jnp.maximum(x, -LARGEST_FLOAT), LARGEST_FLOAT),
     "binade": binade,
     "strict": rounded,

@@ -63,7 +63,7 @@ class JaxEvaluator(Evaluator):
 
     def widen(self, tile: Tile) -> Tile:
         if quantised_float(array := tile.array) in _SHIFTED:
-            return Tile(tile.dims, from_format(array))
+            return Tile(tile.dims, rounded(from_format(array)))  # or XLA would move its factor onto another
         is_float = jnp.issubdtype(array.dtype, jnp.floating)
         return (
             tile if array.dtype == jnp.bool_ else Tile(tile.dims, array.astype(jnp.float32 if is_float else jnp.int32))

@@ -13,6 +13,7 @@ from jax import lax
 
 from ....ir.analysis.summation import is_long_sum, most_plain_terms
 from ....ir.expr import Apply, Combiner, Const, Dot, Expr, Index, Read, Ref
+from ....ir.ops import DECODINGS
 from ....ir.schedule import Assign, Combine, Control, Controller, Kernel, Stage, Store
 from ....ir.types import DType, Tensor
 from ....ir.walk import postorder
@@ -188,12 +189,13 @@ class _Tiles(JaxEvaluator):
         return {
             node
             for node in floats
-            if node.op == "mul" or (node.op in ("add", "sub") and any(isinstance(arg, Const) for arg in node.args))
+            if node.op in ("mul", *DECODINGS)
+            or (node.op in ("add", "sub") and any(isinstance(arg, Const) for arg in node.args))
         }
 
     def widen(self, tile: Tile) -> Tile:
         is_slow = self._emitter.on_cpu and quantised_float(tile.array)
-        return Tile(tile.dims, from_format(tile.array)) if is_slow else super().widen(tile)
+        return Tile(tile.dims, rounded(from_format(tile.array))) if is_slow else super().widen(tile)
 
     def narrowed(self, array: Array, dtype: DType) -> Array:
         if array.dtype == dtype.numpy:

@@ -20,7 +20,7 @@ from ....ir.program import View
 from ....ir.target import Target
 from ....ir.types import Axis, DType, Names, Tensor
 from ....ir.walk import postorder, rewrite, with_args
-from ..eight_bit import can_be_eight_bit
+from ..quantised import can_be_eight_bit
 from ..split_products import TERM_MARK, is_bf16, terms_of
 from ..views import MergedAxis
 

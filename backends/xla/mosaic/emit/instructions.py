@@ -11,6 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
+from .....ir.analysis.bit_fields import POWER, BitField
 from ....evaluator import Array
 from ...common.scalars import rounded
 from .elements import is_interpreted
@@ -47,6 +48,7 @@ min.f32 size, size, left;
 @is_off setp.lt.or.f32 is_rare, size, {tiny}, is_rare;
 setp.nan.or.f32 is_rare, {result}, {result}, is_rare;"""
 _TINY = 2.0**-100  # the remainder of anything less may underflow
+_AND_THEN_OR = 0xEA  # as a table of truth
 
 
 def quotient(layout: Any, x: Array, y: Array, reciprocal: Array | None = None) -> Array:
@@ -74,6 +76,14 @@ def _quotients(group: list[Names]) -> Iterator[str]:
 def product(layout: Any, x: Array, y: Array) -> Array:
     """Rounded, where Mosaic's own may be fused with an addition."""
     return rounded(x * y) if is_interpreted() else for_each("mul.rn.f32 {0}, {1}, {2};", layout, x, y)
+
+
+def field_as_float(layout: Any, word: Array, field: BitField) -> Array:
+    """The compiler would mask the bits and set the exponent in two instructions."""
+    if is_interpreted():
+        return ((word & field.mask) - field.zero).astype(jnp.float32)
+    line = f"lop3.b32 {{0}}, {{1}}, {field.mask}, 0x{single(POWER)[2:]}, {_AND_THEN_OR};"
+    return for_each(line, layout, lax.bitcast_convert_type(word, jnp.float32)) - float(POWER + field.zero)
 
 
 def remainder(layout: Any, x: Array, y: Array) -> Array:

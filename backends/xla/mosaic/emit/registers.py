@@ -14,6 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from .....ir.analysis.bit_fields import bit_field
 from .....ir.analysis.positions import range_of
 from .....ir.expr import Apply, Combiner, Const, Dot, Expr, Index, Reduce, Reduction, Ref, Scan, combiner_of
 from .....ir.types import LARGEST_SIZE, DType
@@ -23,9 +24,9 @@ from ...common.scalars import REDUCERS
 from ...common.stages import edges_in, without_edges
 from ..plan import Plan, is_truncating
 from .ampere.products import Operand, added_product
-from .instructions import WRITTEN_OUT, product, quotient
+from .instructions import WRITTEN_OUT, field_as_float, product, quotient
 from .layouts import Layouts, columns_of
-from .rewrites import as_exponential, as_multiply_add, in_base_two, in_the_fraction, with_scale_contracted
+from .rewrites import as_exponential, as_multiply_add, in_base_two, with_scale_contracted
 from .scalars import MOSAIC_OPERATIONS, ROUGH_OPERATIONS, natural_divmod
 from .shared import InShared
 from .trigonometry import sine_and_cosine
@@ -87,7 +88,7 @@ class Registers(Layouts):
     def _cheaper(self, node: Expr) -> Expr:
         if isinstance(node, Apply) and node.op == "pow" and node in self._rough:
             node = as_exponential(node)
-        node = with_scale_contracted(in_base_two(in_the_fraction(node)), self.plan.shortcuts.rough_scores)
+        node = with_scale_contracted(in_base_two(node), self.plan.shortcuts.rough_scores)
         if exponential := as_multiply_add(node, self.plan.shortcuts.rough_scores):
             self._contracted.add(exponential.args[0].args[0])
             return exponential
@@ -127,6 +128,9 @@ class Registers(Layouts):
         match node:
             case Ref(stored=dtype):
                 return self.value_of(self.refs[node], dtype)
+            case Apply("to_f32", (whole,)) if args[0].dims and (field := bit_field(whole)):
+                layout, word = self._side_by_side(self.evaluate([field.word]), args[0].dims)
+                return Tile(args[0].dims, field_as_float(layout, word, field))
             case Apply("sin" | "cos" as op, (angle,)):
                 if angle not in self._angles:
                     self._angles[angle] = sine_and_cosine(*self._side_by_side(args, args[0].dims))

@@ -1,4 +1,4 @@
-"""Cheaper forms of exponentials, for hardware whose only one is an approximate exp2, and of conversions."""
+"""Cheaper forms of exponentials, for hardware whose only one is an approximate exp2."""
 
 from __future__ import annotations
 
@@ -6,12 +6,10 @@ import math
 from collections.abc import Collection
 
 from .....ir.expr import Apply, Const, Expr, Ref, apply
-from .....ir.types import DType
 from .....ir.walk import postorder
 
 _LOG2_E = math.log2(math.e)
 _COARSE = 2.0**22  # from here on, neighbouring floats are half a unit apart
-_WHOLE, _WHOLE_BITS = 2.0**23, 0x4B000000  # and from here on a whole one
 
 
 def as_exponential(node: Apply) -> Expr:
@@ -30,21 +28,6 @@ def in_base_two(node: Expr) -> Expr:
         case Apply("exp", (Apply("mul", (Apply("sub") as x, scale)),)) if set(scale.free) < set(x.free):
             return apply("exp2", apply("mul", x, apply("mul", scale, Const(_LOG2_E))))
     return node
-
-
-def in_the_fraction(node: Expr) -> Expr:
-    """to_f32((x & 15) - 8) = as_f32(x & 15 | bits of 2**23) - (2**23 + 8). Integers have only half the lanes."""
-    match node:
-        case Apply("to_f32", (Apply("sub", (Apply("and") as field, Const(int(zero)))),)):
-            pass
-        case Apply("to_f32", (Apply("and") as field,)):
-            zero = 0
-        case _:
-            return node
-    mask = field.args[1]
-    if not (isinstance(mask, Const) and field.dtype is DType.I32 and 0 <= mask.value < _WHOLE and 0 <= zero < _WHOLE):
-        return node
-    return apply("sub", apply("as_f32", apply("or", field, Const(_WHOLE_BITS))), Const(_WHOLE + zero))
 
 
 def with_scale_contracted(node: Expr, inexact: Collection[Expr]) -> Expr:
