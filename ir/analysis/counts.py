@@ -25,6 +25,7 @@ from ..schedule import Combine, Engine, Kernel, Range, Send, Stage, Store, coupl
 from ..types import DType, Tensor
 from ..walk import postorder, refs_in
 from .aliasing import Owners
+from .positions import stretch_of
 
 
 @dataclass(frozen=True)
@@ -83,8 +84,15 @@ def stage_work(stage: Stage, ranges: tuple[Range, ...] = (), resident: Collectio
             accesses = 2 if isinstance(statement, Combine) and statement.op != "replace" else 1  # it reads first
             work[Work(Engine.COPY, statement.indices, ranges)] += accesses * statement.tensor.dtype.size_bytes
         elif isinstance(read := statement.value, Read) and read.tensor not in resident:
-            work[Work(Engine.COPY, read.free, ranges)] += read.tensor.dtype.size_bytes
+            size_bytes, sharers = read.tensor.dtype.size_bytes, _sharers(read, ranges)
+            work[Work(Engine.COPY, read.free, ranges)] += size_bytes / sharers if sharers > 1 else size_bytes
     return work
+
+
+def _sharers(read: Read, ranges: tuple[Range, ...]) -> int:
+    """The positions of a tile for which one element is fetched."""
+    along, count = stretch_of(read) or (None, 1)
+    return math.gcd(count, *(each.tile for each in ranges if each.index is along and each.trips > 1))
 
 
 def kernel_work(kernel: Kernel, resident: Collection[Tensor] = ()) -> Amounts:

@@ -79,6 +79,21 @@ def page_length(place: Read, sides: tuple[Index, ...], runs: Runs) -> int | None
     return None
 
 
+def stretch_of(place: Read) -> tuple[Index, int] | None:
+    """The index along which neighbours share an element, and how many do: `j` and 8 in `w[i, (g * 64 + j) // 8]`."""
+    match place.args[-1:]:
+        case [Apply("floordiv", (Index() as along, Const(int(count))))]:
+            pass
+        case [Apply("floordiv", (Apply("add", (start, Index() as along)), Const(int(count))))] if (
+            along not in start.free
+        ):
+            pass
+        case _:
+            return None
+    count = math.gcd(count & -count, along.axis.size)  # a power of two, so that a share of an element is exact
+    return (along, count) if count > 1 and along not in free_in(place.args[:-1]) else None
+
+
 def is_in_nibbles(place: Read, along: Index) -> bool:
     """Whether each position along the index has the next 4 bits of a row, as in `w[i, j // 8]` of i32."""
     dtype, count = place.tensor.dtype, place.tensor.dtype.bits // 4

@@ -15,6 +15,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..analysis.positions import stretch_of
 from ..analysis.streaming import passes_over_tile
 from ..chip import WORD_BYTES, Chip
 from ..expr import Apply, Dot, Expr, Index, Read, Reduce, Ref, Scan, free_in
@@ -263,8 +264,10 @@ class CopyModel(EngineModel):
         total = 0
         for place in places_of(self.stage):
             elements = _positions(place.free, count)
-            is_dense = all(_is_slice(arg) or not self._wide(arg.free) for arg in place.args)
+            stretch = stretch_of(place)
+            is_dense = all(_is_slice(arg) or not self._wide(arg.free) for arg in place.args[: -1 if stretch else None])
             per_step = self.chip.pcu.lanes * (place.tensor.dtype.elements_in(WORD_BYTES) if is_dense else 1)
+            per_step *= math.gcd(stretch[1], self.extent(stretch[0])) if stretch and is_dense else 1
             total += _ceiling(elements, per_step * width.rows)
         return total
 

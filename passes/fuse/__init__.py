@@ -37,7 +37,7 @@ from .privatisation import privatised
 from .products import with_products
 from .repeats import without_repeats
 from .restructuring import restructured
-from .rounding import reconciled, retyped
+from .rounding import reconciled, retyped, widened_in, with_types
 from .strip_mining import in_strips
 from .totals import with_totals_by_rows
 from .transposition import transposed
@@ -51,10 +51,17 @@ _OPAQUE_READERS: dict[type, str] = {
 
 
 def fuse(program: Program, target: Target, options: Options) -> Program:
+    """Cuts are tried before a stored value is widened. If its readers then fall back, it starts wide instead."""
     program = privatised(restructured(without_repeats(program), target, options), target)
+    fused = _in_nests(program, target, options, fission := Fission(target))
+    if fission.breaks_a_reader(fused, (wider := widened_in(fused, program)).values()):
+        fused = _in_nests(with_types(program, wider), target, options, fission)
+    return in_strips(fused, target, options.tile)
+
+
+def _in_nests(program: Program, target: Target, options: Options, fission: Fission) -> Program:
     decisions, cut_for_speed = list[Decision](), set[str]()
     kept, tensor_names = set(program.inputs).difference(program.donated), program.unused_names()
-    fission = Fission(target)
 
     def fused(steps: list[Step], results: set[Tensor]) -> list[Step]:
         steps = with_early_reads(with_products(steps, results, target), kept | results, tensor_names)
@@ -88,7 +95,7 @@ def fuse(program: Program, target: Target, options: Options) -> Program:
         return dataclasses.replace(step, name=names.fresh(program.name if is_single else step.name))
 
     program = dataclasses.replace(program, target=target.name).with_body(map_steps(body, named), reversed(decisions))
-    return in_strips(reconciled(program, options.tile, to_widen=cut_for_speed), target, options.tile)
+    return reconciled(program, options.tile, to_widen=cut_for_speed)
 
 
 class _Region:

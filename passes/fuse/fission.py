@@ -24,7 +24,7 @@ from ...ir.decisions import times_as_long
 from ...ir.errors import Refusal
 from ...ir.expr import Dot, Read, Reduce, positions_in
 from ...ir.graph import Definition, Nest
-from ...ir.program import Program, Step
+from ...ir.program import Program, Step, all_steps, is_plain_nest
 from ...ir.target import Target
 from ...ir.types import Axis, DType, Tensor
 from ...ir.verify.rounding import Roundings
@@ -70,6 +70,11 @@ class Fission:
                 found = _Trial(nest, candidates, self._target, self._estimates).cuts_for_the_library()
             cuts |= found
         return cuts
+
+    def breaks_a_reader(self, program: Program, values: Collection[Tensor]) -> bool:
+        """Whether a nest that reads one of them would fall back."""
+        nests = filter(is_plain_nest, all_steps(program.body) if self._target.limits else ())
+        return any(estimate(each, self._target).falls_back for each in nests if not set(each.reads).isdisjoint(values))
 
 
 class _Trial:

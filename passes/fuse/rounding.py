@@ -37,7 +37,7 @@ def reconciled(program: Program, tiled: Collection[str], to_widen: Collection[st
         program = program.with_body(with_marks(program.body, repetitions))
         lineage = Lineage(program)
     if to_widen is not None and (wider := _wider(program, lineage, to_widen)):
-        program = program.with_body(map_steps(program.body, lambda step: _retyped_step(step, wider)))
+        program = with_types(program, wider)
         lineage = Lineage(program)
     breaches = {each.value.tensor: each for each in Roundings(lineage).breaches()}
     remarks = (
@@ -142,10 +142,20 @@ def _wider(program: Program, lineage: Lineage, asked: Collection[str]) -> dict[T
     }
 
 
-def _retyped_step(step: Step, wider: Mapping[Tensor, Tensor]) -> Step:
-    if isinstance(step, View | Collective) and step.tensor in wider:
-        return dataclasses.replace(step, tensor=wider[step.tensor], source=wider[step.source])
-    return retyped(step, wider) if isinstance(step, Nest) else step
+def widened_in(program: Program, earlier: Program) -> dict[Tensor, Tensor]:
+    """The values of an earlier form of the program that it stores as f32, in place of their own type."""
+    now = {each.name: each for step in all_steps(program.body) for each in step.writes if each.dtype is DType.F32}
+    before = (each for step in all_steps(earlier.body) for each in step.writes if each.dtype.is_narrow)
+    return {each: now[each.name] for each in before if now.get(each.name) == dataclasses.replace(each, dtype=DType.F32)}
+
+
+def with_types(program: Program, wider: Mapping[Tensor, Tensor]) -> Program:
+    def changed(step: Step) -> Step:
+        if isinstance(step, View | Collective) and step.tensor in wider:
+            return dataclasses.replace(step, tensor=wider[step.tensor], source=wider[step.source])
+        return retyped(step, wider) if isinstance(step, Nest) else step
+
+    return program.with_body(map_steps(program.body, changed))
 
 
 def retyped(nest: Nest, wider: Mapping[Tensor, Tensor]) -> Nest:

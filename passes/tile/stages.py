@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 
+from ...ir.analysis.positions import stretch_of
 from ...ir.analysis.streaming import passes_over_tile
-from ...ir.expr import Apply, Expr, Read, Ref
+from ...ir.expr import Expr, Read, Ref
 from ...ir.schedule import (
     Assign,
     Buffer,
@@ -53,7 +54,8 @@ class StageCutter:
         stored = {each.value for each in statements if isinstance(each, Store)}
         loaded = {each.target for each in statements if _is_copy(each) and not isinstance(each, Store)}
         if self._has_matrices and self._target.ordering:
-            loaded -= {each.target for each in statements if isinstance(each, Assign) and _is_stretched(each.value)}
+            reads = ((each.target, each.value) for each in statements if isinstance(each, Assign))
+            loaded -= {ref for ref, read in reads if isinstance(read, Read) and stretch_of(read)}  # only threads can
 
         def space(ref: Ref) -> str:
             is_staged = ref in self._loops.exchanged or self._is_staged(ref, ref in loaded, ref in stored)
@@ -190,13 +192,6 @@ def _with_common_work_apart(runs: list[list[Statement] | Block], grid: Block) ->
             None, ([each for each, its in zip(run, is_common, strict=True) if its is kind] for kind in (True, False))
         )
     return found
-
-
-def _is_stretched(value: Expr) -> bool:
-    """Whether neighbours share an element, as in `w[i, j // 8]`. Only threads can load that."""
-    return isinstance(value, Read) and any(
-        isinstance(each, Apply) and each.op == "floordiv" for each in value.args[-1:]
-    )
 
 
 def _is_copy(statement: Statement) -> bool:

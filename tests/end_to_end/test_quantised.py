@@ -68,7 +68,7 @@ def delicate_floats(dtype):
     ties = np.float32((values + np.append(values[1:], beyond)) / 2)
     near = [np.nextafter(ties, np.float32(side)) for side in (0, np.inf)]
     sizes = np.float32([*values, *ties, *np.concatenate(near), *2.0 ** np.arange(-149, 128), 0, 3.4e38, np.inf, np.nan])
-    return np.resize([sizes, -sizes], 4096)
+    return np.resize([sizes, -sizes], -(-2 * len(sizes) // 256) * 256)
 
 
 def assert_same_bits(ours, theirs):
@@ -82,11 +82,12 @@ def assert_same_bits(ours, theirs):
 @types(DType.I4, DType.F8E8M0)
 @np.errstate(all="ignore")
 def test_every_bit_pattern_converts_both_ways(dtype, run):
-    text = f"""axis n = 4096
+    x = delicate_floats(dtype)
+    y = from_bits(np.arange(len(x)), dtype)
+    text = f"""axis n = {len(x)}
 def f(x: f32[n], y: {dtype}[n]) -> ({dtype}[n], f32[n], f32[n], {dtype}[n]):
     return cast(x, {dtype}), cast(x, {dtype}), y, y
 """
-    x, y = delicate_floats(dtype), from_bits(np.arange(4096), dtype)
     expected = converted(x, dtype), converted(x, dtype).astype(np.float32), y.astype(np.float32), y
     for pair in zip(run(text, [x, y]), expected, strict=True):
         assert_same_bits(*pair)

@@ -36,7 +36,8 @@ class Firings:
     def __init__(self, stage: Stage, around: tuple[Controller, ...], mapped: Mapped, machine: Machine) -> None:
         setting = machine.setting
         self._stage, self._allocation, self._machine = stage, mapped.allocation, machine
-        self._ragged = [each.index for loop in around for each in loop.ranges if each.is_ragged]
+        self._ranges = tuple(each for loop in around for each in loop.ranges)
+        self._ragged = [each.index for each in self._ranges if each.is_ragged]
         self._efforts: dict[tuple[int, ...], Effort] = {}
         self._received_bytes: collections.Counter[Tensor] = collections.Counter()
         self.places = places_of(stage)
@@ -54,9 +55,9 @@ class Firings:
             def count(index: Index) -> int:
                 return ragged.get(index, model.extent(index))
 
-            for work, amount in stage_work(stage, resident=self._machine.setting.resident).items():
-                each = int(8 * amount if work.engine is Engine.COPY else amount)  # in bits, or in FLOPs
-                totals[work.engine] += each * math.prod(map(count, work.indices))
+            for work, amount in stage_work(stage, self._ranges, self._machine.setting.resident).items():
+                each = 8 * amount if work.engine is Engine.COPY else amount  # in bits, or in FLOPs
+                totals[work.engine] += int(each * math.prod(map(count, work.indices)))
             cycles = model.steps(allocation.widths[stage], count), allocation.work_cycles(stage, count)
             self._efforts[counts] = Effort(*cycles, totals[Engine.MATRIX] + totals[Engine.VECTOR], totals[Engine.COPY])
         return self._efforts[counts]

@@ -34,7 +34,7 @@ from .warps.pieces import ONE_EACH
 from .warps.scans import Scanner
 from .warps.trees import combining_step, reduced, reduced_along_rows
 
-_WIDEST_SPARE = 128
+_WIDEST_SPARE = 128  # the columns of a second accumulator that the registers have room for
 
 
 class Registers(Layouts):
@@ -198,20 +198,19 @@ class Registers(Layouts):
 
     def reduce(self, combiner: Combiner, arrays: Sequence[Array], axes: tuple[int, ...]) -> list[Array]:
         if combiner.is_builtin:
-            reducer = REDUCERS[combiner.name]  # Mosaic takes one axis at a time
-            return [functools.reduce(lambda array, axis: reducer(array, axis=axis), axes[::-1], arrays[0])]
+            return [_axis_by_axis(combiner.name, arrays[0], axes)]
         # An argmax or argmin is the extreme, which a NaN is too, and then the least position that has it.
         values, positions = arrays
-        best = REDUCERS[combiner.name.removeprefix("arg")](values, axis=axes)
+        best = _axis_by_axis(combiner.name.removeprefix("arg"), values, axes)
         kept = [axis for axis in range(values.ndim) if axis not in axes]
         has_it = (values == lax.broadcast_in_dim(best, values.shape, kept)) | (values != values)
-        return [best, jnp.min(jnp.where(has_it, positions, LARGEST_SIZE), axis=axes)]
+        return [best, _axis_by_axis("min", jnp.where(has_it, positions, LARGEST_SIZE), axes)]
 
     def dot(self, precision: DType, left: Tile, right: Tile, over: tuple[Index, ...]) -> Tile:
         terms = self.apply("mul", [left, right])
         axes = tuple(terms.dims.index(index) for index in over)
         kept = tuple(index for index in terms.dims if index not in over)
-        return Tile(kept, jnp.sum(terms.array, axis=axes) if axes else terms.array)
+        return Tile(kept, _axis_by_axis("add", terms.array, axes))
 
     def _divided(self, node: Apply, dividend: Tile, divisor: Tile) -> Tile:
         """Where many elements have one divisor, they share its reciprocal."""
@@ -308,3 +307,8 @@ class Registers(Layouts):
         a, b = self.refs[left].array, self.refs[right].array
         a = Operand(a, depth, self.offset) if isinstance(a, InShared) else self.as_operand(left, depth).array
         return added_product(total, a, Operand(b, depth, 0))
+
+
+def _axis_by_axis(combiner: str, array: Array, axes: Sequence[int]) -> Array:
+    """Mosaic reduces only one at a time."""
+    return functools.reduce(lambda rest, axis: REDUCERS[combiner](rest, axis=axis), sorted(axes, reverse=True), array)
