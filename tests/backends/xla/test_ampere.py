@@ -87,7 +87,7 @@ def test_no_example_falls_back(name):
 
 
 @runs
-@pytest.mark.parametrize("case", SOME_CASES)
+@pytest.mark.parametrize("case", CASES if HAS_GPU else SOME_CASES)
 def test_generated_kernels_give_the_meaning(case):
     text, sizes, options = CASES[case]
     arrays = draw_inputs(program := graph(text, sizes=sizes))

@@ -7,7 +7,7 @@ import headrace as hr
 import jax
 import numpy as np
 import pytest
-from generated import HAS_GPU, HAS_MOSAIC, lowers, run_generated, runs
+from generated import HAS_GPU, HAS_MOSAIC, TARGET, lowers, run_generated, runs
 from support import (
     EXAMPLES,
     SEVERAL_PRODUCTS,
@@ -255,7 +255,7 @@ def f(x: bf16[m], wa: bf16[a, m], wb: bf16[b, m], cache: bf16[n, b], at: i32 = 2
     h = rmsnorm(x, m)
     return MM(h, wa, m), Scatter(replace, cache, at, MM(h, wb, m), over=n)
 """
-    lowered = hr.jit(hr.parse(text), target="hopper", donate="cache").lower()
+    lowered = hr.jit(hr.parse(text), target=TARGET, donate="cache").lower()
     assert lowered.kernel_calls == 1
     arrays = draw_inputs(program := graph(text))
     assert_agrees(run_generated(with_grid(lowered.ir(), "coarsen 3, prefetch"), arrays), program, arrays)
@@ -386,7 +386,7 @@ def test_a_long_row_stays_on_a_cluster(case):
     assert {kernel.tiles["c"] for kernel in lowered.kernels if "c" in kernel.tiles} == {width}
     if HAS_GPU:
         arrays = draw_inputs(program := graph(text, sizes={"c": width}))
-        assert_agrees(run_generated(text, arrays, tile=tile), program, arrays)
+        assert_agrees(run_generated(text, arrays, target="hopper", tile=tile), program, arrays)
 
 
 @runs
@@ -418,7 +418,7 @@ def test_the_interpreter_would_see_a_race(monkeypatch):
     ids=["from both ends", "backwards", "in bands", "rows", "a tile that slides"],
 )
 def test_any_grid_runs_every_tile_once(text, sizes, tile, grid):
-    schedule = with_grid(hr.jit(hr.parse(text), target="hopper", sizes=sizes, tile=tile).lower().ir(), grid)
+    schedule = with_grid(hr.jit(hr.parse(text), target=TARGET, sizes=sizes, tile=tile).lower().ir(), grid)
     assert grid in schedule
     arrays = draw_inputs(program := graph(text, sizes=sizes))
     assert_agrees(run_generated(schedule, arrays), program, arrays)
@@ -478,7 +478,7 @@ def test_a_schedule_edited_by_hand_goes_through_the_same_generator():
         text = text.replace(old, new)
     arrays = draw_inputs(program)
     assert hr.jit(hr.parse(text)).lower().kernels[0].tiles["kv"] == 64
-    assert_agrees(run_generated(text, arrays), program, arrays)
+    assert_agrees(run_generated(text, arrays, target="hopper"), program, arrays)
 
 
 @lowers

@@ -31,7 +31,7 @@ CASES = {
 def test_they_give_the_meaning(case, target):
     text, entry, sizes = CASES[case]
     arrays = draw_inputs(program := graph(text, entry, sizes))
-    tile = {"token": 64} if entry == "int8" else {}  # or the library takes it
+    tile = {"token": 64} if "fp8 in" in case or entry == "int8" else {}  # or the library takes it
     assert_agrees(run_generated(text, arrays, entry, target=target, sizes=sizes, tile=tile), program, arrays)
 
 

@@ -99,9 +99,9 @@ def added_product(total: Array, left: Array | Operand, right: Operand) -> Array:
         if not isinstance(left, Operand):
             words += (mosaic.utils.bitcast(each, ir.IntegerType.get_signless(32)) for each in rest[-1].registers.flat)
         given, kind = [each for pair in sums.registers.flat for each in lanes(pair)], sums.mlir_dtype
-        constraints = (
-            ["=r" if sums.is_signed else "=f"] * len(given) + [*map(str, range(len(given)))] + ["r"] * len(words)
-        )
+        # Without `&`, an operand that is known to equal a sum, as 0 may, would share the register that the sum changes.
+        written = ["=&r" if sums.is_signed else "=&f"] * len(given)
+        constraints = [*written, *map(str, range(len(given))), *["r"] * len(words)]
         found = llvm.inline_asm(
             llvm.StructType.get_literal([kind] * len(given)),
             [*given, *words],
