@@ -116,7 +116,7 @@ def _check_rows(shapes: TileShapes, limits: Limits) -> None:
     for scan in (each for each in shapes.values if isinstance(each, Scan) and shapes.wide([each.along])):
         if shapes.rows and (scan.along is shapes.rows or len(shapes.wide(scan.free)) != 2):
             raise Unsupported("it scans across the rows of two-sided tiles, or beside them")
-    if any(each.atomic and len(each.dims) != 1 + bool(shapes.rows) for each in shapes.transfers):
+    if any(each.atomic and len(each.dims) == 1 and shapes.rows for each in shapes.transfers):
         raise Unsupported("several threads would hold each update of its scatter")
     for dot in shapes.products:
         depth = shapes.wide(dot.over)

@@ -131,7 +131,7 @@ class _Experts:
         loading = depth * width * dtype.size_bytes / target.dram_bytes_per_second
 
         def seconds(length: int) -> float:
-            blocks = (tokens / length + most_blocks(tokens, count, length)) / 2  # the last of each id is half full
+            blocks = (-(-tokens // length) + most_blocks(tokens, count, length)) / 2  # the last of each id is half full
             moving = 4 * blocks * length * (depth + width) * dtype.size_bytes + 8 * tokens * count
             own = blocks * (loading + 2 * length * depth * width / target.matrix_flops_per_second)
             return own + moving / target.dram_bytes_per_second + _SORTING_LAUNCHES * target.launch_seconds

@@ -100,3 +100,16 @@ def test_and_so_does_a_backward_pass(name):
     text = variant(name, 150, 201, 24, 40) if HAS_GPU else variant(name, 128, 128)
     arrays = draw_inputs(program := hr.grad(hr.parse(text)).elaborate())
     assert_agrees(run_generated(format_program(program), arrays, may_race=True, target="ampere"), program, arrays)
+
+
+@runs
+def test_one_warpgroup_takes_128_rows_of_a_ragged_operand_that_lies_transposed():
+    text = """axis k = 100, m = 128, n = 64
+def f(x: bf16[k, m], w: bf16[k, n]) -> bf16[m, n]:
+    return MM(x, w, k)
+"""
+    options = {"target": "ampere", "tile": {"m": 128, "k": 64}}
+    plan = hr.jit(hr.parse(text), **options).lower().plan()
+    assert "warpgroups: 1 to compute" in plan and "x_tile: bf16[64, 128], 128-byte swizzle, 2 slabs" in plan
+    arrays = draw_inputs(program := graph(text))
+    assert_agrees(run_generated(text, arrays, **options), program, arrays)

@@ -264,3 +264,15 @@ def f(table: {dtype}[word, c], ids: i32[token]) -> {dtype}[token, c]:
     assert all(np.array_equal(first, each) for each in others)
     np.add.at(expected := np.zeros((50, 96)), ids, np.asarray(cotangent, np.float64))
     assert np.linalg.norm(first - expected) < {"f32": 1e-6, "bf16": 4e-3}[dtype] * np.linalg.norm(expected)
+
+
+@runs
+@pytest.mark.parametrize("dtype", ["f32", "i32"])
+@pytest.mark.parametrize("op", ["add", "mul", "max"])
+def test_a_lone_update_is_combined_once(op, dtype):
+    text = f"""axis n = 5
+def f(x: {dtype}[n], at: i32 = 3, y: {dtype} = 7) -> {dtype}[n]:
+    return Scatter({op}, x, at, y, n)
+"""
+    arrays = draw_inputs(program := graph(text))
+    assert_agrees(run_generated(text, arrays), program, arrays)

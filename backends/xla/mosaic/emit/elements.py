@@ -157,6 +157,12 @@ def scatter(array: Any, places: Places, values: Array, atomic: str | None, is_ho
         for where, what, *among in zip(*(each.registers.flat for each in (offsets, elements, *terms)), strict=True):
             writes += zip(lanes(where), [what] if places.step == 1 else lanes(what), *map(lanes, among), strict=False)
 
+        if atomic and not places.offsets.ndim:  # all the threads hold a scalar, and only the first may send it
+            ((offset, *rest),) = writes
+            thread = arith.remui(mosaic.thread_idx(), mosaic.c(THREADS, offset.type))
+            is_first = arith.cmpi(arith.CmpIPredicate.eq, thread, mosaic.c(0, offset.type))
+            writes = [(arith.select(is_first, offset, mosaic.c(-1, offset.type)), *rest)]
+
         def run(offset: Any, value: Any, among: Any = None) -> Run:
             pointer = line.pointer(offset)
             values = lanes(value) if places.step == 1 else [value]

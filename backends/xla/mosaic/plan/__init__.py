@@ -316,9 +316,10 @@ class Plan:
         if form and transfer.address and refs_in(transfer.address.args):
             raise Unsupported(f"the loader cannot work out which block of '{tensor.name}' to gather")
         if form:
-            # Threads transpose 64 rows at a time. The tensor cores, and a store, take all of a warpgroup's at once.
+            # Threads transpose 64 rows at a time. Hopper's tensor cores and a store take all of a warpgroup's at once.
             heights = {each.dims[0]: MATRIX_ROWS for each in self.prepared.values() if ref in each.consumes}
-            if shapes.rows and (transfer.is_store or any(ref in dot.args for dot in shapes.products)):
+            is_multiplied = self.has_free_engines and any(ref in dot.args for dot in shapes.products)
+            if shapes.rows and (transfer.is_store or is_multiplied):
                 heights[shapes.rows] = shapes.extents[shapes.rows] // self.workers
             if form.slab_columns % heights.get(form.dims[-1], 1):
                 raise Unsupported(f"it can transpose a tile of '{tensor.name}' only if its sizes are multiples of 64")
