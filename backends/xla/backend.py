@@ -18,7 +18,7 @@ class Xla:
 
     def target(self, options: Options) -> Target:
         if options.target not in (None, *TARGETS):
-            repair = f"use '{CPU.name}', '{HOPPER.name}' or '{AMPERE.name}' for a GPU, or '{TPU.name}'"
+            repair = f"use '{CPU.name}', '{AMPERE.name}' or '{HOPPER.name}' for a GPU, or '{TPU.name}'"
             raise Error(f"the back end 'xla' has no target '{options.target}'", repair=repair)
         if options.target in (CPU.name, HOPPER.name):
             return TARGETS[options.target]

@@ -193,6 +193,6 @@ TPU = Target(
     ),
 )
 
-OLDER_GPU = dataclasses.replace(CPU, name="gpu")
+OLDER_GPU = dataclasses.replace(CPU, name="older_gpu")
 GPUS = (HOPPER.name, AMPERE.name)  # that kernels are generated for
 TARGETS = {target.name: target for target in (CPU, HOPPER, AMPERE, OLDER_GPU, TPU)}

@@ -80,7 +80,12 @@ def page_length(place: Read, sides: tuple[Index, ...], runs: Runs) -> int | None
 
 
 def stretch_of(place: Read) -> tuple[Index, int] | None:
-    """The index along which neighbours share an element, and how many do: `j` and 8 in `w[i, (g * 64 + j) // 8]`."""
+    """The index along which neighbours share an element, and how many do: `j` and 8 in `w[i, (g * 64 + j) // 8]`.
+
+    If rows are shared too, as in a mask of blocks, it is no stretched row but a gather.
+    """
+    if any(isinstance(each, Apply) and each.op == "floordiv" for each in place.args[:-1]):
+        return None
     match place.args[-1:]:
         case [Apply("floordiv", (Index() as along, Const(int(count))))]:
             pass

@@ -73,7 +73,7 @@ def test_mistakes(mistake, message):
 
 
 def test_timing_alone_makes_no_array_that_it_does_not_need(monkeypatch):
-    monkeypatch.delattr(inputs, "_draw")
+    monkeypatch.delattr(inputs, "draw")
     monkeypatch.delattr(inputs, "convert")
     only_a_shape = types.SimpleNamespace(shape=(2**16,))
     timed = hr.jit(ADD, backend="rdu").profile(only_a_shape, timing_only=True)

@@ -59,3 +59,8 @@ def test_a_layer_of_experts_moves_little_more_than_its_weights():
 def test_a_few_tokens_are_not_sorted():
     text = program("return MM(x, Gather(w, ids, e), m)", sizes="t = 1, p = 2, e = 64, h = 512, m = 512")
     assert len(scheduled(graph(text), HOPPER).kernels) == 1
+
+
+def test_nor_is_a_lone_token_whose_matrix_takes_long_to_load():
+    text = program("return MM(x, Gather(w, ids, e), m)", sizes="t = 1, p = 1, e = 8, h = 16384, m = 16384")
+    assert not any("are sorted" in each.choice for each in scheduled(graph(text), HOPPER).decisions)

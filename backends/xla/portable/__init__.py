@@ -65,7 +65,8 @@ class _Emitter:
         )
 
     def unpacked(self, array: Array, tensor: Tensor) -> Array:
-        return lax.bitcast_convert_type(array, tensor.dtype.numpy) if tensor.dtype.is_float else array
+        is_packed = tensor.dtype.is_float and jnp.issubdtype(array.dtype, jnp.unsignedinteger)
+        return lax.bitcast_convert_type(array, tensor.dtype.numpy) if is_packed else array
 
     def _controller(
         self, controller: Controller, windows: Mapping[Index, Window], refs: dict[Ref, Tile], results: dict[str, Array]

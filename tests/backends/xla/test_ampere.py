@@ -37,7 +37,7 @@ def card(kind, capability, **attributes):
         (card("NVIDIA L40S", "8.9"), "ampere", 99, 864),
         (card("NVIDIA B200", "10.0"), "ampere", 227, 8000),
         (card("NVIDIA GeForce RTX 5090", "12.0"), "ampere", 99, 1790),
-        (card("Tesla T4", "7.5"), "gpu", None, 320),
+        (card("Tesla T4", "7.5"), "older_gpu", None, 320),
     ],
     ids=lambda each: getattr(each, "device_kind", ""),
 )
@@ -56,7 +56,7 @@ def test_a_card_with_fewer_multiprocessors_has_lower_rates():
 
 
 def test_an_older_gpu_gets_the_portable_path_and_a_remark():
-    lowered = hr.jit(hr.load("softmax"), target="gpu").lower()
+    lowered = hr.jit(hr.load("softmax"), target="older_gpu").lower()
     assert [kernel.emitter for kernel in lowered.kernels] == ["lax"]
     assert any("compute capability 8.0" in remark for remark in lowered.remarks)
 

@@ -21,7 +21,7 @@ def divide_by_zero(*_, **__):
 
 @needs_mosaic
 def test_a_limit_that_only_mosaic_knows_ends_in_a_fall_back(monkeypatch):
-    from headrace.backends.xla.mosaic.emit.scalars import MOSAIC_OPERATIONS, ROUGH_OPERATIONS
+    from headrace.backends.xla.mosaic.emit.arithmetic.scalars import MOSAIC_OPERATIONS, ROUGH_OPERATIONS
 
     for operations in (MOSAIC_OPERATIONS, ROUGH_OPERATIONS):
         monkeypatch.setitem(operations, "erf", lambda x: jax.lax.cumsum(x))

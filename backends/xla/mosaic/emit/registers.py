@@ -24,12 +24,12 @@ from ...common.scalars import REDUCERS
 from ...common.stages import edges_in, without_edges
 from ..plan import Plan, is_truncating
 from .ampere.products import Operand, added_product
-from .instructions import WRITTEN_OUT, field_as_float, product, quotient
+from .arithmetic.instructions import WRITTEN_OUT, field_as_float, product, quotient
+from .arithmetic.rewrites import as_exponential, as_multiply_add, in_base_two, with_scale_contracted
+from .arithmetic.scalars import MOSAIC_OPERATIONS, ROUGH_OPERATIONS, natural_divmod
+from .arithmetic.trigonometry import sine_and_cosine
 from .layouts import Layouts, columns_of
-from .rewrites import as_exponential, as_multiply_add, in_base_two, with_scale_contracted
-from .scalars import MOSAIC_OPERATIONS, ROUGH_OPERATIONS, natural_divmod
 from .shared import InShared
-from .trigonometry import sine_and_cosine
 from .warps.pieces import ONE_EACH
 from .warps.scans import Scanner
 from .warps.trees import combining_step, reduced, reduced_along_rows

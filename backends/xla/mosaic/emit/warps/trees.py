@@ -12,9 +12,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from .....evaluator import Array
 from ...plan.padding import THREADS
+from ..arithmetic.instructions import WRITTEN_OUT
+from ..arithmetic.scalars import MOSAIC_OPERATIONS
 from ..elements import is_interpreted
-from ..instructions import WRITTEN_OUT
-from ..scalars import MOSAIC_OPERATIONS
 from .pieces import LANES_IN_A_ROW, ONE_EACH, WARP, Merge, columns_of, pieces_of, shuffled, taken_apart
 
 

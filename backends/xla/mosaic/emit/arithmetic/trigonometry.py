@@ -11,9 +11,9 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from ....evaluator import Array
-from .elements import is_interpreted
-from .ptx import Names, assembled, double, single
+from .....evaluator import Array
+from ..elements import is_interpreted
+from ..ptx import Names, assembled, double, single
 
 _HUGE = 2.0**20  # below it, an f32 finds k well enough to leave a rest of at most 0.83
 _SINE = (1, -0.1666665, 8.33187e-3, -1.9477273e-4)  # minimax fits up to there, in the square of the rest

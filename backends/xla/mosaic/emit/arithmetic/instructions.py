@@ -11,11 +11,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from .....ir.analysis.bit_fields import POWER, BitField
-from ....evaluator import Array
-from ...common.scalars import rounded
-from .elements import is_interpreted
-from .ptx import Names, assembled, called, for_each, single
+from ......ir.analysis.bit_fields import POWER, BitField
+from .....evaluator import Array
+from ....common.scalars import rounded
+from ..elements import is_interpreted
+from ..ptx import Names, assembled, called, for_each, single
 from .scalars import float_divmod
 from .trigonometry import sine_and_cosine
 

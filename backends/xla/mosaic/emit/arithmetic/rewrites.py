@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 
-from .....ir.expr import Apply, Const, Expr, Ref, apply
-from .....ir.walk import postorder
+from ......ir.expr import Apply, Const, Expr, Ref, apply
+from ......ir.walk import postorder
 
 _LOG2_E = math.log2(math.e)
 _COARSE = 2.0**22  # from here on, neighbouring floats are half a unit apart

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 import jax.numpy as jnp
 from jax import lax
 
-from ....evaluator import Array
-from ...common.scalars import OPERATIONS, Operations, binade, integer_power
+from .....evaluator import Array
+from ....common.scalars import OPERATIONS, Operations, binade, integer_power
 
 # Where the series ends, its terms, and a minimax fit of log2(1 - erf(x)) / x. The fits leave 2e-8 and 6e-7 in erf(x).
 _ERF = (
