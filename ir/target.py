@@ -93,7 +93,7 @@ class Ordering:
     swizzle: int  # the height of a band of tiles whose operands stay in that cache
     most_coarsening: int
     pipelined_row_bytes: int  # the room for each row of all the tiles that a pipelined loop holds at once
-    has_free_engines: bool = True  # whether a tile is copied or multiplied while its worker does something else
+    has_free_engines: bool = True  # as on a Hopper: a tile is copied or multiplied while its worker goes on
 
 
 @dataclass(frozen=True)
@@ -153,6 +153,10 @@ class Target:
     @property
     def has_free_engines(self) -> bool:
         return self.ordering is None or self.ordering.has_free_engines
+
+    def speed_up(self, dot: Dot) -> int:
+        """Over its rate for 16 bits, of a matrix engine that takes the operands as they are."""
+        return 2 if dot.is_eight_bit and self.limits and self.limits.multiplies(dot) else 1
 
     def rule(self, role: Role) -> TileRule:
         return self.tile_rules.get(role, TileRule())

@@ -114,7 +114,8 @@ class Compiled:
                 self._spread.placed(arrays) if self._spread else jax.device_put(list(arrays))
             )
             start = time.perf_counter()
-            compiled = jax.jit(self._trace, donate_argnums=self._donated).lower(*arrays).compile()
+            compiled = jax.jit(self._trace, donate_argnums=self._donated)
+            compiled.lower(*arrays).compile()  # which JAX keeps. Called itself, on 0.10 it refuses 4-bit shards.
             compile_seconds = time.perf_counter() - start
             outputs, trips = jax.block_until_ready(compiled(*spendable()))
             times: list[float] = []

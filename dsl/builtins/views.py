@@ -154,7 +154,8 @@ def _gather(call: Call) -> Number:
 
     index_axes = call.graph.joint_axes(indices, call.span)
     brought = tuple(axis for axis in index_axes if axis in over or axis not in x.axes)
-    result = Operand(x.dtype, _in_place_of(over, brought, x.axes), element, any_from_inputs([x, *indices]))
+    dtype = x.dtype.widened if x.dtype is DType.F8E8M0 else x.dtype  # which has no 0
+    result = Operand(dtype, _in_place_of(over, brought, x.axes), element, any_from_inputs([x, *indices]))
     return call.graph.pattern(call.result_name(), result, call.span) if index_axes else result
 
 

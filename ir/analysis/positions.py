@@ -82,21 +82,21 @@ def page_length(place: Read, sides: tuple[Index, ...], runs: Runs) -> int | None
 def stretch_of(place: Read) -> tuple[Index, int] | None:
     """The index along which neighbours share an element, and how many do: `j` and 8 in `w[i, (g * 64 + j) // 8]`.
 
-    If rows are shared too, as in a mask of blocks, it is no stretched row but a gather.
+    Words of i32 may be packed along any axis. With two such positions, as in a mask of blocks, it is a plain gather.
     """
-    if any(isinstance(each, Apply) and each.op == "floordiv" for each in place.args[:-1]):
-        return None
-    match place.args[-1:]:
-        case [Apply("floordiv", (Index() as along, Const(int(count))))]:
+    match [each for each in place.args if isinstance(each, Apply) and each.op == "floordiv"]:
+        case [Apply(_, (Index() as along, Const(int(count)))) as position]:
             pass
-        case [Apply("floordiv", (Apply("add", (start, Index() as along)), Const(int(count))))] if (
+        case [Apply(_, (Apply("add", (start, Index() as along)), Const(int(count)))) as position] if (
             along not in start.free
         ):
             pass
         case _:
             return None
     count = math.gcd(count & -count, along.axis.size)  # a power of two, so that a share of an element is exact
-    return (along, count) if count > 1 and along not in free_in(place.args[:-1]) else None
+    is_packed = position is place.args[-1] or place.tensor.dtype is DType.I32
+    is_alone = along not in free_in(each for each in place.args if each is not position)
+    return (along, count) if count > 1 and is_packed and is_alone else None
 
 
 def is_in_nibbles(place: Read, along: Index) -> bool:

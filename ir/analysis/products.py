@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..expr import Apply, Const, Dot, Expr, Index, Read
 from ..schedule import Control, Kernel, Store, Update
-from ..walk import replace
+from ..walk import postorder, replace
 
 
 @dataclass(frozen=True)
@@ -43,4 +43,12 @@ def is_whole(node: Expr) -> bool:
         return False
     return all(
         isinstance(arg, Index) and arg.axis.size == size for arg, size in zip(node.args, node.tensor.shape, strict=True)
+    )
+
+
+def is_decoded(operand: Expr) -> bool:
+    """Whether it is computed from a quantised array, or from the bits of a word."""
+    return any(
+        each.tensor.dtype.is_quantised if isinstance(each, Read) else isinstance(each, Apply) and each.op == "shr"
+        for each in postorder([operand], skip=lambda node: isinstance(node, Dot))
     )

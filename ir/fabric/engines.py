@@ -265,7 +265,8 @@ class CopyModel(EngineModel):
         for place in places_of(self.stage):
             elements = _positions(place.free, count)
             stretch = stretch_of(place)
-            is_dense = all(_is_slice(arg) or not self._wide(arg.free) for arg in place.args[: -1 if stretch else None])
+            others = (arg for arg in place.args if not (stretch and stretch[0] in arg.free))
+            is_dense = all(_is_slice(arg) or not self._wide(arg.free) for arg in others)
             per_step = self.chip.pcu.lanes * (place.tensor.dtype.elements_in(WORD_BYTES) if is_dense else 1)
             per_step *= math.gcd(stretch[1], self.extent(stretch[0])) if stretch and is_dense else 1
             total += _ceiling(elements, per_step * width.rows)

@@ -107,12 +107,8 @@ class Block:
         if not self._census.target.has_free_engines and layout.rows:  # each warp fetches all of the right operand
             slowdown = (1 + _FULL_WIDTH * layout.warpgroups / layout.extents[layout.rows]) / 2
         has_slabs = any(each > _FULL_WIDTH and each % _FULL_WIDTH for each in extents)
-        return (
-            (1 if dot.is_eight_bit else 2)
-            * math.prod(extents)
-            * slowdown
-            * (self._timings.slab_slowdown if has_slabs else 1)
-        )
+        slowdown *= (self._timings.slab_slowdown if has_slabs else 1) / self._census.target.speed_up(dot)
+        return 2 * math.prod(extents) * slowdown
 
     def _add_meeting(self, meeting: Meeting) -> None:
         timings, layout, times = self._timings, self.layout, self._trips(meeting.loops)

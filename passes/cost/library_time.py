@@ -20,8 +20,7 @@ def library_seconds(product: Product, target: Target) -> float:
     arrays = [each for each in (*dot.args, product.result) if isinstance(each, Read)]
     rows = (each.tensor.shape[-1] * each.tensor.dtype.size_bytes for each in arrays if len(each.args) > 1)
     share = _UNALIGNED_SHARE if any(each % target.staging.row_alignment_bytes for each in rows) else _SHARE
-    is_doubled = dot.is_eight_bit and target.limits and target.limits.multiplies(dot)
-    matrix_rate = share * timings.matrix_flops_per_second * (2 if is_doubled else 1)
+    matrix_rate = share * timings.matrix_flops_per_second * target.speed_up(dot)
     rate = matrix_rate if dot.precision.is_narrow or dot.is_eight_bit else 2 * timings.instructions_per_second
     computing = 2 * positions_in(free_in(dot.args)) / rate
     moving = sum(each.size_bytes for each in {each.tensor for each in arrays}) / target.dram_bytes_per_second

@@ -36,8 +36,8 @@ def floor_of(launch: Launch, target: Target) -> Floor:
                 for each, amount in stage_work(stage, ranges, resident).items():
                     work[each.engine] += times * math.ceil(amount * repeats(each))
                 amounts += work
-                if any(isinstance(each, Dot) and each.is_eight_bit for each in postorder(stage.values)):
-                    spared_flops += work[Engine.MATRIX] // 2  # it runs at twice the rate
+                gains = (target.speed_up(each) for each in postorder(stage.values) if isinstance(each, Dot))
+                spared_flops += work[Engine.MATRIX] - work[Engine.MATRIX] // max(gains, default=1)
                 stores = (each.place for each in stage.statements if isinstance(each, Store))
                 for place in (*reads_in(stage.values), *stores):
                     touched[place.tensor] = max(touched[place.tensor], min(_least_bytes(place), work[Engine.COPY]))

@@ -15,6 +15,7 @@ from ..structure.block_scales import with_scales_outside
 from ..structure.experts import with_experts
 from ..structure.linear_attention import with_chunks
 from ..structure.long_scans import with_parallel_scans
+from ..structure.small_integers import with_integers_as_floats
 from ..tape import Tape
 
 
@@ -22,7 +23,7 @@ def restructured(program: Program, target: Target, options: Options) -> Program:
     outer, decisions = Tape(program.unused_names(), list(program.axes)), list[Decision]()
 
     def region(steps: list[Step], results: set[Tensor]) -> list[Step]:
-        for rewrite in (with_chunks, with_experts, with_scales_outside, with_parallel_scans):
+        for rewrite in (with_chunks, with_experts, with_scales_outside, with_integers_as_floats, with_parallel_scans):
             decisions.extend(rewrite(steps, tape := outer.inner(), target, options.tile))
             steps = steps if tape.steps == steps else live_steps(tape.steps, set(results))
         return steps

@@ -13,6 +13,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeGuard, TypeVar
 
+from ...ir.analysis.products import is_decoded
 from ...ir.expr import Apply, Const, Dot, Expr, Index, Read, Reduce, apply
 from ...ir.graph import Definition, Nest, Scatter
 from ...ir.packing import pack, packed_indices, strides_of
@@ -29,6 +30,7 @@ def split_merged_indices(steps: list[Step], results: set[Tensor], names: Names) 
     kept = results | {tensor for step in steps for tensor in _read_as_it_is(step)}
     changed: dict[Tensor, tuple[Tensor, list[Parts]]] = {}
     handed_on = _sides_of_products(steps)
+    whole = _while_decoding(steps, handed_on)
     viewed: set[Tensor] = set()  # their readers keep the merged shape
 
     def redirected(node: Expr) -> Expr:
@@ -49,7 +51,8 @@ def split_merged_indices(steps: list[Step], results: set[Tensor], names: Names) 
         definitions, views = [], []
         for old in step.definitions:
             body = rewrite([old.body], redirected)[old.body] if changed else old.body
-            splits = _splits(body, old.indices)
+            unsplit = [index for place, index in enumerate(old.indices) if (old.tensor, place) in whole]
+            splits = {index: parts for index, parts in _splits(body, old.indices).items() if index not in unsplit}
             new = dataclasses.replace(old, body=_with_splits(body, splits) if splits else body)
             if not splits.keys().isdisjoint(old.indices):
                 indices = tuple(part for index in old.indices for part in splits.get(index, [index]))
@@ -79,6 +82,20 @@ def _sides_of_products(steps: Iterable[Step]) -> set[tuple[Tensor, int]]:
         for read in dot.args
         if isinstance(read, Read) and read.args and read.args[-1] in dot.free
     }
+
+
+def _while_decoding(steps: Iterable[Step], sides: set[tuple[Tensor, int]]) -> set[tuple[Tensor, int]]:
+    """Those sides, back through the work that decodes an operand. A view there would have it stored in full."""
+    decoding: dict[Tensor, Definition] = {}
+    for each in (each for step in filter(is_plain_nest, steps) for each in step.definitions if not each.reduces):
+        if is_decoded(each.body) or not decoding.keys().isdisjoint(each.reads):
+            decoding[each.tensor] = each
+    found = {side for side in sides if side[0] in decoding}
+    for tensor, each in reversed(decoding.items()):
+        indices = [index for place, index in enumerate(each.indices) if (tensor, place) in found]
+        reads = (read for read in reads_in([each.body]) if read.tensor in decoding)
+        found.update((read.tensor, place) for read in reads for place, arg in enumerate(read.args) if arg in indices)
+    return found
 
 
 def _is_lone_slice(step: Step) -> TypeGuard[Nest]:

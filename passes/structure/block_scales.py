@@ -1,4 +1,4 @@
-"""Applies the scales of quantised operands to partial sums, so that the product itself can stay in 8 bits.
+"""Applies the scales of quantised operands to partial sums, so that the product itself can stay narrow.
 
 before:  y[m, n] = dot(a[m, b, k] * sa[m, b], w[n, b, k] * sw[n, b] over b, k)
 after:   partial[m, n, b] = dot(a[m, b, k], w[n, b, k] over k)
@@ -23,7 +23,7 @@ from ..tape import Tape, moved
 from ..tile.quantised import can_be_eight_bit
 from ..tile.split_products import operand_pairs
 from .chunks import Chunks
-from .formulas import Factors, Patterns
+from .formulas import Factors, Patterns, with_first_body
 
 _LONGEST_EXACT_SUM = LARGEST_SIZE // 128**2  # of products of i8
 
@@ -39,18 +39,18 @@ def with_scales_outside(steps: Sequence[Step], tape: Tape, target: Target, tiles
     patterns, decisions = Patterns(steps), []
     for step in steps:
         home = step.definitions[0] if is_plain_nest(step) and target.limits else None
-        if is_plain_nest(step) and home and isinstance(dot := home.body, Dot) and dot.is_matrix:
-            trial = _scaled(dot, patterns, Tape(tape.names, [*tape.axes]), tiles)
-            if trial and can_be_eight_bit(trial.partial, target) and (gain := _gain(dot, trial, target)):
-                found = _scaled(dot, patterns, tape, tiles) or trial
-                step = step.with_expressions(replace(step.expressions, {dot: _summed(home, found, tape)}))
+        if home and isinstance(dot := home.body, Dot) and dot.is_matrix:
+            found = _scaled(dot, patterns, trial := Tape(tape.names, [*tape.axes]), target, tiles)
+            if found and (gain := _gain(dot, found, target)):
+                tape.axes[:] = trial.axes
+                step = with_first_body(step, _summed(home, found, tape))
                 choice = f"the scales of '{home.tensor.name}' go on sums of {positions_in(found.partial.over)} terms"
                 decisions.append(Decision(choice, f"on the operands, it would take {gain}", home.span))
         tape.steps.append(step)
     return decisions
 
 
-def _scaled(dot: Dot, patterns: Patterns, tape: Tape, tiles: Mapping[str, int]) -> _Scaled | None:
+def _scaled(dot: Dot, patterns: Patterns, tape: Tape, target: Target, tiles: Mapping[str, int]) -> _Scaled | None:
     operands, scales = list[Expr](), list[Expr]()
     for arg in dot.args:
         formula = patterns.written_out(arg, lambda read, own: not (own.reduces or read.tensor.dtype.is_quantised))
@@ -61,7 +61,7 @@ def _scaled(dot: Dot, patterns: Patterns, tape: Tape, tiles: Mapping[str, int]) 
         factors.values.remove(values)
         operands.append(read)
         scales += [factors.times()] if factors.values or factors.masks else []
-    if not scales or operands[0].dtype is not operands[1].dtype:
+    if not scales:
         return None
     inner = tuple(index for index in dot.over if all(index not in each.free for each in scales))
     blocks = tuple(index for index in dot.over if index not in inner)
@@ -70,9 +70,13 @@ def _scaled(dot: Dot, patterns: Patterns, tape: Tape, tiles: Mapping[str, int]) 
         operands = [moved(each, blocks[-1:], [chunks.position()]) for each in operands]
         scales = [replace([each], {block: chunks.number})[each] for each in scales]
         inner, blocks = (chunks.within,), (*blocks[:-1], chunks.number)
-    precision = DType.BF16 if operands[0].dtype.is_float else DType.I32
-    is_exact = precision.is_float or positions_in(inner) <= _LONGEST_EXACT_SUM
-    return _Scaled(Dot(precision, inner, tuple(operands)), scales, blocks) if inner and is_exact else None
+    if not inner:
+        return None
+    are_integers = not any(each.dtype.is_float for each in operands) and positions_in(inner) <= _LONGEST_EXACT_SUM
+    if are_integers and can_be_eight_bit(partial := Dot(DType.I32, inner, tuple(operands)), target):
+        return _Scaled(partial, scales, blocks)
+    floats = tuple(each if each.dtype.is_float else apply("to_f32", each) for each in operands)
+    return _Scaled(Dot(DType.BF16, inner, floats), scales, blocks)
 
 
 def _quantised(factor: Expr) -> Read | None:
@@ -92,7 +96,8 @@ def _gain(dot: Dot, scaled: _Scaled, target: Target) -> str | None:
     """By the engines' rates. Each scale takes an operation for each partial sum, and so does adding that."""
     multiplying = 2 * positions_in(dot.over) / target.matrix_flops_per_second
     before = multiplying * (len(operand_pairs(dot)) if dot.precision is DType.F32 else 1)
-    after = multiplying / 2 + positions_in(scaled.blocks) * (len(scaled.scales) + 1) / target.vector_flops_per_second
+    after = multiplying / (target.speed_up(scaled.partial) if can_be_eight_bit(scaled.partial, target) else 1)
+    after += positions_in(scaled.blocks) * (len(scaled.scales) + 1) / target.vector_flops_per_second
     return times_as_long(before, after) if MODEL_ERROR * after < before else None
 
 

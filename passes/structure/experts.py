@@ -23,7 +23,7 @@ from ...ir.types import LARGEST_SIZE, DType
 from ...ir.walk import postorder, reads_in, replace
 from ..cost import MODEL_ERROR
 from ..tape import Tape, moved
-from .formulas import ZERO, Factors, Patterns
+from .formulas import ZERO, Factors, Patterns, with_first_body
 from .routing import Routing, most_blocks
 
 _SORTING_LAUNCHES = 9  # the patterns that `Routing` stores, with those that sort the rows and put them back
@@ -33,8 +33,8 @@ def with_experts(steps: Sequence[Step], tape: Tape, target: Target, tiles: Mappi
     """Adds the steps to the tape."""
     experts = _Experts(Patterns(steps), tape, target, tiles)
     for step in steps:
-        if is_plain_nest(step) and (body := experts.product(home := step.definitions[0])):
-            step = Nest(step.name, (dataclasses.replace(home, body=body), *step.definitions[1:]))
+        if is_plain_nest(step) and (body := experts.product(step.definitions[0])):
+            step = with_first_body(step, body)
         elif isinstance(step, Nest) and step.scatter:
             step = experts.outer_products(step) or step
         tape.steps.append(step)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from ...ir.expr import Apply, Const, Dot, Expr, Index, Read, apply, apply_all, reduce
-from ...ir.graph import Definition
+from ...ir.graph import Definition, Nest
 from ...ir.program import Step, is_plain_nest
 from ...ir.types import DType
 from ...ir.walk import Substitution
@@ -73,6 +74,12 @@ class Factors:
     def times(self, *others: Expr) -> Expr:
         factors = [each for each in (*others, *self.values) if each is not ONE]
         return apply("where", apply_all("and", [Const(True), *self.masks]), apply_all("mul", factors or [ONE]), ZERO)
+
+
+def with_first_body(step: Step, body: Expr) -> Nest:
+    """Before fusion, a nest has one pattern and then perhaps the result that copies it."""
+    assert isinstance(step, Nest)
+    return Nest(step.name, (dataclasses.replace(step.definitions[0], body=body), *step.definitions[1:]))
 
 
 def contracted(precision: DType, left: Expr, right: Expr, over: Sequence[Index]) -> Expr:

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from ...ir.analysis.limits import is_atomic
+from ...ir.analysis.products import is_decoded
 from ...ir.errors import Span
 from ...ir.expr import (
     Apply,
@@ -37,7 +38,6 @@ from ..cost.kernel_time import axes_of
 from ..simplify.identities import simplified
 from ..structure.block_gathers import with_block_gathers
 from .flattening import Flattening
-from .quantised import is_decoded
 from .views import MergedAxis, Views
 
 

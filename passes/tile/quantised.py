@@ -11,9 +11,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from ...ir.analysis.products import is_whole
-from ...ir.expr import Apply, Dot, Expr, Read
+from ...ir.expr import Dot, Expr
 from ...ir.target import Target
-from ...ir.walk import postorder
 
 _DEPTH = 32  # of one step of the engine
 
@@ -30,11 +29,3 @@ def stays_eight_bit(dot: Dot, target: Target, given_tiles: Mapping[str, int]) ->
 
     is_cut_well = all(given_tiles.get(each.axis.name, 0) % _DEPTH == 0 for each in dot.over)
     return can_be_eight_bit(dot, target) and is_cut_well and all(map(is_ready, dot.args))
-
-
-def is_decoded(operand: Expr) -> bool:
-    """Whether it is computed from a quantised array, or from the bits of a word."""
-    return any(
-        each.tensor.dtype.is_quantised if isinstance(each, Read) else isinstance(each, Apply) and each.op == "shr"
-        for each in postorder([operand], skip=lambda node: isinstance(node, Dot))
-    )

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from ...ir.analysis.products import is_decoded
 from ...ir.expr import Dot, Index, Read, combiner_of, positions_in
 from ...ir.target import Role, Target
 from ...ir.types import Axis
 from .inlining import Formulas
-from .quantised import is_decoded
 from .siblings.partials import partials_in
 
 _VECTORS_IN_A_LONG_ROW = 4

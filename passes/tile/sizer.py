@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from ...ir.analysis.products import is_decoded
 from ...ir.analysis.transfers import WARP
 from ...ir.decisions import Decision
 from ...ir.expr import Dot, Expr, Index, Ref
@@ -25,7 +26,7 @@ from .compensation import Lengths
 from .inlining import Formulas
 from .loops import LoopBuilder
 from .masks.skipping import ListFor, idle_masks, skip_tiles
-from .quantised import is_decoded, stays_eight_bit
+from .quantised import stays_eight_bit
 from .roles import Roles
 from .search import Allowed, Choice, candidates, descend
 from .search.refinement import refined

@@ -177,6 +177,12 @@ def test_their_text_is_of_version_3_and_parses_back(parameter, formula):
         assert format_program(parse_program(make_source("test.hrir", text))) == text
 
 
+@pytest.mark.parametrize("backend", ["numpy", "xla"])
+def test_a_gather_of_scales_is_0_out_of_range_even_if_it_is_stored(backend):
+    text = f"{AXES}def f(x: f8e8m0[pair]) -> f32[k]:\n    return Gather(Gather(x, index(k), pair), 4 - index(k), k)\n"
+    assert on_host(backend, text, [np.float32([1, 2])], fuse=False).tolist() == [0, 0, 0, 2, 1]
+
+
 def test_gradients_pass_only_through_a_cast_to_a_float():
     loaded = hr.parse(f"""{AXES}def f(x: f32[pair], w: u8, scale: f8e8m0) -> f32[pair]:
     return cast(x, f4e2m1) * unpack(w, f4e2m1, pair) * scale + round(x) + cast(x, i8)
@@ -234,3 +240,9 @@ def test_the_commands_make_their_own_inputs(dtype, tmp_path):
     (path := tmp_path / "f.hr").write_text(f"{AXES}def f(x: f32[c, k]) -> f32[c]:\n    return sum(x, k)\n")
     for command in ("run --check", "explain --backend rdu", "compare --backend rdu"):
         assert "nan" not in headrace(f"{command} {path} --type x={dtype}").split()
+
+
+@thorough
+def test_shards_of_4_bits_can_be_profiled():
+    text = f"{AXES}def f(x: i4[r, c]) -> i32[r, c]:\n    return x + 1\n"
+    assert hr.jit(hr.parse(text), shard={"r": min(jax.device_count(), 2)}).profile(check=True).error == 0

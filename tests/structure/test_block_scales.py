@@ -51,7 +51,7 @@ def test_ampere_multiplies_only_integers_in_8_bits():
     assert not is_in_eight_bits(SPELLINGS["gathered"], "f8e4m3", AMPERE)
 
 
-@pytest.mark.parametrize(("target", "is_moved"), [(HOPPER, True), (CPU, False)], ids=["hopper", "cpu"])
+@pytest.mark.parametrize(("target", "is_moved"), [(HOPPER, True), (AMPERE, True), (CPU, False)], ids=[*"hac"])
 def test_the_choice_is_recorded(target, is_moved):
     decisions = scheduled(graph(_HEAD.replace("TYPE", "f8e4m3") + SPELLINGS["gathered"]), target).decisions
     assert any("go on sums of 128 terms" in each.choice for each in decisions) == is_moved

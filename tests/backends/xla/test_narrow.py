@@ -12,7 +12,24 @@ NIBBLES = """axis token = 16, model = 256, out = 64
 def f(x: bf16[token, model], w: TYPE[out, model], scale: f32[out]) -> f32[token, out]:
     return MM(x, w, model) * scale
 """
+GPTQ = """axis token = 16, model = 256, out = 64
+axis nibble = 8, word = model // 8, out_word = out // 8, inner = 128, group = model // inner
+def f(x: bf16[token, model], w: i32[word, out], zeros: i32[group, out_word],
+      scale: bf16[group, out]) -> bf16[token, out]:
+    codes = split(merge(unpack(w, u4, nibble), (word, nibble), model), model, (group, inner))
+    zero = merge(unpack(zeros, u4, nibble) + 1, (out_word, nibble), out)
+    return MM(x, merge((codes - zero) * scale, (group, inner), model), model)
+"""
+AWQ = """axis token = 16, model = 256, out = 64, nibble = 8, word = out // 8, group = model // 128
+def in_order(w):
+    return merge(Gather(unpack(w, u4, nibble), index(nibble) // 2 + index(nibble) % 2 * 4, nibble), (word, nibble), out)
+def f(x: bf16[token, model], w: i32[model, word], zeros: i32[group, word], scale: bf16[group, out]) -> bf16[token, out]:
+    at = index(model) // 128
+    return MM(x, (in_order(w) - Gather(in_order(zeros), at, group)) * Gather(scale, at, group), model)
+"""
 CASES = {
+    "GPTQ's layout": (GPTQ, None, {}),
+    "AWQ's layout": (AWQ, None, {}),
     **{f"{entry}, ragged": (FP8, entry, RAGGED) for entry in ("int8", "scaled", "block_scaled")},
     "fp8 in several tiles": (FP8, "scaled", SMALL | {"model": 1024}),
     "two kinds of fp8": (FP8.replace("w: f8e4m3", "w: f8e5m2"), "scaled", SMALL),
@@ -47,7 +64,8 @@ def test_a_long_sum_of_fp8_keeps_its_small_terms():
 
 
 @lowers
-@pytest.mark.parametrize(("text", "token"), [(INT4, 1), (INT4, 16), (MXFP4, 16)], ids=["int4-1", "int4-16", "mxfp4"])
+@pytest.mark.parametrize("token", [1, 16])
+@pytest.mark.parametrize("text", [INT4, MXFP4, GPTQ, AWQ], ids=["int4", "mxfp4", "gptq", "awq"])
 def test_weights_are_decoded_in_the_kernel_that_multiplies_them(text, token):
     sizes = {"token": token, "model": 2560, "out": 9216}
     lowered = hr.jit(hr.parse(text), target="hopper", sizes=sizes).lower()

@@ -127,7 +127,7 @@ def keep_loads_ahead() -> None:
         plgpu.inline_mgpu(arg_types=())(lambda _: mosaic.utils.warp_barrier())()
 
 
-def scatter(array: Any, places: Places, values: Array, atomic: str | None, is_hopper: bool = False) -> None:
+def scatter(array: Any, places: Places, values: Array, atomic: str | None, has_vector_atomics: bool = False) -> None:
     """Stores the values whose offsets are not negative, or has the memory combine them with its own.
 
     Only a Hopper combines several neighbours at once.
@@ -167,7 +167,7 @@ def scatter(array: Any, places: Places, values: Array, atomic: str | None, is_ho
             pointer = line.pointer(offset)
             values = lanes(value) if places.step == 1 else [value]
             among = mosaic.c(LARGEST_SIZE, offset.type) if among is None else among
-            return Run(offset, pointer, values, among, len(values) if is_hopper else 1)
+            return Run(offset, pointer, values, among, len(values) if has_vector_atomics else 1)
 
         if atomic == "dithered":
             for first in range(0, len(writes), _IN_FLIGHT):
