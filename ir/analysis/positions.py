@@ -12,7 +12,7 @@ from ..schedule import Kernel
 from ..types import LARGEST_SIZE, DType
 from ..walk import postorder, refs_in, replace
 
-_MONOTONIC: dict[str, Callable[[int, int], int]] = {  # in each operand, so that the extremes are at the corners
+MONOTONIC: dict[str, Callable[[int, int], int]] = {  # in each operand, so that the extremes are at the corners
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
@@ -35,8 +35,8 @@ def range_of(expr: Expr) -> tuple[int, int] | None:
                 ends = [0, axis.size - 1]
             case Apply("mod", (dividend, Const(int(divisor)))) if divisor > 0:
                 ends = [0, divisor - 1 if ranges[dividend][0] < 0 else min(ranges[dividend][1], divisor - 1)]
-            case Apply(op, (left, right)) if op in _MONOTONIC and (op != "floordiv" or ranges[right][0] > 0):
-                ends = [_MONOTONIC[op](one, other) for one in ranges[left] for other in ranges[right]]
+            case Apply(op, (left, right)) if op in MONOTONIC and (op != "floordiv" or ranges[right][0] > 0):
+                ends = [MONOTONIC[op](one, other) for one in ranges[left] for other in ranges[right]]
             case _:
                 return None
         if not -LARGEST_SIZE <= min(ends) <= max(ends) <= LARGEST_SIZE:

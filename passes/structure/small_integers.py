@@ -8,9 +8,9 @@ It is exact: bf16 has every integer up to 256, and a chunk is so short that its 
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Mapping, Sequence
 
+from ...ir.analysis.positions import MONOTONIC
 from ...ir.decisions import Decision, times_as_long
 from ...ir.expr import Apply, Const, Dot, Expr, Read, apply, positions_in, reduce
 from ...ir.graph import Definition
@@ -26,7 +26,6 @@ from .formulas import Patterns, with_first_body
 
 _LARGEST_OPERAND, _LARGEST_SUM = 2**8, 2**24
 _ANY = -(2**31), 2**31 - 1
-_MONOTONIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "min": min, "max": max}
 
 
 def with_integers_as_floats(
@@ -75,8 +74,8 @@ def _bounds(root: Expr) -> tuple[int, int]:
                 ends = [end >> count for end in found[word]]
             case Apply("where", (_, one, other)):
                 ends = [*found[one], *found[other]]
-            case Apply(op, (left, right)) if op in _MONOTONIC:
-                ends = [_MONOTONIC[op](one, other) for one in found[left] for other in found[right]]
+            case Apply(op, (left, right)) if op in MONOTONIC and (op != "floordiv" or found[right][0] > 0):
+                ends = [MONOTONIC[op](one, other) for one in found[left] for other in found[right]]
             case _:
                 ends = [*_ANY]
         found[node] = (min(ends), max(ends)) if _ANY[0] <= min(ends) and max(ends) <= _ANY[1] else _ANY
