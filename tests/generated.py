@@ -17,6 +17,7 @@ runs = pytest.mark.skipif(
 
 
 TARGET = os.environ.get("HEADRACE_TARGET", "hopper")
+_BESIDE_THE_LIBRARY = {"mosaic_gpu", "library"}  # the cases are sized so that only a Hopper is sure to do without it
 
 
 def run_generated(text, arrays, entry=None, may_race=False, **options):
@@ -30,7 +31,8 @@ def run_generated(text, arrays, entry=None, may_race=False, **options):
     with plgpu.force_gpu_interpret_mode(interpreter), mock.patch.object(pl, "multiple_of", promise):
         function = hr.jit(hr.parse(text, entry=entry), **{"target": TARGET, **options})
         lowered = function.lower(*arrays)
-        assert {kernel.emitter for kernel in lowered.kernels} == {"mosaic_gpu"}, lowered.remarks
+        emitters = {kernel.emitter for kernel in lowered.kernels}
+        assert emitters == {"mosaic_gpu"} or (TARGET != "hopper" and emitters == _BESIDE_THE_LIBRARY), lowered.remarks
         return function(*arrays)
 
 

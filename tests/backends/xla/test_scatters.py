@@ -267,12 +267,12 @@ def f(table: {dtype}[word, c], ids: i32[token]) -> {dtype}[token, c]:
 
 
 @runs
-@pytest.mark.parametrize("dtype", ["f32", "i32"])
-@pytest.mark.parametrize("op", ["add", "mul", "max"])
-def test_a_lone_update_is_combined_once(op, dtype):
-    text = f"""axis n = 5
+@pytest.mark.parametrize(("op", "dtype"), [("add", "f32"), ("mul", "i32"), ("max", "f32"), ("add", "bf16")])
+@pytest.mark.parametrize(("at", "update"), [("at", "y"), ("at + index(one)", "3"), ("at - 9 + index(one)", "y")])
+def test_a_lone_update_is_combined_once_or_dropped(op, dtype, at, update):
+    text = f"""axis n = 5, one = 1
 def f(x: {dtype}[n], at: i32 = 3, y: {dtype} = 7) -> {dtype}[n]:
-    return Scatter({op}, x, at, y, n)
+    return Scatter({op}, x, {at}, {update}, n)
 """
     arrays = draw_inputs(program := graph(text))
     assert_agrees(run_generated(text, arrays), program, arrays)

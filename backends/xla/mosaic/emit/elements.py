@@ -73,6 +73,10 @@ class Places:
     patches: int = 1  # of a two-sided tile, side by side, that one load serves. They have the same element,
     is_in_nibbles: bool = False  # or else each has the next word
 
+    def laid_out(self, tile: Array) -> Array:
+        """A scalar may be a constant, which takes no layout."""
+        return plgpu.layout_cast(tile, self.layout) if tile.ndim else tile
+
     @property
     def as_followed(self) -> Array:
         """The offsets that the threads use."""
@@ -118,7 +122,7 @@ def gather(array: Any, places: Places) -> Array:
             _registers=registers, _layout=offsets.layout, _is_signed=mosaic.utils.is_signed(dtype)
         )
 
-    return load(array, places.row, plgpu.layout_cast(places.offsets, places.layout))
+    return load(array, places.row, places.laid_out(places.offsets))
 
 
 def keep_loads_ahead() -> None:
@@ -145,9 +149,7 @@ def scatter(array: Any, places: Places, values: Array, atomic: str | None, has_v
         lax.fori_loop(0, jnp.sum(offsets >= 0), store_one, None)
         return
 
-    tiles = [
-        plgpu.layout_cast(each, places.layout) for each in (places.offsets, values, places.terms) if each is not None
-    ]
+    tiles = [places.laid_out(each) for each in (places.offsets, values, places.terms) if each is not None]
 
     @plgpu.inline_mgpu(  # type: ignore[untyped-decorator]
         arg_types=(plgpu.RefType(), plgpu.Layout.WG_SPLAT(()), *[places.layout] * len(tiles))

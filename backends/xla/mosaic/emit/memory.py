@@ -112,6 +112,10 @@ def is_in_range(place: Read, here: Registers) -> Array | bool:
     return here.evaluate([_all_inside(scalars)])[0].array if scalars else True
 
 
+def _is_inside(transfer: Transfer, here: Registers) -> Tile:
+    return here.evaluate([_all_inside(zip(transfer.positions, transfer.tensor.shape, strict=True))])[0]
+
+
 def _all_inside(positions: Iterable[tuple[Expr, int]]) -> Expr:
     tests = [apply("and", apply("ge", each, Const(0)), apply("lt", each, Const(size))) for each, size in positions]
     return apply_all("and", tests)
@@ -195,6 +199,8 @@ def _places(transfer: Transfer, here: Registers) -> Places:
         row, offset = (
             _row_major(transfer.positions[part], shape[part], here).array for part in (slice(-1), slice(-1, None))
         )
+        if transfer.atomic and shape:
+            offset = jnp.where(_is_inside(transfer, here).array, offset, -1)
         return Places(row, math.prod(shape[-1:]), offset, plgpu.Layout.WG_SPLAT(()), held=1, step=None)
     dims, shape, run = here.dims(transfer.dims), transfer.tensor.shape, here.plan.run_length(transfer, here.rows) or 1
     leading, inside = transfer.leading, dims if transfer.is_sliced else ()  # or else in the padding
@@ -202,8 +208,10 @@ def _places(transfer: Transfer, here: Registers) -> Places:
     padded = tuple(index for index in dims if here.window(index).valid_stop is not None or index in slid)
     offsets = Tile(dims, here.spread(_row_major(transfer.positions[leading:], shape[leading:], here, inside), dims))
     if transfer.atomic:  # it must not be repeated where tiles overlap, and may fall outside the array
-        is_inside = here.evaluate([_all_inside(zip(transfer.positions, shape, strict=True))])[0]
-        padded, offsets = dims, here.apply("where", [is_inside, offsets, Tile((), jnp.int32(-1))], dims)
+        padded, offsets = (
+            dims,
+            here.apply("where", [_is_inside(transfer, here), offsets, Tile((), jnp.int32(-1))], dims),
+        )
     offsets = here.covering(offsets, padded, Const(-1 if transfer.is_store else 0))
     row = _row_major(transfer.positions[:leading], shape[:leading], here).array
     are_same = (here.plan.held_among(transfer.repeats, transfer.dims[-1], here.rows) or 1) > 1
