@@ -126,6 +126,11 @@ CASES = {
     "centred keys": (with_operands("k - mean(k, t)"), {"b": 1, "t": 200}, {"tile": {"t": 64}}),
     "scaled keys": (with_operands("k / Reduce(max, abs(k), (t, d))"), {"b": 1, "t": 200}, {"tile": {"t": 64}}),
     "keys that are values": (with_operands("k", "k"), {"b": 1}, {"tile": {"t": 64}}),
+    "computed keys that are values, and NaN in their padding": (
+        with_operands("signs", "signs").replace("    scores =", "    signs = k / abs(k)\n    scores ="),
+        {"b": 1, "t": 200, "d": 56},
+        {"tile": {"s": 64, "t": 64}},
+    ),
     "paged keys": (with_operands("Gather(k, w, t)", parameter="w: i32[t]"), {"b": 1}, {"tile": {"s": 128, "t": 64}}),
     "keys in f32": (with_operands("w", parameter="w: f32[d, t]"), {"b": 1}, {"tile": {"t": 64}}),
     "a window and a sink": (

@@ -232,11 +232,11 @@ class Registers(Layouts):
             return Tile(dims, quotient(*self._side_by_side([dividend, divisor, reciprocal], dims)))
         return self.apply("mul", [dividend, reciprocal], dims)
 
-    def as_operand(self, ref: Ref, depth: Index) -> Tile:
-        """A tile for the tensor cores: in their format, and zero where its depth does not count."""
+    def as_operand(self, ref: Ref, *depths: Index) -> Tile:
+        """A tile for the tensor cores: in their format, and zero where a depth of it does not count."""
         tile = self.refs[ref]
-        if self.window(depth).valid_stop is not None:
-            tile = self.covering(self.widen(tile), (depth,), Const(0.0))
+        if padded := tuple(each for each in depths if self.window(each).valid_stop is not None):
+            tile = self.covering(self.widen(tile), padded, Const(0.0))
         return Tile(tile.dims, tile.array.astype(ref.stored.numpy))
 
     def start_product(self, dot: Dot, accumulator: Any, first: int = 0) -> int:

@@ -212,15 +212,16 @@ class Worker:
             here = Registers(self.plan, trip.windows, refs)
             here.narrow(dims[0], turn * workers + self._number, MATRIX_ROWS)
             self._follow(preparation.statements, here, refs)
-            if preparation.depth:
-                here.write(InShared(self.plan.forms[ref], room), here.as_operand(ref, preparation.depth), here.offset)
+            if preparation.depths:
+                operand = here.as_operand(ref, *preparation.depths)
+                here.write(InShared(self.plan.forms[ref], room), operand, here.offset)
             else:
                 memory.write(room.at[pl.ds(here.offset, MATRIX_ROWS)], here.laid_out(refs[ref].array, dims))
 
         self.meet()
         lax.fori_loop(0, lax.div(jnp.int32(shares + workers - 1 - self._number), jnp.int32(workers)), share, None)
         self._publish()
-        if preparation.depth:
+        if preparation.depths:
             trip.refs[ref] = Tile(dims, InShared(self.plan.forms[ref], room))
         else:
             trip.refs[ref] = Tile(dims, plgpu.load(room, layout=self.view(trip).layout(dims), optimized=False))

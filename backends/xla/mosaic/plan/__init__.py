@@ -84,7 +84,7 @@ class Plan:
         self.has_loader = self.has_free_engines and any(self.loads[ref].is_ahead for ref in self.inbound)
         self.addressing = self._addressing()
         self.in_registers = self._in_registers()
-        self.prepared = {ref: each for ref, each in self.prepared.items() if each.depth or ref in self.in_registers}
+        self.prepared = {ref: each for ref, each in self.prepared.items() if each.depths or ref in self.in_registers}
         self.workers = shapes.row_workers(self.in_registers.difference(shapes.crossing.values()))
         self.registers = self._registers() if self.has_loader else None
         across = (each for each in self.stores.values() if each.ref in shapes.crossing)

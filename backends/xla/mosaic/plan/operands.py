@@ -19,7 +19,7 @@ from .padding import MATRIX_ROWS, PaddedShapes
 @dataclass(frozen=True)
 class Preparation:
     dims: tuple[Index, ...]  # its rows first
-    depth: Index | None  # of the product that it is for
+    depths: tuple[Index, ...]  # of the products that it is for
     statements: tuple[Assign, ...]  # the last one fills the buffer
 
     @property
@@ -30,20 +30,20 @@ class Preparation:
 def preparations(
     kernel: Kernel, shapes: PaddedShapes, vectors: Iterable[Ref], delivered: Collection[Ref]
 ) -> dict[Ref, Preparation]:
-    depths: dict[Ref, Index | None] = dict.fromkeys(vectors)
-    depths |= {shapes.operands(dot)[1]: shapes.wide(dot.over)[0] for dot in shapes.products}
+    depths: dict[Ref, tuple[Index, ...]] = dict.fromkeys(vectors, ())
+    for dot in shapes.products:
+        right = shapes.operands(dot)[1]
+        depths[right] = tuple(dict.fromkeys((*depths.get(right, ()), *shapes.wide(dot.over))))
     return {
-        ref: _preparation(kernel, shapes, ref, depth, delivered)
-        for ref, depth in depths.items()
-        if ref not in delivered
+        ref: _preparation(kernel, shapes, ref, own, delivered) for ref, own in depths.items() if ref not in delivered
     }
 
 
 def _preparation(
-    kernel: Kernel, shapes: PaddedShapes, ref: Ref, depth: Index | None, delivered: Collection[Ref]
+    kernel: Kernel, shapes: PaddedShapes, ref: Ref, depths: tuple[Index, ...], delivered: Collection[Ref]
 ) -> Preparation:
     apart, dims = shapes.apart(ref, kernel, at_hand=delivered), shapes.wide(ref.indices)
     nodes = list(postorder(each.value for each in apart.statements))
     contiguous = {each.dims[-1] for each in shapes.transfers if each.ref in nodes and len(each.dims) == 2}
     rows = max(apart.usable, key=lambda index: (index not in contiguous, shapes.extents[index] % MATRIX_ROWS == 0))
-    return Preparation(tuple(sorted(dims, key=lambda index: index is not rows)), depth, apart.statements)
+    return Preparation(tuple(sorted(dims, key=lambda index: index is not rows)), depths, apart.statements)

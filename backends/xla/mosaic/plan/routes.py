@@ -30,7 +30,7 @@ def routes(
             refused |= {ref: f"would leave it transposed, which threads cannot undo for {ref.stored}" for ref in turned}
             continue
         for ref, each in prepared.items():
-            if each.depth and (own := operand_form(each.dims, ref.stored, shapes, widest[ref])):
+            if each.depths and (own := operand_form(each.dims, ref.stored, shapes, widest[ref])):
                 forms[ref] = own
         exchanged = (arg for dot in shapes.crossing.values() for arg in dot.args if arg not in forms)
         for ref in [each for each in exchanged if isinstance(each, Ref)]:
