@@ -17,17 +17,18 @@ def endless(x: f32 = 1.0) -> f32:
     return x
 """
 
-# The command, made to say when it hands the loop to XLA.
+# The command, made to say when XLA has compiled the loop, which it then runs.
 ANNOUNCING = """
 import signal
 import jax
 from headrace.driver.cli import main
 
-def announce(compiled, *arrays, call=jax.stages.Compiled.__call__):
+def announce(lowered, compile=jax.stages.Lowered.compile):
+    compiled = compile(lowered)
     print("running", flush=True)
-    return call(compiled, *arrays)
+    return compiled
 
-jax.stages.Compiled.__call__ = announce
+jax.stages.Lowered.compile = announce
 jax.config.update("jax_cpu_enable_async_dispatch", False)  # so that every version of JAX holds the main thread
 signal.signal(signal.SIGINT, signal.default_int_handler)  # tests that run in the background inherit it ignored
 main()
