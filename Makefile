@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 
-.PHONY: demo test thorough lint
+.PHONY: demo test thorough manual lint
 
 demo: $(VENV)/installed
 	$(BIN)/headrace compare attention
@@ -14,6 +14,10 @@ test: $(VENV)/installed-test
 
 thorough: $(VENV)/installed-test
 	$(BIN)/pytest -n auto --dist worksteal -m thorough
+
+# Every block of the pages, and the notebooks, from a wheel. ONLY=tutorial picks some by name.
+manual: $(VENV)/installed-test $(VENV)/installed-manual
+	$(BIN)/pytest -n auto --dist worksteal tests/manual/from_the_wheel.py -k '$(ONLY)'
 
 # mypy takes a package's name from its folder, so it reads the source through a link called headrace.
 lint: $(VENV)/installed-lint

@@ -1,45 +1,17 @@
-"""The examples in the README and in the page on the IR, and the links between all pages."""
+"""What the pages claim beyond their blocks running, which `make manual` sees to, and the links between them."""
 
-import doctest
 import re
-import shlex
-from pathlib import Path
 
 import headrace as hr
 import numpy as np
 import pytest
-from headrace.driver.cli import main
-
-ROOT = Path(__file__).parents[2]
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
-
-
-def test_the_readme_in_python(capsys):
-    program, script = blocks("README.md", "python")
-    assert hr.jit(hr.parse(program)).lower().kernel_calls == 1
-    exec(script, {})
-    assert capsys.readouterr().out == "1\n"
-
-
-@pytest.mark.thorough
-@pytest.mark.parametrize(
-    "line", [line for block in blocks("README.md", "sh") for line in block.splitlines() if line.startswith("headrace")]
-)
-def test_the_readme_on_the_command_line(line, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("sys.argv", shlex.split(line.partition(">")[0], comments=True))
-    with pytest.raises(SystemExit) as stopped:
-        main()
-    assert not stopped.value.code
-    assert capsys.readouterr().out
+from manual.pages import ROOT, blocks_in, is_a_program
 
 
 @pytest.mark.parametrize("backend", ["numpy", "xla"])
 def test_the_programs_written_as_ir(backend):
-    softmax, triangle = (hr.jit(hr.parse(text), backend=backend) for text in blocks("docs/ir.md", "text"))
+    programs = filter(is_a_program, blocks_in(ROOT / "docs/ir.md"))
+    softmax, triangle = (hr.jit(hr.parse(block.text), backend=backend) for block in programs)
     np.testing.assert_allclose(softmax(np.zeros((8, 100))), 0.01, rtol=1e-6)
     np.testing.assert_array_equal(triangle(np.ones((100, 100))), np.arange(1, 101))
 
@@ -47,15 +19,10 @@ def test_the_programs_written_as_ir(backend):
 def test_the_walk_through_shows_what_the_passes_make():
     lowered = hr.jit(hr.load("attention"), target="hopper", sizes={"head": 16, "seq": 4096, "dim": 128}).lower()
     made = [*map(lowered.ir, ("parse", "fuse", "tile", "metapipeline")), lowered.plan()]
-    for excerpt, text in zip(blocks("docs/architecture.md", "text")[1:], made, strict=True):
+    _, *excerpts = (block.text for block in blocks_in(ROOT / "docs/architecture.md") if block.language == "text")
+    for excerpt, text in zip(excerpts, made, strict=True):
         lines = iter(re.sub(r"batch( by 1)?, head( by 1)?, ", "", text).splitlines())
         assert [line for line in excerpt.splitlines() if line not in lines] == []
-
-
-@pytest.mark.parametrize("page", ["gradients.md", "importing.md"])
-def test_the_pages_with_transcripts(page):
-    results = doctest.testfile(str(ROOT / "docs" / page), module_relative=False)
-    assert results.attempted and not results.failed
 
 
 def test_the_reading_path_is_short():
