@@ -6,7 +6,7 @@ Nodes and clusters are numbered, never named: a name from the program appears on
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import graphviz
@@ -20,6 +20,13 @@ from .labels import Markup
 from .picture import Picture
 
 FONT = "Arial,Helvetica,sans-serif"
+_OFF_CHIP_CYLINDER = {
+    "shape": "cylinder",
+    "style": "filled",
+    "fillcolor": palette.OFF_CHIP_FILL,
+    "color": palette.OFF_CHIP,
+    "margin": "0.08,0",
+}
 
 
 @dataclass(frozen=True)
@@ -40,7 +47,7 @@ class Canvas:
         self.origins: dict[Tensor, Origin] = {}
         self.counters: set[Tensor] = set()  # of `for` loops. Nearly all in a loop reads one, so they get no arrows
         self.key: dict[str, str] = {}  # the colours that were used, by their meanings
-        self._inputs = set(program.inputs)
+        self._inputs = {each: each for each in program.inputs}  # also by their views
         self._resident = resident
         self._open = [graphviz.Digraph()]  # the graph, and the clusters that are being filled
         self._edges: dict[tuple[str, str, str | None], dict[str, str]] = {}
@@ -71,8 +78,9 @@ class Canvas:
             for node in nodes:
                 line.node(node)
 
-    def is_input(self, tensor: Tensor) -> bool:
-        return tensor in self._inputs
+    def input_behind(self, tensor: Tensor) -> Tensor | None:
+        """The input that it is, or is a view of."""
+        return self._inputs.get(tensor)
 
     def writes(self, node: str, tensors: Iterable[Tensor]) -> None:
         self.origins.update({tensor: Origin(node, tensor) for tensor in tensors})
@@ -83,14 +91,29 @@ class Canvas:
             origin = self.origin(tensor)
             self.edge(origin.node, node, **(self._route(origin) | attributes))
 
+    def feeds(self, node: str, inputs: Sequence[Tensor]) -> None:
+        """Draws inputs as one cylinder right before one reader, in its frame, with their types and shapes."""
+        self.key["input"] = palette.OFF_CHIP_FILL
+        lines = [labels.text("", 4 + 3 * len(inputs))]  # the lid grows with the height
+        for place, tensor in enumerate(inputs):
+            name = labels.text(tensor.name, labels.SMALL if place else 13, bold=True)
+            lines.append(labels.Markup(name + labels.note(f"  {self._size(tensor)}", palette.OFF_CHIP)))
+            lines.append(labels.note(labels.shape_of(tensor)))
+        store = self._node(self._open[-1], labels.stack(*lines), _OFF_CHIP_CYLINDER)
+        self.edge(store, node, weight="3", **self._route(Origin(store, inputs[0], is_sized=True)))
+
     def origin(self, tensor: Tensor) -> Origin:
         """An input gets its node when it is first read."""
+        tensor = self._inputs.get(tensor, tensor)
         if tensor not in self.origins:
             self.origins[tensor] = Origin(self._end(tensor), tensor, is_sized=True)
         return self.origins[tensor]
 
     def alias(self, tensor: Tensor, source: Tensor) -> None:
-        self.origins[tensor] = self.origin(source)
+        if source in self._inputs:
+            self._inputs[tensor] = self._inputs[source]
+        else:
+            self.origins[tensor] = self.origin(source)
 
     def picture(self, title: str, subtitle: str, *, is_wide: bool) -> Picture:
         """Data flows to the right in a wide picture, and otherwise downwards."""
@@ -108,10 +131,8 @@ class Canvas:
     def _end(self, tensor: Tensor) -> str:
         """An input or a result, outside every cluster. Only in a picture of one nest can it be on the chip."""
         lines = labels.text("", 3), labels.text(tensor.name, bold=True), labels.note(self._size(tensor))
-        looks = {"shape": "cylinder", "style": "filled", "fillcolor": palette.OFF_CHIP_FILL, "color": palette.OFF_CHIP}
-        if tensor in self._resident:
-            looks |= {"fillcolor": palette.SPATIAL_FILL, "color": palette.RESIDENT}
-        return self._node(self._open[0], labels.stack(*lines), looks | {"margin": "0.08,0"})
+        on_chip = {"fillcolor": palette.SPATIAL_FILL, "color": palette.RESIDENT} if tensor in self._resident else {}
+        return self._node(self._open[0], labels.stack(*lines), _OFF_CHIP_CYLINDER | on_chip)
 
     def _node(self, graph: graphviz.Digraph, content: Markup, attributes: dict[str, str]) -> str:
         self._boxes += 1

@@ -69,5 +69,9 @@ def type_of(tensor: Tensor) -> str:
     return f"{tensor.dtype}[{axes}]" if axes else str(tensor.dtype)
 
 
+def shape_of(tensor: Tensor) -> str:
+    return f"{tensor.dtype} {'x'.join(map(str, tensor.shape))}"
+
+
 def _spelt(attributes: Mapping[str, object]) -> str:
     return "".join(f' {name}="{value}"' for name, value in attributes.items())

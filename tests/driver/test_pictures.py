@@ -99,10 +99,32 @@ def test_a_large_program_has_a_box_for_each_nest_and_one_can_be_opened():
     nests = llama._compilation.last.kernels
     for view in ("graph", "schedule", "floorplan"):
         assert {nest.name for nest in nests} <= set(re.findall(r">(\w+) *<", llama.draw(view).dot))
-    assert len(parsed(llama.draw())) < 2 * len(nests)
+    assert len([each for each in parsed(llama.draw()) if each.attr["shape"] != "cylinder"]) < 2 * len(nests)
     largest = max(nests, key=lambda nest: len(nest.stages))
     opened = parsed(llama.draw("schedule", largest.name))
     assert len(clusters(opened)[0]) == len(largest.stages)
+
+
+@pytest.mark.parametrize("view", ["graph", "schedule"])
+def test_a_large_program_has_its_weights_drawn_before_their_readers(view):
+    llama = hr.jit(hr.load("llama"), backend="rdu", chip="sn40l", sizes=TINY_LLAMA).lower()
+    graph = parsed(llama.draw(view))
+    said = {node: re.findall(r">\s*([^<>\s][^<>]*)<", node.attr["label"]) for node in graph}
+    inputs = {said[node][0]: node for node in graph if node.attr["shape"] == "cylinder" and graph.out_degree(node)}
+    assert {"embedding", "wq", "wk", "wv", "wo", "gate", "up", "down", "classifier"} <= inputs.keys()
+    assert said[inputs["gate"]] == ["gate", "36.0 KiB", "bf16 3x96x64"]
+    for name, node in inputs.items():
+        (reader,) = graph.successors(node)
+        nest = next(each for each in llama._compilation.last.kernels if each.name == said[reader][0])
+        assert any(each.name.startswith(name) for each in nest.reads)
+
+
+@pytest.mark.thorough
+def test_a_weight_shares_its_cylinder_with_its_scales_and_is_found_behind_a_view():
+    llama = hr.jit(hr.load("llama_4bit"), target="hopper").lower()
+    assert re.search(r"view \w+: .* = wq$", llama.ir(), re.MULTILINE)
+    (label,) = (each.attr["label"] for each in parsed(llama.draw("schedule")) if ">wq<" in each.attr["label"])
+    assert "f4e2m1 32x8x4x128x4096" in label and ">wq_scale<" in label
 
 
 def test_a_split_sweep_is_accounted_for():
