@@ -5,7 +5,7 @@ import re
 import headrace as hr
 import numpy as np
 import pytest
-from manual.pages import ROOT, blocks_in, is_a_program
+from manual.pages import NOTEBOOKS, ROOT, blocks_in, is_a_program
 
 
 @pytest.mark.parametrize("backend", ["numpy", "xla"])
@@ -37,7 +37,7 @@ def anchors_in(page):
 
 
 def test_every_link_leads_somewhere():
-    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *NOTEBOOKS):
         for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
             target = page.parent / path if path else page
             assert target.exists() and (not anchor or anchor in anchors_in(target)), (page.name, path, anchor)
