@@ -10,6 +10,7 @@ from ..ir.decisions import Decision
 from ..ir.errors import Span
 from ..ir.expr import Const, Expr, Read, indices_of
 from ..ir.graph import Definition, Nest, Scatter
+from ..ir.naming import described
 from ..ir.program import Step, View
 from ..ir.types import Axis, DType, Names, Tensor
 from .limits import Budget, check_rank
@@ -38,6 +39,7 @@ class GraphBuilder:
         self.remarks: list[Decision] = []
         self.loop_depth = 0
         self.in_scalar_function = False
+        self.assigned: list[str] = []  # the variables that the innermost statements under way will bind
         self._declaration_order = {name: position for position, name in enumerate(declared_axes)}
         self._call = entry  # the innermost one under way that is written in the main file
 
@@ -45,37 +47,47 @@ class GraphBuilder:
         """The graph names only the main file: what an imported function does is put at the call that led there."""
         return span if span.source is self._call.source else self._call
 
-    def tensor(self, name: str, dtype: DType, axes: tuple[Axis, ...]) -> Tensor:
-        return Tensor(self.names.fresh(name), dtype, axes)
+    def tensor(self, name: str, dtype: DType, axes: tuple[Axis, ...], *otherwise: str) -> Tensor:
+        """A name that is taken says whose it is: in `k = rotate(...)`, a second `turned` is `k_turned`."""
+        qualified = (f"{owner}_{name}" for owner in reversed(self.assigned) if owner not in name.split("_"))
+        return Tensor(self.names.fresh(name, *qualified, *otherwise), dtype, axes)
 
-    def pattern(self, name: str, result: Operand, span: Span) -> Number:
+    def _tensor_for(self, name: str | None, result: Operand, is_scatter: bool = False) -> Tensor:
+        """A variable that is bound again says how: `scores`, then `scores_masked`."""
+        what = described(result.element)
+        if is_scatter:
+            what = f"{name or what.removesuffix('_picked')}_updated"
+        again = [what if what.startswith(f"{name}_") else f"{name}_{what}"] if name else []
+        return self.tensor(name or what, result.dtype, result.axes, *again)
+
+    def pattern(self, name: str | None, result: Operand, span: Span) -> Number:
         """Makes `result` a pattern of its own, unless it is a constant or a step of a scalar function."""
         if isinstance(result.element, Const) and not result.axes:
             return result.element.value if result.dtype in (DType.I32, DType.BOOL) else result
         return result if self.in_scalar_function else self.nest([(name, result)], span)[0]
 
-    def nest(self, results: Sequence[tuple[str, Operand]], span: Span) -> list[Operand]:
+    def nest(self, results: Sequence[tuple[str | None, Operand]], span: Span) -> list[Operand]:
         """Adds one nest that stores the named results, and gives the operands that read them back."""
         self.budget.count_pattern(span)
         definitions: list[Definition] = []
         stored = []
         for name, result in results:
             check_rank(len(result.axes), span)
-            tensor = self.tensor(name, result.dtype, result.axes)
+            tensor = self._tensor_for(name, result)
             definitions.append(Definition(tensor, indices_of(tensor.axes), result.element, self.place(span)))
             self.region.producers[tensor.name] = definitions
             stored.append(read(tensor, result.from_inputs))
         self.region.steps.append(definitions)
         return stored
 
-    def alone(self, name: str, result: Operand, span: Span, scatter: Scatter | None = None) -> Expr:
+    def alone(self, name: str | None, result: Operand, span: Span, scatter: Scatter | None = None) -> Read:
         """Adds a nest that no other definition may join, and gives the element that reads its result."""
         self.budget.count_pattern(span)
-        tensor = self.tensor(name, result.dtype, result.axes)
+        tensor = self._tensor_for(name, result, is_scatter=scatter is not None)
         definition = Definition(tensor, indices_of(tensor.axes), result.element, self.place(span))
         self.region.steps.append(Nest(tensor.name, (definition,), scatter))
         self.region.finished.add(tensor)
-        return read(tensor).element
+        return Read(tensor, indices_of(tensor.axes))
 
     def store(self, tensor: Tensor, value: Number, span: Span) -> None:
         """Defines `tensor` as `value`, converted: in the nest that produces the value if there is one, else a copy."""
@@ -145,6 +157,14 @@ class GraphBuilder:
             yield
         finally:
             self._call = outer
+
+    @contextlib.contextmanager
+    def assignment(self, variables: Sequence[str]) -> Iterator[None]:
+        outer, self.assigned = self.assigned, [*self.assigned[-2:], *variables]
+        try:
+            yield
+        finally:
+            self.assigned = outer
 
     @contextlib.contextmanager
     def scalar_function(self) -> Iterator[None]:

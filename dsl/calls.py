@@ -105,12 +105,12 @@ class Call:
     def __getitem__(self, parameter: str) -> Argument:
         return self.arguments[parameter]
 
-    def result_name(self, part: int | None = None) -> str:
-        """What to call the result, or one part of a tuple of results."""
+    def result_name(self, part: int | None = None) -> str | None:
+        """What the source calls the result, or one part of a tuple of results."""
         target = self.target
         if part is not None and isinstance(target, syntax.Tuple) and part < len(target.items):
             target = target.items[part]
-        return target.text if isinstance(target, syntax.Name) else self.name.lower()
+        return target.text if isinstance(target, syntax.Name) else None
 
 
 def match_arguments(

@@ -49,7 +49,9 @@ class Evaluator:
         for place, statement in enumerate(body):
             match statement:
                 case syntax.Assign():
-                    value = yield self.evaluate(statement.value, scope, statement.targets[0])
+                    first = statement.targets[0]
+                    with self.graph.assignment([first.text] if isinstance(first, Name) else []):
+                        value = yield self.evaluate(statement.value, scope, first)
                     for assigned in statement.targets:
                         self._assign(assigned, value, scope)
                 case syntax.Return():
@@ -95,7 +97,8 @@ class Evaluator:
             case syntax.Operation():
                 operands = []
                 for operand in node.operands:
-                    operands.append(Argument((yield self.evaluate(operand, scope)), operand.span))
+                    value = yield self.evaluate(operand, scope, None if operands else _before_scaling(node, target))
+                    operands.append(Argument(value, operand.span))
                 value = yield self._call_builtin(OPERATIONS[node.op], operands, node.span, scope, target)
             case syntax.Tuple():
                 value = yield self._tuple(node, scope, target, wants_axis)
@@ -212,6 +215,13 @@ class Evaluator:
 
     def _is_prelude(self, closure: Closure) -> bool:
         return closure.scope is self._prelude or closure.scope.site is not None
+
+
+def _before_scaling(node: syntax.Operation, target: Expression | None) -> Name | None:
+    """In `scores = MM(q, k, dim) / 8`, the product is `scores_unscaled`."""
+    if node.op in ("mul", "div") and isinstance(node.operands[0], syntax.Call) and isinstance(target, Name):
+        return Name(f"{target.text.removesuffix('_unscaled')}_unscaled", target.span)
+    return None
 
 
 def _at_users_call(error: Error, function: Closure | Builtin, node: syntax.Call, scope: Scope) -> Error:

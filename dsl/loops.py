@@ -92,7 +92,7 @@ class _LoopBuilder:
         if isinstance(statement, syntax.For):
             self._over = yield self._axis(statement.axis)
         forms: list[Tensor] = yield self._infer_forms()
-        tensors = [graph.tensor(form.name, form.dtype, form.axes) for form in forms]
+        tensors = [graph.tensor(form.name, form.dtype, form.axes, f"{form.name}_carried") for form in forms]
         control = self._control()
         self._remark_on_narrow(forms)
 

@@ -151,8 +151,9 @@ class Names:
     def __init__(self, taken: tuple[str, ...] = ()) -> None:
         self._uses = dict.fromkeys(taken, 1)
 
-    def fresh(self, wanted: str) -> str:
-        name = wanted
+    def fresh(self, wanted: str, *otherwise: str) -> str:
+        """The first of these that is free, or else the wanted one with a number."""
+        name = next((each for each in (wanted, *otherwise) if each not in self._uses), wanted)
         while name in self._uses:
             self._uses[wanted] += 1
             name = f"{wanted}_{self._uses[wanted]}"

@@ -6,13 +6,13 @@ the same on every target.
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from ...ir.analysis.counts import Work, repeats
 from ...ir.errors import Span
 from ...ir.expr import Apply, Const, Expr, Read
+from ...ir.naming import described
 from ...ir.ops import OPS
 from ...ir.schedule import Assign, Controller, Engine, Interval, Kernel, Range, Stage, Update
 from ...ir.text.printer import format_expr
@@ -23,7 +23,6 @@ from .outline import Point, quoted
 _LONGEST_OPERAND = 44  # characters; a longer one gets a line of its own
 _UNCUT = 10_000
 _CLAMP = 2**29
-_UNNAMED = {*OPS, "map", "zip", "value"}  # what a value is called when the source gave it no name
 
 
 def explain_folds(kernel: Kernel) -> Iterator[Point]:
@@ -77,7 +76,7 @@ def _equations(results: Sequence[tuple[str, Expr]], stages: Sequence[Stage], loa
             continue
         text, label = format_expr(node, names, _UNCUT), labels.get(node)
         if label or uses[node] > 1 or len(text) > _LONGEST_OPERAND:
-            names[node] = unused.fresh(label or "t")
+            names[node] = unused.fresh(label or described(node, names), described(node, names))
             lines.append(f"{names[node]} = {text}")
     for (target, _), root in zip(results, roots, strict=True):
         lines.append(f"{target} = {names.get(root) or format_expr(root, names, _UNCUT)}")
@@ -96,7 +95,7 @@ def _without_buffers(stages: Sequence[Stage]) -> tuple[dict[Expr, Expr], dict[Ex
         computed = [each for each in stage.statements if isinstance(each, Assign) and not isinstance(each.value, Read)]
         whole |= {each.target: whole[each.value] for each in computed}
         for node, name in [*stage.labels.items(), *((each.value, each.target.name) for each in computed)]:
-            if node in whole and re.sub(r"_\d+$", "", name) not in _UNNAMED:
+            if node in whole:
                 labels.setdefault(whole[node], name)
     return whole, labels
 

@@ -52,11 +52,10 @@ def _scatter(call: Call) -> Operand:
     updates = as_operand(updates, call.span) if isinstance(updates, float) else updates
     scatter = Scatter(op, indices, positions, convert(element_as(updates, dtype, call["updates"].span), stored))
     start = Operand(stored, base.axes, convert(base.element, stored))
-    name = call.result_name()
+    result = call.graph.alone(call.result_name(), start, call.span, scatter)
     if stored is not base.dtype and base.from_inputs:
-        reason = f"its updates are combined in {stored}, and its base is {base.dtype}"
+        name, reason = result.tensor.name, f"its updates are combined in {stored}, and its base is {base.dtype}"
         call.graph.remarks.append(Decision(f"'{name}' starts as a copy", reason, call.span, subject=name))
-    result = call.graph.alone(name, start, call.span, scatter)
     return Operand(dtype, base.axes, convert(result, dtype), any_from_inputs([base, *places, updates]))
 
 

@@ -11,6 +11,7 @@ from typing import assert_never
 from ..expr import Apply, Combiner, Const, Dot, Expr, Index, Ranked, Read, Reduce, Ref, Scan, TileEnd
 from ..graph import Definition, Nest
 from ..mesh import Collective, Piece
+from ..naming import described
 from ..ops import DECODINGS, OPS
 from ..program import Loop, Program, Release, SpatialKernel, Step, View, all_steps
 from ..schedule import (
@@ -50,6 +51,12 @@ _LONGEST_EXPRESSION = 72  # a longer one gets a line of its own
 
 def format_program(program: Program) -> str:
     return "\n".join(_program(program)) + "\n"
+
+
+def format_formula(expr: Expr) -> str:
+    """In full, after a line for each value that is shared or long."""
+    lets, (text,) = _expressions([expr], {})
+    return "\n".join([*lets, text])
 
 
 def format_expr(expr: Expr, names: Mapping[Expr, str], longest: int = 60) -> str:
@@ -256,14 +263,18 @@ def _expressions(
     axes = tuple(index.axis.name for node in order for index in (*node.free, *getattr(node, "over", ())))
     names = Names((*taken, *axes))
     lets: list[str] = []
+    named: dict[Expr, str] = {}
     texts: dict[Expr, tuple[str, int]] = {}
     for node in order:
         text, _ = texts[node] = _node(node, texts, known)
         is_inner = uses[node] > 1 or node not in roots
-        if node.args and is_inner and (uses[node] > 1 or node in labels or len(text) > _LONGEST_EXPRESSION):
-            name = _name(names.fresh(labels.get(node, f"t{len(lets) + 1}")))
-            lets.append(f"let {name} = {text}")
-            texts[node] = (name, _ATOM)
+        is_shared = uses[node] > 1 and not (isinstance(node, Read) and not any(arg.args for arg in node.args))
+        if node.args and is_inner and (is_shared or node in labels or len(text) > _LONGEST_EXPRESSION):
+            what = described(node, named)
+            wanted = labels.get(node, what)
+            named[node] = names.fresh(wanted, f"new_{wanted}" if node in roots else what)
+            lets.append(f"let {_name(named[node])} = {text}")
+            texts[node] = (_name(named[node]), _ATOM)
     return lets, [texts[root][0] for root in roots]
 
 

@@ -31,6 +31,7 @@ from ...ir.expr import (
     positions_in,
 )
 from ...ir.graph import Definition
+from ...ir.naming import described
 from ...ir.schedule import Assign, Combine, Control, Statement, Store, Update
 from ...ir.text.printer import format_expr
 from ...ir.types import Axis, DType, Names, Tensor
@@ -306,7 +307,8 @@ class LoopBuilder:
         value = home.computed[arg]
         if isinstance(value, Ref) and value.stored is precision:
             return value
-        return self._buffered(value, precision, home, f"{self.labels.get(value, 'operand')}_{precision}")
+        name = value.name if isinstance(value, Ref) else self.labels.get(value) or described(value, self.labels)
+        return self._buffered(value, precision, home, f"{name.removesuffix('_tile')}_{precision}")
 
     def _position(self, arg: Expr, block: Block) -> Expr:
         """The copy engine does integer arithmetic on addresses, and nothing else."""
@@ -320,7 +322,9 @@ class LoopBuilder:
 
     def _buffered(self, value: Expr, dtype: DType, home: Block, name: str | None = None) -> Ref:
         if (value, dtype) not in home.buffered:
-            tile = Ref(self.names.fresh(name or self.labels.get(value) or _kind(value)), dtype, value.free)
+            tile = Ref(
+                self.names.fresh(name or self.labels.get(value) or described(value, self.labels)), dtype, value.free
+            )
             home.body.append(Assign(tile, value))
             home.buffered[value, dtype] = tile
         return home.buffered[value, dtype]
@@ -336,14 +340,10 @@ class LoopBuilder:
 
     def _remark(self, second: SecondSweep) -> Decision:
         formulas = self._formulas
-        needy, moving = (formulas.label(node) or _kind(node) for node in (second.reduction, second.moving))
+        needy, moving = (formulas.label(node) or described(node) for node in (second.reduction, second.moving))
         axes = ", ".join(f"'{index.axis.name}'" for index in second.reduction.over)
         names = {node: label for node in postorder([second.obstacle]) if (label := formulas.label(node))}
         obstacle = format_expr(second.obstacle, names)
         reason = f"{obstacle} cannot be repaired when '{moving}' moves"
         span = formulas.span(second.reduction)
         return Decision(f"'{needy}' needs a second sweep over {axes}", reason, span, kernel=formulas.nest.name)
-
-
-def _kind(value: Expr) -> str:
-    return value.op if isinstance(value, Apply) else "product" if isinstance(value, Dot) else "value"

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from ...ir.analysis.positions import stretch_of
 from ...ir.analysis.streaming import passes_over_tile
 from ...ir.expr import Expr, Read, Ref
+from ...ir.naming import described
 from ...ir.schedule import (
     Assign,
     Buffer,
@@ -107,13 +108,9 @@ class StageCutter:
         for each in owner:
             if isinstance(each, Assign) and each.value is value and _holds_exactly(each.target, value):
                 return each.target
-        ref = Ref(
-            self._loops.names.fresh(
-                f"old_{node.name}" if isinstance(node, Ref) else self._loops.labels.get(node, "value")
-            ),
-            node.dtype,
-            node.free,
-        )
+        labels = self._loops.labels
+        name = f"old_{node.name}" if isinstance(node, Ref) else labels.get(node) or described(node, labels)
+        ref = Ref(self._loops.names.fresh(name), node.dtype, node.free)
         owner.append(Assign(ref, value))
         return ref
 
