@@ -67,8 +67,8 @@ class Planner:
         over = sweep.fold.over
         own = list(filter(self._is_cut, reduction.over))
         has_same_axes = sorted(index.axis.name for index in own) == sorted(index.axis.name for index in over)
-        if has_same_axes:
-            own.sort(key=lambda index: [each.axis for each in over].index(index.axis))
+        if has_same_axes:  # an axis may come twice
+            own = [own.pop([index.axis.name for index in own].index(each.axis.name)) for each in over]
         if [index.axis.size for index in own] != [index.axis.size for index in over]:
             return False
         mapping = dict(zip(own, over, strict=True))

@@ -226,3 +226,11 @@ def test_a_broken_edit_gets_a_located_error(old, new, message):
 def test_bands_and_blocks_skip_tiles(mask):
     text = f"axis i = 61, j = i\ndef f(x: f32[i, j]) -> f32[i]:\n    return logsumexp(where({mask}, x, -inf), over=j)\n"
     assert check(text, tile={"i": 4, "j": 4}).dram_bytes < 61 * 61 * 4 / 4
+
+
+def test_a_sum_over_one_axis_twice_is_one_sweep():
+    text = "hrir 1\nprogram f after parse\naxis a = 6, b = 10\ninput x: f32[a, b, a]\noutput out0: f32\n"
+    program = hr.parse(text + "nest total:\n  out0: f32 = reduce add(x[a, b, a'] over a, b, a')\n").program
+    schedule, arrays = scheduled(program, tile={"a": 4, "b": 4}), draw_inputs(program)
+    assert [len(loop.ranges) for loop in schedule.kernels[0].controllers if loop.states] == [3]
+    assert_agrees(interpret(schedule, arrays, CPU)[0], program, arrays)
