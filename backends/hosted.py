@@ -26,6 +26,24 @@ from .reference.tiles import fresh_arrays
 Launcher = Callable[[Mapping[Tensor, Array]], None]
 
 
+def one_processor(name: str, capacity_bytes: int) -> Target:
+    sram = Space("sram", capacity_bytes)
+    return Target(  # the rates are round figures, which only rank one choice against another
+        name=name,
+        local=sram,
+        staging=sram,
+        workers={Engine.COPY: "loader", Engine.MATRIX: "compute", Engine.VECTOR: "compute"},
+        parallel_units=1,
+        dram_bytes_per_second=10e9,
+        matrix_flops_per_second=100e9,
+        vector_flops_per_second=10e9,
+        launch_seconds=10e-6,
+        trip_seconds=10e-6,
+        burst_bytes=64,
+        widest_tile=256,
+    )
+
+
 class HostedBackend(abc.ABC):
     """A machine with one processor, and one on-chip memory of `capacity_bytes`. Its schedules carry its `name`."""
 
@@ -42,21 +60,7 @@ class HostedBackend(abc.ABC):
     def target(self, options: Options) -> Target:
         if options.target not in (None, self.name):
             raise Error(f"the back end '{self.name}' cannot run a schedule for '{options.target}'")
-        sram = Space("sram", self.capacity_bytes)
-        return Target(  # the rates are round figures, which only rank one choice against another
-            name=self.name,
-            local=sram,
-            staging=sram,
-            workers={Engine.COPY: "loader", Engine.MATRIX: "compute", Engine.VECTOR: "compute"},
-            parallel_units=1,
-            dram_bytes_per_second=10e9,
-            matrix_flops_per_second=100e9,
-            vector_flops_per_second=10e9,
-            launch_seconds=10e-6,
-            trip_seconds=10e-6,
-            burst_bytes=64,
-            widest_tile=256,
-        )
+        return one_processor(self.name, self.capacity_bytes)
 
     def compile(self, program: Program, options: Options) -> Executable:
         for controller in (each for kernel in program.kernels for each in kernel.controllers):

@@ -1,4 +1,4 @@
-"""Finds back ends by name: ours, and those that other packages list under the entry-point group."""
+"""Finds back ends by name: ours, those that a plug-in registers, and those that packages list as entry points."""
 
 from __future__ import annotations
 
@@ -16,14 +16,30 @@ _BUILT_IN = {
     "rdu": f"{__package__}.rdu.backend:Rdu",
     "numpy": f"{__package__}.reference:Reference",
 }
+_registered: dict[str, Backend] = {}  # by this process, with no package
 
 
 def backend_names() -> tuple[str, ...]:
-    return tuple(dict.fromkeys([*_BUILT_IN, *(entry.name for entry in entry_points(group=ENTRY_POINT_GROUP))]))
+    installed = (entry.name for entry in entry_points(group=ENTRY_POINT_GROUP))
+    return tuple(dict.fromkeys([*_BUILT_IN, *_registered, *installed]))
+
+
+def register_backend(name: str, backend: Backend) -> None:
+    if not name.isidentifier() or name in _BUILT_IN:
+        raise Error(f"a back end cannot be called '{name}'", repair="give it an identifier that is not one of ours")
+    _registered[name] = backend
+
+
+def is_registered(kind: object) -> bool:
+    return any(type(each) is kind for each in _registered.values())
+
+
+def get_backend(name: str) -> Backend:
+    return _registered.get(name) or _installed(name)
 
 
 @functools.cache
-def get_backend(name: str) -> Backend:
+def _installed(name: str) -> Backend:
     """An entry point names a callable that takes nothing and returns a `Backend`."""
     if name in _BUILT_IN:
         entry = EntryPoint(name, _BUILT_IN[name], ENTRY_POINT_GROUP)

@@ -33,7 +33,7 @@ def jit(program: Any, backend: str | None = None, **options: Any) -> Function | 
         shard: the axes to spread over several devices, as in `{"head": 4}` or `{("head", "hidden"): 8}`.
         overlap: on "rdu", False makes each collective a launch of its own.
         deterministic: True gives the same bits at every call. A GPU then adds a `Scatter`'s floats in order, slowly.
-        passes: your own passes, which run after `simplify`; or the whole pipeline, with ours by name.
+        passes: your own, which run after `simplify` or in the place of ours; or the whole pipeline, with ours by name.
         donate: the parameters whose arrays the caller gives up, so that a `Scatter` can update them in place.
     """
     if not callable(program):

@@ -16,6 +16,22 @@ from ..ir.types import Names
 from ..ir.verify import Invalid, verify
 
 Pass = Callable[..., Any]
+REPLACEABLE = ("grad", "simplify", "fuse", "tile", "metapipeline")
+REPLACES = "_headrace_replaces"  # the attribute in which a pass names the one of ours whose place it takes
+
+
+def replaced_by(each: str | Pass) -> str | None:
+    return getattr(each, REPLACES, None)
+
+
+def name_of(function: Pass) -> str:
+    return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
+
+
+def listed(wanted: Sequence[str | Pass]) -> list[str]:
+    """Ours that a list of the whole pipeline leaves on, or gives a stand-in. None, if it names none of ours."""
+    places = (each if isinstance(each, str) else replaced_by(each) for each in wanted)
+    return [each for each in places if each] if any(isinstance(each, str) for each in wanted) else []
 
 
 def placed(wanted: Sequence[str | Pass], ours: Sequence[str]) -> dict[str, dict[str, Pass]]:
@@ -31,14 +47,16 @@ def placed(wanted: Sequence[str | Pass], ours: Sequence[str]) -> dict[str, dict[
     for each in wanted:
         if isinstance(each, str):
             previous = each
+        elif place := replaced_by(each):
+            previous = place if place in ours else previous
         else:
-            name = str(getattr(each, "__name__", type(each).__name__)).strip("<>")
-            places.setdefault(previous, {})[names.fresh(name)] = each
+            places.setdefault(previous, {})[names.fresh(name_of(each))] = each
     return places
 
 
 def run_custom(name: str, function: Pass, program: Program, target: Target, options: Options) -> Program:
     """Whatever goes wrong is the user's to mend, so it is an `Error` that names the pass."""
+    place = replaced_by(function)
     try:
         changed = function(program, target, options)
     except Error:
@@ -50,10 +68,10 @@ def run_custom(name: str, function: Pass, program: Program, target: Target, opti
     if not isinstance(changed, Program):
         raise Error(f"the pass '{name}' returned {type(changed).__name__}", repair="return the new program")
     try:
-        verify(changed)
-        if (changed.inputs, changed.outputs) != (program.inputs, program.outputs):
+        verify(changed, is_being_tiled=place == "tile")
+        if changed.inputs != program.inputs or (changed.outputs != program.outputs and place != "grad"):
             raise Invalid("the inputs and the outputs must stay as they are", program.span)
-        if changed.nests if program.kernels else changed.kernels:
+        if place != "tile" and (changed.nests if program.kernels else changed.kernels):
             raise Invalid("a program holds nests before 'tile', and kernels after it", program.span)
     except (Invalid, AttributeError, TypeError, AssertionError) as broken:  # a field may hold anything at all
         raise Error(f"the pass '{name}' broke the IR: {broken}", getattr(broken, "span", None)) from broken

@@ -13,14 +13,16 @@ from ..ir.program import Program, SpatialKernel, all_steps
 from ..ir.schedule import Kernel
 from ..ir.target import Target
 from ..ir.verify import Invalid, verify, verify_rounding
-from .custom import Pass, placed, run_custom
+from .custom import Pass, listed, placed, replaced_by, run_custom
 from .fuse import fuse
 from .fuse.rounding import reconciled
+from .grad import Differentiated
 from .join import join
 from .metapipeline import metapipeline, with_persistence_and_pipelining
 from .overwrite import overwrite
 from .shard import shard
 from .simplify import simplify
+from .stand_ins import run_stand_ins, stand_ins, users_gradient
 from .storage import storage
 from .tile import tile
 from .tile.grid import with_ordered_grids
@@ -48,10 +50,12 @@ def run_passes(
     if options.deterministic and target.limits:
         target = dataclasses.replace(target, limits=dataclasses.replace(target.limits, reorders_floats=False))
     switched_off = {"fuse": not options.fuse, "join": not options.fuse, "metapipeline": not options.pipeline}
-    named = [each for each in options.passes if isinstance(each, str)]
+    named = listed(options.passes)
     custom = _custom_passes(program, options, done)
     program = _upgraded(_with_donations(program, options), target, done)
     history = {program.after: program}
+    if isinstance(program, Differentiated) and stand_ins("grad", options):
+        program = history["grad"] = users_gradient(program, target, options)
     is_reconciled = False
     for each in (None, *PIPELINE[len(done) :]):
         if each and known and each.__name__ in known:
@@ -62,8 +66,8 @@ def run_passes(
             is_on = not switched_off.get(name) and (name in named or not named)
             if program.after in _SETTLED and not is_reconciled:  # it is unfused, or the user has had a hand in it
                 program = _verified(reconciled(program, options.tile), program, "fuse")
-            changed = _verified(each(program, target, options), program, name) if is_on else program
-            is_reconciled = program.after in _SETTLED or (name == "fuse" and is_on)
+            changed = _run(each, program, target, options) if is_on else program
+            is_reconciled = program.after in _SETTLED or (name == "fuse" and is_on and not stand_ins(name, options))
             program = history[name] = dataclasses.replace(changed, after=name)
         for name, function in custom.get(program.after, {}).items():
             program = history[name] = run_custom(name, function, program, target, options)
@@ -109,6 +113,14 @@ def _require_links(program: Program, target: Target) -> None:
             raise Error(f"on '{target.name}', a collective is a step between kernels", step.span)
 
 
+def _run(ours: Pass, program: Program, target: Target, options: Options) -> Program:
+    if stand_ins(ours.__name__, options):
+        program = run_stand_ins(ours.__name__, program, target, options)
+        if ours is not tile:  # which takes the nests that they leave
+            return program
+    return _verified(ours(program, target, options), program, ours.__name__)
+
+
 def _verified(program: Program, before: Program, name: str) -> Program:
     try:
         if program is not before:
@@ -122,9 +134,13 @@ def _verified(program: Program, before: Program, name: str) -> Program:
 
 def _custom_passes(program: Program, options: Options, done: tuple[str, ...]) -> dict[str, dict[str, Pass]]:
     custom = placed(options.passes, PASS_NAMES)
-    if not any(isinstance(each, str) for each in options.passes):
-        return {program.after: custom.get(PASS_NAMES[0], {})} if done else custom
-    if "tile" not in (*options.passes, *done):
+    for name in filter(done.__contains__, map(replaced_by, options.passes)):
+        raise Error(f"a pass in the place of '{name}' comes too late: this program has been through it", program.span)
+    if not (named := listed(options.passes)):
+        if first := custom.pop(PASS_NAMES[0], None):
+            custom[program.after if done else PASS_NAMES[0]] = first | custom.get(program.after, {})
+        return custom
+    if "tile" not in (*named, *done):
         raise Error("the passes must include 'tile', since back ends run only kernels")
     if options.shard and "shard" not in options.passes:
         raise Error("the passes must include 'shard' for that option to do anything")

@@ -10,6 +10,7 @@ from typing import Any, cast
 from ...ir.errors import Error, did_you_mean
 from ...ir.options import Options
 from ...ir.text.source import normal_name
+from ...passes.custom import listed
 from ..compilation import is_ahead
 from ..loading import Loaded, SavedProgram
 from .routing import default_backend
@@ -35,7 +36,7 @@ def read_settings(loaded: Loaded, given: Mapping[str, Any]) -> Settings:
     backend, target, chip, buffers = (given.get(name) for name in ("backend", "target", "chip", "buffers"))
     tile = read_mapping("tile", given.get("tile"))
     passes = _read_passes(given.get("passes"))
-    named = [each for each in passes if isinstance(each, str)]
+    named = listed(passes)
     is_listed = {name: name in named or not named or _is_past(name, loaded) for name in ("fuse", "metapipeline")}
     options = Options(
         passes=passes,

@@ -35,7 +35,9 @@ __all__ = ["Invalid", "verify", "verify_rounding"]
 _GATHERED = "'{}' comes from a scan, so only another nest can read it at other positions"
 
 
-def verify(program: Program) -> None:
+def verify(program: Program, is_being_tiled: bool = False) -> None:
+    is_mixed = program.nests and program.kernels
+    require(is_being_tiled or not is_mixed, "a program holds nests or kernels, not both", program.span)
     _Verifier().program(program)
 
 
@@ -52,7 +54,6 @@ class _Verifier:
 
     def program(self, program: Program) -> None:
         span = program.span
-        require(not (program.nests and program.kernels), "a program holds nests or kernels, not both", span)
         require(program.outputs and are_distinct(program.outputs), "the outputs must be distinct tensors", span)
         visible: set[Tensor] = set()
         self._define((*program.ranks, *program.inputs), visible, span)

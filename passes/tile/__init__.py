@@ -60,7 +60,8 @@ class _Tiling:
         tiles = {piece.name: options.tile[piece.whole.name] for piece in pieces}
         self._options = dataclasses.replace(options, tile={**tiles, **options.tile})
         self._names = program.unused_names()
-        self._other_names = Names((*(axis.name for axis in program.axes), *(nest.name for nest in program.nests)))
+        launches = (step.name for step in all_steps(program.body) if isinstance(step, Nest | Kernel))
+        self._other_names = Names((*(axis.name for axis in program.axes), *launches))
         self._steps: list[Step] = []
         self._may_overlap = options.overlap and options.fuse
         self._may_merge = program.is_gradient and options.fuse and target.timings is not None

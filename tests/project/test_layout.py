@@ -19,7 +19,8 @@ MAY_IMPORT = {
     "importing": {"ir", "dsl"},
     "driver": {"ir", "dsl", "importing", "passes", "backends"},
     "conformance": {"ir", "backends", "driver"},
-    "lessons": {"ir", "dsl", "driver"},
+    "plugin": {"ir", "passes", "backends"},
+    "lessons": {"ir", "dsl", "passes", "backends", "driver", "plugin"},
 }
 SETUPTOOLS = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
 
