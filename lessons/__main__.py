@@ -6,7 +6,6 @@ if __name__ == "__main__":
     exit_on_interrupt()  # before the other imports, which take a while
 
 import contextlib
-import dataclasses
 import json
 import os
 import sys
@@ -26,6 +25,7 @@ _SHORT_OF_THE_GOAL = 1
 _WRONG_CALL = 2
 
 Wanted = Annotated[str, typer.Argument(metavar="LESSON", help="A lesson's number or name, or the folder of your own.")]
+Seed = Annotated[int, typer.Option(min=0, metavar="N", help="Chooses the programs that are generated for a pass.")]
 
 app = typer.Typer(
     help="Lessons on Headrace, each with an exercise and a score. Try: python -m headrace.lessons start 1",
@@ -42,7 +42,8 @@ def list_lessons() -> None:
     """List the lessons and their goals."""
     lessons = bundled_lessons()
     for lesson in lessons:
-        _print(f"{lesson.name:<20}{lesson.title:<36}{_amount(lesson.goal, lesson.measure)}")
+        goal = "all its checks" if lesson.is_lab else _amount(lesson.goal, lesson.measure)
+        _print(f"{lesson.name:<24}{lesson.title:<36}{goal}")
     _print(f"\nThey are in {lessons[0].folder.parent}")
 
 
@@ -67,20 +68,38 @@ def score(
         str | None, typer.Argument(metavar="[ANSWER]", help="A file, or the folder that holds it; by default this one.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one line of JSON, for a gradebook.")] = False,
+    seed: Seed = 0,
 ) -> None:
     """Score an answer. The exit status is 0 if it reaches the goal."""
     with _printing_errors(), contextlib.redirect_stdout(sys.stderr):  # a student's pass may print
         lesson = find_lesson(wanted)
         place = Path(answer or ".")
         file = str(place / lesson.answer_name if os.path.isdir(place) else place)
-        result = scoring.score(lesson, f"./{file}" if file.startswith("-") else file)  # or it would be read as a flag
-    _print(json.dumps(dataclasses.asdict(result)) if as_json else _verdict(result))
+        result = scoring.score(lesson, f"./{file}" if file.startswith("-") else file, seed)  # or it would be a flag
+    _print(json.dumps(result.to_dict()) if as_json else _verdict(result))
     if result.points < scoring.FULL_POINTS:
         raise typer.Exit(_SHORT_OF_THE_GOAL)
 
 
+@app.command()
+def table(
+    folder: Annotated[str, typer.Argument(metavar="[FOLDER]", help="The one that holds the labs' folders.")] = ".",
+) -> None:
+    """Compile attention with your passes, and set them beside ours."""
+    from .table import HEADINGS, rows
+
+    with _printing_errors(), contextlib.redirect_stdout(sys.stderr):
+        found = [HEADINGS, *rows(Path(folder))]
+    for title, *figures, backend in found:
+        _print(f"{title:<24}{''.join(f'{each:>14}' for each in figures)}   {backend}")
+
+
 def _verdict(result: scoring.Score) -> str:
     points = f"{result.lesson}: {result.points} of {scoring.FULL_POINTS} points"
+    if result.checks:
+        lines = [f"{each.verdict.value:>9}  {each.title}" for each in result.checks]
+        wrong = "Wrong values, on any program, cost all points." * bool(result.mistake)
+        return "\n\n".join(filter(None, ["\n".join(lines), result.mistake or result.hint, wrong, points]))
     if result.value is None:
         return f"{result.mistake}\n{points}"
     amount = _amount(result.value, result.measure)

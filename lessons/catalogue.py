@@ -8,23 +8,29 @@ from pathlib import Path
 
 from ..driver.interrupts import unwinding_on_interrupt
 from ..dsl import read_source
-from ..ir.errors import Error, did_you_mean
+from ..ir.errors import Error, Span, did_you_mean
 from ..ir.text.source import start_of
 
 _SETTINGS = "lesson.toml"
 _KEYS = {"run": str, "measure": str, "baseline": int, "goal": int, "flags": list}
 _MEASURES = ("kernel_calls", "cycles", "dram_bytes", "flops")  # the report's fields that are the same on every run
-_NOT_HANDED_OUT = ("starter", "solution", "rules")
+_NOT_HANDED_OUT = ("starter", "solution", "rules", "checks")
+CHECKS = "checks"  # the measure of a lab
 
 
 @dataclass(frozen=True)
 class Lesson:
     folder: Path
-    run: str  # the arguments of `headrace run` that measure an answer
     measure: str
-    baseline: int  # no points from here up
-    goal: int  # all points from here down
-    flags: tuple[str, ...]  # if the answer is a file of flags: those that it may use
+    run: str = ""  # the arguments of `headrace run` that measure an answer
+    baseline: int = 0  # no points from here up
+    goal: int = 0  # all points from here down
+    flags: tuple[str, ...] = ()  # if the answer is a file of flags: those that it may use
+
+    @property
+    def is_lab(self) -> bool:
+        """Whether it is scored by its `checks.py`, and so has none of the last four."""
+        return self.measure == CHECKS
 
     @property
     def name(self) -> str:
@@ -94,6 +100,11 @@ def _read(folder: Path) -> Lesson:
         settings = {"flags": [], **tomllib.loads(read_source(folder / _SETTINGS).text)}
     except tomllib.TOMLDecodeError as problem:
         raise Error(f"this is not valid TOML: {problem}", place) from None
+    if settings.get("measure") == CHECKS:
+        if settings != {"flags": [], "measure": CHECKS}:
+            raise Error("a lab has no key but 'measure'", place, "its checks.py says how it is scored")
+        _require_files(folder, place, "lesson.md", "checks.py", "starter.py")
+        return Lesson(folder, CHECKS)
     for key in (*settings, *_KEYS):
         if key not in _KEYS:
             raise Error(f"unknown key '{key}'", place, f"the keys are {', '.join(_KEYS)}")
@@ -101,12 +112,16 @@ def _read(folder: Path) -> Lesson:
             raise Error(f"a lesson needs the key '{key}', of the type {_KEYS[key].__name__}", place)
     lesson = Lesson(folder, **{**settings, "flags": tuple(map(str, settings["flags"]))})
     if lesson.measure not in _MEASURES:
-        raise Error(f"'{lesson.measure}' cannot be scored", place, f"measure one of {', '.join(_MEASURES)}")
+        raise Error(f"'{lesson.measure}' cannot be scored", place, f"measure one of {', '.join(_MEASURES)}, {CHECKS}")
     if lesson.goal >= lesson.baseline:
         raise Error("the goal must be below the baseline", place)
-    for pattern in ("lesson.md", "problem.hr", "starter.*"):
-        if not any(folder.glob(pattern)):
-            raise Error(f"the lesson's folder has no {pattern}", place)
+    _require_files(folder, place, "lesson.md", "problem.hr", "starter.*")
     if not lesson.flags and lesson.answer_name not in lesson.run.split():
         raise Error(f"nothing reads the answer: 'run' does not name {lesson.answer_name}", place, "or list 'flags'")
     return lesson
+
+
+def _require_files(folder: Path, place: Span, *patterns: str) -> None:
+    for pattern in patterns:
+        if not any(folder.glob(pattern)):
+            raise Error(f"the lesson's folder has no {pattern}", place)
