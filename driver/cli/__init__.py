@@ -203,11 +203,18 @@ def show(
     code: flags.Code = False,
     diff: flags.Diff = False,
     plan: flags.Plan = False,
+    html: flags.Explorer = None,
 ) -> None:
-    """Print the IR, or the generated code.
+    """Print the IR or the generated code, or save a page to explore.
 
     The IR can be edited, saved as .hrir and given to any command.
     """
+    if html is not None:
+        for flag, is_given in {"--after": after is not None, "--code": code, "--diff": diff, "--plan": plan}.items():
+            if is_given:
+                raise typer.BadParameter(f"the page holds all of them; drop {flag} or --html", param_hint=flag)
+        _save_explorer(common, html)
+        return
     if code and plan:
         raise typer.BadParameter("drop --plan or --code", param_hint="--plan")
     if (code or plan) and (after is not None or diff):
@@ -218,6 +225,21 @@ def show(
     options = common.options()
     lowered = jit(common.load(), **options).lower()
     _print(lowered.plan() if plan else lowered.code() if code else lowered.diff(after) if diff else lowered.ir(after))
+
+
+def _save_explorer(common: flags.Common, path: str) -> None:
+    from .. import compilation
+    from ..arguments import binding, routing, settings
+    from ..explorer import explorer_page
+    from ..output import files
+
+    options = common.options()
+    loaded = common.load()
+    chosen = settings.read_settings(loaded, options)
+    routing.require_suitable(chosen.backend, loaded, chosen.options)
+    files.require_writable(path, ".html")
+    compiled = compilation.compile_program(binding.elaborate(loaded, chosen, {}), chosen.backend, chosen.options)
+    files.write_bytes(path, explorer_page(loaded, compiled).encode())
 
 
 @_command

@@ -60,6 +60,10 @@ After = Annotated[
 ]
 Diff = Annotated[bool, _flag("--diff", None, "Print what each pass changed, or the one that --after names.")]
 Plan = Annotated[bool, _flag("--plan", None, "Print how each kernel is mapped onto a GPU instead of the IR.")]
+Explorer = Annotated[
+    str | None,
+    _flag("--html", "FILE.html", "Save a page that links the source, each pass, the decisions and the code."),
+]
 Code = Annotated[bool, _flag("--code", None, "Print what the back end generated instead of the IR.")]
 
 

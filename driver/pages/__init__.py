@@ -1,1 +1,1 @@
-"""HTML: the page of `compare --html`, and what a notebook shows. The templates escape all that they are given."""
+"""HTML: the pages of `compare` and `show`, and what a notebook shows. The templates escape all that they are given."""
