@@ -28,19 +28,18 @@ def register_backend(name: str, backend: Backend) -> None:
     if not name.isidentifier() or name in _BUILT_IN:
         raise Error(f"a back end cannot be called '{name}'", repair="give it an identifier that is not one of ours")
     _registered[name] = backend
+    get_backend.cache_clear()
 
 
 def is_registered(kind: object) -> bool:
     return any(type(each) is kind for each in _registered.values())
 
 
-def get_backend(name: str) -> Backend:
-    return _registered.get(name) or _installed(name)
-
-
 @functools.cache
-def _installed(name: str) -> Backend:
+def get_backend(name: str) -> Backend:
     """An entry point names a callable that takes nothing and returns a `Backend`."""
+    if name in _registered:
+        return _registered[name]
     if name in _BUILT_IN:
         entry = EntryPoint(name, _BUILT_IN[name], ENTRY_POINT_GROUP)
     elif found := entry_points(group=ENTRY_POINT_GROUP, name=name):

@@ -9,11 +9,12 @@ from headrace import Error
 from headrace.ir.analysis.capacity import require_fit
 from headrace.lessons.bench import MACHINE, Bench, Check, prime
 from headrace.passes.tile import tile
-from headrace.plugin import Kernel, Options, Read, Stage, Store
+from headrace.plugin import Kernel, Options, Program, Range, Read, Stage, Store
 
 _START_BYTES = 256
 _HOPELESS = 5  # a kernel that is so many times over its budget would take too long to run
 _HEAD = "axis r = 131, c = 173, d = 97, long = 5003, few = 7\n"
+_CROSSED = "def f(x: f32[r, c]) -> f32[r, c]:\n    return x - sum(x, over=r) * Reduce(min, x, over=c)"
 _SMALL = {  # with the budget, as a multiple of our cost. We fold some sweeps into one, which is a later lab.
     "an elementwise formula": (1.5, "def f(x: f32[long], y: f32[long]) -> f32[long]:\n    return exp(x) * y"),
     "operands with other axes": (1.5, "def f(x: f32[c, r], b: f32[c]) -> f32[r, c]:\n    return x + b"),
@@ -26,26 +27,44 @@ _SMALL = {  # with the budget, as a multiple of our cost. We fold some sweeps in
         2, "def f(x: bf16[r, d], y: bf16[d, c]) -> bf16[r, c]:\n    return MM(tanh(x), y, over=d)",
     ),
     "softmax, each sweep once": (3, "def f(x: f32[few, long]) -> f32[few, long]:\n    return softmax(x, over=long)"),
-    "a sweep inside a loop over its own axis": (
-        4, "def f(x: f32[r, c]) -> f32[r, c]:\n    return x - sum(x, over=r) * Reduce(min, x, over=c)",
-    ),
 }  # fmt: skip
 
 
 def checks(random: Random) -> Iterator[Check]:
     for title, (budget, text) in _SMALL.items():
         yield title, partial(_check, _HEAD + text, budget)
+    yield (
+        "the user's tiles, and a sweep in a loop over its own axis",
+        partial(_given, _HEAD + _CROSSED, {"r": 30, "c": 20}),
+    )
     for number in range(1, 9):
         yield f"generated program {number}", partial(_check, *_generated(random))
 
 
-def _check(text: str, multiple: float, bench: Bench) -> None:
-    program = bench.nest(text)
-    tiled = bench.run("tile", program)
+def _tiled(program: Program, given: dict[str, int], bench: Bench) -> Program:
+    tiled = bench.run("tile", program, tile=given)
     if tiled.nests:
         raise Error("the nest is still a nest", repair="return a kernel for it")
     for kernel in tiled.kernels:
         require_fit(kernel, MACHINE)
+    return tiled
+
+
+def _ranges(tiled: Program) -> list[Range]:
+    return [each for kernel in tiled.kernels for loop in kernel.controllers for each in loop.ranges]
+
+
+def _given(text: str, given: dict[str, int], bench: Bench) -> None:
+    program = bench.nest(text)
+    tiled = _tiled(program, given, bench)
+    if (chosen := {each.index.axis.name: each.tile for each in _ranges(tiled)}) != given:
+        raise Error(f"options.tile asks for {given}, and the loops have {chosen}")
+    bench.require_meaning(tiled, program, "a sweep with a new index must use that one in its operands too")
+
+
+def _check(text: str, multiple: float, bench: Bench) -> None:
+    program = bench.nest(text)
+    tiled = _tiled(program, {}, bench)
     cost = sum(map(_cost, tiled.kernels))
     budget = int(multiple * sum(map(_cost, tile(program, MACHINE, Options()).kernels)))
     if cost <= _HOPELESS * budget:
@@ -54,8 +73,7 @@ def _check(text: str, multiple: float, bench: Bench) -> None:
         )
         bench.require_meaning(tiled, program, advice)
     if cost > budget:
-        ranges = [each for kernel in tiled.kernels for loop in kernel.controllers for each in loop.ranges]
-        loops = ", ".join(f"{each.index} by {each.tile}" for each in ranges)
+        loops = ", ".join(f"{each.index} by {each.tile}" for each in _ranges(tiled))
         repair = "a tile need not divide its axis; and nothing should be loaded in a loop that it does not vary with"
         raise Error(f"with the loops {loops}, it costs {cost:,} bytes, and the budget is {budget:,}", repair=repair)
 

@@ -41,7 +41,7 @@ def checks(random: Random) -> Iterator[Check]:
         "states that read each other": (_program(matrix, "softmax(x * 3, over=c)"), _STATES),
         "attention": (_attention(_SCORES), _STATES),
         "narrow floats": (
-            _program("(x: bf16[r, c]) -> f32[r]", "sum(Zip(lambda a, b: a * b, x, x), over=c)", 20, 2003),
+            _program("(x: bf16[r, c]) -> bf16[r, c]", "Map(lambda a: (exp(a + a + a) + a) - exp(a + a + a), x)"),
             "a tile is computed with in f32, whatever it is stored as",
         ),
         "skipped tiles": (_attention(_CAUSAL), "a tile runs if it overlaps the positions that are visited"),

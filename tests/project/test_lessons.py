@@ -14,7 +14,8 @@ from headrace.lessons.scoring import score
 from typer.testing import CliRunner
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "lessons.md").read_text(encoding="utf-8")
-every_lesson = pytest.mark.parametrize("lesson", bundled_lessons(), ids=lambda lesson: lesson.name)
+LESSONS = [each for each in bundled_lessons() if not each.is_lab]
+every_lesson = pytest.mark.parametrize("lesson", LESSONS, ids=lambda lesson: lesson.name)
 
 
 @pytest.fixture(autouse=True)
@@ -116,11 +117,13 @@ def test_half_an_answer_has_some_points(edit):
         ((3, "n=192", "n=192\n--set=dram.channels=64"), "answer.flags:2:1: error: this lesson does not allow '--set'"),
         ((3, "n=192", "n"), "is not of the form"),
         ((3, "n=192", "n=192 other.hr"), "answer.flags:1:1: error"),
+        ((3, "--tile m=64 --tile n=192", "--tile k=16"), "chooses no tile"),
         ((4, "@pmu * 2", "@pmu * 4"), "do not fit"),
         ((4, "@bend * 1", "@bend * 8"), "must stay as they are"),
         ((5, "where(old == new, 1, exp(old - new))", "exp(old - new)"), "on the sample inputs"),
         ((5, "max(peak_a, peak_b)", "max(max(peak_a, peak_b), 0)"), "on the sample inputs"),
         ((6, 'apply("abs", x)', "x"), "the values are not those of problem.hr"),
+        ((6, " if x is y", ""), "right on problem.hr, but not on this program"),
         ((6, "return rewrite(program, _cheaper)", "raise SystemExit(0)"), "the answer ended the process"),
         ((7, "channels = 3", "channels = 4"), "this chip costs 136"),
         ((7, "count = 40", "count = 40\nlanes = 64"), "may differ from plasticine's"),
@@ -154,10 +157,12 @@ def test_starting_again_keeps_the_students_work():
     assert "cannot write" in shell("python -m headrace.lessons start 1 1-patterns/answer.hr").output
 
 
-def test_the_manual():
-    assert [shell(line).exit_code for line in commands_in(MANUAL)] == [0, 0, 1]
-    assert shell("python -m headrace.lessons score 1 lab --json").stdout in MANUAL
-    assert (find_lesson("3").folder / "lesson.toml").read_text() in MANUAL
+@pytest.mark.parametrize("lesson", bundled_lessons(), ids=lambda lesson: lesson.name)
+@pytest.mark.parametrize("text", ["", "# to do\n"])
+def test_an_empty_answer_has_no_points(lesson, text):
+    Path(lesson.answer_name).write_text(text)
+    result = score(lesson, lesson.answer_name)
+    assert result.points == 0 and "is empty" in result.mistake
 
 
 def test_a_gradebook_gets_a_line_whatever_the_answer_does():

@@ -85,7 +85,8 @@ class _Emitter:
 
         def load(statement: Assign, trip: Number) -> Array:
             there = _Tiles(self, {**windows, **trips.windows(trip)}, refs)
-            return there.held(statement.target, *there.compute([statement.value])).array
+            with jax.named_scope(next(each.name for each in controller.stages if statement.target in each.produces)):
+                return there.held(statement.target, *there.compute([statement.value])).array
 
         def iteration(stretch: Stretch, trip: Number, carried: _Carried) -> _Carried:
             inner = dict(refs)
