@@ -37,10 +37,13 @@ def anchors_in(page):
 
 
 def test_every_link_leads_somewhere():
+    broken = []
     for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *NOTEBOOKS):
         for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
             target = page.parent / path if path else page
-            assert target.exists() and (not anchor or anchor in anchors_in(target)), (page.name, path, anchor)
+            if not target.exists() or (anchor and anchor not in anchors_in(target)):
+                broken.append((page.name, path, anchor))
+    assert broken == []
 
 
 def test_the_readme_lists_every_page():
