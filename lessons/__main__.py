@@ -1,4 +1,4 @@
-"""`python -m headrace.lessons`: list the lessons, start one, and score an answer."""
+"""`python -m headrace.lessons`: list the lessons, start one, score an answer, and grade a class."""
 
 from ..driver.interrupts import exit_on_interrupt
 
@@ -8,21 +8,26 @@ if __name__ == "__main__":
 import contextlib
 import json
 import os
+import secrets
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ..driver.cli.streams import guarded_streams
 from ..driver.output.terminal import printable
 from ..ir.errors import Error
-from . import scoring
 from .catalogue import bundled_lessons, find_lesson, hand_out
+
+if TYPE_CHECKING:
+    from .scoring import Score  # each command imports what it needs, so that `--help` and `list` are quick
 
 _SHORT_OF_THE_GOAL = 1
 _WRONG_CALL = 2
+_SECONDS_IN_A_DAY = 86_400
 
 Wanted = Annotated[str, typer.Argument(metavar="LESSON", help="A lesson's number or name, or the folder of your own.")]
 Seed = Annotated[int, typer.Option(min=0, metavar="N", help="Chooses the programs that are generated for a pass.")]
@@ -71,6 +76,8 @@ def score(
     seed: Seed = 0,
 ) -> None:
     """Score an answer. The exit status is 0 if it reaches the goal."""
+    from . import scoring
+
     with _printing_errors(), contextlib.redirect_stdout(sys.stderr):  # a student's pass may print
         lesson = find_lesson(wanted)
         place = Path(answer or ".")
@@ -94,8 +101,66 @@ def table(
         _print(f"{title:<24}{''.join(f'{each:>14}' for each in figures)}   {backend}")
 
 
-def _verdict(result: scoring.Score) -> str:
-    points = f"{result.lesson}: {result.points} of {scoring.FULL_POINTS} points"
+@app.command()
+def grade(
+    folder: Annotated[str, typer.Argument(metavar="CLASS", help="A folder with a folder for each student.")],
+    output: Annotated[str, typer.Option("--output", "-o", metavar="FILE.csv", help="Where the grades go.")],
+    wanted: Annotated[
+        list[str] | None,
+        typer.Option("--lesson", metavar="LESSON", help="May be repeated. By default, all that anyone has begun."),
+    ] = None,
+    seed: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="Chooses the generated programs. By default, one is drawn.")
+    ] = None,
+    seconds: Annotated[float, typer.Option(metavar="T", help="The time that one answer may take.")] = 120,
+    memory: Annotated[int, typer.Option(min=1, metavar="MB", help="The memory that one answer may take.")] = 2048,
+    jobs: Annotated[
+        int | None, typer.Option(min=1, metavar="J", help="Answers at a time. By default, as cores and memory allow.")
+    ] = None,
+    by_student: Annotated[
+        bool, typer.Option("--by-student", help="Write a row for each student, with a column for each lesson.")
+    ] = False,
+) -> None:
+    """Grade a class into a CSV file, with limits on each answer."""
+    from ..driver.cli.progress import showing_progress
+    from ..driver.output.files import require_writable, write_bytes
+    from .confinement import Limits
+    from .gradebook import gradebook
+    from .grading import Status, grade_class
+    from .roster import submissions_in
+
+    if not 0 < seconds <= _SECONDS_IN_A_DAY:
+        raise typer.BadParameter(f"it must be above 0, and at most {_SECONDS_IN_A_DAY}", param_hint="'--seconds'")
+    seed = 1 + secrets.randbelow(999_999) if seed is None else seed  # never the 0 that students practise on
+    with _printing_errors():
+        require_writable(output, ".csv")
+        submissions = submissions_in(Path(folder), wanted or ())
+        with showing_progress() if sys.stderr.isatty() else contextlib.nullcontext(lambda *_: None) as show:
+            grades = grade_class(submissions, seed, Limits(seconds, memory), jobs, show)
+        write_bytes(output, gradebook(grades, seed, by_student))
+    counts = Counter(each.status for each in grades.values())
+    summary = ", ".join(f"{counts[status]} {status.value}" for status in Status if counts[status])
+    _print(f"wrote {output}, with --seed {seed}: {summary}")
+
+
+@app.command()
+def export(
+    folder: Annotated[str, typer.Argument(metavar="FOLDER", help="A new one, which pip can then install.")],
+) -> None:
+    """Write a copy of Headrace for students, without the solutions."""
+    from .exporting import export_copy
+
+    with _printing_errors():
+        names = export_copy(Path(folder))
+    has_manual = any(name.startswith("docs/") for name in names)
+    manual = "with the manual" if has_manual else "without the manual, which only a checkout has"
+    _print(f"wrote {folder}: {len(names)} files, {manual}\nStudents run 'pip install .' in that folder.")
+
+
+def _verdict(result: "Score") -> str:
+    from .scoring import FULL_POINTS
+
+    points = f"{result.lesson}: {result.points} of {FULL_POINTS} points"
     if result.checks:
         lines = [f"{each.verdict.value:>9}  {each.title}" for each in result.checks]
         wrong = "Wrong values, on any program, cost all points." * bool(result.mistake)

@@ -1,4 +1,4 @@
-"""Finds lessons, and hands them out. `docs/lessons.md` says what a lesson's folder holds."""
+"""Finds lessons, and hands them out. `docs/teaching.md` says what a lesson's folder holds."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ def find_lesson(wanted: str) -> Lesson:
 def hand_out(lesson: Lesson, folder: Path) -> dict[Path, bool]:
     """Copies what a student needs into a folder, but over no file. Says of each file whether it was written."""
     files = sorted(path for path in lesson.folder.iterdir() if path.is_file() and path.name != _SETTINGS)
-    copies = {folder / path.name: path for path in files if path.stem not in _NOT_HANDED_OUT}
+    copies = {folder / path.name: path for path in files if path.name.partition(".")[0] not in _NOT_HANDED_OUT}
     copies[folder / lesson.answer_name] = lesson.starter
     try:
         folder.mkdir(parents=True, exist_ok=True)
