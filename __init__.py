@@ -8,7 +8,7 @@
 
 import importlib
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Error", "compare", "grad", "jit", "load", "load_chip", "parse", "to_torch", "torch_graphs", "trace"]
 
 TYPE_CHECKING = False  # not from `typing`: a command cannot handle Ctrl-C until this file has run

@@ -95,7 +95,7 @@ class Evaluator:
                     raise scope.unknown(node, wants_axis)
                 value = binding.value
             case syntax.Operation():
-                operands = []
+                operands: list[Argument] = []
                 for operand in node.operands:
                     value = yield self.evaluate(operand, scope, None if operands else _before_scaling(node, target))
                     operands.append(Argument(value, operand.span))

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from ..backends.registry import is_registered
 from ..driver.cli.plugins import chosen_passes, run_plugin
@@ -65,7 +65,7 @@ def _finished(lesson: Lesson, folder: Path) -> str | None:
 def _figures(row: _Row, files: list[str], backend: str) -> Sequence[str]:
     program = grad(load("attention")) if row.is_gradient else load("attention")
     passes = [each for file in files for each in chosen_passes([file], None)]
-    options: dict[str, Any] = dict(sizes=_SIZES, tile=_TILES, passes=passes, fuse=row.fuse, pipeline=row.pipeline)
-    timed = jit(program, "rdu", **options).profile(timing_only=True)
-    error = jit(program, backend, **options).profile(check=True).error
+    compiled = partial(jit, program, sizes=_SIZES, tile=_TILES, passes=passes, fuse=row.fuse, pipeline=row.pipeline)
+    timed = compiled("rdu").profile(timing_only=True)
+    error = compiled(backend).profile(check=True).error
     return f"{timed.kernel_calls}", f"{(timed.dram_bytes or 0) // 1024:,}", f"{timed.cycles:,}", f"{error:.0e}", backend
