@@ -88,7 +88,7 @@ class Bench:
                 where = ", ".join(f"{axis.name} = {at}" for axis, at in zip(tensor.axes, place, strict=True))
                 first = f"{f'at {where}, ' * bool(where)}it is {theirs[place]:.6g} and should be {ours[place]:.6g}"
                 count = f"{is_wrong.sum():,} of its {math.prod(tensor.shape):,} elements"
-                raise Miscompiled(f"{name} is wrong in {count}: {first}", repair=advice)
+                raise Miscompiled(f"{name} is wrong in {count}: {first}", repair=f"one thing to check: {advice}")
 
 
 def _results(program: Program) -> list[str]:

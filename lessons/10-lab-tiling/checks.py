@@ -44,7 +44,7 @@ def checks(random: Random) -> Iterator[Check]:
 def _tiled(program: Program, given: dict[str, int], bench: Bench) -> Program:
     tiled = bench.run("tile", program, tile=given)
     if tiled.nests:
-        raise Error("the nest is still a nest", repair="return a kernel for it")
+        raise Error("the pass returned None for this nest", repair="return a kernel for it")
     for kernel in tiled.kernels:
         require_fit(kernel, MACHINE)
     return tiled
@@ -74,7 +74,10 @@ def _check(text: str, multiple: float, bench: Bench) -> None:
         bench.require_meaning(tiled, program, advice)
     if cost > budget:
         loops = ", ".join(f"{each.index} by {each.tile}" for each in _ranges(tiled))
-        repair = "a tile need not divide its axis; and nothing should be loaded in a loop that it does not vary with"
+        repair = (
+            "check that the tiles are as large as fit (a tile need not divide its axis), that nothing is loaded twice, "
+            "and that nothing is loaded in a loop that it does not vary with"
+        )
         raise Error(f"with the loops {loops}, it costs {cost:,} bytes, and the budget is {budget:,}", repair=repair)
 
 

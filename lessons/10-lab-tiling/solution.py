@@ -23,6 +23,7 @@ from headrace.plugin import (
     inlined,
     map_nests,
     nodes,
+    reduce,
     replaces,
     substitute,
 )
@@ -37,23 +38,29 @@ def tile(program: Program, target: Target, options: Options) -> Program:
 
 
 def _tiled(nest: Nest, target: Target, given: Tiles) -> Kernel | None:
-    """Starts with whole axes, and halves the tile that is cheapest to halve until the kernel fits."""
+    """Halves the tile that is cheapest to halve until the kernel fits, and then undoes the halvings that it can."""
     result, *others = inlined(nest)
     reductions = [node for node in nodes(result.body) if isinstance(node, Reduce | Dot)]
     if others or any(_operation(each) not in ("add", "mul", "max", "min") for each in reductions):
         return None
     indices = [*result.indices, *(index for each in reductions for index in each.over)]
-    tiles = {index.axis.name: index.axis.size for index in indices} | given
+    sizes = {index.axis.name: index.axis.size for index in indices if index.axis.name not in given}
 
-    def kernel(tiles: Tiles) -> Kernel:
-        return _Lowering(tiles).grid(result, target).kernel(nest.name)
+    def kernel(parts: dict[str, int]) -> Kernel:
+        tiles = {name: math.ceil(size / parts[name]) for name, size in sizes.items()}
+        return _Lowering(tiles | given).grid(result, target).kernel(nest.name)
 
-    while not fits(kernel(tiles), target):
-        halved = [tiles | {name: math.ceil(size / 2)} for name, size in tiles.items() if size > 1 and name not in given]
-        if not halved:
-            break
-        tiles = min(halved, key=lambda each: _cost(kernel(each)))
-    return kernel(tiles)
+    parts = dict.fromkeys(sizes, 1)  # into how many each axis is cut
+    while not fits(kernel(parts), target):
+        if not (finer := [parts | {name: 2 * count} for name, count in parts.items() if count < sizes[name]]):
+            return None
+        parts = min(finer, key=lambda each: _cost(kernel(each)))
+    while True:
+        coarser = [parts | {name: count // 2} for name, count in parts.items() if count > 1]
+        fitting = [parts, *(each for each in coarser if fits(kernel(each), target))]
+        if (best := min(fitting, key=lambda each: _cost(kernel(each)))) is parts:
+            return kernel(parts)
+        parts = best
 
 
 def _cost(kernel: Kernel) -> int:
@@ -134,4 +141,4 @@ class _Lowering:
         operands = [self.value(substitute(each, dict(zip(node.over, over, strict=True))), loop) for each in node.args]
         if isinstance(node, Dot):
             return Dot(node.precision, over, tuple(loop.buffer(each, node.precision) for each in operands))
-        return Reduce(node.combiner, over, tuple(operands), 0)
+        return reduce(node.combiner.name, over, operands[0])

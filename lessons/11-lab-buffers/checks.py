@@ -29,17 +29,14 @@ def checks(random: Random) -> Iterator[Check]:
     yield "a load gets a worker and a second slot", partial(_structure, _HEAD + _SUM, _TILES, _roomy(MACHINE))
     yield "each stage gets a worker of its own", partial(_structure, _HEAD + _SKIPPING, _TILES, _spatial(2**24))
     yield "a tile that skips stages gets more slots", partial(_structure, _HEAD + _TWICE, _TILES, _spatial(2**24))
+    yield "no more slots than trips", partial(_structure, _HEAD + _TWICE, {"r": 32, "c": 1024}, _spatial(2**24))
     yield "slots give way where room is short", partial(_tight, _HEAD + _TWICE, _TILES)
     for title, text in {"a sum": _SUM, "a product": _PRODUCT, "a grid": _ELEMENTWISE, "attention": _SKIPPING}.items():
         yield f"the cycles of {title}", partial(_cycles, _HEAD + text, _TILES)
     for number in range(1, 7):
         text, tiles = _generated(random)
-        judge = partial(_structure, target=_spatial(2**24)) if number % 3 else _cycles
-        yield f"generated program {number}", partial(_by_keyword, judge, text, tiles)
-
-
-def _by_keyword(judge: partial[None], text: str, tiles: dict[str, int], bench: Bench) -> None:
-    judge(text, tiles, bench=bench)
+        judge = partial(_structure, text, tiles, _spatial(2**24)) if number % 3 else partial(_cycles, text, tiles)
+        yield f"generated program {number}", judge
 
 
 def _roomy(target: Target, capacity_bytes: int = 2**24) -> Target:
@@ -80,19 +77,19 @@ def _require_like(theirs: Kernel, ours: Kernel) -> None:
         raise Error(
             "the stages are not those that the pass was given", repair="change only controls, workers and slots"
         )
-    for stage, like in zip(theirs.stages, ours.stages, strict=True):
-        if stage.worker != like.worker:
-            raise Error(f"the stage '{stage.name}' has the worker '{stage.worker}', and could have '{like.worker}'")
+    for stage, worker in zip(theirs.stages, (each.worker for each in ours.stages), strict=True):
+        if stage.worker != worker:
+            raise Error(f"the stage '{stage.name}' has the worker '{stage.worker}', and could have '{worker}'")
     for loop, like in zip(theirs.controllers, ours.controllers, strict=True):
         axes = ", ".join(str(each.index) for each in loop.ranges)
         if loop.control is not like.control and any(each.slots > 1 for each in like.buffers):
             why = "its trips are independent already" if like.control is Control.PARALLEL else "or no worker runs ahead"
             raise Error(f"the loop over '{axes}' is {loop.control.value}, and should be {like.control.value}: {why}")
-    for ref, like in ours.buffers.items():
-        if (slots := theirs.buffers[ref].slots) != like.slots:
+    for ref, needed in ((ref, each.slots) for ref, each in ours.buffers.items()):
+        if (slots := theirs.buffers[ref].slots) != needed:
             readers = " and ".join(f"'{each.name}'" for each in ours.stages if ref in each.consumes)
-            effect = "its maker would stall" if slots < like.slots else "the others would never be filled"
-            message = f"'{ref.name}', which is read by {readers}, has {slots} where it needs {like.slots} slots"
+            effect = "its maker would stall" if slots < needed else "the others would never be filled"
+            message = f"'{ref.name}', which is read by {readers}, has {slots} where it needs {needed} slots"
             raise Error(f"{message}: {effect}")
 
 

@@ -1,5 +1,6 @@
 """What the rule holds for must take one sweep. What it does not hold for may be left, but must not go wrong."""
 
+import re
 from collections.abc import Iterator
 from functools import partial
 from random import Random
@@ -8,11 +9,12 @@ from headrace import Error
 from headrace.ir.analysis.capacity import require_fit
 from headrace.lessons.bench import MACHINE, Bench, Check, prime
 from headrace.passes.tile import tile
-from headrace.plugin import Options, Program
+from headrace.plugin import Kernel, Options, Program, Update
 
 _REPAIR = "when the peak moves, each sum so far must be scaled by exp(old - new) before this tile's terms are added"
 _MASKED = "while all so far is masked, the peak is -inf, and -inf - -inf is NaN"
 _LEGAL = "the rule holds only for a sum of exp(x - peak) times factors that do not depend on the peak"
+_START = "the peak starts at -inf, or it is not the peak of scores that are all negative"
 _SCORES = "MM(q, k, over=d) / 3"
 _MIXED = "MM(softmax(s, over=c), v, over=c)"
 _NEAR_MISSES = (
@@ -21,6 +23,9 @@ _NEAR_MISSES = (
     "sum(exp(s - peak) * (s - peak), over=c)",
     "sum(exp(s - peak) + 1, over=c)",
     "sum(exp(s - peak) * exp(s - peak), over=c)",
+    "sum(exp(s * peak - peak), over=c)",
+    "Reduce(min, exp(s - peak), over=c)",
+    "MM(exp(s - peak) / (2 + abs(x)), v, over=c)",
 )
 
 
@@ -35,37 +40,63 @@ def f(x: f32[r, c], q: f32[r, d], k: f32[c, d], v: f32[c, d]) -> f32[{axes}]:
 
 def checks(random: Random) -> Iterator[Check]:
     total, window = "sum(exp(s - peak), over=c)", "where(index(c) > index(r) + 40, {}, -inf)"
-    yield "a sum of exponentials", partial(_check, _program("x * 3", total), _REPAIR, ())
-    yield "a result that uses the peak", partial(_check, _program("x * 200", f"log({total}) + peak"), _REPAIR, ())
     two = f"sum(exp(s - peak) * x, over=c) / {total}"
-    yield "two sums share the sweep", partial(_check, _program("x * 3", two), _REPAIR, ())
-    yield "the first tiles are masked", partial(_check, _program(window.format("x"), total), _MASKED, ())
-    yield "sums that it does not hold for", partial(_check, _program("x", total), _REPAIR, _NEAR_MISSES)
-    yield "attention divides late", partial(_check, _program(_SCORES, _MIXED), _REPAIR, ())
-    yield "masked attention", partial(_check, _program(window.format(_SCORES), _MIXED), _MASKED, ())
+    small = {
+        "a sum of exponentials": (_program("x * 3", total), _REPAIR),
+        "a result that uses the peak": (_program("x * 200", f"log({total}) + peak"), _REPAIR),
+        "scores far below 0": (_program("x - 200", f"log({total}) + peak"), _START),
+        "two sums share the sweep": (_program("x * 3", two), _REPAIR),
+        "the first tiles are masked": (_program(window.format("x"), total), _MASKED),
+        "more rows than fit": (_program("x * 3", total, rows=301), _REPAIR),
+        "attention divides late": (_program(_SCORES, _MIXED), _REPAIR),
+        "and so with the weights second": (_program(_SCORES, "MM(v, softmax(s, over=c), over=c)"), _REPAIR),
+        "masked attention": (_program(window.format(_SCORES), _MIXED), _MASKED),
+    }
+    for title, (text, advice) in small.items():
+        yield title, partial(_check, text, advice, "c")
+    yield "sums that it does not hold for", partial(_near_misses, small["a sum of exponentials"][0])
     for number in range(1, 8):
         scores = random.choice([_SCORES, f"{_SCORES} + x", f"9 * tanh({_SCORES})", f"x * {random.randint(2, 50)}"])
         masks = "{}", "where(index(c) <= index(r), {}, -inf)", "where(index(c) >= 2 * index(r), {}, -inf)"
         result = random.choice([_MIXED, _MIXED, two, f"peak + log({total})"])
         text = _program(random.choice(masks).format(scores), result, prime(random, 10, 30), prime(random, 60, 150))
-        yield f"generated program {number}", partial(_check, text, f"{_REPAIR}; and {_MASKED}", ())
+        swept = random.choice(["kv", "key", "col", "time", "j"])
+        advice = f"{_REPAIR}; and {_MASKED}"
+        yield f"generated program {number}", partial(_check, re.sub(r"\bc\b", swept, text), advice, swept)
 
 
-def _check(text: str, advice: str, near_misses: tuple[str, ...], bench: Bench) -> None:
-    for result in near_misses:
-        _tiled(_program("x", result), _LEGAL, bench)
-    tiled = _tiled(text, advice, bench)
+def _near_misses(legal: str, bench: Bench) -> None:
+    """Leaving them all earns nothing, unless a legal one is taken."""
+    for result in _NEAR_MISSES:
+        _tiled(_program("x", result), _LEGAL, "c", bench)
+    _check(legal, _REPAIR, "c", bench)
+
+
+def _check(text: str, advice: str, swept: str, bench: Bench) -> None:
+    tiled = _tiled(text, advice, swept, bench)
     if tiled.nests:
-        raise Error("the nest is still a nest, though the rule holds for it", repair="return a kernel for it")
+        raise Error("the pass returned None for this nest, though the rule holds", repair="return a kernel for it")
     ranges = [each for kernel in tiled.kernels for loop in kernel.controllers for each in loop.ranges]
-    if (tiles := [each.tile for each in ranges if each.index.axis.name == "c"]) != [16]:
-        message = f"there must be one loop over 'c', by the 16 that options.tile asks for, and there are {tiles}"
+    if (tiles := [each.tile for each in ranges if each.index.axis.name == swept]) != [16]:
+        message = f"there must be one loop over '{swept}', by the 16 that options.tile asks for, and there are {tiles}"
         raise Error(message, repair="the peak and all the sums that need it are states of one loop")
+    for kernel in tiled.kernels:
+        _require_private_states(kernel)
 
 
-def _tiled(text: str, advice: str, bench: Bench) -> Program:
+def _require_private_states(kernel: Kernel) -> None:
+    """As the emulator does, where the stages of a loop are at different trips."""
+    for loop in kernel.controllers:
+        for stage in loop.stages:
+            updated = [each.target for each in stage.statements if isinstance(each, Update)]
+            for state in (each.ref for each in loop.states if each.ref in stage.consumes and each.ref not in updated):
+                message = f"the stage '{stage.name}' reads the state '{state.name}', which another stage updates"
+                raise Error(message, repair="read the buffers that `advance` returns")
+
+
+def _tiled(text: str, advice: str, swept: str, bench: Bench) -> Program:
     program = bench.nest(text)
-    tiled = bench.run("tile", program, tile={"c": 16})
+    tiled = bench.run("tile", program, tile={swept: 16})
     for kernel in tiled.kernels:
         require_fit(kernel, MACHINE)
     if tiled.kernels:

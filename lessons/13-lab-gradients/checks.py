@@ -12,15 +12,19 @@ from headrace.passes.stand_ins import users_gradient
 from headrace.plugin import Options, Program
 
 _HEAD = "axis r = 5, c = 7, d = 3, r2 = r\n"
-_RULE = "check the rule of each operation, and its sign"
+_RULE = "the rule of each operation, and its sign"
 _SHARES = "a tensor that is read twice gets the sum of both shares"
 _SPREAD = "what was read at every position of an axis that it lacks gets the sum over that axis"
 _WINNER = "only the elements that equal the maximum get a share, and they divide it"
 _SMALL = {  # with the likeliest mistake
     "a chain of two patterns": (_RULE, "(x: f32[r]) -> f32[r]", "exp(x * 3)"),
-    "two inputs": (_RULE, "(x: f32[r], y: f32[r]) -> f32[r]", "x / exp(y)"),
+    "several inputs": (_RULE, "(x: f32[r], y: f32[r], z: f32[r]) -> f32[r]", "x / exp(y) - z"),
     "a value with two readers": (_SHARES, "(x: f32[r]) -> f32[r]", "tanh(x) * x - x"),
     "the other operations": (_RULE, "(x: f32[r]) -> f32[r]", "where(x > 0, log(2 + x * x), -sqrt(1 + x * x))"),
+    "a choice beside an infinite slope": (
+        "a product with 0 is NaN beside an infinity, and a `where` is not",
+        "(x: f32[r]) -> f32[r]", "sqrt(where(x > 0, x, 0))",
+    ),
     "a sum": (_SPREAD, "(x: f32[r, c]) -> f32[r]", "sum(exp(x), over=c)"),
     "a broadcast": (_SPREAD, "(x: f32[r, c], b: f32[c]) -> f32[r, c]", "x * b"),
     "a read at another index": (
@@ -54,7 +58,7 @@ def checks(random: Random) -> Iterator[Check]:
                 f"x{place + 1} = " + random.choice(_LAYERS).format(x=f"x{place}", y=f"x{random.randint(0, place)}")
             )
         text = _HEAD + "\n    ".join([*lines, f"return x{count}"])
-        yield f"generated program {number}", partial(_check, text, "find the smallest part of it that goes wrong")
+        yield f"generated program {number}", partial(_check, text, "each layer on its own")
 
 
 def _check(text: str, advice: str, bench: Bench) -> None:

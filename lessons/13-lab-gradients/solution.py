@@ -1,7 +1,7 @@
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from headrace.plugin import (
     Apply,
@@ -85,11 +85,12 @@ def _pulled_back(node: Expr, y: Expr, d: Expr, scope: tuple[Index, ...]) -> Iter
 
 def _summed(read: Read, d: Expr, scope: tuple[Index, ...]) -> Expr:
     """An element that was read at many positions gets the sum of their cotangents."""
-    if not all(isinstance(each, Index) for each in read.args) or len(set(read.args)) < len(read.args):
+    positions = [each for each in read.args if isinstance(each, Index)]
+    if len(set(positions)) < len(read.args):
         raise NotImplementedError(f"the gradient of a read of '{read.tensor.name}' at computed positions")
     spread = tuple(index for index in scope if index not in read.args)
     total = reduce("add", spread, d) if spread else d
-    return substitute(total, dict(zip(read.args, _indices(read.tensor), strict=True)))
+    return substitute(total, dict(zip(positions, _indices(read.tensor), strict=True)))
 
 
 def _times(a: Expr, b: Expr) -> Expr:
@@ -101,7 +102,7 @@ def _over(a: Expr, b: Expr) -> Expr:
 
 
 # From an operation's cotangent d, its value y and its operands, the cotangent of each operand.
-_SHARES = {
+_SHARES: dict[str, Callable[..., tuple[Expr, ...]]] = {
     "add": lambda d, y, a, b: (d, d),
     "sub": lambda d, y, a, b: (d, apply("neg", d)),
     "neg": lambda d, y, a: (apply("neg", d),),

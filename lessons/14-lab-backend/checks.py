@@ -27,20 +27,22 @@ def _program(signature: str, formula: str, rows: int = 75, columns: int = 83) ->
 
 
 def _attention(scores: str, dtype: str = "f32", *sizes: int) -> str:
-    return _program(*(each.format(t=dtype, s=scores) for each in _ATTENTION), *sizes)
+    signature, formula = (each.format(t=dtype, s=scores) for each in _ATTENTION)
+    return _program(signature, formula, *sizes)
 
 
 def checks(random: Random) -> Iterator[Check]:
     matrix, layout = "(x: f32[r, c]) -> f32[r, c]", "give each index its own dimension, the same in every tile"
     small = {
         "tiles that divide their axes": (_program(matrix, "exp(x) * 2", 64, 96), layout),
+        "operands in their order": (_program(matrix, "2 - x / 3", 64, 96), "an operation gets its `args` in order"),
         "ragged tiles": (_program(matrix, "exp(x) * 2"), _POSITIONS),
         "operands with other axes": (_program("(x: f32[c, r], b: f32[c]) -> f32[r, c]", "x * b + index(r)"), layout),
         "a state": (_program("(x: f32[r, c]) -> f32[r]", "sum(x * x, over=c)"), f"{_STATES}; and {_POSITIONS}"),
         "a product": (_program("(x: f32[r, c], y: f32[c, d]) -> f32[r, d]", "MM(x, y, over=c)"), _STATES),
         "states that read each other": (_program(matrix, "softmax(x * 3, over=c)"), _STATES),
         "attention": (_attention(_SCORES), _STATES),
-        "narrow floats": (
+        "arithmetic on narrow floats": (
             _program("(x: bf16[r, c]) -> bf16[r, c]", "Map(lambda a: (exp(a + a + a) + a) - exp(a + a + a), x)"),
             "a tile is computed with in f32, whatever it is stored as",
         ),

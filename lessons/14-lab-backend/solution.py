@@ -82,7 +82,7 @@ class _Writer:
         return f"{self.value(index)} = positions({start}, {stop}, {self.places[index]}, {len(self.places)})"
 
     def controller(self, loop: Controller) -> Iterator[str]:
-        yield from (f"{self.value(each.ref)} = {self.value(each.initial)}" for each in loop.states)
+        yield from (f"{self.value(each.ref)} = {self.value(each.initial)}" for each in loop.states if each.initial)
         yield from self.loops(loop, loop.ranges)
         yield from (self.bind(each.index, "0", str(each.index.axis.size)) for each in loop.ranges)
 
