@@ -31,7 +31,7 @@ class Recipe(NamedTuple):
 
 
 _SCALAR_FUNCTIONS = "abs exp exp2 log log2 log1p sqrt rsqrt tanh erf sin cos floor relu sigmoid silu gelu"
-_ALONG_AN_AXIS = "sum mean softmax log_softmax logsumexp"
+_ALONG_AN_AXIS = "sum cumsum mean softmax log_softmax logsumexp"
 _REDUCTIONS = ("max", "min", "argmax", "argmin")
 
 RECIPES = table(

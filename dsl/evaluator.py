@@ -130,7 +130,8 @@ class Evaluator:
         for position, argument in enumerate(node.arguments):
             parameter = argument.keyword.text if argument.keyword else by_position.get(position)
             wants_axis = parameter in (_AXIS_PARAMETERS if isinstance(function, Builtin) else ("over",))
-            value = yield self.evaluate(argument.value, scope, wants_axis=wants_axis)
+            is_result = isinstance(function, Builtin) and function.is_view and parameter == function.parameters[0]
+            value = yield self.evaluate(argument.value, scope, target if is_result else None, wants_axis)
             arguments.append(Argument(value, argument.value.span, argument.keyword))
             over = arguments[-1] if parameter == "over" and "over" in by_position.values() else over
         try:

@@ -56,6 +56,7 @@ class Builtin:
     run: Callable[[Any], Value | Task[Value]]  # is given a `Call`
     optional: tuple[str, ...] = ()
     is_scalar: bool = False  # whether the function of a `Map`, `Zip` or `Reduce` may use it
+    is_view: bool = False  # whether it gives its first argument back with no pattern, which so takes the result's name
 
 
 Constant: TypeAlias = bool | int | float

@@ -313,6 +313,10 @@ def apply_all(op: str, operands: Iterable[Expr]) -> Expr:
     return functools.reduce(lambda left, right: apply(op, left, right), operands)
 
 
+def is_one_of(node: Expr, *ops: str) -> bool:
+    return isinstance(node, Apply) and node.op in ops
+
+
 def is_in_range(position: Expr, size: int) -> Expr:
     """As a `Gather` tests it."""
     return apply("and", apply("ge", position, Const(0)), apply("lt", position, Const(size)))

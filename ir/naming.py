@@ -66,7 +66,8 @@ def _subject(value: Expr, names: Mapping[Expr, str]) -> str:
         case TileEnd(index) | (Index() as index):
             name = index.axis.name
     name = _SUFFIXES.sub("", name) or name
-    return name if len(name) <= _LONGEST * 2 // 3 else name.partition("_")[0] or name  # or names would only grow
+    first = re.match(r"(d_)?[^_]*", name)  # a cotangent's name says of what
+    return name if len(name) <= _LONGEST * 2 // 3 else (first and first[0]) or name  # or names would only grow
 
 
 def _is_choice(value: Expr) -> bool:

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Options:
+    """What the user asks of the passes."""
+
     target: str | None = None  # None: the device at hand
     fuse: bool = True
     pipeline: bool = True

@@ -135,6 +135,8 @@ Launch: TypeAlias = Kernel | SpatialKernel
 
 @dataclass(frozen=True, eq=False)
 class Program:
+    """Steps that compute the outputs from the inputs: nests at first, and kernels after `tile`."""
+
     name: str
     axes: tuple[Axis, ...]
     inputs: tuple[Tensor, ...]

@@ -32,6 +32,8 @@ class Engine(enum.Enum):
 
 
 class Control(enum.Enum):
+    """How the iterations of a loop may overlap."""
+
     PARALLEL = "parallel"  # iterations are independent, and may run on different units
     SEQUENTIAL = "sequential"  # one iteration, and one stage, at a time
     METAPIPE = "metapipe"  # in order, but a stage may run ahead of its consumers as far as it has free slots
@@ -64,6 +66,8 @@ class Update:
 
 @dataclass(frozen=True)
 class Store:
+    """Copies a tile off chip."""
+
     tensor: Tensor
     indices: tuple[Index, ...]
     value: Expr

@@ -108,6 +108,8 @@ class Peaks:
 
 @dataclass(frozen=True)
 class Target:
+    """All that the passes know of a machine."""
+
     name: str
     local: Space  # where computed tiles live
     staging: Space  # where the copy engine puts and fetches the tiles of a kernel that uses the matrix engine

@@ -150,6 +150,7 @@ class Names:
 
     def __init__(self, taken: tuple[str, ...] = ()) -> None:
         self._uses = dict.fromkeys(taken, 1)
+        self._wanted: dict[str, str] = {}
 
     def fresh(self, wanted: str, *otherwise: str) -> str:
         """The first of these that is free, or else the wanted one with a number."""
@@ -157,5 +158,9 @@ class Names:
         while name in self._uses:
             self._uses[wanted] += 1
             name = f"{wanted}_{self._uses[wanted]}"
-        self._uses[name] = 1
+        self._uses[name], self._wanted[name] = 1, wanted
         return name
+
+    def wanted(self, name: str) -> str:
+        """What was asked for when this name was handed out."""
+        return self._wanted.get(name, name)

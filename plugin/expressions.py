@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, overload
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from ..ir.ops import OPS
 from ..ir.program import Program, Step, map_steps
 from ..ir.text.printer import format_formula, format_program
 
-_Rewritten = TypeVar("_Rewritten", Program, Expr)
+_Rule = Callable[[Expr], Expr | None]
 
 
 def nodes(*roots: Expr) -> list[Expr]:
@@ -22,7 +22,11 @@ def nodes(*roots: Expr) -> list[Expr]:
     return list(walk.postorder(roots))
 
 
-def rewrite(program: _Rewritten, rule: Callable[[Expr], Expr | None]) -> _Rewritten:
+@overload
+def rewrite(program: Program, rule: _Rule) -> Program: ...
+@overload
+def rewrite(program: Expr, rule: _Rule) -> Expr: ...
+def rewrite(program: Program | Expr, rule: _Rule) -> Program | Expr:
     """Applies a rule to an expression, or to all in a program's nests, from the leaves up. None keeps a node."""
 
     def applied(node: Expr) -> Expr:

@@ -101,7 +101,7 @@ def compare(
 ) -> None:
     """Run unfused, fused and metapipelined, on xla and rdu.
 
-    To sweep, list values: --size seq=256,512,1024. So can --const, --tile and --set.
+    To sweep, list values: --size seq=256,512,1024. So can --const, --tile, --shard and --set.
     """
     if as_json and as_csv:
         raise typer.BadParameter("both would be printed; drop --csv or --json", param_hint="--csv")

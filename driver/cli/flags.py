@@ -74,7 +74,9 @@ class Common:
     file: Annotated[
         str, typer.Argument(metavar="FILE", help="A .hr or .hrir file, a bundled example, or model.py:function.")
     ]
-    entry: Annotated[str | None, _flag("--entry", "NAME", "The function to compile; by default the last.")] = None
+    entry: Annotated[
+        str | None, _flag("--entry", "NAME", "The function to compile; by default the last with a result type.")
+    ] = None
     grad: Annotated[bool, _flag("--grad", None, "Take the program of its gradients instead.")] = False
     wrt: Annotated[list[str] | None, _flag("--wrt", "A,B", "With --grad, the parameters; by default all floats.")] = (
         None

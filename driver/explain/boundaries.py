@@ -63,6 +63,7 @@ class Boundaries:
         for tensor in kernel.writes:
             names = self.names(tensor)
             reasons = [each.reason for each in decisions if each.topic is Topic.STORED and each.subject in names]
+            reasons = ["it is a result"] if tensor in self._results else reasons
             text = f"'{tensor.name}' goes off chip: {'; '.join(reasons) or self._necessity(tensor, kernel)}"
             if tensor in self._resident:
                 text = f"'{tensor.name}' stays on chip"
@@ -74,8 +75,6 @@ class Boundaries:
         return Point("Boundaries", details=points)
 
     def _necessity(self, tensor: Tensor, kernel: Kernel) -> str:
-        if tensor in self._results:
-            return "it is a result"
         if tensor in self._sent or any(send.tensor == tensor for send in kernel.sends):
             return "it crosses the links"
         if loop := self._carried.get(tensor):

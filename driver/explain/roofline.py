@@ -35,8 +35,8 @@ def explain_roofline(kernel: Launch, target: Target) -> Point:
         )
     least, predicted = floor.seconds, predicted_seconds(kernel, target)
     rate = f", or at most {scaled(flops / least, _FLOPS)}/s" if flops else ""
-    best = ", on the fastest such machine with a warm cache" if target.peaks else ""
-    lines.append(f"bound: at least {scaled(least, SECONDS)} a call{rate}{best}")
+    best = ", for the fastest model of this machine and a warm cache" if target.peaks else ""
+    lines.append(f"bound{best}: at least {scaled(least, SECONDS)} a call{rate}")
     lines.append(f"predicted: {scaled(predicted, SECONDS)}")
     if target.launch_seconds > predicted:
         lines.append(f"the launch takes longer than that: {scaled(target.launch_seconds, SECONDS)}")

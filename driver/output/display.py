@@ -26,9 +26,14 @@ def variant_name(report: Figures) -> str:
 
 
 def format_comparison(reports: Sequence[Figures]) -> str:
-    """A table for each back end, and then every remark once."""
-    sections = [_comparison_section(list(rows)) for _, rows in itertools.groupby(reports, lambda each: each.backend)]
-    return "\n\n".join(sections + _remarks(remark for report in reports for remark in report.remarks))
+    """A table for each back end with the remarks that are its own, and then those that are true of all."""
+    tables = [list(rows) for _, rows in itertools.groupby(reports, lambda each: each.backend)]
+    remarks = [[remark for report in rows for remark in report.remarks] for rows in tables]
+    common = [remark for each in remarks[:1] for remark in each if all(remark in other for other in remarks)]
+    sections = []
+    for rows, own in zip(tables, remarks, strict=True):
+        sections += [_comparison_section(rows), *_remarks(remark for remark in own if remark not in common)]
+    return "\n\n".join(sections + _remarks(common))
 
 
 def report_figures(report: Figures) -> dict[str, str]:

@@ -114,6 +114,6 @@ SCALAR_FUNCTIONS = (
     *(OPERATIONS[name] for name in _FUNCTIONS),
     Builtin("where", ("condition", "x", "y"), _where, is_scalar=True),
     Builtin("cast", ("x", "type"), _cast, is_scalar=True),
-    Builtin("stored_as", ("x", "like"), _stored_as, is_scalar=True),
-    Builtin("stop_gradient", ("x",), _stop_gradient, is_scalar=True),
+    Builtin("stored_as", ("x", "like"), _stored_as, is_scalar=True, is_view=True),
+    Builtin("stop_gradient", ("x",), _stop_gradient, is_scalar=True, is_view=True),
 )

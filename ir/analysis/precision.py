@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ..expr import Apply, Const, Expr, Reduce, Ref, Scan
+from ..expr import Const, Expr, Reduce, Ref, Scan, is_one_of
 from ..ops import STEP_FUNCTIONS
 from ..schedule import Assign, Kernel
 from ..types import DType
@@ -23,29 +23,29 @@ def may_use_rough_functions(kernel: Kernel) -> bool:
     if any(map(_shows_a_tanh, nodes)):
         return False
     wide = [each.value for each in statements if not (isinstance(each, Assign) and _is_coarse(each.target.stored))]
-    is_seen = any(_is_one_of(each, "tanh", "erf") for each in (*wide, *(arg for node in nodes for arg in node.args)))
+    is_seen = any(is_one_of(each, "tanh", "erf") for each in (*wide, *(arg for node in nodes for arg in node.args)))
     return not is_seen or all(tensor.dtype.is_narrow for tensor in kernel.writes)
 
 
 def is_logistic(node: Expr) -> bool:
     """`x / (1 + exp(y))`. The exponential errs more than a rough division, which is exact where that gives 0 or 1."""
-    terms = node.args[1].args if _is_one_of(node, "div") and _is_one_of(node.args[1], "add") else ()
-    return Const(1.0) in terms and any(_is_one_of(each, "exp") for each in terms)
+    terms = node.args[1].args if is_one_of(node, "div") and is_one_of(node.args[1], "add") else ()
+    return Const(1.0) in terms and any(is_one_of(each, "exp") for each in terms)
 
 
 def _shows_a_tanh(node: Expr) -> bool:
     """Whatever the types: another kernel must match a `strict` one, a step magnifies it, and `x - tanh(x)` cancels."""
-    if _is_one_of(node, "strict"):
-        return _is_one_of(node.args[0], "tanh")
-    if _is_one_of(node, *STEP_FUNCTIONS):
+    if is_one_of(node, "strict"):
+        return is_one_of(node.args[0], "tanh")
+    if is_one_of(node, *STEP_FUNCTIONS):
         return any(map(_scaled_tanhs, node.args))
-    pairs = (node.args, node.args[::-1]) if _is_one_of(node, "add", "sub") else ()
+    pairs = (node.args, node.args[::-1]) if is_one_of(node, "add", "sub") else ()
     return any((tanhs := _scaled_tanhs(one)) and _sources(tanhs) & _sources([other]) for one, other in pairs)
 
 
 def _scaled_tanhs(value: Expr) -> list[Expr]:
-    scalings = postorder([value], skip=lambda node: not _is_one_of(node, *_SCALINGS))
-    return [each for each in (value, *(arg for node in scalings for arg in node.args)) if _is_one_of(each, "tanh")]
+    scalings = postorder([value], skip=lambda node: not is_one_of(node, *_SCALINGS))
+    return [each for each in (value, *(arg for node in scalings for arg in node.args)) if is_one_of(each, "tanh")]
 
 
 def _sources(values: Iterable[Expr]) -> set[Expr]:
@@ -57,7 +57,3 @@ def _sources(values: Iterable[Expr]) -> set[Expr]:
 
 def _is_coarse(dtype: DType) -> bool:
     return dtype.is_narrow and dtype is not DType.F16
-
-
-def _is_one_of(node: Expr, *ops: str) -> bool:
-    return isinstance(node, Apply) and node.op in ops

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from ...ir.errors import Error
-from ...ir.program import Program, Step, View
+from ...ir.program import Loop, Program, Step, View, all_steps
 from ...ir.types import Axis, Names, Tensor
 from ..simplify.dead_code import live_steps
 from ..structure.linear_attention import with_chunks
@@ -60,7 +60,21 @@ def derive(program: Program, wrt: Sequence[Tensor], of: Collection[Tensor]) -> D
     with_cheaper_products(backward := tape.inner(), forward, tape.steps[len(forward) :])
     forward = with_late_scaling(tape, forward)
     results = tuple(map(copies.__getitem__, program.outputs))
-    return Derivation(tuple(tape.axes), forward, results, (*seeds.values(),), backward.steps, (*gradients,))
+    counters = (step.control for step in all_steps(forward) if isinstance(step, Loop))
+    taken += (each.name for each in (*counters, *(made for step in all_steps(forward) for made in step.writes)))
+    steps = _renamed(backward, gradients, taken)
+    return Derivation(tuple(tape.axes), forward, results, (*seeds.values(),), steps, (*gradients,))
+
+
+def _renamed(backward: Tape, gradients: list[Tensor], taken: list[str]) -> list[Step]:
+    """A cotangent is built up in steps that all want its name. The last that is needed gets it, and not the first."""
+    tape = Tape(Names((*taken, *(each.name for each in gradients))), backward.axes)
+    copies = {each: each for each in gradients}
+    for step in reversed(live_steps(backward.steps, set(gradients))):
+        for tensor in (each for each in step.writes if each not in copies):
+            name = backward.names.wanted(tensor.name)
+            copies[tensor] = Tensor(tape.names.fresh(name, f"{name}_part"), tensor.dtype, tensor.axes)
+    return tape.copied(backward.steps, copies)
 
 
 def _chunked(tape: Tape, steps: list[Step], results: set[Tensor]) -> list[Step]:

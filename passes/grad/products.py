@@ -21,7 +21,7 @@ from ...ir.errors import Span
 from ...ir.expr import Apply, Const, Dot, Expr, Read, Reduce, apply, apply_all, positions_in
 from ...ir.graph import Definition, Nest
 from ...ir.program import Step, is_plain_nest
-from ...ir.types import DType
+from ...ir.types import DType, Tensor
 from ...ir.walk import with_args
 from ..algebra.scales import scaled
 from ..tape import Tape
@@ -70,9 +70,12 @@ class _Scales:
         args[place], scale = self._parted(args[place], _MOST_DEPTH)
         if scale == 1:
             return with_args(dot, args)
-        name = f"{product.tensor.name}_unscaled"
+        name = self._unscaled_name(product.tensor)
         unscaled = self._tape.pattern(name, DType.F32, with_args(dot, args), product.indices, product.span)
         return apply("mul", unscaled, Const(scale))
+
+    def _unscaled_name(self, tensor: Tensor) -> str:
+        return f"{self._tape.names.wanted(tensor.name).removesuffix('_unscaled')}_unscaled"
 
     def _parted(self, node: Expr, depth: int) -> tuple[Expr, float]:
         """The value without a scale, and that scale. It looks through so many patterns."""
@@ -90,7 +93,7 @@ class _Scales:
             case Read(tensor) if depth and tensor.dtype in _WIDE_RANGE and tensor in self._homes:
                 if node not in self._known:
                     value, scale = self._parted(old := written_out(node, self._homes), depth - 1)
-                    name, span = f"{tensor.name}_unscaled", self._homes[tensor].span
+                    name, span = self._unscaled_name(tensor), self._homes[tensor].span
                     value = node if value is old else self._tape.pattern(name, tensor.dtype, value, node.free, span)
                     self._known[node] = value, scale
                 return self._known[node]

@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from ...ir.analysis.positions import range_of
-from ...ir.expr import Apply, Const, Expr, Index, Reduce, apply, apply_all, reduce
+from ...ir.expr import Apply, Const, Expr, Index, Reduce, apply, apply_all, is_one_of, reduce
 from ...ir.schedule import Range
 from ...ir.types import DType
 from ...ir.walk import postorder, replace
@@ -149,27 +149,23 @@ def _irregular(mask: Expr, swept: Index, sides: Sequence[Index]) -> list[Expr]:
         """Only arithmetic on positions is known not to wrap."""
         inner = postorder([node], skip=is_one_sided)
         return node.dtype is DType.I32 and all(
-            _is_one_of(each, "add", "sub", "neg", "abs") and _is_small(each) for each in inner
+            is_one_of(each, "add", "sub", "neg", "abs") and _is_small(each) for each in inner
         )
 
-    logic = list(postorder([mask], skip=lambda node: is_one_sided(node) or not _is_one_of(node, "and", "or", "not")))
+    logic = list(postorder([mask], skip=lambda node: is_one_sided(node) or not is_one_of(node, "and", "or", "not")))
     atoms = dict.fromkeys(each for each in (mask, *(arg for node in logic for arg in node.args)) if each not in logic)
     return [
         each
         for each in atoms
         if not (
             is_one_sided(each)
-            or (_is_one_of(each, "lt", "le", "gt", "ge", "eq", "ne") and all(map(is_followed, each.args)))
+            or (is_one_of(each, "lt", "le", "gt", "ge", "eq", "ne") and all(map(is_followed, each.args)))
         )
     ]
 
 
 def _is_small(node: Expr) -> bool:
-    return _is_small(node.args[0]) if _is_one_of(node, "neg", "abs") else range_of(node) is not None
-
-
-def _is_one_of(node: Expr, *ops: str) -> bool:
-    return isinstance(node, Apply) and node.op in ops
+    return _is_small(node.args[0]) if is_one_of(node, "neg", "abs") else range_of(node) is not None
 
 
 def _through(op: str, left: _Ends, right: _Ends | None = None) -> _Ends:

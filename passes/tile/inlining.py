@@ -262,7 +262,8 @@ class Formulas:
 
     def label(self, node: Expr) -> str | None:
         """The source's name for the value that `node` is an element of."""
-        origin = self.substitute.origins.get(node)
+        origins = self.substitute.origins
+        origin = origins.get(node) or (origins.get(apply("strict", node)) if isinstance(node, Dot) else None)
         return origin.name if origin else None
 
     def span(self, node: Expr) -> Span | None:

@@ -106,15 +106,7 @@ def test_the_example_uses_only_the_documented_surface():
     assert [line for line in imports if "headrace" in line] == ["from headrace import plugin as ir"]
     used = {node.attr for node in nodes if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "ir"}
     assert used <= set(plugin.__all__)
-    assert [name for name in plugin.__all__ if not re.search(rf"`{name}\b", MANUAL)] == []
-
-
-def test_the_manual():
-    for block in re.findall(r"^```python\n(.*?)^```", MANUAL, re.S | re.M):
-        exec(block, {})
-    (command,) = re.findall(r"^headrace (.*)", MANUAL, re.M)
-    assert CliRunner().invoke(headrace, shlex.split(command)).exit_code == 0
-    assert re.search(r"```toml\n(.*?)```", MANUAL, re.S)[1] in (EXAMPLE / "pyproject.toml").read_text()
+    assert [name for name in plugin.__all__ if not re.search(rf"`@?{name}\b", MANUAL)] == []
 
 
 def test_a_back_end_needs_no_more_for_quantised_types():

@@ -82,7 +82,7 @@ def test_the_diff_shows_what_each_pass_changed():
     [
         (
             [lambda program, *_: dataclasses.replace(program, body=program.body[1:])],
-            "'lambda' broke the IR: 'exp' is not",
+            "'lambda' broke the IR: 'exp_x' is not",
         ),
         ([lambda program, *_: dataclasses.replace(program, body=(3,))], "'lambda' broke the IR"),
         ([lambda program, *_: None], "returned NoneType"),

@@ -67,7 +67,7 @@ def test_the_schedule_has_every_stage_and_slot(attention):
     assert len(frame) == len(kernel.stages)
     slots = sum(node.attr["label"].count(f'bgcolor="{palette.INK}"') for node in frame)
     assert slots == sum(buffer.slots for buffer in kernel.buffers.values() if buffer.initial is None)
-    assert graph.has_edge(node_of(graph, "load_k"), node_of(graph, "mm"))
+    assert graph.has_edge(node_of(graph, "load_k"), node_of(graph, "scores_unscaled"))
 
 
 def test_the_floor_plan_has_every_unit_and_link(attention):
@@ -213,5 +213,5 @@ def test_the_roofline_has_a_point_for_each_kernel(backend):
 def test_the_timeline_shows_the_stages_and_the_copies():
     headrace("draw attention --backend rdu --chip sn40l --size seq=4096 --view timeline -o time.svg")
     drawn = " ".join(words(Path("time.svg").read_bytes()))
-    assert all(each in drawn for each in ("load_k", "mm_2", "copy 1", "cycles"))
+    assert all(each in drawn for each in ("load_k", "weights_v", "copy 1", "cycles"))
     assert "simulates nothing" in headrace("draw attention --backend xla --view timeline -o time.svg", status=1)

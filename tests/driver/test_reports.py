@@ -122,6 +122,12 @@ def test_the_table_fits_80_columns_and_keeps_names_as_text(table):
     assert text.count("[bold]a\\x1b[2J.hr") == 1
 
 
+def test_a_remark_of_one_back_end_stands_under_its_table(table):
+    rows = [dataclasses.replace(table[0], backend=name, remarks=[name, "of both"]) for name in ("xla", "rdu")]
+    sections = format_comparison(rows).split("\n\n")
+    assert (sections[1], sections[3], sections[4:]) == ("xla", "rdu", ["of both"])
+
+
 @pytest.mark.parametrize(
     ("after", "options", "rows"),
     [

@@ -87,7 +87,8 @@ def test_names_and_places_come_from_the_source():
         scores = scores + out0
         return softmax(scores, n)
     """)
-    assert [nest.name for nest in program.nests] == ["exp", "scores", "scores_2", "peak", "e", "total", "softmax"]
+    names = ["scores_unscaled", "scores", "scores_plus_out0", "peak", "e", "total", "softmax"]
+    assert [nest.name for nest in program.nests] == names
     assert [(nest.span.source.name, nest.span.line) for nest in program.nests[2:4]] == [("test.hr", 4), ("test.hr", 5)]
     assert program.outputs[0].name == "out0_2"
 

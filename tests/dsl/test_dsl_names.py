@@ -21,6 +21,8 @@ def names(body, signature="(x: f32[r, c], w: f32[c], at: i32) -> f32[r, c]"):
         ("s = x * x\n    s = where(index(c) <= index(r), s, 0)\n    return s", "s c_le_r s_masked"),
         ("p = turn(x)\n    q = turn(p)\n    return q", "half p q_half q"),
         ("x = Scatter(replace, x, at, w, over=r)\n    return x * 2", "x_updated x_scaled"),
+        ("centre = mean(x, c)\n    return x - centre", "total centre x_minus_centre"),
+        ("y = stop_gradient(x * w)\n    return x - y", "y x_minus_y"),
         ("return x - Reduce(max, x * x, over=c)", "x_squared max_x_squared x_minus_max_x_squared"),
     ],
 )

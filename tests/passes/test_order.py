@@ -44,7 +44,7 @@ def test_tiles_that_all_run_together_need_no_bands():
 
 def test_a_loop_that_depends_on_its_order_is_not_pipelined():
     old = re.sub(r"^ +grid .*\n| (early|late)(?=:)", "", small_attention(), flags=re.MULTILINE)
-    decaying = old.replace("hrir 2", "hrir 1").replace("mm_2 * repair +", "mm_2 * 0.5 +")
+    decaying = old.replace("hrir 2", "hrir 1").replace("weights_v * repair +", "weights_v * 0.5 +")
     assert "* 0.5" in decaying and " late" not in for_hopper(decaying).ir()
 
 
@@ -87,9 +87,9 @@ def test_what_has_no_room_is_recorded():
         (" early:", " late:", "at least one `early` stage and one `late`"),
         ("load_k @loader", "load_k @loader early", "fills one buffer with a plain product"),
         ("grid reverse", "grid pair seq, pair head", "'pair' twice"),
-        ("mm_2 * repair +", "mm_2 * 0.5 +", "'mm_2' depends on the order"),
-        ("mm_2 * repair +", "1.0 +", "'mm_2' depends on the order"),
-        ("mm_2 * repair +", "mm_2 +", "'mm_2' depends on the order"),
+        ("weights_v * repair +", "weights_v * 0.5 +", "'weights_v' depends on the order"),
+        ("weights_v * repair +", "1.0 +", "'weights_v' depends on the order"),
+        ("weights_v * repair +", "weights_v +", "'weights_v' depends on the order"),
         ("next total = total *", "next total = tanh(total) *", "'total' depends on the order"),
         ("metapipe kv", "sequential kv", "only a `metapipe`"),
     ],

@@ -73,7 +73,7 @@ def test_a_tile_with_no_room_for_a_second_slot_keeps_one_and_says_so():
 
 
 def test_a_tile_that_cannot_fit_names_the_buffer_and_its_bytes():
-    with pytest.raises(hr.Error, match=r"test\.hr:12:.*buffer 'mm' takes 67,108,864 bytes"):
+    with pytest.raises(hr.Error, match=r"test\.hr:14:.*buffer 'scores_unscaled' takes 67,108,864 bytes"):
         scheduled(graph(example("attention"), sizes=LARGE), tile={"seq": 4096, "kv": 4096})
 
 
@@ -172,7 +172,7 @@ def test_edits_that_keep_the_meaning(backend, old, new):
 
 
 @pytest.mark.parametrize("backend", ["xla", "numpy"])
-@pytest.mark.parametrize(("old", "new"), [(" * repair + dot", " + dot"), ("total * repair_2", "total")])
+@pytest.mark.parametrize(("old", "new"), [(" * repair + dot", " + dot"), ("total * new_repair", "total")])
 def test_back_ends_execute_the_schedule_even_when_it_is_wrong(backend, old, new):
     program, text = small_attention()
     assert old in text
@@ -201,7 +201,7 @@ def test_the_interpreter_checks_a_claimed_interior():
         ("(q_tile, k_tile", "(q_tile, v_tile", "reads 'v_tile' before it is filled"),
         ("(q_tile, k_tile", "(q_tile, k_tyle", "did you mean 'k_tile'"),
         ("k_tile: bf16", "k_tile: f16", "must be bf16 buffers"),
-        ("matrix mm @", "vector mm @", "needs a matrix stage"),
+        ("matrix scores_unscaled @", "vector scores_unscaled @", "needs a matrix stage"),
         ("next peak", "peak", "`next` is for states"),
         ("metapipe kv", "parallel kv", "cannot carry a state"),
         ("metapipe kv", "metapipe seq", "bound by two loops"),

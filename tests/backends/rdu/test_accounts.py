@@ -146,7 +146,7 @@ def test_opening_rows_costs_energy():
 
 def test_a_bottleneck_names_what_is_short():
     (kernel,) = timed(example("matmul"), {"pmu.count": 8}).kernels
-    assert (kernel.bottleneck, kernel.short_of) == ("mm, short of PMUs", "PMUs")
+    assert (kernel.bottleneck, kernel.short_of) == ("a_b, short of PMUs", "PMUs")
 
 
 @pytest.mark.parametrize(
@@ -170,7 +170,7 @@ def test_a_pipeline_that_never_drains_is_put_down_to_compute():
     report = timed(example("attention"), entry="full", sizes={"seq": 256, "head": 60}, tile={"kv": 128, "head": 1})
     (kernel,), tree = report.kernels, tree_of(report)
     on_chip = kernel.breakdown["compute"] + kernel.breakdown["latency"]
-    assert on_chip >= 0.95 * max(tree[name]["busy_cycles"] for name in ("mm", "mm_2"))
+    assert on_chip >= 0.95 * max(tree[name]["busy_cycles"] for name in ("scores_unscaled", "weights_v"))
     assert kernel.breakdown["fill_and_drain"] < 0.05 * kernel.cycles
     assert max(tree[name]["idle_cycles"] for name in ("load_k", "load_v")) < 0.05 * kernel.cycles
 

@@ -102,7 +102,7 @@ def test_nests_that_cannot_be_routed_together_are_launched_apart(monkeypatch):
     ("old", "new", "message"),
     [
         ("resident ", "resident a, ", "'a' cannot be resident"),
-        ("resident ", "resident x_2, ", "all or none of"),
+        ("resident ", "resident x_plus_step, ", "all or none of"),
         ("spatial metapipe", "spatial parallel", "`sequential` or a `metapipe`"),
     ],
 )

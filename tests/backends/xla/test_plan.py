@@ -28,7 +28,7 @@ def test_it_shows_warpgroups_shared_memory_and_barriers():
         "warpgroups: 2 to compute, 1 to load",
         "registers of a thread: 232 to compute, 40 to load",
         "shared k_tile: bf16[128, 128], 128-byte swizzle",
-        "mm: waits for k_tile; frees k_tile; early",
+        "scores_unscaled: waits for k_tile; frees k_tile; early",
     ]:
         assert line in plan
 
