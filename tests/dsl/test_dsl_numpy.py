@@ -210,7 +210,7 @@ MEANINGS = {
     **{name: ("rows", f"np.{name}(x > 0, 1)") for name in ("any", "all")},
     **{name: ("", f"np.{name}") for name in ("inf", "nan", "pi", "e")},
     **{name: (ALL, f"np.{name}(x > 0, y > 0)") for name in ("logical_and", "logical_or")},
-    **{name: (ALL, f"np.{name}(x, axis=1)") for name in ("cumprod", "flip")},
+    **{name: (ALL, f"np.{name}(x, axis=1)") for name in ("cumsum", "cumprod", "flip")},
     "cummax": (ALL, "maximum.accumulate(x, axis=1)"),
     "cummin": (ALL, "minimum.accumulate(x, axis=1)"),
     "logical_not": (ALL, "logical_not(x > 0)"),

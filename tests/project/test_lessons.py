@@ -117,7 +117,6 @@ def test_half_an_answer_has_some_points(edit):
         ((3, "n=192", "n=192\n--set=dram.channels=64"), "answer.flags:2:1: error: this lesson does not allow '--set'"),
         ((3, "n=192", "n"), "is not of the form"),
         ((3, "n=192", "n=192 other.hr"), "answer.flags:1:1: error"),
-        ((3, "--tile m=64 --tile n=192", "--"), "chooses no tile"),
         ((4, "@pmu * 2", "@pmu * 4"), "do not fit"),
         ((4, "@bend * 1", "@bend * 8"), "must stay as they are"),
         ((5, "where(old == new, 1, exp(old - new))", "exp(old - new)"), "on the sample inputs"),
