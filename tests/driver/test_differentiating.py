@@ -9,6 +9,8 @@ from headrace.backends.xla.executable import Compiled
 from jax.sharding import PartitionSpec
 from support import headrace
 
+pytestmark = pytest.mark.sampled
+
 LAYER = """axis r = 4, c = 6
 def layer(x: f32[r, c], w: f32[c], shift: i32 = 1) -> (f32[r, c], f32[r], i32[r]):
     return softmax(x * w, c) * shift, log(sum(x, c)), Reduce(argmax, x, c)

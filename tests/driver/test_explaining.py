@@ -8,6 +8,8 @@ from headrace.driver.cli import app
 from support import QUICK_FIRST, TINY_LLAMA
 from typer.testing import CliRunner
 
+pytestmark = pytest.mark.sampled
+
 AXES = "axis m = 64, n = 4096, k = 4096, step = 3\n"
 SUM = "def f(x: f32[m, n]) -> f32[m]:\n    return Reduce(add, x, over=n)\n"
 SCATTER = """
@@ -125,6 +127,7 @@ def test_a_tile_that_fills_its_memory():
     assert re.search(r"m = 1 of 64: at \d+, these buffers would take .*? in 'cache'", text)
 
 
+@pytest.mark.thorough
 def test_the_roofline():
     assert "Roofline: 0.25 FLOPs per byte, memory-bound" in explain(SUM, target="cpu", tile={"n": 4096})
     product = "def f(x: bf16[n, k], y: bf16[m, k]) -> bf16[n, m]:\n    return MM(x, y, over=k)\n"

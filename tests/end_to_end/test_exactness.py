@@ -18,6 +18,8 @@ from headrace.ir.text.parser import parse_program
 from headrace.ir.verify import Invalid, verify_rounding
 from support import as_tuple, assert_agrees, draw_inputs, example, graph, scheduled
 
+pytestmark = pytest.mark.sampled
+
 on_both = pytest.mark.parametrize("backend", ["xla", "rdu"])
 slow = pytest.mark.thorough
 
@@ -217,6 +219,7 @@ def test_a_saved_graph_that_breaks_those_rules_is_repaired(reason):
     verify_rounding(parse_program(make_source("repaired.hrir", function.lower().ir("overwrite"))))
 
 
+@pytest.mark.thorough
 def test_a_narrow_value_that_no_meeting_sees_is_stored_narrow():
     lowered = hr.jit(hr.load("llama"), target="hopper", donate=("keys", "values")).lower()
     assert "strict" not in lowered.ir("fuse") and not any("is rounded to" in remark for remark in lowered.remarks)

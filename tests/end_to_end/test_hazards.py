@@ -16,6 +16,8 @@ from headrace.backends.xla.targets import HOPPER
 from headrace.driver.measure.agreement import tolerance, worst_error
 from support import as_tuple, graph, scheduled
 
+pytestmark = pytest.mark.sampled
+
 QUICK = 6
 COUNT = int(os.environ.get("HEADRACE_HAZARDS", "48"))
 SEED = int(os.environ.get("HEADRACE_SEED", "0"))

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from support import TINY_LLAMA, assert_agrees, check, example, graph, llama_inputs
 
+pytestmark = pytest.mark.sampled
+
 LLAMA = example("llama")
 CACHES = ("keys", "values")
 CACHE_BYTES = 2 * 32 * 8 * 4096 * 128
@@ -36,6 +38,7 @@ def test_a_chip_that_holds_it_takes_one_call_and_keeps_its_values_on_chip():
     assert report.dram_bytes == function.lower(*arrays).dram_bytes
 
 
+@pytest.mark.thorough
 def test_a_smaller_chip_takes_more_kernels_and_says_what_ran_out():
     arrays = llama_inputs(TINY_LLAMA)
     function = llama("rdu", chip="plasticine")

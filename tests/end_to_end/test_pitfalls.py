@@ -11,6 +11,8 @@ from headrace.backends.xla.targets import CPU
 from headrace.ir.text.printer import format_program
 from support import as_tuple, graph, scheduled
 
+pytestmark = pytest.mark.sampled
+
 INF, NAN = np.inf, np.nan
 
 

@@ -7,6 +7,8 @@ from headrace.backends.reference.meaning import evaluate
 from headrace.driver.measure.agreement import worst_error
 from support import as_tuple, attention_over, draw_inputs, graph
 
+pytestmark = pytest.mark.sampled
+
 on_both = pytest.mark.parametrize("backend", ["xla", pytest.param("rdu", marks=pytest.mark.thorough)])
 
 

@@ -6,6 +6,8 @@ import pytest
 from headrace.ir.ops import OPS
 from support import EXAMPLES, LEAST_SIZES, RELATED_SIZES, check, example, graph
 
+pytestmark = pytest.mark.sampled
+
 PRIMES = (7, 5, 11, 3, 13)
 
 

@@ -10,6 +10,8 @@ import headrace as hr
 import pytest
 from support import EXAMPLES
 
+pytestmark = pytest.mark.sampled
+
 TARGETS = {
     "cpu": {"target": "cpu"},
     "hopper": {"target": "hopper"},

@@ -18,6 +18,8 @@ from headrace.passes.cost import predicted_seconds
 from headrace.passes.cost.roofline import floor_of
 from support import assert_agrees, draw_inputs, example, graph, scheduled
 
+pytestmark = pytest.mark.sampled
+
 CORPUS = {path.stem: path for path in sorted((Path(__file__).parents[2] / "benchmarks" / "corpus").glob("*/*.hr"))}
 PRODUCT = "axis m = 64, k = 64, n = 64\ndef f(a: f32[m, k], b: f32[k, n]) -> f32[m, n]:\n    return MM(a, b, k)\n"
 
@@ -76,6 +78,7 @@ def test_a_product_is_not_fused_into_a_gather():
     assert program_cost(planned("unsort")).dram_bytes < 3e9
 
 
+@pytest.mark.thorough
 def test_keys_are_rotated_once():
     *packs, attention = planned("rope_attention").kernels
     assert packs and all(each.dtype.is_narrow for each in attention.reads)

@@ -12,6 +12,8 @@ from headrace.ir.analysis.limits import beyond_limits
 from headrace.passes.fuse import transposition
 from support import assert_agrees, draw_inputs, example, graph, scheduled
 
+pytestmark = pytest.mark.sampled
+
 UNPARTED = dataclasses.replace(HOPPER, limits=None)
 
 PROGRAMS = """axis t = 512, m = 576, h = 768, d = 16

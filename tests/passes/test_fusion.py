@@ -9,6 +9,8 @@ from headrace.backends.xla.targets import CPU, HOPPER
 from headrace.ir.analysis.counts import program_cost
 from support import check, example, graph, scheduled
 
+pytestmark = pytest.mark.sampled
+
 on_both_targets = pytest.mark.parametrize("target", [CPU, HOPPER], ids=["cpu", "hopper"])
 
 

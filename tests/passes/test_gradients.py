@@ -20,6 +20,8 @@ from support import (
     scheduled,
 )
 
+pytestmark = pytest.mark.sampled
+
 everywhere = pytest.mark.parametrize("backend", ["numpy", "xla", "rdu"])
 inf = math.inf
 

@@ -6,6 +6,8 @@ import headrace as hr
 import pytest
 from support import SEVERAL_PRODUCTS, assert_agrees, draw_inputs, example, graph
 
+pytestmark = pytest.mark.sampled
+
 LARGE = {"batch": 4, "head": 16, "seq": 4096, "dim": 128}
 CASES = {
     "attention": (LARGE, "grid persistent, pair seq"),

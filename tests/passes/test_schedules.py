@@ -15,6 +15,8 @@ from headrace.ir.text.printer import format_program
 from headrace.passes import PASS_NAMES, run_passes
 from support import EXAMPLES, assert_agrees, check, draw_inputs, example, graph, scheduled
 
+pytestmark = pytest.mark.sampled
+
 LARGE = {"batch": 4, "head": 16, "seq": 4096, "dim": 128}
 SMALL = {"head": 2, "seq": 12, "dim": 4}
 

@@ -15,6 +15,8 @@ from headrace.driver.cli import app
 from support import TINY_LLAMA, assert_agrees, draw_inputs, example, graph, llama_inputs
 from typer.testing import CliRunner
 
+pytestmark = pytest.mark.sampled
+
 has_four = pytest.mark.skipif(jax.device_count() < 4, reason="needs 4 devices")
 BACKENDS = ["rdu", pytest.param("xla", marks=has_four)]
 

@@ -47,6 +47,7 @@ def test_strips_give_the_gradients(name):
     assert_agrees(gradients_by(forward, backward, kept, arrays), whole, arrays)
 
 
+@pytest.mark.thorough
 def test_vast_logits_meet_their_peak_exactly():
     forward, backward, kept, whole = both_passes(LOSS, NO_CACHE, **SIZES)
     assert all(len(each.axes) == 1 for each in forward.outputs)

@@ -14,6 +14,8 @@ from headrace.examples.generation.decoding import BATCH, Sampling, continuation
 from headrace.examples.generation.model import padded
 from safetensors.numpy import save_file
 
+pytestmark = pytest.mark.sampled
+
 pytest.importorskip("tokenizers")
 
 LAYERS, MODEL, HIDDEN, VOCAB, QUERIES, HEADS, DIM = 2, 24, 40, 32, 6, 2, 8
@@ -240,6 +242,7 @@ def test_lengths_are_padded_to_a_few_sizes():
     assert all(length <= size == sizes[size] for length, size in sizes.items())
 
 
+@pytest.mark.thorough
 def test_the_device_runs_ahead_of_the_host(tmp_path, monkeypatch):
     model, events = generate.Llama(open_checkpoint(save(tmp_path)), 64), []
 

@@ -10,6 +10,8 @@ from headrace.backends.xla.targets import HOPPER
 from headrace.ir.text.printer import format_program
 from support import assert_agrees, draw_inputs, example, graph, scheduled
 
+pytestmark = pytest.mark.sampled
+
 
 def paged(slot, page):
     """A page that is used twice, and -1 for those past the length. What no sequence holds is NaN."""
@@ -40,6 +42,7 @@ def test_a_block_that_is_out_of_range_reads_zeros(case):
         assert_agrees(hr.jit(hr.load(name), target="hopper", sizes=sizes)(*arrays), source, arrays)
 
 
+@pytest.mark.thorough
 def test_the_loader_brings_several_pages_to_a_tile():
     sizes = {"batch": 32, "head": 8, "group": 4, "dim": 128, "pool": 999, "slot": 16, "page": 200}
     (plan,) = plans_for(scheduled(graph(example("paged_decode"), sizes=sizes), HOPPER).kernels[0], HOPPER)

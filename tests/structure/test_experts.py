@@ -7,6 +7,8 @@ from headrace.backends.xla.targets import HOPPER
 from headrace.ir.analysis.counts import program_cost
 from support import assert_agrees, draw_inputs, graph, on_every_back_end, scheduled
 
+pytestmark = pytest.mark.sampled
+
 
 def program(body, result="f32[t, p, h]", sizes="t = 7, p = 2, e = 5, h = 3, m = 4"):
     return (

@@ -8,6 +8,8 @@ from headrace.ir.analysis.counts import program_cost
 from judge import judged
 from support import check, draw_inputs, graph, on_every_back_end, scheduled
 
+pytestmark = pytest.mark.sampled
+
 STEP = "def step(p, q):\n    (a, b), (c, d) = p, q\n    return a * c, d + b * c\n"
 PARAMETERS = "q: {0}[h, t, d], k: {0}[h, t, d], v: {0}[h, t, e], x: f32[h, t, d]"
 

@@ -7,6 +7,8 @@ from generated import run_generated, runs
 from headrace.backends.xla.targets import HOPPER
 from support import assert_agrees, draw_inputs, graph, on_every_back_end, scheduled
 
+pytestmark = pytest.mark.sampled
+
 MASKS = {
     "documents": "(doc == rename(doc, s, t)) & (index(t) <= index(s))",
     "other documents": "doc != rename(doc, s, t)",

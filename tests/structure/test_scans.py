@@ -9,6 +9,8 @@ from headrace.backends.xla.targets import HOPPER
 from judge import judged
 from support import assert_agrees, check, draw_inputs, graph, on_every_back_end, scheduled
 
+pytestmark = pytest.mark.sampled
+
 AFFINE = "def step(p, q):\n    (a, b), (c, d) = p, q\n    return a * c, c * b + d\n"
 MATRICES = """def times(p, q):
     (a, b, c, d), (e, f, g, h) = p, q

@@ -10,6 +10,8 @@ from headrace.passes.structure import top_k
 from judge import judged
 from support import on_every_back_end
 
+pytestmark = pytest.mark.sampled
+
 
 def program(n, k, dtype="f32", rows=2):
     head = f"def f(x: {dtype}[r, n]) -> ({dtype}[r, k], i32[r, k]):"

@@ -16,6 +16,8 @@ from programs import programs
 from simulated import three_stages, timed, tree_of
 from support import QUICK_FIRST, TINY_LLAMA, example, headrace
 
+pytestmark = pytest.mark.sampled
+
 COUNT = int(os.environ.get("HEADRACE_ACCOUNTS", "16"))
 LARGE = {"batch": 4, "head": 16, "dim": 128}
 CAUSES = {"compute", "dram", "coalescing", "ports", "links", "latency", "fill_and_drain", "imbalance", "launch"}
@@ -180,6 +182,7 @@ def test_tiles_too_small_for_the_channels_are_bound_by_latency():
     assert (kernel.bottleneck, kernel.short_of) == ("DRAM latency", "larger tiles")
 
 
+@pytest.mark.thorough
 def test_short_collectives_are_bound_by_the_links_latency():
     text = headrace("explain conjugate_gradient --backend rdu --chip sn40l --shard col=2")
     assert "bottleneck links, short of faster links" in text

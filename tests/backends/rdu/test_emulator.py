@@ -13,6 +13,8 @@ from programs import programs
 from simulated import three_stages, timed, tree_of
 from support import EXAMPLES, RELATED_SIZES, assert_agrees, draw_inputs, example, graph
 
+pytestmark = pytest.mark.sampled
+
 PLASTICINE = hr.load_chip("plasticine")
 STRIPS = example("strip_matmul", ".hrir")
 

@@ -20,6 +20,8 @@ from headrace.passes.tile.estimates import estimate
 from headrace.passes.tile.siblings import choice
 from support import as_tuple, assert_agrees, draw_inputs, graph, scheduled
 
+pytestmark = pytest.mark.sampled
+
 RAGGED = {"queries": 250, "keys": 1025, "depth": 24, "width": 40}
 REAL = {"queries": 4096, "keys": 4096, "depth": 128, "width": 128, "heads": 32}
 SIZES = [{}, RAGGED, {"queries": 840, "keys": 777, "depth": 128, "width": 128}, {"depth": 96, "width": 80}]

@@ -11,6 +11,8 @@ from headrace.passes.cost import tiles_in
 from headrace.passes.tile import estimates, packing
 from support import assert_agrees, draw_inputs, graph, scheduled
 
+pytestmark = pytest.mark.sampled
+
 FLAT = {
     "a short last axis": """axis n = 50, y = 7, c = 3
 def f(x: f32[n, y, c], mean: f32[c], scale: bf16[n]) -> (f32[n, y, c], bf16[n, y, c]):

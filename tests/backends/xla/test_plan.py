@@ -7,9 +7,12 @@ import headrace as hr
 import pytest
 from support import QUICK_FIRST, headrace
 
+pytestmark = pytest.mark.sampled
+
 LARGE = {"batch": 4, "head": 16, "seq": 4096, "dim": 128}
 
 
+@pytest.mark.thorough
 def test_scheduling_and_planning_load_no_jax():
     script = """import sys, headrace as hr
 for name in ("attention", "llama"):

@@ -24,6 +24,8 @@ from headrace.passes.tile import scatters, sizer
 from headrace.passes.tile.estimates import Estimate
 from support import assert_agrees, draw_inputs, graph, scheduled
 
+pytestmark = pytest.mark.sampled
+
 KINDS = [(op, dtype) for op in ("add", "mul", "max", "min", "replace") for dtype in ("f32", "i32", "bf16")]
 OTHERS = {
     "two positions": "Scatter(replace, base, (at, at * 3 % 5), sum(x, c), (row, c))",

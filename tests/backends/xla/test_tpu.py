@@ -12,6 +12,8 @@ from headrace.backends.xla.tpu.memory import Channel
 from jax.experimental.pallas import tpu as pltpu
 from support import QUICK_FIRST, assert_agrees, attention_over, draw_inputs, example, graph
 
+pytestmark = pytest.mark.sampled
+
 ATTENTION, MATMUL, SOFTMAX = example("attention"), example("matmul"), example("softmax")
 FULL = ATTENTION.partition("def causal")[0]
 SMALL_TILES = {"seq": 32, "kv": 16}
