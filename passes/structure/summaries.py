@@ -39,6 +39,8 @@ class Summary:
         self._within = functools.cache(lambda index, size: Index(tape.axis(f"{index.axis.name}_in_tile", size), 0))
 
     def of(self, mask: Expr, swept: Index) -> _Ends:
+        lone = [each for each in mask.free if each not in self._ranges and each.axis.size == 1]
+        mask = moved(mask, lone, [Const(0)] * len(lone))
         sides = [each for each in mask.free if each is not swept and self._extent(each) > 1]
         hoisted = (each for each in postorder([mask]) if isinstance(each, Reduce) and set(each.free) <= set(mask.free))
         mask = replace([mask], {each: self._keep([each])[0] for each in hoisted})[mask]

@@ -51,6 +51,16 @@ def test_a_listed_sweep_gives_what_the_formula_does(mask, tiles):
         np.testing.assert_allclose(found, meaning, atol=1e-5)
 
 
+@pytest.mark.parametrize("size", [0, 1, 2])
+def test_a_mask_may_vary_along_an_axis_that_has_no_loop(size):
+    text = f"""axis s = 8, c = {size}
+def f(x: f32[s, c], ids: i32[s], tags: i32[c]) -> f32:
+    return sum(sum(where(ids % 2 == tags % 2, x, 0), c), s)"""
+    meaning, *others = on_every_back_end(text, draw_inputs(graph(text)), tile={"s": 4, "c": 3})
+    for found in others:
+        np.testing.assert_allclose(found, meaning, atol=1e-5)
+
+
 def test_a_row_that_sees_nothing_is_nan_as_in_the_formula():
     source = graph(text := program(MASKS["blocks"], softmax="softmax(where(keep, MM(q, k, d), -inf), t)"))
     meaning, *others = on_every_back_end(text, inputs(source), tile={"s": 4, "t": 4})
