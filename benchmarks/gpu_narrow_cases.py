@@ -128,11 +128,11 @@ def product(small: bool, options: Options, entry: str) -> Case:
 
 
 def fp8_attention(small: bool, options: Options) -> Case:
-    """The softmax's weights are rounded to three bits, which alone makes an error of about 3%."""
+    """The peer is given the same values, widened."""
     inputs = tuple(normal(seed, sequences(small), jnp.float8_e4m3fn) for seed in range(3))
     peer = Contender("ours", hr.jit(_attention_program(False)), lambda *qkv: [one.astype(jnp.bfloat16) for one in qkv])
     ours, formula = hr.jit(hr.load("fp8_attention"), **options), functools.partial(_last_head, False)
-    return _case(ours, inputs, peer=peer, part=(-1, -1), formula=formula, tolerance=6e-2)
+    return _case(ours, inputs, peer=peer, part=(-1, -1), formula=formula)
 
 
 def int4(small: bool, options: Options, token: int) -> Case:
