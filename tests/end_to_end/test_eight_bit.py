@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from generated import lowers, run_generated, runs
 from headrace.driver.cli import app
 from headrace.ir.types import DType
 from jax.experimental.pallas import tpu as pltpu
 from safetensors.numpy import save_file
 from support import assert_agrees, draw_inputs, graph
-from test_mosaic import lowers, run_generated, runs
 from typer.testing import CliRunner
 
 both = pytest.mark.parametrize("dtype", [DType.F8E4M3, DType.F8E5M2], ids=str)
