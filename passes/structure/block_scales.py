@@ -106,7 +106,8 @@ def _summed(home: Definition, scaled: _Scaled, tape: Tape) -> Expr:
     terms = tape.pattern(f"{name}_partial", scaled.partial.dtype, scaled.partial, order, home.span)
     terms = terms if terms.dtype.is_float else apply("to_f32", terms)
     for scale in scaled.scales:
-        terms = apply("mul", terms, tape.pattern(f"{name}_scale", DType.F32, scale, order, home.span))
+        kept = tape.pattern(f"{name}_scale", DType.F32, scale, order, home.span)
+        terms = Factors(Factors.of(scale).masks).times(terms, kept)  # a masked block may hold NaN
     if not scaled.blocks:
         return terms
     return reduce("add", scaled.blocks, tape.pattern(f"{name}_scaled", DType.F32, terms, order, home.span))

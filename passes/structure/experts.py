@@ -99,7 +99,8 @@ class _Experts:
             return None
         factors = Factors.of(self._patterns.over_all(scatter.value, own))
         left = factors.only(lambda each: own[-1] not in each.free).times()
-        right = factors.only(lambda each: own[-1] in each.free).times()
+        whole = [each for each in factors.masks if set(own).isdisjoint(each.free)]  # or a masked NaN would meet a 0
+        right = Factors(whole).times(factors.only(lambda each: own[-1] in each.free).times())
         heights, widths = (
             set(one.free).intersection(own) - set(other.free) for one, other in ((left, right), (right, left))
         )

@@ -27,6 +27,7 @@ from ...ir.expr import (
     apply,
     apply_all,
     free_in,
+    is_one_of,
     reduce,
     scan,
     side,
@@ -214,13 +215,13 @@ def _scanned(home: Definition, depth: tuple[Index, ...], term: Expr, patterns: P
             found if isinstance(found, Scan) and found.along in home.indices and set(depth) <= set(found.free) else None
         )
 
-    factors = Factors.of(patterns.over_all(term, term.free))
+    factors = Factors.of(term := patterns.over_all(term, term.free))
     state, found = next(((each, one) for each in factors.values if (one := scan_behind(each))), (None, None))
     if not (isinstance(state, Read) and found):
         return None
     if not (parts := _gate_and_addend(found)):
         return Refusal(f"'{found.combiner.name}' is not of the form h = a * h + b")
-    gate, addend = parts[0], Factors.of(patterns.over_all(parts[1], parts[1].free))
+    gate, addend = parts[0], Factors.of(added := patterns.over_all(parts[1], parts[1].free))
     others = Factors(factors.masks, [each for each in factors.values if each is not state])
     query, key = (each.only(lambda one: not set(depth).isdisjoint(one.free)).times() for each in (others, addend))
     scale, value = (each.only(lambda one: set(depth).isdisjoint(one.free)) for each in (others, addend))
@@ -228,9 +229,24 @@ def _scanned(home: Definition, depth: tuple[Index, ...], term: Expr, patterns: P
         return Refusal(f"what it adds to '{state.tensor.name}' is no outer product of a key and a value")
     if own <= set(gate.free):
         return Refusal(f"its gate varies along '{min(own, key=str)}', which is an axis of the values, not the keys")
+    # A 0 on one side of a product does not keep out a NaN on the other, as the `where` around both did.
+    for test in (*_tests_around(term, depth, own, depth), *_tests_around(added, depth, own, {*depth, *own})):
+        return Refusal(f"{format_expr(test, {})} shuts out a part of its state, and not whole positions")
+    key = Factors([each for each in value.masks if own.isdisjoint(each.free)]).times(key)
     kinds = {each.tensor.dtype.widened for each in reads_in([query, key, *value.values]) if each.dtype.is_float}
     precision = DType.BF16 if kinds == {DType.BF16} else DType.F32
     return Scanned(found.along, found.is_backward, depth, precision, query, key, value.times(), scale, gate, state)
+
+
+def _tests_around(root: Expr, depth: Iterable[Index], own: set[Index], varying: Iterable[Index]) -> list[Expr]:
+    """Those that vary with one of these indices, and choose among values with both the keys' axes and the values'."""
+    choices = (each.args for each in postorder([root]) if is_one_of(each, "where"))
+    return [
+        test
+        for test, *values in choices
+        if not any(set(some).isdisjoint(free_in(values)) for some in (depth, own))
+        and not set(varying).isdisjoint(test.free)
+    ]
 
 
 def _gate_and_addend(node: Scan) -> tuple[Expr, Expr] | None:

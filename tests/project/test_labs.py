@@ -44,7 +44,7 @@ WRONG = [
     (12, ' or (isinstance(node, Reduce) and node.combiner.name != "add")', "", "the rule holds only for"),
     (12, 'apply("finite", old)', 'apply("finite", highest)', "which another stage updates"),
     (13, "shares[read.tensor].append(share)", "shares[read.tensor] = [share]", "the sum of both shares"),
-    (13, '(d, apply("neg", d))', "(d, d)", "the gradient of 'x' is wrong"),
+    (13, '(d, apply("neg", d))', "(d, d)", "the gradient of 'z' is wrong"),
     (13, 'apply("div", d, reduce("add", over, wins))', "d", "they divide it"),
     (13, 'apply("where", c, d, ZERO)', '_times(d, apply("where", c, ONE, ZERO))', "NaN beside an infinity"),
     (13, 'reduce("add", spread, d) if spread else d', "d", "'r'"),

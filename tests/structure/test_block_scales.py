@@ -55,3 +55,12 @@ def test_ampere_multiplies_only_integers_in_8_bits():
 def test_the_choice_is_recorded(target, is_moved):
     decisions = scheduled(graph(_HEAD.replace("TYPE", "f8e4m3") + SPELLINGS["gathered"]), target).decisions
     assert any("go on sums of 128 terms" in each.choice for each in decisions) == is_moved
+
+
+def test_a_masked_block_adds_nothing_whatever_it_holds():
+    formula = "MM(where(a > 0, {}, 0), {}, (block, inner))".format(*_SPLIT)
+    arrays = draw_inputs(program := graph(_HEAD.replace("TYPE", "f8e4m3") + formula))
+    arrays[0][arrays[2][:, 1] <= 0, 200] = float("nan")
+    schedule = scheduled(program, HOPPER)
+    assert any("go on sums" in each.choice for each in schedule.decisions)
+    assert_agrees(interpret(schedule, arrays, HOPPER)[0], program, arrays)

@@ -66,3 +66,15 @@ def test_a_few_tokens_are_not_sorted():
 def test_nor_is_a_lone_token_whose_matrix_takes_long_to_load():
     text = program("return MM(x, Gather(w, ids, e), m)", sizes="t = 1, p = 1, e = 8, h = 16384, m = 16384")
     assert not any("are sorted" in each.choice for each in scheduled(graph(text), HOPPER).decisions)
+
+
+def test_a_masked_token_adds_nothing_to_a_matrix_whatever_it_holds():
+    text = """axis t = 7, e = 5, h = 3, m = 4
+def f(x: f32[t, m], y: f32[t, h], ids: i32[t]) -> f32[e, h, m]:
+    return Scatter(add, full(0.0, (e, h, m)), ids % 5, where(index(t) != 2, y * x, 0), e)"""
+    arrays = draw_inputs(graph(text))
+    arrays[0][2] = arrays[1][2] = np.nan
+    assert any("are sorted" in each.choice for each in scheduled(graph(text), tile={"t": 2}).remarks)
+    meaning, *others = on_every_back_end(text, arrays, tile={"t": 2})
+    for found in others:
+        np.testing.assert_allclose(found, meaning, atol=1e-5, equal_nan=False)

@@ -6,7 +6,7 @@ import pytest
 from headrace.backends.xla.targets import HOPPER
 from headrace.ir.analysis.counts import program_cost
 from judge import judged
-from support import check, draw_inputs, graph, on_every_back_end, scheduled
+from support import assert_agrees, check, draw_inputs, graph, on_every_back_end, scheduled
 
 pytestmark = pytest.mark.sampled
 
@@ -51,6 +51,8 @@ REFUSED = {
     scanned("tanh(x * v)"): "its gate varies along 'e'",
     "return sum(q * Scan(max, k * v, t), d)": "'max' is not of the form",
     "return sum(q * cumsum(tanh(k * v), t), d)": "no outer product",
+    "return sum(where(index(d) < 2, q * cumsum(k * v, t), 0), d)": "shuts out a part of its state",
+    "return sum(q * cumsum(where(x > 0, k * v, 0), t), d)": "shuts out a part of its state",
 }
 
 
@@ -107,3 +109,19 @@ def test_work_and_memory_grow_with_the_length(body):
         for each in (32768, 327680)
     )
     assert long.flops < 11 * short.flops and long.temporary_bytes < 11 * short.temporary_bytes
+
+
+def test_a_masked_position_adds_nothing_whatever_it_holds():
+    text = program("return sum(q * cumsum(where(index(t) % 4 != 1, k * v, 0), t), d)")
+    _, k, v, _ = arrays = draw_inputs(graph(text))
+    k[:, 1::4], v[:, 5] = np.nan, np.inf
+    assert "runs in chunks" in decisions(text, tile={"t": 3})
+    meaning, *others = on_every_back_end(text, arrays, tile={"t": 3})
+    for found in others:
+        np.testing.assert_allclose(found, meaning, atol=1e-5, equal_nan=False)
+
+
+def test_nor_does_the_padding_of_a_sharded_depth():
+    text = program(scanned("tanh(x)"))
+    arrays = draw_inputs(source := graph(text))
+    assert_agrees(hr.jit(hr.parse(text), "rdu", tile={"t": 3}, shard={"d": 2})(*arrays), source, arrays)
