@@ -5,11 +5,14 @@ from collections import defaultdict
 from random import Random
 
 import pytest
+from hypothesis.internal.conjecture import providers
 
 # Sharded programs need several devices, and JAX must be told before it starts.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 # Or a test would run what an earlier one had compiled.
 os.environ["HEADRACE_CACHE_DIR"] = ""
+# Hypothesis draws on the constants of whichever modules are imported by then, so a seed alone would not fix the cases.
+providers.is_local_module_file = lambda path: False
 
 
 def pytest_addoption(parser):

@@ -103,6 +103,7 @@ def test_the_back_ends_give_the_meaning(generated):
         assert_agrees(hr.jit(hr.parse(generated.text), backend, **generated.options)(*arrays), program, arrays)
 
 
+@pytest.mark.thorough
 @seeded(COUNT // 2)
 @given(programs(), st.integers(-2, 3), st.booleans())
 def test_every_layout_for_a_gpu_keeps_the_meaning(generated, number, is_unrolled):

@@ -75,6 +75,7 @@ def test_a_second_token_reads_the_cache_that_the_first_left():
     assert_agrees(function(token, *weights, keys, values, 1, frequency), program, second)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("backend", "stepper", "sizes", "seq"),
     [

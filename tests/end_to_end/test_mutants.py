@@ -21,6 +21,8 @@ from headrace.passes import run_passes
 from mutants import TOKEN, mutate
 from support import EXAMPLES, TINY_LLAMA, example, graph
 
+pytestmark = pytest.mark.sampled
+
 COUNT = int(os.environ.get("HEADRACE_MUTANTS", "200"))
 TARGETS = {"cpu": "xla", "hopper": "xla", "tpu": "xla", "rdu": "rdu"}
 MANUAL = Path(__file__).parents[2] / "docs"

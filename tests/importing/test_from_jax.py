@@ -12,6 +12,8 @@ from jax import lax
 from numpy_functions import generated
 from support import as_tuple
 
+pytestmark = pytest.mark.sampled
+
 X = np.random.default_rng(0).standard_normal((4, 6), np.float32)
 BORROWED = "sign ceil trunc round expm1 cbrt sinh cosh arcsinh arccosh arctanh arctan arcsin arccos tan"
 ODD = np.array(

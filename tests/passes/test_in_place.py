@@ -11,6 +11,8 @@ from headrace.passes import run_passes
 from headrace.passes.simplify.dead_code import live_steps
 from support import assert_agrees, check, draw_inputs, graph
 
+pytestmark = pytest.mark.sampled
+
 BASE_BYTES = 4 * 64 * 8
 
 

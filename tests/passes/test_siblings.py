@@ -21,6 +21,8 @@ from headrace.passes.tile.estimates import estimate
 from headrace.passes.tile.siblings import choice
 from support import draw_inputs, scheduled
 
+pytestmark = pytest.mark.sampled
+
 COUNT = int(os.environ.get("HEADRACE_PROGRAMS", "24"))
 CHANGES = [
     "x * sigmoid(row)",

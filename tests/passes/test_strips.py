@@ -38,6 +38,7 @@ def gradients_by(forward, backward, kept, arrays):
     return interpret(backward, [*arrays[:-1], *(outputs[each] for each in kept), arrays[-1]])[0]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.thorough] * (n != "plain")) for n in LOSSES])
 def test_strips_give_the_gradients(name):
     forward, backward, kept, whole = both_passes(LOSSES[name], NO_CACHE, **SIZES)

@@ -15,6 +15,8 @@ from headrace.passes.cost.block_time import BlockModel
 from support import assert_agrees, draw_inputs, graph, scheduled
 from test_cost import planned
 
+pytestmark = pytest.mark.sampled
+
 
 def footprints(formula):
     """Of the loads from x by a tile of 256 lanes, with one element to a thread at a time."""

@@ -195,6 +195,7 @@ def test_it_prints_what_a_plain_llama_would(flags, logits, tmp_path, capsys):
         assert_close(each, plain_llama(tokens[:length]))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("backend", ["xla", pytest.param("rdu", marks=pytest.mark.thorough)])
 def test_it_prints_what_the_formula_draws(backend, logits, tmp_path, capsys):
     flags = f"--tokens 5 --temperature 3 --top-k 12 --top-p 0.8 --seed 7 --backend {backend}"

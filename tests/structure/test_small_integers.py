@@ -8,6 +8,8 @@ from headrace.backends.reference.meaning import evaluate
 from headrace.backends.xla.targets import HOPPER
 from support import draw_inputs, graph, scheduled
 
+pytestmark = pytest.mark.sampled
+
 CASES = {  # the types, the sum's length, and the product
     "unsigned by signed": ("u8", "i8", 1024, "MM(x, w, k)"),
     "both unsigned, in ragged chunks": ("u8", "u8", 1000, "MM(x, w, k)"),

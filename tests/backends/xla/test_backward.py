@@ -75,6 +75,7 @@ def test_and_so_it_does_for_every_variant(name, sizes, merging):
     assert_gives_the_gradients(variant(name, **sizes), interpreted)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["causal", pytest.param("grouped heads", marks=pytest.mark.thorough)])
 def test_a_merged_kernel_can_fall_back(name, merging, monkeypatch):
     monkeypatch.setattr(emitters, "_generate_for_gpu", lambda *_: Refusal("this is a test"))
@@ -138,6 +139,7 @@ def test_at_real_sizes_one_kernel_takes_five_products(name):
     assert products_in(schedule) == 5 and sum(bool(each.accumulates) for each in schedule.kernels) == 1
 
 
+@pytest.mark.thorough
 def test_deterministic_forbids_sums_that_cross_blocks():
     text = format_program(passes_of(variant("sinks", **REAL))[2])
     schedule = hr.parse(hr.jit(hr.parse(text), target="hopper", deterministic=True).lower().ir()).program
