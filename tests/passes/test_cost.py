@@ -36,6 +36,7 @@ def test_the_corpus_is_within_the_limits_and_above_its_bounds(name):
     assert all(0 <= floor_of(each, HOPPER).seconds <= predicted_seconds(each, HOPPER) for each in program.launches)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "name", ["clip_gradient", "layernorm_columns", "softmax_few_rows", "bias_gradient", "pairwise_sigmoid_loss"]
 )
@@ -128,6 +129,7 @@ def test_and_values_beyond_the_largest_bf16(side):
     np.testing.assert_allclose(result, evaluate(program, arrays)[0], rtol=1e-5, atol=1e-8)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("spelling", "usual", "sizes"),
     [

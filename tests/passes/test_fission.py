@@ -140,6 +140,7 @@ def f(x: bf16[b, p, m], up: bf16[p, n], down: bf16[n, p]) -> bf16[b, p, m]:
 """
 
 
+@pytest.mark.thorough
 def test_a_transposed_value_keeps_its_meaning(monkeypatch):
     monkeypatch.setattr(transposition, "MODEL_ERROR", 0)
     arrays = draw_inputs(program := graph(MIXING, sizes={"b": 2, "p": 300, "m": 640, "n": 8}))

@@ -277,6 +277,7 @@ def test_a_sweep_is_split_into_no_more_parts_than_their_states_have_room_for():
     assert program_cost(program).temporary_bytes <= sum(each.size_bytes for each in program.inputs) / 4
 
 
+@pytest.mark.thorough
 def test_decoding_is_split_only_where_the_heads_leave_units_idle():
     sizes = {"head": 8, "kv": 32768}
     few, many = (scheduled(graph(example("decode"), sizes={**sizes, "batch": batch}), HOPPER) for batch in (1, 64))

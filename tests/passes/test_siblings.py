@@ -136,6 +136,7 @@ def test_a_broken_rule_is_reported(merged, old, new, message):
         hr.parse(merged.ir().replace(old, new))
 
 
+@pytest.mark.thorough
 def test_a_merger_that_has_no_room_for_the_given_tiles_is_not_made():
     backward = hr.grad(hr.parse(variant("causal", 4096, 4096, 128, 128, heads=32)))
     assert "d_q_unscaled_sum" not in hr.jit(backward, target="hopper", tile={"s": 128, "t": 128}).lower().ir()

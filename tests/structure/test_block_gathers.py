@@ -32,6 +32,7 @@ def grouped():
 CASES = {"small pages": lambda: paged(16, 21), "large pages": lambda: paged(256, 3), "experts": grouped}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("case", CASES)
 def test_a_block_that_is_out_of_range_reads_zeros(case):
     name, sizes, source, arrays = CASES[case]()

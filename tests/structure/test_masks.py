@@ -69,6 +69,7 @@ def test_a_row_that_sees_nothing_is_nan_as_in_the_formula():
         np.testing.assert_allclose(found, meaning, atol=1e-5)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("backend", ["xla", "rdu"])
 def test_the_backward_pass_skips_too(backend):
     backward = hr.grad(hr.parse(program(MASKS["documents"])))

@@ -89,6 +89,7 @@ def test_what_is_bound_by_memory_or_links_says_so():
     assert sum(each.breakdown["links"] for each in sharded.kernels) > 0.8 * sharded.cycles
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("chip", "length"),
     [
@@ -151,6 +152,7 @@ def test_a_bottleneck_names_what_is_short():
     assert (kernel.bottleneck, kernel.short_of) == ("a_b, short of PMUs", "PMUs")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "line", ["matmul --set pmu.count=8", "softmax", pytest.param("attention --chip sn40l", marks=pytest.mark.thorough)]
 )

@@ -242,6 +242,7 @@ def test_deterministic_keeps_only_rounded_updates_in_order(op, dtype, is_kept_in
     assert (schedule != hr.jit(hr.parse(text), target="hopper").lower().ir()) == is_kept_in_order
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("op", "merge"), [("add", np.add), ("mul", np.multiply)])
 @pytest.mark.parametrize("count", [1, 300])
 def test_updates_that_are_merged_in_order_all_arrive(op, merge, count):
