@@ -77,16 +77,17 @@ def _require_like(theirs: Kernel, ours: Kernel) -> None:
         raise Error(
             "the stages are not those that the pass was given", repair="change only controls, workers and slots"
         )
-    for stage, worker in zip(theirs.stages, (each.worker for each in ours.stages), strict=True):
-        if stage.worker != worker:
-            raise Error(f"the stage '{stage.name}' has the worker '{stage.worker}', and could have '{worker}'")
+    for stage, model in zip(theirs.stages, ours.stages, strict=True):
+        if stage.worker != model.worker:
+            raise Error(f"the stage '{stage.name}' has the worker '{stage.worker}', and could have '{model.worker}'")
     for loop, like in zip(theirs.controllers, ours.controllers, strict=True):
         axes = ", ".join(str(each.index) for each in loop.ranges)
         if loop.control is not like.control and any(each.slots > 1 for each in like.buffers):
             why = "its trips are independent already" if like.control is Control.PARALLEL else "or no worker runs ahead"
             raise Error(f"the loop over '{axes}' is {loop.control.value}, and should be {like.control.value}: {why}")
-    for ref, needed in ((ref, each.slots) for ref, each in ours.buffers.items()):
-        if (slots := theirs.buffers[ref].slots) != needed:
+    for ref, buffer in ours.buffers.items():
+        slots, needed = theirs.buffers[ref].slots, buffer.slots
+        if slots != needed:
             readers = " and ".join(f"'{each.name}'" for each in ours.stages if ref in each.consumes)
             effect = "its maker would stall" if slots < needed else "the others would never be filled"
             message = f"'{ref.name}', which is read by {readers}, has {slots} where it needs {needed} slots"

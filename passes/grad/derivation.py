@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...ir.errors import Error
-from ...ir.program import Loop, Program, Step, View, all_steps
+from ...ir.program import Program, Step, View
 from ...ir.types import Axis, Names, Tensor
 from ..simplify.dead_code import live_steps
 from ..structure.linear_attention import with_chunks
@@ -60,15 +60,14 @@ def derive(program: Program, wrt: Sequence[Tensor], of: Collection[Tensor]) -> D
     with_cheaper_products(backward := tape.inner(), forward, tape.steps[len(forward) :])
     forward = with_late_scaling(tape, forward)
     results = tuple(map(copies.__getitem__, program.outputs))
-    counters = (step.control for step in all_steps(forward) if isinstance(step, Loop))
-    taken += (each.name for each in (*counters, *(made for step in all_steps(forward) for made in step.writes)))
-    steps = _renamed(backward, gradients, taken)
+    named = replace(program, inputs=(*program.inputs, *seeds.values(), *gradients), body=tuple(forward))
+    steps = _renamed(backward, gradients, named.unused_names())
     return Derivation(tuple(tape.axes), forward, results, (*seeds.values(),), steps, (*gradients,))
 
 
-def _renamed(backward: Tape, gradients: list[Tensor], taken: list[str]) -> list[Step]:
+def _renamed(backward: Tape, gradients: list[Tensor], names: Names) -> list[Step]:
     """A cotangent is built up in steps that all want its name. The last that is needed gets it, and not the first."""
-    tape = Tape(Names((*taken, *(each.name for each in gradients))), backward.axes)
+    tape = Tape(names, backward.axes)
     copies = {each: each for each in gradients}
     for step in reversed(live_steps(backward.steps, set(gradients))):
         for tensor in (each for each in step.writes if each not in copies):
