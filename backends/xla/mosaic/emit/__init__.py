@@ -28,6 +28,7 @@ from .ampere.capability import with_oldest_instructions
 from .batching import mappable
 from .blocks import laid_out, shared_memory, start_workers
 from .cluster import AXIS
+from .convergence import mark_collectives
 from .elements import array_dtype, array_shape
 
 
@@ -103,6 +104,7 @@ def _kernel(name: str, plans: list[Plan], given: list[Tensor], written: list[Ten
             is_ours = len(plans) == 1 or (number >= start) & (number < stop)
             block = laid_out(plan, number - start if start else number, arrays, room)
             pl.when(is_ours)(functools.partial(start_workers, block))
+        mark_collectives()
 
     kernel = plgpu.kernel(
         body,
