@@ -23,7 +23,7 @@ from .arguments.routing import require_capable, require_suitable
 from .arguments.settings import Settings, read_mapping, read_settings, read_switch
 from .caching import Run, cached
 from .compilation import Compilation, compile_program, pullbacks_of
-from .loading import Loaded, require_loaded
+from .loading import Loaded, SavedProgram, require_loaded
 from .lowered import Lowered
 from .measure.profiling import profile
 from .measure.report import Report
@@ -62,6 +62,8 @@ class Function:
         self._parameters = program.parameters
         self._settings = settings
         self._keep_jax = get_backend(settings.backend).takes_jax_arrays
+        is_sharded = settings.options.shard or (isinstance(program, SavedProgram) and program.program.mesh)
+        self._stays_on_device = self._keep_jax and not is_sharded  # an argument is read only where it lies
         self._specialisations: dict[tuple[object, ...], _Specialisation] = {}  # by the shapes, and the default device
         self._latest: tuple[object, Compilation] | None = None
         self._has_warned = False

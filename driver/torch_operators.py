@@ -187,7 +187,7 @@ class _Eager(torch.autograd.Function):  # type: ignore[misc]
         given = {number: each for number, each in enumerate(cotangents) if each is not None}
         arrays, saved, addresses = vars(hanger).get("arrays", (None, None, None))
         if addresses == _addresses(held[:count]) and not torch.is_grad_enabled():
-            seeds = to_jax(((each, DType.F32) for each in given.values()), ctx.function._keep_jax)
+            seeds = to_jax(((each, DType.F32) for each in given.values()), ctx.function._stays_on_device)
             found = ctx.pullback.backward(arrays, saved, ctx.places, dict(zip(given, seeds, strict=True)))
             gradients = _like(found, ctx.places, [ctx.types[each] for each in ctx.wrt])
         else:
@@ -247,7 +247,7 @@ def _prepared(
     """What to run, its arguments, and some `others` as JAX's arrays."""
     function, order = _FUNCTIONS[key], _order(key, names)
     wanted = order.dtypes + (DType.F32,) * len(others)
-    arrays = to_jax(zip((*tensors, *others), wanted, strict=True), function._keep_jax)
+    arrays = to_jax(zip((*tensors, *others), wanted, strict=True), function._stays_on_device)
     given, rest = arrays[: len(tensors)], arrays[len(tensors) :]
     if order.is_positional:
         return *function._prepared(given, {}), rest

@@ -54,7 +54,7 @@ class Compiled:
         # The pullback comes later. Wrapping the function only then would compile it twice.
         self._pullback = pullback = list[Pullback]()
         function = differentiable(results, len(program.outputs), lambda: pullback[-1])
-        # A stored executable takes every argument, and one that is unused may be what waits for PyTorch's stream.
+        # A stored executable takes every argument.
         self._results, self.jitted = results, jax.jit(function, donate_argnums=self._donated, keep_unused=True)
         self._in_a_trace = jax.jit(function)  # it donates nothing: a backward pass will need the inputs
         self._has_run = False

@@ -12,6 +12,7 @@ import jax
 import jax.dlpack
 import jax.numpy as jnp
 import torch
+from jax.experimental.buffer_callback import buffer_callback
 
 from ...ir.types import DType
 from ..evaluator import Array
@@ -34,9 +35,7 @@ class _Exported:
 
     def __dlpack__(self, stream: int, **options: Any) -> Any:
         if self.awaited is not None:
-            event = _event_of(self.awaited)
-            event.record(self.awaited)
-            event.wait(_stream_at(stream, self.tensor.get_device()))
+            _wait(_stream_at(stream, self.tensor.get_device()), self.awaited)
         return torch.utils.dlpack.to_dlpack(self.tensor)
 
     def __dlpack_device__(self) -> tuple[Any, int]:
@@ -44,25 +43,31 @@ class _Exported:
 
 
 def to_jax(given: Iterable[tuple[torch.Tensor, DType]], stays_on_device: bool) -> list[Array]:
-    """Each with the type that is wanted of it. On a GPU, the first has JAX wait for the current stream, for them all.
+    """Each with the type that is wanted of it. On a GPU, JAX's work on them waits for the current stream.
 
-    An idle stream is not waited for. It is idle when the host is the slower, and so when the time saved counts.
-    If they stay on the device, an array is valid only for one call, and for as long as the caller keeps its tensor.
+    If they stay on their device, an array is valid only for one call, and for as long as the caller keeps its tensor.
     """
     if device_at_hand().platform != "gpu":
         return [jax.dlpack.from_dlpack(_narrowed(each, dtype).detach().cpu().contiguous()) for each, dtype in given]
-    arrays, seen = [], set()
-    tensors = [(each, _dense(_narrowed(each if each.is_cuda else each.cuda(), dtype))) for each, dtype in given]
-    for original, tensor in tensors:
-        gpu, is_empty, awaited = tensor.get_device(), not tensor.numel(), None
-        if gpu not in seen and not is_empty:
-            seen.add(gpu)
-            awaited = None if (current := _after_readers(gpu)).query() else current
-        if stays_on_device and awaited is None and tensor is original and tensor.is_floating_point() and not is_empty:
+    arrays, streams = [], dict[int, torch.cuda.Stream]()
+    for original, dtype in given:
+        tensor = _dense(_narrowed(original if original.is_cuda else original.cuda(), dtype))
+        if (gpu := tensor.get_device()) not in streams:
+            _wait(_compute_stream(gpu), streams.setdefault(gpu, _after_readers(gpu)))
+        if stays_on_device and tensor is original and tensor.is_floating_point() and dtype.is_float and tensor.numel():
             arrays.append(_view_at(tensor.data_ptr(), tensor.shape, tensor.dtype, gpu))
         else:
-            arrays.append(jax.dlpack.from_dlpack(_Exported(tensor, awaited)))
+            arrays.append(jax.dlpack.from_dlpack(_Exported(tensor, streams[gpu])))
     return arrays
+
+
+@functools.cache
+def _compute_stream(gpu: int) -> torch.cuda.Stream:
+    """The one on which XLA runs programs. To have it wait through DLPack takes the host ten times as long."""
+    device, addresses = next(each for each in jax.local_devices() if each.local_hardware_id == gpu), list[int]()
+    ask = buffer_callback(lambda context, *_: addresses.append(context.stream), jax.ShapeDtypeStruct((), jnp.int32))
+    jax.block_until_ready(jax.jit(ask)(jax.device_put(0, device)))
+    return _stream_at(addresses[0], gpu)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -121,8 +126,14 @@ def _after_readers(gpu: int) -> torch.cuda.Stream:
     """
     current = torch._C._cuda_getCurrentRawStream(gpu), gpu
     for other in _READERS - {current}:
-        _stream_at(*current).wait_stream(_stream_at(*other))
+        _wait(_stream_at(*current), _stream_at(*other))
     return _stream_at(*current)
+
+
+def _wait(stream: torch.cuda.Stream, awaited: torch.cuda.Stream) -> None:
+    event = _event_of(awaited)
+    event.record(awaited)
+    event.wait(stream)
 
 
 @functools.cache

@@ -125,6 +125,22 @@ def test_results_on_a_side_stream_outlive_later_calls():
     torch.testing.assert_close(copy, expected)
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("backend", ["xla", "numpy"])
+def test_both_passes_wait_for_what_the_stream_still_has_to_write(backend):
+    text = "axis r = 64, c = 512\ndef f(x: f32[r, c], y: f32[r, c]) -> f32[r, c]:\n    return x * y\n"
+    layer = hr.to_torch(hr.jit(hr.parse(text), backend))
+    x, y, seed = (torch.zeros(64, 512, device="cuda", requires_grad=each) for each in (True, False, False))
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for step in range(1, 4):
+            torch.cuda._sleep(10**8)
+            x.data.fill_(step), y.fill_(2 * step)
+            result = layer(x, y)
+            torch.cuda._sleep(10**8)
+            (gradient,) = torch.autograd.grad(result, x, seed.fill_(step))
+            assert result.eq(2 * step**2).all() and gradient.eq(2 * step**2).all()
+
+
 def test_saved_ir_is_a_layer_too():
     saved = hr.parse(hr.jit(hr.load("softmax"), sizes={"rows": 1, "cols": 2}).lower().ir("parse"))
     x = torch.zeros(1, 2, requires_grad=True)
