@@ -130,6 +130,16 @@ class TileShapes:
         loads = (each for each in self.transfers if not each.is_store and each.ref in own)
         return [each for each in loads if known.issuperset(refs_in(each.positions))]
 
+    def stalling_loads(self, loop: Controller) -> list[Transfer]:
+        """Of a sweep whose threads meet and then store on every trip. None can start before the last trip has ended."""
+        nodes = postorder(value for stage in loop.stages for value in stage.values)
+        is_plain = loop.states and loop.stores and not (self.rows or loop.bounds or loop.ranges[1:])
+        if not (is_plain and any(isinstance(each, Reduce) and self.wide(each.over) for each in nodes)):
+            return []
+        own = {buffer.ref for buffer in loop.buffers}
+        loads = (each for each in self.transfers if each.ref in own and each.dims and not each.is_store)
+        return [each for each in loads if not refs_in(each.positions)]
+
     @property
     def bulk_loads(self) -> dict[Ref, Transfer]:
         return {each.ref: each for each in self.transfers if each.is_bulk and not each.is_store}

@@ -37,6 +37,7 @@ from .packing import Packing, cheapest_packing
 from .scatters import counted_if_faster, in_any_order, tile_scatter
 from .sending import can_send, relay, sending
 from .siblings.choice import with_siblings_merged
+from .siblings.column_sums import with_column_sums_taken
 from .split_reduction import split_sweep
 
 
@@ -73,6 +74,9 @@ class _Tiling:
         if self._may_merge:
             steps, decisions = with_siblings_merged(steps, self._target, self._names, self._other_names, self._fits)
             self.decisions += decisions
+        if self._options.fuse and self._target.timings and not (self._options.tile or self._options.buffers):
+            steps, decisions = with_column_sums_taken(steps, results, self._target, self._tape())
+            self.decisions += decisions
         readers = Counter([*results, *(tensor for step in steps for tensor in step.reads)])
         self._collectives = [step for step in steps if isinstance(step, Collective) and self._may_overlap]
         for step in steps:
@@ -89,6 +93,9 @@ class _Tiling:
             else:
                 self._steps.append(step)
         return self._steps
+
+    def _tape(self) -> Tape:
+        return Tape(self._names, self.axes, axis_names=self._other_names)
 
     def _fits(self, nest: Nest) -> bool:
         is_free = not (self._options.tile or self._options.buffers)
@@ -148,7 +155,7 @@ class _Tiling:
             self._add_plain(self._cheapest(nest, {}, (), is_alone=True))
 
     def _add_ranked(self, nest: Nest) -> None:
-        tape = Tape(self._names, self.axes, axis_names=self._other_names)
+        tape = self._tape()
         self.decisions.append(with_selection(nest, tape, self._target))
         *helpers, last = (each for each in tape.steps if isinstance(each, Nest))
         self._add_helpers(helpers, f"it is a step in finding '{nest.writes[0].name}'")
@@ -169,7 +176,7 @@ class _Tiling:
         self.decisions += on_idle_masks(tiled)
         if not data_masks(tiled) or (limits and not limits.gathers):
             return kernel
-        tape, tiles = Tape(self._names, self.axes, axis_names=self._other_names), self._options.tile
+        tape, tiles = self._tape(), self._options.tile
         listing = Listing(tiled, tape, self._target, is_forced=any(each.name in tiles for each in tiled.choice.tiles))
         kernel = listing.kernel()
         self._add_helpers(tape.steps, f"it is a step in listing the tiles of '{kernel.name}'")

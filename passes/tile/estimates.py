@@ -19,6 +19,7 @@ from .inlining import Formulas
 from .roles import Roles, layouts_of
 from .search import Choice
 from .siblings.partials import partials_in
+from .siblings.riders import riders_in
 from .sizer import Sizer
 from .split_reduction import split_sweep
 from .views import MergedAxis
@@ -85,7 +86,7 @@ def cheapest_layout(
     with the nest's short reductions written out.
     """
 
-    if partials_in(formulas.nest):  # its grid is settled
+    if partials_in(formulas.nest) or riders_in(formulas.nest):  # its grid is settled
         is_alone = may_unroll = False
 
     def tiled(formulas: Formulas, roles: Roles) -> Tiled:

@@ -61,11 +61,12 @@ def _refinements(shapes: TileShapes, ordering: Ordering) -> Iterator[tuple[Grid,
         grid = dataclasses.replace(grid, coarsening=min(spare, ordering.most_coarsening))
         yield grid, f"a unit takes {grid.coarsening} tiles", "it then does the work that they have in common once"
 
-        # A short kernel is bound by latency. A long one already fills the bus, and measures a tenth slower with this.
-        sizes = (
-            each.ref.stored.size_bytes * math.prod(map(shapes.tiles.__getitem__, each.dims))
-            for each in shapes.varying_loads
-        )
-        if 0 < sum(sizes) * kernel.top.trips <= ordering.cache_bytes:
-            grid = dataclasses.replace(grid, prefetches=True)
-            yield grid, "it prefetches each next tile", "it would have nothing in flight while it computes"
+    # A short kernel is bound by latency. A long one already fills the bus, and measures a tenth slower with this.
+    sizes = (
+        each.ref.stored.size_bytes * math.prod(map(shapes.tiles.__getitem__, each.dims))
+        for each in shapes.varying_loads
+    )
+    is_short = grid.coarsening > 1 and 0 < sum(sizes) * kernel.top.trips <= ordering.cache_bytes
+    if is_short or any(map(shapes.stalling_loads, kernel.controllers)):
+        grid = dataclasses.replace(grid, prefetches=True)
+        yield grid, "it prefetches each next tile", "it would have nothing in flight while it computes"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
@@ -11,6 +12,7 @@ from ...ir.target import Role, Target
 from ...ir.types import Axis
 from .inlining import Formulas
 from .siblings.partials import partials_in
+from .siblings.riders import riders_in
 
 _VECTORS_IN_A_LONG_ROW = 4
 _ROWS_THAT_FILL_A_UNIT = 8  # each of one vector, in flight together
@@ -24,7 +26,9 @@ def layouts_of(formulas: Formulas, target: Target) -> list[Roles]:
     dots = [node for node in formulas.reductions if isinstance(node, Dot)]
     may_vary = target.timings and all(_has_a_vector(dot) or not dot.precision.is_float for dot in dots)
     layouts: list[Iterable[tuple[Index, Role]]]
-    if formulas.flat:
+    if riders_in(formulas.nest):  # each thread keeps the sums of its own columns
+        layouts, may_vary = [*itertools.islice(_vector_layouts(formulas), 1)], False
+    elif formulas.flat:
         layouts = [[(formulas.flat, Role.LANES)]]
         layouts += _flat_rows(formulas, formulas.flat) if may_vary else ()
         may_vary = may_vary and all(formulas.flat not in each.indices for each in formulas.results)

@@ -31,6 +31,7 @@ from .roles import Roles
 from .search import Allowed, Choice, candidates, descend
 from .search.refinement import refined
 from .siblings.partials import PartialLoopBuilder, partials_in
+from .siblings.riders import RiderLoopBuilder, riders_in
 from .stages import StageCutter
 
 
@@ -140,7 +141,8 @@ class Sizer:
         return Kernel(nest.name, grid, spans, overwrites=nest.overwrites, accumulates=bases)
 
     def _all_loops(self, tiles: Tiles, lengths: Lengths) -> LoopBuilder:
-        builder = PartialLoopBuilder if self._partials else LoopBuilder
+        plain = RiderLoopBuilder if riders_in(self.formulas.nest) else LoopBuilder
+        builder = PartialLoopBuilder if self._partials else plain
         loops = builder(self.formulas, self._whole(tiles), self._taken, lengths, self._is_split, self._formats)
         loops.all_results()
         return loops

@@ -9,5 +9,6 @@ after:   nest:  a_start = 0
 One side of the table is dealt out to the blocks, and the other is swept. A sum over the first then *crosses* the
 blocks: each adds its part to an array in f32. Those parts arrive in any order, so only a gradient may have such sums.
 
-`choice.py` asks the model, `merging.py` builds the nests, and `partials.py` their loops.
+`choice.py` asks the model, `merging.py` builds the nests, and `partials.py` their loops. Siblings that share only their
+operands, and no product, are left to `column_sums.py`, and their loops to `riders.py`.
 """

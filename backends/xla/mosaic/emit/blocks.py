@@ -17,11 +17,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from .....ir.expr import Ref
 from .....ir.schedule import Control, Controller, Range, Timing
 from .....ir.types import Tensor
-from ....evaluator import Array, Tile
+from ....evaluator import Array
 from ...common.trips import Number, Trips
 from ...targets import CODED
 from ..plan import Plan
-from . import memory
 from .ampere.workers import LoadingWorker, MultistageLoop, OwnInbound, OwnOutbound
 from .channels import Inbound, Outbound
 from .cluster import Cluster
@@ -31,7 +30,6 @@ from .layouts import tile_windows
 from .loops import Loop
 from .loops.asynchronous import AsyncLoop
 from .loops.software_pipeline import PipelinedLoop
-from .registers import Registers
 from .shared import allocation, overlaid, views_of
 from .workers import Block, Trip, Worker
 
@@ -123,7 +121,7 @@ def _run_worker(block: Block, number: Number | None) -> None:
     worker = (Worker if plan.has_free_engines else LoadingWorker)(block, number, _run_loop)
     outside = Trip(top, {}, {}, {ref.name: jnp.int32(0) for ref in worker.counted})
     worker.steps(plan.first_loads, outside)
-    ahead = functools.partial(_prefetch, block, outside.refs)
+    ahead = functools.partial(_prefetch, worker, outside)
     ahead(block.number)
     worker.steps([stage for stage in plan.hoisted if stage not in plan.first_loads], outside)
 
@@ -146,14 +144,13 @@ def _run_loop(worker: Worker, controller: Controller, outside: Trip) -> None:
     (MultistageLoop if worker.plan.started_ahead(controller) else kind)(worker, controller, outside).run()
 
 
-def _prefetch(block: Block, known: Mapping[Ref, Tile], share: Array) -> None:
-    """Asks the L2 for a share's rows. `known` holds the scalars that their addresses use."""
-    plan = block.plan
+def _prefetch(worker: Worker, outside: Trip, share: Array) -> None:
+    """A share's first tiles. The trip `outside` holds the scalars that their addresses use."""
+    plan = worker.plan
 
     def ask() -> None:
         windows = tile_windows(plan.shapes, GridWalk(plan.shares).first_tiles(share), may_be_ragged=True)
-        for load in plan.prefetched:
-            memory.prefetch(block.arrays[load.tensor], load, Registers(plan, windows, dict(known)))
+        worker.prefetch(Trip(outside.controller, windows, dict(outside.refs), {}))
 
-    if plan.prefetched:
+    if plan.prefetched_in(outside.controller):
         pl.when(share < plan.shares.count)(ask)

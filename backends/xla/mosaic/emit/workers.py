@@ -90,6 +90,11 @@ class Worker:
         kept = tuple(each for each, size in zip(place, tensor.shape, strict=True) if size > 1)
         return self._block.arrays[tensor][kept or (0,)]
 
+    def prefetch(self, trip: Trip) -> None:
+        """Asks the L2 for the rows of a trip that is still to come."""
+        for load in self.plan.prefetched_in(trip.controller):
+            memory.prefetch(self._block.arrays[load.tensor], load, self.view(trip))
+
     def view(self, trip: Trip) -> Registers:
         """An evaluator for this warpgroup's rows."""
         here, shapes = Registers(self.plan, trip.windows, trip.refs, trip.is_interior), self.plan.shapes

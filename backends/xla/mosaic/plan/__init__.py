@@ -104,7 +104,8 @@ class Plan:
         self.shares = Shares(shapes)
         self.hoisted = shapes.invariant_stages if self.shares.are_several_to_a_block else []
         self.first_loads = [stage for stage in self.hoisted if stage.engine is Engine.COPY and not stage.consumes]
-        self.prefetched = list(filter(self._can_prefetch, shapes.varying_loads if self.hoisted else ()))
+        stalling = (each for loop in self.kernel.controllers for each in shapes.stalling_loads(loop))
+        self.prefetched = list(filter(self._can_prefetch, [*(shapes.varying_loads if self.hoisted else ()), *stalling]))
         self.gathered_at_once = self._gathered_at_once()
         self.shortcuts = Shortcuts(self.kernel, shapes.products)
         dots = (node for node in self.in_registers if isinstance(node, Dot) and not shapes.is_matrix_product(node))
@@ -150,7 +151,10 @@ class Plan:
             if each.index is scheduled.grid.paired and way is not Way.PAIRED:
                 yield f"does not pair the tiles of '{each.index}'", way.value
         if scheduled.grid.prefetches and not self.prefetched:
-            yield "prefetches nothing", "that takes aligned rows, and blocks that share a stage among their tiles"
+            yield "prefetches nothing", "that takes aligned rows, in a sweep or in blocks that share a stage"
+
+    def prefetched_in(self, loop: Controller) -> list[Transfer]:
+        return [load for load in self.prefetched if any(load.ref is each.ref for each in loop.buffers)]
 
     def reads(self, child: Stage | Controller) -> list[Ref]:
         """What a stage or a loop consumes, the sources of the operands that it prepares included."""
@@ -211,8 +215,10 @@ class Plan:
 
     def _can_prefetch(self, load: Transfer) -> bool:
         """Only a row that starts and ends on the copy engine's alignment, and whose address plain loads give."""
-        run_bytes = (self.run_length(load, None) or 1) * load.tensor.dtype.size_bytes
-        is_aligned = load.is_sliced and load.is_contiguous and run_bytes % load.alignment_bytes == 0
+        run = math.gcd(load.pitch, *(size for each in load.dims for size in (each.axis.size, self.shapes.tiles[each])))
+        is_aligned = (
+            load.is_sliced and load.is_contiguous and not load.tensor.dtype.bytes_for(run) % load.alignment_bytes
+        )
         is_aligned &= load.tensor.dtype not in (DType.BOOL, *CODED)
         is_known = {ref for stage in self.first_loads for ref in stage.produces}.issuperset(refs_in(load.positions))
         return (

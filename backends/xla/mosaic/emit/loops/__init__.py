@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
+from jax.experimental import pallas as pl
+
 from ......ir.expr import Ref
 from ......ir.schedule import Controller
 from .....evaluator import Array, Tile
@@ -51,6 +53,9 @@ class Loop:
         if self.controller.stores and any(map(self.worker.plan.shapes.slides, ranges)):
             self.worker.finish_stores(number > 0 if len(ranges) > 1 else number == ranges[0].trips - 1)
         trip = self.trip(stretch, number, carried)
+        if self.worker.plan.prefetched_in(self.controller):
+            following = self.trip(stretch, number + 1, carried)
+            pl.when(number + 1 < ranges[0].trips)(functools.partial(self.worker.prefetch, following))
         self.worker.steps(self.controller.body, trip)
         return self.carried(trip, trip.updates)
 
