@@ -36,7 +36,7 @@ def cheapest_packing(
     plain: Packing, target: Target, names: Names, merged_axis: MergedAxis, tiled: Collection[str]
 ) -> Packing:
     """`plain` has no packs, and stays unless another beats it beyond the model's error."""
-    cost = functools.partial(estimate, target=target, may_unroll=False)  # packs are for products that stay so
+    cost = functools.cache(functools.partial(estimate, target=target, may_unroll=False))  # the products stay products
 
     def with_packs(nest: Nest, trims: list[Nest]) -> Packing:
         """It starts from packing all that could gain, and takes back each that does not."""
@@ -51,7 +51,8 @@ def cheapest_packing(
             return Packing(chosen, main, trims, sum((*map(own.__getitem__, chosen), *trimming), start=cost(main)))
 
         best = packing(packs)
-        for tensor in sorted(packs, key=lambda each: -each.size_bytes) if len(packs) > 1 else ():
+        may_drop = len(packs) > 1 and not cost(best.nest).falls_back  # with fewer, it would fall back all the more
+        for tensor in sorted(packs, key=lambda each: -each.size_bytes) if may_drop else ():
             without = packing({each: pack for each, pack in best.packs.items() if each != tensor})
             best = without if without.estimate <= best.estimate else best
         return best
