@@ -14,7 +14,7 @@ import math
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, cast
 
 import numpy as np
 
@@ -114,12 +114,12 @@ class Read(_Node):
     def guard(self) -> Expr:
         """Whether its positions that are marked `or_zero` are in range. If not, the value is 0."""
         pairs = zip(self.args, self.tensor.shape, strict=True)
-        marked = ((each, size) for each, size in pairs if isinstance(each, Apply) and each.op == "or_zero")
+        marked = ((each, size) for each, size in pairs if is_one_of(each, "or_zero"))
         return apply_all("and", [Const(True), *(is_in_range(each.args[0], size) for each, size in marked)])
 
     @property
     def is_guarded(self) -> bool:
-        return any(isinstance(each, Apply) and each.op == "or_zero" for each in self.args)
+        return any(is_one_of(each, "or_zero") for each in self.args)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -313,7 +313,7 @@ def apply_all(op: str, operands: Iterable[Expr]) -> Expr:
     return functools.reduce(lambda left, right: apply(op, left, right), operands)
 
 
-def is_one_of(node: Expr, *ops: str) -> bool:
+def is_one_of(node: Expr, *ops: str) -> TypeGuard[Apply]:
     return isinstance(node, Apply) and node.op in ops
 
 

@@ -15,7 +15,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
-from .expr import Apply, Const, Dot, Expr, Read, Reduce, apply, positions_in, reduce
+from .expr import Apply, Const, Dot, Expr, Read, Reduce, apply, is_one_of, positions_in, reduce
 from .graph import Definition, Nest
 from .program import Program, Step, all_steps, is_plain_nest, map_steps
 from .types import DType, Tensor
@@ -84,7 +84,7 @@ def _not_under_a_root(program: Program) -> Iterator[Expr]:
 
 
 def _is_root(node: Expr) -> bool:
-    return isinstance(node, Apply) and node.op in ("sqrt", "rsqrt")
+    return is_one_of(node, "sqrt", "rsqrt")
 
 
 def _spread_axes(definitions: Mapping[Tensor, Definition]) -> Mapping[Tensor, set[str]]:

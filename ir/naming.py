@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from .expr import Apply, Dot, Expr, Index, Ranked, Read, Reduce, Ref, Scan, TileEnd
+from .expr import Apply, Dot, Expr, Index, Ranked, Read, Reduce, Ref, Scan, TileEnd, is_one_of
 from .ops import OPS
 from .types import DType
 
@@ -71,7 +71,7 @@ def _subject(value: Expr, names: Mapping[Expr, str]) -> str:
 
 
 def _is_choice(value: Expr) -> bool:
-    return isinstance(value, Apply) and value.op == "where"
+    return is_one_of(value, "where")
 
 
 def _joined(first: str, word: str, second: str, otherwise: str) -> str:

@@ -294,6 +294,12 @@ class Controller:
         return [each for stage in self.stages for each in stage.statements if isinstance(each, Store)]
 
     @property
+    def foreign_reads(self) -> list[tuple[Stage | Controller, Ref]]:
+        """Each child that reads one of its states and is not the stage that updates it, with that state."""
+        reads = ((child, ref) for child in self.body for ref in child.consumes if ref in self.produces)
+        return [(child, ref) for child, ref in reads if isinstance(child, Controller) or ref not in child.produces]
+
+    @property
     def scatters(self) -> bool:
         return any(isinstance(store, Combine) for store in self.stores)
 

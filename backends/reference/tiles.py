@@ -9,7 +9,7 @@ import numpy as np
 
 from ...ir.analysis.summation import is_long_sum
 from ...ir.errors import Error
-from ...ir.expr import Apply, Expr, Index, Ref
+from ...ir.expr import Expr, Index, Ref, is_one_of
 from ...ir.schedule import Assign, Buffer, Combine, Interval, Kernel, Range, Send, Statement, Store
 from ...ir.types import DType, Tensor
 from ..evaluator import Array, Tile, Window
@@ -62,7 +62,7 @@ class Point(NumpyEvaluator):
         self._is_interior = is_interior
 
     def node(self, node: Expr, args: list[Tile]) -> Tile:
-        is_claimed = self._is_interior and isinstance(node, Apply) and node.op == "edge"
+        is_claimed = self._is_interior and is_one_of(node, "edge")
         if is_claimed and not args[0].array[self.inside(args[0].dims)].all():
             raise Error("an `edge` condition is false inside its loop's interior")
         return super().node(node, args)

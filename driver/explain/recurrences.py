@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ...ir.analysis.counts import Work, repeats
 from ...ir.errors import Span
-from ...ir.expr import Apply, Const, Expr, Read
+from ...ir.expr import Apply, Const, Expr, Read, is_one_of
 from ...ir.naming import described
 from ...ir.ops import OPS
 from ...ir.schedule import Assign, Controller, Engine, Interval, Kernel, Range, Stage, Update
@@ -90,7 +90,7 @@ def _without_buffers(stages: Sequence[Stage]) -> tuple[dict[Expr, Expr], dict[Ex
     for stage in stages:
         for node in postorder(stage.values, skip=whole.__contains__):
             args = [whole[arg] for arg in node.args]
-            is_edge = isinstance(node, Apply) and node.op == "edge"  # a hint to the back end, and no part of the value
+            is_edge = is_one_of(node, "edge")  # a hint to the back end, and no part of the value
             whole[node] = args[0] if is_edge else with_args(node, args) if args else node
         computed = [each for each in stage.statements if isinstance(each, Assign) and not isinstance(each.value, Read)]
         whole |= {each.target: whole[each.value] for each in computed}

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from ..expr import Apply, Const, Expr, Index, Read, Ref, apply, free_in
+from ..expr import Apply, Const, Expr, Index, Read, Ref, apply, free_in, is_one_of
 from ..schedule import Kernel
 from ..types import LARGEST_SIZE, DType
 from ..walk import postorder, refs_in, replace
@@ -84,7 +84,7 @@ def stretch_of(place: Read) -> tuple[Index, int] | None:
 
     Words of i32 may be packed along any axis. With two such positions, as in a mask of blocks, it is a plain gather.
     """
-    match [each for each in place.args if isinstance(each, Apply) and each.op == "floordiv"]:
+    match [each for each in place.args if is_one_of(each, "floordiv")]:
         case [Apply(_, (Index() as along, Const(int(count)))) as position]:
             pass
         case [Apply(_, (Apply("add", (start, Index() as along)), Const(int(count)))) as position] if (

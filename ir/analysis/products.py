@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..expr import Apply, Const, Dot, Expr, Index, Read
+from ..expr import Apply, Const, Dot, Expr, Index, Read, is_one_of
 from ..schedule import Control, Kernel, Store, Update
 from ..walk import postorder, replace
 
@@ -49,6 +49,6 @@ def is_whole(node: Expr) -> bool:
 def is_decoded(operand: Expr) -> bool:
     """Whether it is computed from a quantised array, or from the bits of a word."""
     return any(
-        each.tensor.dtype.is_quantised if isinstance(each, Read) else isinstance(each, Apply) and each.op == "shr"
+        each.tensor.dtype.is_quantised if isinstance(each, Read) else is_one_of(each, "shr")
         for each in postorder([operand], skip=lambda node: isinstance(node, Dot))
     )

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from ..analysis.positions import stretch_of
 from ..analysis.streaming import passes_over_tile
 from ..chip import WORD_BYTES, Chip
-from ..expr import Apply, Dot, Expr, Index, Read, Reduce, Ref, Scan, free_in
+from ..expr import Apply, Dot, Expr, Index, Read, Reduce, Ref, Scan, free_in, is_one_of
 from ..schedule import Engine, Stage, Store
 from ..types import DType, Tensor
 from ..walk import postorder
@@ -322,7 +322,7 @@ def _stages_for(nodes: Iterable[Expr], chip: Chip) -> int:
 
 def _is_slice(position: Expr) -> bool:
     """An index, or one at a fixed offset."""
-    terms = position.args if isinstance(position, Apply) and position.op == "add" else (position,)
+    terms = position.args if is_one_of(position, "add") else (position,)
     return [isinstance(term, Index) for term in terms if term.free] == [True]
 
 

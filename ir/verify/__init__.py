@@ -9,7 +9,7 @@ from ..analysis.aliasing import may_be_resident, places_in_memory, unsafe_overwr
 from ..analysis.divergence import divergence
 from ..analysis.lineage import Lineage
 from ..errors import Span
-from ..expr import Apply, Expr, Index, Ranked, Read, Ref, TileEnd, positions_in
+from ..expr import Expr, Index, Ranked, Read, Ref, TileEnd, is_one_of, positions_in
 from ..graph import Definition, Nest, Scatter
 from ..mesh import MOST_DEVICES, Collective, devices_in
 from ..program import Loop, Program, Release, SpatialKernel, Step, View, all_steps
@@ -214,4 +214,4 @@ def _check_scans(nest: Nest) -> None:
 
 
 def _is_edge(node: Expr) -> bool:
-    return isinstance(node, Apply) and node.op == "edge"
+    return is_one_of(node, "edge")

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from ..analysis.crossing import summed_indices
 from ..errors import Span
-from ..expr import Apply, Dot, Index, Ranked, Read, Reduce, Ref, TileEnd
+from ..expr import Dot, Index, Ranked, Read, Reduce, Ref, TileEnd, is_one_of
 from ..schedule import Assign, Combine, Control, Controller, Engine, Kernel, Send, Stage, Store, Update, engine_for
 from ..types import DType, Tensor
 from ..walk import postorder
@@ -192,7 +192,7 @@ class KernelVerifier:
                 )
                 require(are_ready, f"the operands of this product must be {node.precision} buffers", span)
         users = [*stage.values, *(arg for node in postorder(stage.values) if node not in loads for arg in node.args)]
-        is_astray = any(isinstance(each, Apply) and each.op == "or_zero" for each in users)
+        is_astray = any(is_one_of(each, "or_zero") for each in users)
         require(not is_astray, "`or_zero` is a whole position of a load", span)
         for ref in stage.consumes:
             require(not _is_recut(ref, around), f"'{ref.name}' was filled outside a loop that cuts it", span)

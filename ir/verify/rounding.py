@@ -18,7 +18,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..analysis.lineage import Lineage, Meeting, Value, Values, is_moved, union
-from ..expr import Apply, Const, Dot, Expr, Read, Reduce, Scan, apply, positions_in
+from ..expr import Apply, Const, Dot, Expr, Read, Reduce, Scan, apply, is_one_of, positions_in
 from ..mesh import Collective
 from ..ops import COMPARISONS
 from ..types import DType, Tensor
@@ -173,7 +173,7 @@ class Repetitions:
         pending = list(lineage.among(fed | lineage.frontier(meeting) & meeting.private)) if is_repeated else []
         for value in pending:
             nodes = list(postorder(lineage.expressions(value)))
-            marked = {node.args[0] for node in nodes if isinstance(node, Apply) and node.op == "strict"}
+            marked = {node.args[0] for node in nodes if is_one_of(node, "strict")}
             if not all(self._is_repeatable(node, meeting.is_decisive, node in marked) for node in nodes):
                 self.to_store[value] = meeting
                 continue

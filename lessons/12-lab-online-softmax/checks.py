@@ -9,7 +9,7 @@ from headrace import Error
 from headrace.ir.analysis.capacity import require_fit
 from headrace.lessons.bench import MACHINE, Bench, Check, prime
 from headrace.passes.tile import tile
-from headrace.plugin import Kernel, Options, Program, Update
+from headrace.plugin import Kernel, Options, Program, Stage
 
 _REPAIR = "when the peak moves, each sum so far must be scaled by exp(old - new) before this tile's terms are added"
 _MASKED = "while all so far is masked, the peak is -inf, and -inf - -inf is NaN"
@@ -86,12 +86,10 @@ def _check(text: str, advice: str, swept: str, bench: Bench) -> None:
 
 def _require_private_states(kernel: Kernel) -> None:
     """As the emulator does, where the stages of a loop are at different trips."""
-    for loop in kernel.controllers:
-        for stage in loop.stages:
-            updated = [each.target for each in stage.statements if isinstance(each, Update)]
-            for state in (each.ref for each in loop.states if each.ref in stage.consumes and each.ref not in updated):
-                message = f"the stage '{stage.name}' reads the state '{state.name}', which another stage updates"
-                raise Error(message, repair="read the buffers that `advance` returns")
+    for stage, state in (each for loop in kernel.controllers for each in loop.foreign_reads):
+        reader = f"the stage '{stage.name}'" if isinstance(stage, Stage) else "an inner loop"
+        message = f"{reader} reads the state '{state.name}', which another stage updates"
+        raise Error(message, repair="read the buffers that `advance` returns")
 
 
 def _tiled(text: str, advice: str, swept: str, bench: Bench) -> Program:

@@ -15,7 +15,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from ...ir.expr import Apply, Const, Dot, Expr, Reduce, Reduction, Ref, apply, apply_all, combiner_of, reduce
+from ...ir.expr import Apply, Const, Dot, Expr, Reduce, Reduction, Ref, apply, apply_all, combiner_of, is_one_of, reduce
 from ...ir.types import DType
 from ...ir.walk import rebuild_reduction
 from .fold import Fold
@@ -205,7 +205,7 @@ class _Sum:
 
 
 def _is_clamped(value: Expr) -> bool:
-    return isinstance(value, Apply) and value.op == "finite"
+    return is_one_of(value, "finite")
 
 
 def _combined(op: str, left: Expr, right: Expr) -> Expr:

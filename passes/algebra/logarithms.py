@@ -12,7 +12,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ...ir.expr import Apply, Const, Expr, Reduce, apply
+from ...ir.expr import Apply, Const, Expr, Reduce, apply, is_one_of
 from .terms import ONE, ZERO, Affine, Inseparable, Share, Term
 
 _BASES = {"exp": 1.0, "log": 1.0, "exp2": math.log(2), "log2": math.log(2)}
@@ -27,7 +27,7 @@ class Logarithm:
     @staticmethod
     def of(node: Apply, varies: Callable[[Expr], bool]) -> Logarithm:
         (value,), others = node.args, list[tuple[str, Expr]]()
-        while isinstance(value, Apply) and value.op in ("mul", "div", "round_f32"):
+        while is_one_of(value, "mul", "div", "round_f32"):
             varying, *rest = sorted(value.args, key=varies, reverse=True)
             if any(map(varies, rest)) or (value.op == "div" and varying is not value.args[0]):
                 break

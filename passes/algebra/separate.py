@@ -10,7 +10,7 @@ import dataclasses
 from collections.abc import Collection, Generator, Mapping
 from typing import TypeAlias
 
-from ...ir.expr import Apply, Expr, Index, Reduce, apply
+from ...ir.expr import Apply, Expr, Index, Reduce, apply, is_one_of
 from ...ir.walk import postorder, solve
 from .guards import Guard
 from .logarithms import Logarithm
@@ -148,9 +148,7 @@ class Separator:
     def _is_summed(self, value: Expr) -> bool:
         """Whether the sweep sums these values as they are, perhaps under a mask."""
         sums = (each.args[0] for each in self._running if isinstance(each, Reduce) and each.combiner.name == "add")
-        return any(
-            each is value or (isinstance(each, Apply) and each.op == "where" and each.args[1] is value) for each in sums
-        )
+        return any(each is value or (is_one_of(each, "where") and each.args[1] is value) for each in sums)
 
     def _affine(self, node: Expr) -> Affine:
         """Follows a value down to the one thing in it that varies, through operations that keep it affine."""
@@ -159,7 +157,7 @@ class Separator:
         scale: Expr = ONE
         is_last = False
         while not is_last and (self.moves(value) or (scaled(value) and not self._is_summed(value))):
-            if self.moves(value) and isinstance(value, Apply) and value.op == "sub":
+            if self.moves(value) and is_one_of(value, "sub"):
                 value = usual_spelling(value, self.varies, self.moves) or value
                 self._find_moving([value])
             is_last = not self.moves(value)  # `scales.py` took this one constant out of the maximum as well

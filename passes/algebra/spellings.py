@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Callable
 
-from ...ir.expr import Apply, Const, Expr, apply
+from ...ir.expr import Apply, Const, Expr, apply, is_one_of
 from .logarithms import Logarithm
 from .terms import ZERO
 
@@ -45,7 +45,7 @@ def usual_spelling(node: Expr, varies: Callable[[Expr], bool], moves: Callable[[
         case Apply("mul", operands):
             for factor, other in (operands, operands[::-1]):
                 guarded = other
-                if isinstance(other, Apply) and other.op in ("log", "log2"):
+                if is_one_of(other, "log", "log2"):
                     guarded = usual_spelling(other, varies, moves) or other
                 match guarded:
                     case Apply("where", (condition, x, y)) if varies(condition) and moves(condition) and ZERO in (x, y):

@@ -22,6 +22,7 @@ from ...ir.expr import (
     Reduction,
     apply,
     apply_all,
+    is_one_of,
     positions_in,
 )
 from ...ir.types import Axis, DType
@@ -57,7 +58,7 @@ def _is_stuck(node: Reduction, axes: Collection[Axis]) -> bool:
 
 def unrolled(node: Expr, args: Sequence[Expr], axes: Collection[Axis]) -> Expr:
     """What a node becomes, given its new operands."""
-    if isinstance(node, Apply) and node.op in ("add", "sub") and _is_shift(node, axes):
+    if is_one_of(node, "add", "sub") and _is_shift(node, axes):
         return with_args(node, map(_rounded, args))
     if not isinstance(node, Reduce | Dot) or not (ours := [index for index in node.over if index.axis in axes]):
         return with_args(node, args)
@@ -89,7 +90,7 @@ def _rounded(value: Expr) -> Expr:
     match value:
         case Apply("neg" | "round_f32" as op, (inner,)):
             return apply(op, _rounded(inner))
-    return apply("strict", value) if isinstance(value, Apply) and value.op == "mul" else value
+    return apply("strict", value) if is_one_of(value, "mul") else value
 
 
 def _as_operand(value: Expr, precision: DType) -> Expr:

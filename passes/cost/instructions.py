@@ -9,7 +9,7 @@ from ...ir.analysis.bit_fields import bit_field
 from ...ir.analysis.positions import range_of
 from ...ir.analysis.precision import is_logistic
 from ...ir.analysis.streaming import passes_over_tile
-from ...ir.expr import Apply, Combiner, Const, Dot, Expr
+from ...ir.expr import Apply, Combiner, Const, Dot, Expr, is_one_of
 from ...ir.ops import COMPARISONS, DECODINGS
 from ...ir.schedule import Statement
 from ...ir.types import DType
@@ -71,7 +71,7 @@ def instructions(nodes: Collection[Expr], is_narrow: bool, is_rough: bool) -> di
 def unmasked_nodes(values: Iterable[Expr]) -> list[Expr]:
     """Their nodes without the masks, since most tiles that run need none."""
     values = list(values)
-    edges = (node for node in postorder(values) if isinstance(node, Apply) and node.op == "edge")
+    edges = (node for node in postorder(values) if is_one_of(node, "edge"))
     unmasked = replace(values, dict.fromkeys(edges, Const(True)))
     return list(postorder(unmasked[each] for each in values))
 
@@ -104,7 +104,7 @@ def opaque_among(nodes: Iterable[Expr]) -> set[Expr]:
     """Those that come of lines of PTX, in which the compiler does not see that neighbours have the same operands."""
     found = set[Expr]()
     for node in nodes:
-        if not found.isdisjoint(node.args) or (isinstance(node, Apply) and node.op in ("sin", "cos", "div")):
+        if not found.isdisjoint(node.args) or is_one_of(node, "sin", "cos", "div"):
             found.add(node)
     return found
 

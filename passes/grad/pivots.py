@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from ...ir.expr import Apply, Const, Dot, Expr, Ranked, Read, Reduce, Scan, apply, free_in
+from ...ir.expr import Apply, Const, Dot, Expr, Ranked, Read, Reduce, Scan, apply, free_in, is_one_of
 from ...ir.graph import Definition
 from ...ir.program import Step, is_plain_nest
 from ...ir.types import Tensor
@@ -66,9 +66,7 @@ class Pivots:
             known: dict[Expr, _Rate | None] = {}
             if self._cancels(peak, known):
                 self.found.add(peak)
-                self.exponentials.update(
-                    node for node in known if isinstance(node, Apply) and node.op in ("exp", "exp2")
-                )
+                self.exponentials.update(node for node in known if is_one_of(node, "exp", "exp2"))
 
     def _cancels(self, tensor: Tensor, known: dict[Expr, _Rate | None]) -> bool:
         """Follows its rate forwards, until nothing has one. `known` is given those of the nodes on its way."""

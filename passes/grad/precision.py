@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from ...ir.analysis.lineage import Lineage, Meeting, union
-from ...ir.expr import Apply, Dot
+from ...ir.expr import Apply, Dot, is_one_of
 from ...ir.graph import Definition
 from ...ir.program import Program, Step, is_plain_nest, map_steps
 from ...ir.types import DType, Tensor
@@ -53,7 +53,7 @@ def roughened(steps: Sequence[Step], lineage: Lineage, found: Derivation) -> tup
     """With a GPU's own `tanh` in both passes, if the results are narrow and only an exponent sees its last bits."""
 
     def is_exponent(meeting: Meeting) -> bool:
-        return any(isinstance(each, Apply) and each.op == "exp" for each in lineage.expressions(meeting.value))
+        return any(is_one_of(each, "exp") for each in lineage.expressions(meeting.value))
 
     seen = union(
         each.members for each in lineage.meetings if each.is_decisive or not (each.is_share or is_exponent(each))

@@ -19,6 +19,7 @@ from ...ir.expr import (
     apply,
     combiner_of,
     constant,
+    is_one_of,
     reduce,
     scan,
 )
@@ -68,7 +69,7 @@ def chosen_maximum(node: Expr) -> Expr | None:
 
 def same_choices(node: Expr) -> Expr | None:
     """where(c, x, x) = x, which is what is left of a choice between a value and its `stop_gradient`."""
-    return node.args[1] if isinstance(node, Apply) and node.op == "where" and node.args[1] is node.args[2] else None
+    return node.args[1] if is_one_of(node, "where") and node.args[1] is node.args[2] else None
 
 
 def small_power(node: Expr) -> Expr | None:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeGuard, TypeVar
 
 from ...ir.analysis.products import is_decoded
-from ...ir.expr import Apply, Const, Dot, Expr, Index, Read, Reduce, apply
+from ...ir.expr import Apply, Const, Dot, Expr, Index, Read, Reduce, apply, is_one_of
 from ...ir.graph import Definition, Nest, Scatter
 from ...ir.packing import pack, packed_indices, strides_of
 from ...ir.program import Step, View, is_plain_nest
@@ -182,12 +182,12 @@ def _with_splits(body: Expr, splits: Mapping[Index, tuple[Index, ...]]) -> Expr:
 
 def digit_of(position: Expr, axis: Axis) -> tuple[Index, int] | None:
     """The index and the stride, for `index // stride % size` or a part of that form."""
-    if isinstance(position, Apply) and position.op == "mod" and position.args[1] is Const(axis.size):
+    if is_one_of(position, "mod") and position.args[1] is Const(axis.size):
         position = position.args[0]
         if isinstance(position, Index):
             return position, 1
     stride = 1
-    while isinstance(position, Apply) and position.op == "floordiv" and isinstance(divisor := position.args[1], Const):
+    while is_one_of(position, "floordiv") and isinstance(divisor := position.args[1], Const):
         position, stride = position.args[0], stride * int(divisor.value)
         if isinstance(position, Index):
             return position, stride

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ...ir.decisions import Decision, times_as_long
-from ...ir.expr import Apply, Const, Dot, Expr, Index, Read, apply, positions_in, reduce
+from ...ir.expr import Apply, Const, Dot, Expr, Index, Read, apply, is_one_of, positions_in, reduce
 from ...ir.graph import Definition
 from ...ir.program import Step, is_plain_nest
 from ...ir.target import Target
@@ -80,7 +80,7 @@ def _scaled(dot: Dot, patterns: Patterns, tape: Tape, target: Target, tiles: Map
 
 
 def _quantised(factor: Expr) -> Read | None:
-    read = factor.args[0] if isinstance(factor, Apply) and factor.op == "to_f32" else factor
+    read = factor.args[0] if is_one_of(factor, "to_f32") else factor
     return read if isinstance(read, Read) and read.tensor.dtype.is_quantised else None
 
 

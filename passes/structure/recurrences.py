@@ -275,7 +275,7 @@ def _quadratic(
 
     term = patterns.written_out(term, is_inlined)
     table, value = _table_and_value(term, time)
-    is_rounded = isinstance(home.body, Dot) and isinstance(table, Apply) and table.op == f"round_{home.body.precision}"
+    is_rounded = isinstance(home.body, Dot) and is_one_of(table, f"round_{home.body.precision}")
     factors = Factors.of(table.args[0] if is_rounded else table, undivided=[source])  # the product rounds it anyway
     tables = factors.only(is_table)
     ways = {mask: way for mask in tables.masks if (way := _direction(mask, time, source))}
@@ -319,9 +319,9 @@ def _table_and_value(term: Expr, time: Index) -> tuple[Expr, Expr]:
 
 def _direction(mask: Expr, time: Index, source: Index) -> int | None:
     """1 if it is true for all earlier sources and false for all later ones, and -1 for the reverse."""
-    is_negated = isinstance(mask, Apply) and mask.op == "not"
+    is_negated = is_one_of(mask, "not")
     mask = mask.args[0] if is_negated else mask
-    if not (isinstance(mask, Apply) and mask.op in ("lt", "le", "gt", "ge") and mask.args[0].dtype is DType.I32):
+    if not (is_one_of(mask, "lt", "le", "gt", "ge") and mask.args[0].dtype is DType.I32):
         return None
     if not _is_a_sum(mask.args, time, source, is_plain=True):
         return None
@@ -381,6 +381,6 @@ def _is_a_sum(roots: Iterable[Expr], time: Index, source: Index, is_plain: bool 
         match node:
             case Apply("mul", args) | Apply("div", (_, *args)) if not is_plain:
                 return any({time, source}.isdisjoint(each.free) for each in args)
-        return isinstance(node, Apply) and node.op in ("add", "sub", "neg", "to_f32")
+        return is_one_of(node, "add", "sub", "neg", "to_f32")
 
     return all(map(is_linear, postorder(roots, skip=is_term)))

@@ -24,6 +24,7 @@ from ...ir.expr import (
     Scan,
     apply,
     free_in,
+    is_one_of,
     positions_in,
     reduce,
 )
@@ -83,7 +84,7 @@ class Formulas:
         self.views = self._views.used_by(self.nodes)
         self.reductions: list[Reduction] = [node for node in self.nodes if isinstance(node, Reduce | Dot)]
         self.scans = [node for node in self.nodes if isinstance(node, Scan)]
-        marked = (node.args[0] for node in self.nodes if isinstance(node, Apply) and node.op == "strict")
+        marked = (node.args[0] for node in self.nodes if is_one_of(node, "strict"))
         self.strict_axes = {index.axis for node in marked if isinstance(node, Dot) for index in node.over}
 
     @property

@@ -28,6 +28,7 @@ from ...ir.expr import (
     apply_all,
     combiner_of,
     free_in,
+    is_one_of,
     positions_in,
 )
 from ...ir.graph import Definition
@@ -301,7 +302,7 @@ class LoopBuilder:
 
     def _operand(self, arg: Expr, precision: DType, block: Block) -> Ref:
         """A buffer in the matrix engine's format, filled as far out as it can be."""
-        if isinstance(arg, Apply) and arg.op == f"round_{precision}":
+        if is_one_of(arg, f"round_{precision}"):
             arg = arg.args[0]  # the buffer rounds
         home = self._place(arg, block)
         value = home.computed[arg]
@@ -312,7 +313,7 @@ class LoopBuilder:
 
     def _position(self, arg: Expr, block: Block) -> Expr:
         """The copy engine does integer arithmetic on addresses, and nothing else."""
-        if isinstance(arg, Apply) and arg.op == "or_zero":  # it stays with its load
+        if is_one_of(arg, "or_zero"):  # it stays with its load
             return apply("or_zero", self._position(arg.args[0], block))
         value = self._value(arg, block)
         is_plain = all(

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import math
 
-from ...ir.expr import Apply, Const, Dot, Expr, Read, apply
+from ...ir.expr import Apply, Const, Dot, Expr, Read, apply, is_one_of
 from ...ir.types import DType
 
 TERM_MARK = "#"  # in the names of the terms that `packing/` stores, and in no name of a user's
@@ -67,4 +67,4 @@ def is_bf16(x: Expr) -> bool:
             return whole.dtype is DType.BOOL or (isinstance(whole, Read) and whole.tensor.dtype.is_quantised)
         case Apply("round_f32", (inner,)):
             return is_bf16(inner)
-    return isinstance(x, Apply) and x.op == "round_bf16"
+    return is_one_of(x, "round_bf16")

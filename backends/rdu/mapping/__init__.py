@@ -14,7 +14,7 @@ from ....ir.fabric.links import runs_in_turn
 from ....ir.fabric.netlist import Kind, Netlist, Unit
 from ....ir.fabric.sharing import Shares, prefix_of, share_out, with_spare_units
 from ....ir.program import Launch, SpatialKernel, nests_of
-from ....ir.schedule import Controller, Kernel, Stage
+from ....ir.schedule import Kernel, Stage
 from ....ir.types import Tensor
 from .route import Layout, place_and_route
 from .wiring import Wiring
@@ -100,8 +100,6 @@ def _attempts_together(kernel: SpatialKernel, chip: Chip) -> Iterator[Shares]:
 def _require_owned_states(kernel: Kernel) -> None:
     """Stages are at different iterations at one time, so only the one that updates a state knows its value."""
     for controller in (each for each in kernel.controllers if not runs_in_turn(each)):
-        for child in controller.body:
-            for ref in set(controller.produces).intersection(child.consumes):
-                if isinstance(child, Controller) or ref not in child.produces:
-                    message = f"on this chip, only the stage that updates '{ref.name}' can read it inside a pipeline"
-                    raise Error(message, child.span or kernel.span, "pass it on through a buffer")
+        for child, ref in controller.foreign_reads:
+            message = f"on this chip, only the stage that updates '{ref.name}' can read it inside a pipeline"
+            raise Error(message, child.span or kernel.span, "pass it on through a buffer")

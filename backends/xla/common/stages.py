@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ....ir.expr import Apply, Const, Expr, Index, Ref, Scan
+from ....ir.expr import Apply, Const, Expr, Index, Ref, Scan, is_one_of
 from ....ir.types import DType
 from ....ir.walk import postorder, replace
 from ...evaluator import Array, Evaluator, Tile, Window
@@ -83,7 +83,7 @@ class JaxEvaluator(Evaluator):
 
 
 def edges_in(values: list[Expr]) -> list[Expr]:
-    return [node for node in postorder(values) if isinstance(node, Apply) and node.op == "edge"]
+    return [node for node in postorder(values) if is_one_of(node, "edge")]
 
 
 def without_edges(values: list[Expr]) -> list[Expr]:
@@ -99,13 +99,13 @@ def _products_before_a_shift(values: list[Expr]) -> set[Expr]:
     """
     products: set[Expr] = set()
     for node in postorder(values):
-        if isinstance(node, Apply) and node.op in ("add", "sub") and node.dtype is DType.F32:
+        if is_one_of(node, "add", "sub") and node.dtype is DType.F32:
             narrow, wide = sorted(node.args, key=lambda arg: len(arg.free))
             is_mean = node.op == "sub" and isinstance(node.args[1], Apply) and node.args[1].op == "div"
             is_shift = len(narrow.free) < len(wide.free) and not isinstance(narrow, Const)
             if is_mean or is_shift or _are_scaled_alike(*node.args):
                 products.update(_products(node.args))
-        elif isinstance(node, Apply) and node.op in ("exp", "exp2"):
+        elif is_one_of(node, "exp", "exp2"):
             products.update(_products(node.args[0].args))
     return products
 
@@ -121,7 +121,7 @@ def _are_scaled_alike(one: Expr, other: Expr) -> bool:
 
 def _products(operands: Iterable[Expr]) -> Iterator[Expr]:
     for node in operands:
-        while isinstance(node, Apply) and node.op in ("neg", "round_f32"):
+        while is_one_of(node, "neg", "round_f32"):
             node = node.args[0]
-        if isinstance(node, Apply) and node.op in ("mul", "div"):
+        if is_one_of(node, "mul", "div"):
             yield node

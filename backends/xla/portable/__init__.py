@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ....ir.analysis.summation import is_long_sum, most_plain_terms
-from ....ir.expr import Apply, Combiner, Const, Dot, Expr, Index, Read, Ref
+from ....ir.expr import Apply, Combiner, Const, Dot, Expr, Index, Read, Ref, is_one_of
 from ....ir.ops import DECODINGS
 from ....ir.schedule import Assign, Combine, Control, Controller, Kernel, Stage, Store
 from ....ir.types import DType, Tensor
@@ -280,4 +280,4 @@ class _Tiles(JaxEvaluator):
 
 
 def _is_strict_product(node: Expr) -> bool:
-    return isinstance(node, Apply) and node.op == "strict" and isinstance(node.args[0], Dot)
+    return is_one_of(node, "strict") and isinstance(node.args[0], Dot)

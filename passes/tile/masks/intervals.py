@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from ....ir.expr import Apply, Const, Expr, Index, TileEnd, apply, apply_all
+from ....ir.expr import Apply, Const, Expr, Index, TileEnd, apply, apply_all, is_one_of
 from ....ir.schedule import Interval
 from ....ir.types import DType
 from ....ir.walk import postorder
@@ -201,7 +201,7 @@ def _positions_and_shift(expr: Expr) -> tuple[Expr, Expr, int] | None:
         node, sign = pending.pop()
         if _is_small(node):
             positions.append(node if sign > 0 else apply("neg", node))
-        elif isinstance(node, Apply) and node.op in ("add", "sub"):
+        elif is_one_of(node, "add", "sub"):
             pending += [(node.args[0], sign), (node.args[1], sign if node.op == "add" else -sign)]
         else:
             shifts.append((node, sign))

@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from ....ir.decisions import Decision, on_order, times_as_long
-from ....ir.expr import Apply, Expr, Index, Read, is_in_range, positions_in
+from ....ir.expr import Apply, Expr, Index, Read, is_in_range, is_one_of, positions_in
 from ....ir.graph import Nest
 from ....ir.ops import COMPARISONS
 from ....ir.schedule import Control, Grid, Kernel, Range, TileList
@@ -38,7 +38,7 @@ def data_masks(tiled: Tiled) -> list[Expr]:
     )
     guards = {each for position, size in gathered if reads_in([position]) for each in is_in_range(position, size).args}
     parts = postorder(conditions_in(nodes), skip=lambda node: node.dtype is not DType.BOOL)
-    tests = (each for each in parts if not (isinstance(each, Apply) and each.op in ("and", "or", "not")))
+    tests = (each for each in parts if not is_one_of(each, "and", "or", "not"))
     return [each for each in tests if each not in guards and reads_in([each]) and is_listable(each)]
 
 

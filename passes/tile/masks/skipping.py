@@ -17,7 +17,22 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Protocol
 
-from ....ir.expr import Apply, Const, Dot, Expr, Index, Read, Reduce, Ref, Scan, apply, apply_all, combiner_of, reduce
+from ....ir.expr import (
+    Apply,
+    Const,
+    Dot,
+    Expr,
+    Index,
+    Read,
+    Reduce,
+    Ref,
+    Scan,
+    apply,
+    apply_all,
+    combiner_of,
+    is_one_of,
+    reduce,
+)
 from ....ir.schedule import (
     Assign,
     Buffer,
@@ -245,7 +260,7 @@ def _formulas(stages: list[Stage], known: Mapping[Expr, Expr], only_integers: bo
 
 def conditions_in(nodes: Iterable[Expr]) -> list[Expr]:
     """Each that selects or scales something."""
-    users = (node for node in nodes if isinstance(node, Apply) and node.op in ("where", "to_f32", "to_i32"))
+    users = (node for node in nodes if is_one_of(node, "where", "to_f32", "to_i32"))
     return list(dict.fromkeys(node.args[0] for node in users if node.args[0].dtype is DType.BOOL))
 
 
@@ -263,7 +278,7 @@ def _conjuncts(condition: Expr, holds: bool) -> Iterator[tuple[Expr, bool]]:
         if part in seen:
             continue
         seen.add(part)
-        if isinstance(node, Apply) and node.op == "not":
+        if is_one_of(node, "not"):
             pending.append((node.args[0], not value))
         elif isinstance(node, Apply) and node.op == ("and" if value else "or"):
             pending += [(arg, value) for arg in reversed(node.args)]
@@ -309,7 +324,7 @@ def _settle(index: Index, node: Expr) -> Expr:
 def _is_harmless(bias: Expr, index: Index) -> bool:
     """Whether it is finite under the mask unless it spoils the visible positions too, as a slope times a distance."""
     varying = postorder([bias], skip=lambda node: index not in node.free or not node.dtype.is_float)
-    return all(isinstance(node, Apply) and node.op in ("add", "sub", "mul", "neg", "abs", "to_f32") for node in varying)
+    return all(is_one_of(node, "add", "sub", "mul", "neg", "abs", "to_f32") for node in varying)
 
 
 def _with_edges(stage: Stage, edges: Mapping[Expr, bool]) -> Stage:

@@ -99,7 +99,8 @@ def _summed_rows(rows: Nest, sums: Nest, target: Target) -> Index | None:
     shared = set(sums.reads).intersection((*rows.reads, *rows.writes))
     if sum(each.size_bytes for each in shared) <= target.launch_seconds * target.dram_bytes_per_second:
         return None
-    if set(rows.reads) & set(sums.writes) or any(each.dtype.is_narrow for each in shared.intersection(rows.writes)):
+    is_awaited = any(each.tensor in rows.reads for each in sums.definitions)
+    if is_awaited or any(each.dtype.is_narrow for each in shared.intersection(rows.writes)):
         return None
     first, *others = (each.indices for each in rows.definitions if each.stored)
     common = [index for index in first if all(index in each for each in others) and _sums_over(sums, index)]

@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from .....ir.analysis.bit_fields import bit_field
 from .....ir.analysis.positions import range_of
-from .....ir.expr import Apply, Combiner, Const, Dot, Expr, Index, Reduce, Reduction, Ref, Scan, combiner_of
+from .....ir.expr import Apply, Combiner, Const, Dot, Expr, Index, Reduce, Reduction, Ref, Scan, combiner_of, is_one_of
 from .....ir.types import LARGEST_SIZE, DType
 from .....ir.walk import postorder, replace, with_args
 from ....evaluator import Array, Tile, Window
@@ -55,7 +55,7 @@ class Registers(Layouts):
         new: dict[Expr, Expr] = {}
         for node in postorder(values):
             new[node] = self._with_mask_put_off(with_args(node, [new[arg] for arg in node.args]))
-            if isinstance(node, Apply) and node.op in ("div", "pow") and self.plan.shortcuts.hides(node):
+            if is_one_of(node, "div", "pow") and self.plan.shortcuts.hides(node):
                 self._rough.add(new[node])
             new[node] = self._cheaper(new[node])
             match new[node]:
@@ -86,7 +86,7 @@ class Registers(Layouts):
         return Tile(dims, lax.cond(self._is_interior, lambda: under(*without_edges([mask])), lambda: under(mask)))
 
     def _cheaper(self, node: Expr) -> Expr:
-        if isinstance(node, Apply) and node.op == "pow" and node in self._rough:
+        if is_one_of(node, "pow") and node in self._rough:
             node = as_exponential(node)
         node = with_scale_contracted(in_base_two(node), self.plan.shortcuts.rough_scores)
         if exponential := as_multiply_add(node, self.plan.shortcuts.rough_scores):
@@ -121,9 +121,9 @@ class Registers(Layouts):
             return self._masked(node, *args[1:])
         if node in self._strict:
             return Tile(dims := self.dims(node.free), product(*self._side_by_side(args, dims)))
-        if isinstance(node, Apply) and node.op == "strict" and node.args[0] in self._strict:
+        if is_one_of(node, "strict") and node.args[0] in self._strict:
             return args[0]
-        if isinstance(node, Apply) and node.op == "div":
+        if is_one_of(node, "div"):
             return self.settled(node, self._divided(node, *args))
         match node:
             case Ref(stored=dtype):
@@ -265,7 +265,7 @@ class Registers(Layouts):
         """A sum of products goes into one accumulator, with no wait between them."""
         dims, dots = self.dims(dot.free), [dot]
         while addend is not None and addend.free == dot.free and (earlier := self.plan.shapes.product_in(addend)):
-            if isinstance(addend, Apply) and addend.op == "strict":  # it must have the bits that it has alone
+            if is_one_of(addend, "strict"):  # it must have the bits that it has alone
                 break
             dots, addend = [earlier[0], *dots], earlier[1]
 

@@ -8,7 +8,7 @@ from collections.abc import Collection
 import networkx as nx
 
 from .....ir.analysis.precision import is_logistic, may_use_rough_functions
-from .....ir.expr import Apply, Const, Dot, Expr, Reduce, Scan
+from .....ir.expr import Apply, Const, Dot, Expr, Reduce, Scan, is_one_of
 from .....ir.ops import COMPARISONS, STEP_FUNCTIONS
 from .....ir.schedule import Engine, Kernel, Stage, Store
 from .....ir.walk import postorder
@@ -30,7 +30,7 @@ class Shortcuts:
         self._flow.add_nodes_from(nodes)
         self._flow.add_edges_from((arg, node) for node in nodes if _passes_bits_on(node) for arg in node.args)
         self._reduced = self._reached_from([node for node in nodes if isinstance(node, Reduce | Scan)])
-        rough = [node for node in nodes if isinstance(node, Apply) and node.op in ("div", "pow")]
+        rough = [node for node in nodes if is_one_of(node, "div", "pow")]
         # Two sweeps that compute one value must do so alike, so all that share a divisor or a base go the same way.
         seen = {_kind(node) for node in rough if not (is_narrow or is_logistic(node)) or self._is_seen(node)}
         self._hidden = {_kind(node) for node in rough} - seen
