@@ -134,13 +134,15 @@ def _merged(rows: Nest, sums: Nest, index: Index, wanted: Collection[Tensor], le
         part = rebuild_reduction(total, (chunks.within,), map(in_chunks, total.args))
         new.append(Definition(tensor, indices, part, each.span))
         totals[each] = reduce("add", tuple(over), Read(tensor, indices))
-    for each in (each for each in rows.definitions if each.stored and each.tensor in wanted):
+    finishing = (dataclasses.replace(each, body=totals.get(each, each.body)) for each in sums.definitions)
+    last = without_dead(Nest(sums.name, tuple(finishing)))
+    for each in (each for each in rows.definitions if each.stored and each.tensor in (*wanted, *last.reads)):
         place = each.indices.index(index)
         cut = (*each.indices[:place], chunks.number, chunks.within, *each.indices[place + 1 :])
         tensor, indices = defined(f"{each.tensor.name}_chunks", each.tensor.dtype, cut)
         new.append(Rider(tensor, indices, in_chunks(Read(each.tensor, each.indices)), each.span, along=chunks.within))
         views.append(View(each.tensor, tensor, each.span))
-    local = {e.tensor: dataclasses.replace(e, stored=False) for nest in (rows, sums) for e in nest.definitions}
-    finishing = (dataclasses.replace(each, body=totals.get(each, each.body)) for each in sums.definitions)
-    main, last = Nest(rows.name, (*local.values(), *new)), Nest(sums.name, tuple(finishing))
-    return [without_dead(main), *views, without_dead(last)]
+    own = {each.tensor for each in rows.definitions}
+    both = (*rows.definitions, *(each for each in sums.definitions if each.tensor not in own))
+    local = (dataclasses.replace(each, stored=False) for each in both)
+    return [without_dead(Nest(rows.name, (*local, *new))), *views, last]

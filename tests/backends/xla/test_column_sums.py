@@ -30,6 +30,9 @@ CASES = {
     "an RMS norm in f32": gradient("rmsnorm(x, m) * gain", "f32"),
     "two axes of rows": gradient(NORM, rows="b, t"),
     "rows of an odd length": gradient(NORM, m=301),
+    "the last nest reads what the first stores": gradient(
+        "max(log_softmax(x * gain, m), log_softmax(x * gain, m) / 10)"
+    ),
     "masked rows": gradient(f"where(index(t) < 170, {NORM}, 0)"),
     "sums that are worked on further": """axis t = 300, m = 384
 def f(x: f32[t, m]) -> (f32[t, m], f32[m]):

@@ -216,9 +216,8 @@ class Plan:
     def _can_prefetch(self, load: Transfer) -> bool:
         """Only a row that starts and ends on the copy engine's alignment, and whose address plain loads give."""
         run = math.gcd(load.pitch, *(size for each in load.dims for size in (each.axis.size, self.shapes.tiles[each])))
-        is_aligned = (
-            load.is_sliced and load.is_contiguous and not load.tensor.dtype.bytes_for(run) % load.alignment_bytes
-        )
+        is_aligned = load.is_sliced and load.is_contiguous
+        is_aligned &= run * load.tensor.dtype.size_bytes % load.alignment_bytes == 0
         is_aligned &= load.tensor.dtype not in (DType.BOOL, *CODED)
         is_known = {ref for stage in self.first_loads for ref in stage.produces}.issuperset(refs_in(load.positions))
         return (
